@@ -1,0 +1,91 @@
+"""Everything that this provider raises. Each kind of failure has a class, so that a retry policy can tell them apart."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+__all__ = [
+    "ApplicationFailed",
+    "ClusterUnreachable",
+    "InvalidJob",
+    "JobCancelled",
+    "JobFailed",
+    "JobLost",
+    "NodeFailed",
+    "OutOfMemory",
+    "Preempted",
+    "Stalled",
+    "TimeLimitReached",
+    "TorchXError",
+]
+
+
+class TorchXError(Exception):
+    """The base of all our errors."""
+
+
+class InvalidJob(TorchXError):
+    """We or the scheduler refused the job. Nothing was queued, and trying again will not help."""
+
+
+class ClusterUnreachable(TorchXError):
+    """The cluster did not answer. This says nothing about its jobs."""
+
+
+class JobFailed(TorchXError):
+    """The job ended without success. The message's first line is the cause."""
+
+    kind: ClassVar[str]
+
+    @staticmethod
+    def of_kind(kind: str) -> type[JobFailed]:
+        """Return the subclass for an ``error.kind``."""
+        return next(subclass for subclass in JobFailed.__subclasses__() if subclass.kind == kind)
+
+
+class ApplicationFailed(JobFailed):
+    """The program failed by itself."""
+
+    kind = "application"
+
+
+class OutOfMemory(JobFailed):
+    """The job ran out of host or GPU memory."""
+
+    kind = "out_of_memory"
+
+
+class TimeLimitReached(JobFailed):
+    """The job met its time limit."""
+
+    kind = "time_limit"
+
+
+class Preempted(JobFailed):
+    """The scheduler took the job's resources away."""
+
+    kind = "preempted"
+
+
+class NodeFailed(JobFailed):
+    """A host of the job went down."""
+
+    kind = "node_failure"
+
+
+class Stalled(JobFailed):
+    """The job was silent for longer than ``Recovery.stall_timeout``."""
+
+    kind = "stalled"
+
+
+class JobLost(JobFailed):
+    """The job is gone, and nothing says how it ended."""
+
+    kind = "lost"
+
+
+class JobCancelled(JobFailed):
+    """Someone cancelled the job."""
+
+    kind = "cancelled"
