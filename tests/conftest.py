@@ -1,0 +1,61 @@
+"""What every test gets: the labs, a private home, and markers that follow from the fixtures it uses."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.labs import LABS, search_path, state_dir
+
+pytest_plugins = [
+    f"tests.labs.{name}" for name in ("slurm", "dagtest", "services", "ray", "lsf") if (LABS / f"{name}.py").exists()
+]
+
+MARKERS_OF_FIXTURES = {
+    "slurm_lab": ("slurm", "slow"),
+    "ray_lab": ("ray", "slow"),
+    "airflow_lab": ("services", "slow"),
+    "dag_test": ("slow",),
+}
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Leave the developer's Airflow, TorchX, Slurm and jobs alone. Airflow reads these on import, hence so early."""
+    cleanup = ExitStack()
+    config.add_cleanup(cleanup.close)
+    home = cleanup.enter_context(state_dir("home"))
+    for name in list(os.environ):
+        if name.startswith(("AIRFLOW", "TORCHX", "SLURM")):
+            del os.environ[name]
+    os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    os.environ.update(
+        HOME=str(home),
+        PATH=search_path(),
+        SLURM_CONF=os.devnull,
+        AIRFLOW_HOME=str(home / "airflow"),
+        AIRFLOW__CORE__LOAD_EXAMPLES="False",
+        OMP_NUM_THREADS="1",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for fixture in MARKERS_OF_FIXTURES.keys() & set(item.fixturenames):
+            for marker in MARKERS_OF_FIXTURES[fixture]:
+                item.add_marker(marker)
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+def group_of(item):
+    """Tests of one group run in one xdist worker, so a heavy lab or a module's fixture starts once."""
+    heavy = (name for name in ("services", "ray") if item.get_closest_marker(name))
+    return next(heavy, f"{item.path.parent.name}.{item.path.stem}")
