@@ -1,0 +1,49 @@
+"""Where jobs go: one scheduler, how to reach it, and its defaults."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from hashlib import sha256
+from typing import Any
+
+from airflow_torchx.core.options import Options
+
+DEFAULT_JOB_ROOT = "~/.airflow-torchx"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """The address and credentials of a connection."""
+
+    host: str | None = None
+    port: int | None = None
+    login: str | None = None
+    schema: str | None = None
+    password: str | None = field(default=None, repr=False)
+    #: The connection's extras other than ``scheduler``, ``cfg``, ``env`` and ``default_resource``.
+    extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    scheduler: str
+    #: The task's ``cfg`` over the connection's over ``.torchxconfig``, as that scheduler's subclass of ``Options``.
+    options: Options
+    endpoint: Endpoint = Endpoint()
+    #: The connection's own ``job_root``. A job kept elsewhere is linked here, so its handle is enough to find it.
+    index_root: str = DEFAULT_JOB_ROOT
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    #: ``cpu``, ``gpu`` and ``memMB``, where the connection gives them.
+    default_resource: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def job_root(self) -> str:
+        return self.options.job_root or self.index_root
+
+    @property
+    def identity(self) -> str:
+        """Equal for clusters whose jobs can be polled together."""
+        parts = [self.scheduler, asdict(self.endpoint), self.index_root, self.options.whereabouts()]
+        return sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

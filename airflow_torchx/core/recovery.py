@@ -1,0 +1,84 @@
+"""Which of the cluster's faults a task heals by itself."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from airflow_torchx.core import typed
+
+if TYPE_CHECKING:
+    from airflow_torchx.core.status import Attempt
+
+_KINDS = ("preempted", "node_failure", "lost", "time_limit", "stalled")
+_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGURG)
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """Resubmit a job that the cluster interrupted, within one Airflow try. An error in the program never is.
+
+    :param preempted: Resubmits after a preemption.
+    :param node_failure: Resubmits after a host went down.
+    :param lost: Resubmits after the job vanished with no outcome.
+    :param time_limit: Resubmits after the time limit. Above 0, the trainers get ``checkpoint_signal`` beforehand.
+    :param stalled: Resubmits after ``stall_timeout``.
+    :param checkpoint_signal: The signal that asks the trainers to save.
+    :param checkpoint_lead: How long before the time limit. By default 2 minutes, or a quarter of a shorter limit.
+    :param stall_timeout: End the job when no replica writes output, a metric or a checkpoint for this long.
+    :param avoid_failed_nodes: Keep later jobs of the task off a host that failed.
+    """
+
+    preempted: int = 10
+    node_failure: int = 3
+    lost: int = 1
+    time_limit: int = 0
+    stalled: int = 0
+    checkpoint_signal: str = "SIGUSR1"
+    checkpoint_lead: float | timedelta | None = None
+    stall_timeout: float | timedelta | None = None
+    avoid_failed_nodes: bool = True
+
+    def __post_init__(self) -> None:
+        parsers = {
+            **dict.fromkeys(_KINDS, typed.count),
+            "checkpoint_signal": _signal_name,
+            "checkpoint_lead": _optional_seconds,
+            "stall_timeout": _optional_seconds,
+            "avoid_failed_nodes": typed.boolean,
+        }
+        for name, parser in parsers.items():
+            object.__setattr__(self, name, typed.parse(f"Recovery.{name}", getattr(self, name), parser))
+
+
+def budget(recovery: Recovery | None, kind: str | None) -> int:
+    """Return how many resubmits one try has for failures of this kind."""
+    return int(getattr(recovery, kind)) if recovery and kind in _KINDS else 0
+
+
+def may_resubmit(recovery: Recovery | None, attempts: Sequence[Attempt]) -> bool:
+    """Decide on another job, given this try's ended jobs, oldest first."""
+    kind = attempts[-1]["kind"]
+    return sum(attempt["kind"] == kind for attempt in attempts) <= budget(recovery, kind)
+
+
+def hosts_to_avoid(recovery: Recovery | None, attempts: Sequence[Attempt]) -> tuple[str, ...]:
+    """Return the hosts that failed under the task's jobs, of any try, newest first."""
+    if not (recovery and recovery.avoid_failed_nodes):
+        return ()
+    hosts = (attempt["host"] for attempt in reversed(attempts) if attempt["kind"] == "node_failure")
+    return tuple(dict.fromkeys(host for host in hosts if host))
+
+
+def _optional_seconds(value: object) -> float | None:
+    return None if value is None else typed.seconds(value)
+
+
+def _signal_name(value: object) -> str:
+    for known in _SIGNALS:
+        if value == known or str(value).strip().upper().removeprefix("SIG") == known.name.removeprefix("SIG"):
+            return known.name
+    raise ValueError(f"is not a signal that a trainer can save on; use one of {', '.join(s.name for s in _SIGNALS)}")

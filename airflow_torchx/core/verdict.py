@@ -1,0 +1,147 @@
+"""The scheduler's word and the job's record, weighed into one status."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torchx.specs import AppState
+
+from airflow_torchx.core.status import ENDED, JobStatus
+from airflow_torchx.node.record import CANCELLED, Failure, Manifest, Record, ReplicaRecord, failure
+
+#: Seconds for which a missing job or record may still turn up: NFS hides new files, and schedulers drop a live job.
+PATIENCE = 45.0
+#: A running job touches its record every minute. After this many seconds, no newer one is on its way.
+ABANDONED = 600.0
+
+
+class Word(NamedTuple):
+    """What a scheduler says of a job."""
+
+    scheduler_id: str
+    state: AppState
+    #: Why it waits, or the scheduler's own words for how it ended.
+    reason: str = ""
+    #: An ``error.kind``, where the scheduler and not the program ended the job.
+    kind: str | None = None
+    exit_code: int | None = None
+    host: str | None = None
+    #: Seconds for which this ending may still turn into a requeue.
+    settle: float = 0.0
+
+
+@dataclass(slots=True)
+class Observation:
+    """One look at a job. The word must be taken before the record, so that an ended job shows its last record."""
+
+    #: None when the scheduler answered, and does not know the job.
+    word: Word | None = None
+    manifest: Manifest | None = None
+    record: Record | None = None
+    #: Why the key was withdrawn, if it was: ``CANCELLED`` or ``REVOKED``.
+    withdrawn: str | None = None
+    #: The id under which the job was queued, for when the scheduler has forgotten it.
+    scheduler_id: str | None = None
+    job_dir: str | None = None
+    #: Seconds since the record last changed.
+    idle: float = 0.0
+    #: Why the record cannot be read. That is an outage, and never an outcome.
+    fault: str | None = None
+    #: Others submitted the job, so it has no record.
+    foreign: bool = False
+
+
+class Verdict(NamedTuple):
+    status: JobStatus
+    #: Seconds for which the same verdict must be reached before it is believed.
+    patience: float = 0.0
+
+
+class _Ruling(NamedTuple):
+    state: AppState
+    reason: str = ""
+    error: Failure | None = None
+    patience: float = 0.0
+
+
+def judge(handle: str, seen: Observation) -> Verdict:
+    ruling = _rule(seen)
+    record, word = seen.record, seen.word
+    status = JobStatus(
+        handle=handle,
+        state=ruling.state,
+        reason=ruling.reason,
+        error=ruling.error,
+        result=record["result"] if record and ruling.state in ENDED else None,
+        replicas=_replicas(seen, ruling),
+        scheduler_id=word.scheduler_id if word else seen.scheduler_id,
+        job_dir=seen.job_dir,
+        checkpoint_dir=seen.manifest["checkpoint_dir"] if seen.manifest else None,
+        events=record["events"] if record else (),
+        restarts=record["restarts"] if record else 0,
+        exists=bool(word or seen.manifest or record),
+    )
+    return Verdict(status, max(ruling.patience, word.settle if word and status.ended else 0.0))
+
+
+def _rule(seen: Observation) -> _Ruling:
+    word, record = seen.word, seen.record
+    if word and word.state not in ENDED:
+        # Even an ended record may be followed by a requeue, and the replicas may still hold their hosts.
+        return _Ruling(word.state, word.reason)
+    if seen.fault:
+        return _Ruling(AppState.UNKNOWN, seen.fault)
+    if record and record["ended"] and not record["error"] and not _overrules_success(word, record):
+        return _Ruling(AppState.SUCCEEDED)
+    if word and word.kind:
+        return _failed(_ended_by_scheduler(word, word.kind, record))
+    if record and record["ended"] and record["error"]:
+        return _failed(record["error"])
+    if seen.withdrawn == CANCELLED:
+        return _failed(failure("cancelled", "the job was cancelled"))
+    if word and seen.foreign and word.state == AppState.SUCCEEDED:
+        return _Ruling(AppState.SUCCEEDED)
+    patience = 0.0 if seen.withdrawn or seen.idle > ABANDONED or (word and seen.foreign) else PATIENCE
+    if word and word.state == AppState.FAILED and not record:
+        error = failure("application", word.reason or "the job failed", host=word.host, exit_code=word.exit_code)
+        return _failed(error, patience)
+    how = f"it ended ({word.reason or word.state.name})" if word else "the scheduler does not know it"
+    return _failed(failure("lost", f"the job is lost: {how}, and it left no outcome"), patience)
+
+
+def _overrules_success(word: Word | None, record: Record) -> bool:
+    """Trainers save and exit 0 when they are interrupted. Only a result shows that they had finished."""
+    kind = word.kind if word else None
+    return kind == "cancelled" or (kind in ("preempted", "time_limit") and not record["has_result"])
+
+
+def _ended_by_scheduler(word: Word, kind: str, record: Record | None) -> Failure:
+    own = record["error"] if record else None
+    if own and own["kind"] == kind and own["host"]:
+        return own
+    if own and kind == "out_of_memory":
+        return Failure(**{**own, "kind": kind, "message": f"out of memory: {own['message']}"})
+    # A leader that outlives a dead host names it. If none is named, the leader's own host died.
+    host = word.host or (record["host"] if record and kind == "node_failure" else None)
+    return failure(kind, word.reason or kind, host=host, exit_code=word.exit_code)
+
+
+def _failed(error: Failure, patience: float = 0.0) -> _Ruling:
+    state = AppState.CANCELLED if error["kind"] == "cancelled" else AppState.FAILED
+    return _Ruling(state, error=error, patience=patience)
+
+
+def _replicas(seen: Observation, ruling: _Ruling) -> list[ReplicaRecord]:
+    source = seen.record or seen.manifest
+    replicas = source["replicas"] if source else []
+    if ruling.state not in ENDED:
+        return replicas
+    # A leader that was killed leaves its replicas on record as they last were.
+    return [
+        ReplicaRecord(**{**replica, "state": ruling.state.name}) if replica["state"] in _UNFINISHED else replica
+        for replica in replicas
+    ]
+
+
+_UNFINISHED = (AppState.PENDING.name, AppState.RUNNING.name)

@@ -1,0 +1,68 @@
+"""What the leader needs from a scheduler, inside the job. Each scheduler's ``on_node`` module has a subclass."""
+
+from __future__ import annotations
+
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from airflow_torchx.node.record import JobFolder, Plan
+
+
+class Allocation:
+    """By default, every supervisor runs on the leader's own host."""
+
+    #: Whether the scheduler keeps the time limit, and follows its SIGTERM with a SIGKILL. If not, the leader does.
+    enforces_limits: ClassVar[bool] = True
+    #: The ``error.kind`` for each signal with which the scheduler ends a job. Its later word overrules this guess.
+    interruptions: ClassVar[Mapping[str, str]] = {"SIGTERM": "preempted", "SIGINT": "cancelled", "SIGHUP": "lost"}
+
+    def __init__(self, folder: JobFolder, plan: Plan, scheduler_id: str) -> None:
+        self.folder, self.plan, self.scheduler_id = folder, plan, scheduler_id
+        self.seats = sum(role["seats"] for role in plan["roles"])
+        self._starters: list[subprocess.Popen[bytes]] = []
+
+    def addresses(self) -> list[str]:
+        """Return the names under which supervisors may reach the leader. With loopback alone, it listens there alone."""
+        return ["127.0.0.1"]
+
+    def peer_address(self, host: str, address: str) -> str:
+        """Return how other replicas reach a supervisor, given its host's name and the address that it called from."""
+        return address
+
+    def start_supervisors(self, port: int) -> None:
+        """Have a supervisor started for each seat. Do not wait for them."""
+        for seat in range(self.seats):
+            self.spawn(self.supervisor_command(port, seat))
+
+    def trouble(self) -> str | None:
+        """Return why the supervisors that have not joined yet never will."""
+        for starter in self._starters:
+            if starter.poll() is not None:
+                return f"{starter.args[0]} exited with code {starter.returncode}"  # type: ignore[index, str-bytes-safe]
+        return None
+
+    def seconds_left(self) -> float | None:
+        """Return the time until the job's limit, when it has just started."""
+        return self.plan["time_limit"]
+
+    def busy(self) -> bool:
+        """Tell whether dismissed supervisors are still on their way out."""
+        return any(starter.poll() is None for starter in self._starters)
+
+    def supervisor_command(self, port: int, seat: int, rank_variable: str | None = None) -> list[str]:
+        """Return the command for one seat, or for a run of seats that ``rank_variable`` counts from it."""
+        arguments = [self.folder.path, ",".join(self.addresses()), str(port), str(seat)]
+        module = "airflow_torchx.node.supervisor"
+        return [sys.executable, "-IS", sys.argv[0], module, *arguments, *filter(None, [rank_variable])]
+
+    def spawn(self, command: Sequence[str], env: Mapping[str, str] | None = None, keep: Sequence[int] = ()) -> None:
+        """Run a command that lasts as long as the supervisors it starts. It inherits the descriptors in ``keep``."""
+        self._starters.append(subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, pass_fds=keep))
+
+
+def own_names(scheduler_name: str | None = None) -> list[str]:
+    """Return this host's names, for ``Allocation.addresses``."""
+    return list(dict.fromkeys(filter(None, [scheduler_name, socket.gethostname()])))

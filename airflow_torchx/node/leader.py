@@ -1,0 +1,247 @@
+"""The leader: one per job. It claims the record, gathers the supervisors, and keeps the record true."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hmac
+import json
+import math
+import signal
+import socket
+import sys
+import time
+from typing import Any
+
+from airflow_torchx.node import processes, record
+from airflow_torchx.node.allocation import Allocation
+from airflow_torchx.node.gang import Gang
+from airflow_torchx.node.link import Link
+from airflow_torchx.node.loop import ENDING_SIGNALS, USER_SIGNALS, Loop
+from airflow_torchx.node.output import LogFiles
+from airflow_torchx.node.place import starting_folder
+from airflow_torchx.node.record import Event, Record, failure
+from airflow_torchx.node.supervisor import host_name
+
+#: Seconds for all supervisors to join, for a stalled program to print its stacks, and for supervisors to leave.
+_JOIN, _STACKS, _LEAVE = 600, 2, 5
+_HEARTBEAT = 60
+_DEFAULT_CHECKPOINT_LEAD = 120
+_LONGEST_HELLO = 4096
+_MOST_EVENTS = 1000
+
+
+def lead(allocation: Allocation) -> int:
+    """Run the job, unless another has its key or the key was withdrawn. Return the exit code for the scheduler."""
+    folder = allocation.folder
+    record.write(folder.claim, allocation.scheduler_id.encode(), replace=False)
+    holder = record.read(folder.claim)
+    # Whoever withdraws a key writes first and looks for jobs second. We claim first and look second: none slips by.
+    if holder != allocation.scheduler_id or record.read(folder.withdrawn):
+        print(f"Job {allocation.scheduler_id} runs nothing: its key is withdrawn or taken by {holder}", file=sys.stderr)
+        return 1
+    error = Leader(allocation).run()
+    return (error["exit_code"] or 1) if error else 0
+
+
+class Leader:
+    def __init__(self, allocation: Allocation) -> None:
+        self._allocation, self._folder, self._plan = allocation, allocation.folder, allocation.plan
+        self._gang = Gang(self._plan["roles"], self._plan["grace"])
+        self._loop = Loop(ENDING_SIGNALS + USER_SIGNALS, lambda n: self._on_signal(signal.Signals(n).name, own=True))
+        self._links: dict[int, Link] = {}
+        self._seats: dict[Link, int] = {}
+        self._events: list[Event] = []
+        self._saved, self._next_save, self._next_touch = b"", 0.0, 0.0
+        self._alive_at = 0.0
+        self._limit = self._save_at = self._stalled_at = math.inf
+        self._next_chores = 0.0
+
+    def run(self) -> record.Failure | None:
+        gang = self._gang
+        try:
+            self._begin()
+        except OSError as error:
+            gang.halt(failure("application", f"the job could not start: {error}", host=host_name()))
+        while not gang.ended:
+            self._save()
+            self._loop.turn(0.25)
+            self._keep_time()
+            for order in gang.orders:
+                if order.seat in self._links:
+                    self._links[order.seat].send(order.topic, **order.fields)
+            gang.orders.clear()
+        if gang.result and gang.result["nulled"]:
+            gang.notes.append("The result holds NaN or an infinity, which JSON lacks; each became null")
+        self._save()
+        self._dismiss()
+        return gang.error
+
+    def _begin(self) -> None:
+        earlier = record.read(self._folder.record)
+        if earlier:
+            self._events = record.decode(earlier)["events"]
+            self._gang.notes.append("The scheduler requeued the job, and it runs again")
+        left = self._allocation.seconds_left()
+        if left:
+            self._limit = left
+            if self._plan["checkpoint_signal"]:
+                self._save_at = left - (self._plan["checkpoint_lead"] or min(_DEFAULT_CHECKPOINT_LEAD, left / 4))
+        cwd, what = starting_folder(self._plan)
+        self._gang.notes.append(f"The job starts in {cwd} ({what})")
+        listener = _listen(self._allocation.addresses(), self._plan["leader_port"])
+        self._loop.watch(listener.fileno(), functools.partial(self._accept, listener))
+        if not self._allocation.enforces_limits:
+            processes.adopt_orphans()
+        self._allocation.start_supervisors(listener.getsockname()[1])
+
+    def _accept(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            link = Link(listener.accept()[0])
+            self._loop.watch(link.socket.fileno(), functools.partial(self._listen_to, link))
+
+    def _listen_to(self, link: Link) -> None:
+        messages = link.receive()
+        for message in messages or ():
+            if link in self._seats:
+                self._on_message(self._seats[link], message)
+            elif not self._admit(link, message):
+                messages = None
+                break
+        if messages is None or (link not in self._seats and link.buffered > _LONGEST_HELLO):
+            self._hang_up(link)
+            if link in self._seats:
+                self._gang.vanished(self._seats[link])
+
+    def _admit(self, link: Link, hello: dict[str, Any]) -> bool:
+        if not hmac.compare_digest(ascii(hello.get("token")), ascii(self._plan["token"])):
+            return False
+        seat, host = hello["seat"], hello["host"]
+        if self._gang.seats[seat].host:
+            return False
+        self._links[seat], self._seats[link] = link, seat
+        self._alive_at = self._loop.now
+        self._gang.joined(seat, host, self._allocation.peer_address(host, hello["address"]), hello["port"])
+        return True
+
+    def _hang_up(self, link: Link) -> None:
+        self._loop.forget(link.socket.fileno())
+        link.socket.close()
+        self._links.pop(self._seats.get(link, -1), None)
+
+    def _on_message(self, seat: int, message: dict[str, Any]) -> None:
+        self._alive_at = self._loop.now
+        if message["topic"] == "exit":
+            self._gang.exited(seat, message["exit"], message["port"])
+        elif message["topic"] == "signalled":
+            self._on_signal(message["signal"], own=False)
+        elif message["topic"] == "output":
+            with contextlib.suppress(OSError):
+                LogFiles(self._folder, message["replica"]).write(message["stream"], message["data"])
+
+    def _on_signal(self, name: str, *, own: bool) -> None:
+        kind = self._allocation.interruptions.get(name)
+        if kind is None:
+            if own:  # A scheduler that signals a supervisor signals its program too.
+                self._gang.tell("forward", signal=name)
+        elif not self._halt_if_withdrawn():
+            if self._loop.now > self._limit - 1:
+                kind = "time_limit"
+            error = failure(kind, f"the job was ended from outside, with {name}")
+            self._gang.interrupt(error, "stop", grace=None if self._allocation.enforces_limits else self._plan["grace"])
+
+    def _halt_if_withdrawn(self) -> bool:
+        with contextlib.suppress(OSError):
+            if record.read(self._folder.withdrawn):
+                self._gang.halt(failure("cancelled", "the job was cancelled"))
+                return True
+        return False
+
+    def _keep_time(self) -> None:
+        gang, now = self._gang, self._loop.now
+        if now < self._next_chores or gang.ended:
+            return
+        self._next_chores = now + 0.5
+        self._halt_if_withdrawn()
+        if not gang.started:
+            self._check_joining()
+        elif now >= self._save_at:
+            self._save_at, name = math.inf, self._plan["checkpoint_signal"]
+            gang.notes.append(f"The time limit is near: sent {name} to the training processes")
+            gang.interrupt(failure("time_limit", "the job was stopped ahead of its time limit"), "save", signal=name)
+        elif self._plan["stall_timeout"]:
+            self._check_stall(self._plan["stall_timeout"])
+        if now >= self._limit and not self._allocation.enforces_limits:
+            gang.interrupt(failure("time_limit", "the job reached its time limit"), "stop", grace=self._plan["grace"])
+
+    def _check_joining(self) -> None:
+        trouble = self._allocation.trouble()
+        if trouble:
+            said = (record.read(self._folder.scheduler_log) or "").strip()[-2000:]
+            first_line = said.partition("\n")[0]
+            message = f"the replicas could not be started: {trouble}: {first_line}".rstrip(": ")
+            self._gang.halt(failure("application", message, traceback=said or None))
+        elif self._allocation.enforces_limits and self._loop.now > self._alive_at + _JOIN:
+            self._gang.halt(failure("node_failure", f"some hosts did not start their replicas in {_JOIN} s"))
+
+    def _check_stall(self, timeout: float) -> None:
+        if self._loop.now > self._alive_at + timeout + 1 and not self._gang.winding_down:
+            self._stalled_at = self._loop.now
+            message = f"no replica wrote output, a metric or a checkpoint for {timeout:g} s"
+            self._gang.notes.append(f"Stalled: {message}. Python stacks follow, where they can be had")
+            self._gang.interrupt(failure("stalled", message), "stacks")
+        elif self._loop.now > self._stalled_at + _STACKS:
+            self._stalled_at = math.inf
+            self._gang.tell("stop", grace=self._plan["grace"])
+
+    def _save(self) -> None:
+        gang, now = self._gang, self._loop.now
+        if now < self._next_save and not gang.ended:
+            return
+        self._next_save = now + 0.2
+        self._events += [Event(time=time.time(), text=note) for note in gang.notes][: _MOST_EVENTS - len(self._events)]
+        gang.notes.clear()
+        result = gang.result if gang.ended else None
+        current = Record(
+            version=record.VERSION,
+            scheduler_id=self._allocation.scheduler_id,
+            host=host_name(),
+            ended=gang.ended,
+            error=gang.error,
+            has_result=result is not None,
+            result=result["value"] if result else None,
+            replicas=[replica.record() for replica in gang.replicas],
+            restarts=gang.restarts,
+            events=self._events,
+        )
+        data = json.dumps(current).encode()
+        if data != self._saved or now >= self._next_touch:
+            self._write(data, tries=60 if gang.ended else 1)
+
+    def _write(self, data: bytes, tries: int) -> None:
+        """Write the record. The job outlasts a fault of the disk, and waits for it only with its outcome."""
+        for remaining in reversed(range(tries)):
+            try:
+                record.write(self._folder.record, data)
+            except OSError:
+                time.sleep(min(remaining, 1))
+            else:
+                self._saved, self._next_touch = data, self._loop.now + _HEARTBEAT
+                return
+
+    def _dismiss(self) -> None:
+        for link in list(self._links.values()):
+            self._hang_up(link)
+        deadline = self._loop.now + _LEAVE
+        while self._allocation.busy() and self._loop.now < deadline:
+            self._loop.turn(0.1)
+        if not self._allocation.enforces_limits:  # A supervisor that was killed left its program to us.
+            processes.kill_descendants()
+
+
+def _listen(addresses: list[str], port: int) -> socket.socket:
+    if addresses == ["127.0.0.1"]:
+        return socket.create_server(("127.0.0.1", 0), backlog=4096)
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    return socket.create_server(("", port), backlog=4096)

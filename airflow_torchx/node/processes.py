@@ -1,0 +1,131 @@
+"""The processes below this one: finding, signalling and ending them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_PR_SET_CHILD_SUBREAPER = 36
+_SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh"})
+# Programs that only start another, and would die of a signal that is meant for it.
+_WRAPPERS = _SHELLS | {"env", "time", "timeout", "nohup", "uv", "conda", "pixi", "poetry", "nsys", "appinit", "tini"}
+_LAUNCHERS = re.compile(rb"torchrun\0|torch\.distributed\.(run|launch)\0|ft_launcher\0|accelerate\0|deepspeed[.\0]")
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    name: str
+
+
+def adopt_orphans() -> None:
+    """Become the parent of descendants whose own parent exits, so that not even a daemon escapes. Linux only."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap() -> dict[int, int]:
+    """Collect every child that has exited. Return their exit codes by pid, negative for a signal."""
+    codes = {}
+    with contextlib.suppress(ChildProcessError):
+        for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
+            codes[pid] = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    return codes
+
+
+def descendants(root: int | None = None) -> list[Process]:
+    """Return the live processes below ``root``, by default this one, parents first."""
+    children: dict[int, list[Process]] = {}
+    for process in _from_proc() if sys.platform == "linux" else _from_ps():
+        children.setdefault(process.parent, []).append(process)
+    found = children.pop(root or os.getpid(), [])
+    for process in found:
+        found.extend(children.pop(process.pid, []))
+    return found
+
+
+def through_wrappers(family: list[Process]) -> list[Process]:
+    """Return the family's topmost processes and, below each wrapper among them, its children too."""
+    by_pid = {process.pid: process for process in family}
+    reached: dict[int, Process] = {}
+    for process in family:
+        if process.parent not in by_pid or (process.parent in reached and is_wrapper(by_pid[process.parent])):
+            reached[process.pid] = process
+    return list(reached.values())
+
+
+def trainers(family: list[Process]) -> list[Process]:
+    """Return the processes that do the training: not their launcher, a shell around them, or their data loaders."""
+    # Every launcher gives its ranks a LOCAL_RANK.
+    ranks = [process for process in family if b"\0LOCAL_RANK=" in b"\0" + _read(process.pid, "environ")]
+    reached = through_wrappers(ranks or family)
+    return [process for process in reached if not is_wrapper(process)] or reached
+
+
+def is_wrapper(process: Process) -> bool:
+    return _executable(process) in _SHELLS or process.name in _WRAPPERS
+
+
+def is_launcher(process: Process) -> bool:
+    return is_wrapper(process) or _LAUNCHERS.search(_read(process.pid, "cmdline")) is not None
+
+
+def is_python(process: Process) -> bool:
+    return _executable(process).startswith("python")
+
+
+def handles(process: Process, number: int) -> bool:
+    """Tell whether the process has a handler for the signal."""
+    _, found, rest = _read(process.pid, "status").partition(b"SigCgt:")
+    return bool(found) and bool(int(rest.split()[0], 16) >> (number - 1) & 1)
+
+
+def send(targets: Iterable[Process], number: int) -> None:
+    for process in targets:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(process.pid, number)
+
+
+def kill_descendants() -> bool:
+    """Send SIGKILL to all below this process. Return whether there were any."""
+    family = descendants()
+    send(family, signal.SIGKILL)
+    return bool(family)
+
+
+def _executable(process: Process) -> str:
+    try:
+        return os.path.basename(os.readlink(f"/proc/{process.pid}/exe"))
+    except OSError:
+        return process.name
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _from_proc() -> Iterable[Process]:
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        head, _, tail = _read(pid, "stat").rpartition(b") ")
+        fields = tail.split()
+        if fields and fields[0] != b"Z":
+            yield Process(pid, int(fields[1]), head.partition(b"(")[2].decode(errors="replace"))
+
+
+def _from_ps() -> Iterable[Process]:
+    with subprocess.Popen(["ps", "-axo", "pid=,ppid=,stat=,ucomm="], stdout=subprocess.PIPE, text=True) as ps:
+        rows = [line.split(None, 3) for line in ps.communicate()[0].splitlines()]
+    return [Process(int(row[0]), int(row[1]), row[-1].strip()) for row in rows if row[2][0] != "Z" and int(row[0]) != ps.pid]

@@ -1,0 +1,102 @@
+"""The user's program and all that it starts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+
+from airflow_torchx.node import processes
+from airflow_torchx.node.launch import Launch
+from airflow_torchx.node.processes import Process
+from airflow_torchx.node.record import Plan, RolePlan
+from airflow_torchx.node.text import to_bytes
+
+
+class CannotStart(Exception):
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class Program:
+    """A command run with no shell in between. The supervisor has no other children, so all descendants are its."""
+
+    def __init__(self, launch: Launch, plan: Plan, stdout: int, stderr: int) -> None:
+        if not os.path.isdir(launch.cwd):
+            raise CannotStart(f"workdir={launch.cwd!r} is not a folder on this host; create it, or use workspace", 1)
+        env = {name: value for name, value in os.environ.items() if not name.lstrip("_").startswith("AIRFLOW")}
+        env.update({"PWD": launch.cwd, **launch.env})
+        executable = _find(launch.command[0], launch.cwd, env.get("PATH", os.defpath), plan["prepend_cwd"])
+        try:
+            self._process = subprocess.Popen(
+                [to_bytes(part) for part in (executable, *launch.command[1:])],
+                env={to_bytes(name): to_bytes(value) for name, value in env.items()},
+                cwd=launch.cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+        except OSError as error:
+            remedy = "check its #! line, or make its interpreter the entrypoint"
+            raise CannotStart(f"cannot run {launch.command[0]!r} ({error.strerror}); {remedy}", 126) from None
+        self._told: set[int] = set()
+
+    @property
+    def exit_code(self) -> int | None:
+        """The first process's exit code, negative for a signal. Its descendants may outlive it."""
+        return self._process.returncode
+
+    def reap(self) -> None:
+        code = processes.reap().get(self._process.pid)
+        if code is not None:
+            self._process.returncode = code
+
+    def family(self) -> list[Process]:
+        return processes.descendants()
+
+    def terminate(self) -> None:
+        """Send SIGTERM, once to each. A launcher passes it on, and a trainer may need its helpers in order to save."""
+        targets = [each for each in processes.through_wrappers(self.family()) if each.pid not in self._told]
+        self._told.update(each.pid for each in targets)
+        processes.send(targets, signal.SIGTERM)
+
+    def forward(self, number: int) -> None:
+        if self.exit_code is None:
+            os.kill(self._process.pid, number)
+
+    def ask_to_save(self, number: int) -> None:
+        family = self.family()
+        trainers = processes.trainers(family)
+        # Lightning's rank 0 starts the other ranks itself, and so looks like a launcher. But it has a handler.
+        parents = {trainer.parent for trainer in trainers}
+        if number in (signal.SIGUSR1, signal.SIGUSR2):
+            trainers += [each for each in family if each.pid in parents and _saves_too(each, number)]
+        processes.send(trainers, number)
+
+    def kill(self) -> None:
+        processes.kill_descendants()
+        with contextlib.suppress(OSError):  # Where orphans cannot be adopted, they are still in the group.
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def start(launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> Program:
+    return Program(launch, plan, stdout, stderr)
+
+
+def _saves_too(process: Process, number: int) -> bool:
+    return processes.handles(process, number) and not processes.is_launcher(process)
+
+
+def _find(program: str, cwd: str, path: str, prefer_cwd: bool) -> str:
+    folders = path.split(os.pathsep)
+    folders = [""] if os.sep in program else ["", *folders] if prefer_cwd else [*folders, ""]
+    files = [file for file in (os.path.join(cwd, folder, program) for folder in folders) if os.path.isfile(file)]
+    for file in files:
+        if os.access(file, os.X_OK):
+            return file
+    if files:
+        raise CannotStart(f"{program!r} is not executable; chmod +x it, or make its interpreter the entrypoint", 126)
+    raise CannotStart(f'{program!r} was not found on PATH or in {cwd}; install it, or load it in cfg["setup"]', 127)

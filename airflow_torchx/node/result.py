@@ -1,0 +1,68 @@
+"""The job's result file, read into JSON that XCom can hold."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+from airflow_torchx.node.text import storable
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 64
+# Airflow takes a dict with one of these for an object that it must import.
+_RESERVED_KEYS = ("__classname__", "__id__")
+
+
+class Result(TypedDict):
+    value: Any
+    #: Why the file cannot be used.
+    problem: str | None
+    #: NaN and the infinities, which JSON lacks, became null.
+    nulled: bool
+
+
+def read(path: str, redact: Callable[[str], str]) -> Result | None:
+    """Return None if the job wrote no result."""
+    if not os.path.lexists(path):
+        return None
+    result = Result(value=None, problem=None, nulled=False)
+
+    def plain(value: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        if isinstance(value, dict):
+            for key in _RESERVED_KEYS:
+                if key in value:
+                    raise ValueError(f"has the key {key!r}, which Airflow reserves; rename it")
+            return {plain(key, depth): plain(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [plain(item, depth + 1) for item in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            result["nulled"] = True
+            return None
+        return redact(storable(value)) if isinstance(value, str) else value
+
+    try:
+        result["value"] = plain(_parse(path), 0)
+    except RecursionError:
+        result["problem"] = f"$TORCHX_RESULT_FILE is nested deeper than {MAX_DEPTH} levels; flatten it"
+    except (OSError, ValueError) as error:
+        result["problem"] = f"$TORCHX_RESULT_FILE {error}"
+    return result
+
+
+def _parse(path: str) -> Any:
+    if not os.path.isfile(path):
+        raise ValueError("is not a plain file; write one JSON value to it")
+    size = os.path.getsize(path)
+    if size > MAX_BYTES:
+        raise ValueError(f"has {size:,} bytes, over the limit of 1 MiB; save the data to a file and return its path")
+    with open(path, "rb") as file:
+        data = file.read()
+    try:
+        return json.loads(data)  # Given bytes, it takes UTF-8, 16 and 32, with or without a byte order mark.
+    except ValueError as error:
+        raise ValueError(f"is not JSON ({error}); write one JSON value to it, as json.dump does") from None

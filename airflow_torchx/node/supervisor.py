@@ -1,0 +1,167 @@
+"""The supervisor: it runs one replica at a time, on the leader's orders, and reports how each run ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from typing import Any, cast
+
+from airflow_torchx.node import launch, processes, record
+from airflow_torchx.node.link import Link
+from airflow_torchx.node.loop import ENDING_SIGNALS, USER_SIGNALS, Loop
+from airflow_torchx.node.output import LogFiles
+from airflow_torchx.node.program import CannotStart
+from airflow_torchx.node.record import JobFolder, Plan
+from airflow_torchx.node.run import Exit, Run
+from airflow_torchx.node.text import Redactor, storable
+
+_CONNECT_SECONDS = 60
+# Below the range from which the kernel draws ports for outgoing connections, which could take ours meanwhile.
+_PORTS = range(20000, 32000)
+
+
+class Supervisor:
+    def __init__(self, folder: JobFolder, plan: Plan, seat: int) -> None:
+        self._folder, self._plan, self._seat = folder, plan, seat
+        self._role = [role for role in plan["roles"] for _ in range(role["seats"])][seat]
+        self._loop = Loop(ENDING_SIGNALS + USER_SIGNALS, self._on_signal)
+        self._run: Run | None = None
+        self._dismissed = False
+        self._alive = False
+        self._next_chores = self._next_look = 0.0
+        self._fingerprint: int | None = None
+        self._metrics_sent = 0
+
+    def serve(self, addresses: list[str], port: int) -> None:
+        processes.adopt_orphans()
+        self._link = Link(_connect(addresses, port))
+        self._loop.watch(self._link.socket.fileno(), self._on_orders)
+        here = self._link.socket.getsockname()[0]
+        hello = {"token": self._plan["token"], "seat": self._seat, "host": host_name(), "address": here}
+        self._link.send("hello", port=_free_port(), **hello)
+        while self._run or not self._dismissed:
+            self._loop.turn(0.1 if self._run and self._run.ending else 1)
+            if self._run:
+                self._tend(self._run)
+
+    def _on_orders(self) -> None:
+        orders = self._link.receive()
+        if orders is None:  # The job is over or the leader died. Either way, nothing may run on.
+            self._loop.forget(self._link.socket.fileno())
+            self._dismissed = True
+            orders = [{"topic": "stop", "grace": self._plan["grace"]}]
+        for order in orders:
+            if order["topic"] == "start":
+                self._start(cast(launch.Assignment, order))
+            elif self._run:
+                self._obey(self._run, order)
+
+    def _obey(self, run: Run, order: dict[str, Any]) -> None:
+        if order["topic"] == "stop":
+            run.stop(order["grace"])
+        elif order["topic"] == "forward":
+            run.program.forward(signal.Signals[order["signal"]])
+        elif order["topic"] == "save":
+            run.program.ask_to_save(signal.Signals[order["signal"]])
+        elif order["topic"] == "stacks":
+            from airflow_torchx.node import stall
+
+            self._write("stderr", stall.show_stacks(run.program.family()))
+
+    def _on_signal(self, number: int) -> None:
+        self._link.send("signalled", signal=signal.Signals(number).name)
+        if self._run and number in ENDING_SIGNALS:
+            self._run.stop(None)
+
+    def _start(self, assignment: launch.Assignment) -> None:
+        self._replica = record.replica_name(self._role["name"], assignment["replica"])
+        try:
+            self._logs = None if self._plan["relay"] else LogFiles(self._folder, self._replica)
+            prepared = launch.prepare(self._folder, self._plan, self._role, assignment)
+            self._run = Run(self._loop, prepared, self._plan, self._role, self._write)
+        except (CannotStart, OSError) as error:
+            exit_code = error.exit_code if isinstance(error, CannotStart) else 1
+            message = storable(Redactor(self._plan["secrets"]).text(str(error)))
+            failed = record.failure("application", message, exit_code=exit_code)
+            self._report(Exit(exit_code=exit_code, error=failed, result=None))
+
+    def _tend(self, run: Run) -> None:
+        ended = run.poll()
+        if ended or self._loop.now >= self._next_chores:
+            self._next_chores = self._loop.now + 1
+            run.flush()
+            if self._plan["relay"]:
+                self._relay_metrics(run.launch.metrics_file)
+            if self._plan["stall_timeout"]:
+                self._report_life(run, self._plan["stall_timeout"])
+        if ended:
+            self._loop.deliver_signals()  # The leader must hear of a SIGTERM before the exit that it caused.
+            self._run = None
+            self._report(ended)
+
+    def _report(self, ended: Exit) -> None:
+        self._link.send("exit", exit=ended, port=_free_port())
+
+    def _write(self, stream: str, data: bytes) -> None:
+        self._alive = True
+        if self._plan["relay"]:
+            self._link.send("output", data, replica=self._replica, stream=stream)
+        elif self._logs:
+            with contextlib.suppress(OSError):  # A full disk must not end the training.
+                self._logs.write(stream, data)
+
+    def _relay_metrics(self, path: str) -> None:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            file.seek(self._metrics_sent)
+            for data in iter(lambda: file.read(1 << 20), b""):
+                self._metrics_sent += len(data)
+                self._write("metrics", data)
+
+    def _report_life(self, run: Run, stall_timeout: float) -> None:
+        if not self._alive and self._loop.now >= self._next_look:
+            from airflow_torchx.node import stall
+
+            self._next_look = self._loop.now + min(stall_timeout / 8, 60)
+            now = stall.fingerprint(run.launch.metrics_file, os.path.expanduser(self._plan["checkpoint_dir"]))
+            self._alive, self._fingerprint = self._fingerprint not in (None, now), now
+        if self._alive:
+            self._alive = False
+            self._link.send("alive")
+
+
+def host_name() -> str:
+    """Return this host's name as the scheduler knows it, so that a later job can be kept off it."""
+    return os.environ.get("TORCHX_HOST_NAME") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def _connect(addresses: list[str], port: int) -> socket.socket:
+    deadline = time.monotonic() + _CONNECT_SECONDS
+    while True:
+        for address in addresses:
+            try:
+                return socket.create_connection((address, port), timeout=10)
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    remedy = 'if a firewall is in the way, name an open port in cfg["leader_port"]'
+                    raise SystemExit(f"{host_name()} cannot reach {address}:{port} ({error}); {remedy}") from None
+        time.sleep(0.5)
+
+
+def _free_port() -> int:
+    while True:
+        port = _PORTS[int.from_bytes(os.urandom(4), "big") % len(_PORTS)]
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return port
+
+
+def main(arguments: list[str]) -> int:
+    """Arguments: FOLDER ADDRESSES PORT FIRST_SEAT [RANK_VARIABLE], which holds the number to add to FIRST_SEAT."""
+    path, addresses, port, first_seat, *rank_variable = arguments
+    seat = int(first_seat) + sum(int(os.environ[name]) for name in rank_variable)
+    folder = JobFolder(path)
+    Supervisor(folder, record.read_plan(folder), seat).serve(addresses.split(","), int(port))
+    return 0
