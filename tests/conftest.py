@@ -1,6 +1,7 @@
 """What every test gets: the labs, a private home, and markers that follow from the fixtures it uses."""
 
 import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,11 +11,15 @@ from hypothesis import HealthCheck, settings
 from tests.labs import LABS, search_path, state_dir
 
 pytest_plugins = [
-    f"tests.labs.{name}" for name in ("slurm", "dagtest", "services", "ray", "lsf") if (LABS / f"{name}.py").exists()
+    f"tests.labs.{name}"
+    for name in ("needs", "slurm", "dagtest", "services", "ray", "lsf")
+    if (LABS / f"{name}.py").exists()
 ]
 
 MARKERS_OF_FIXTURES = {
     "slurm_lab": ("slurm", "slow"),
+    "lsf_standin": ("lsf",),
+    "lsf_lab": ("lsf",),
     "ray_lab": ("ray", "slow"),
     "airflow_lab": ("services", "slow"),
     "dag_test": ("slow",),
@@ -59,3 +64,9 @@ def group_of(item):
     """Tests of one group run in one xdist worker, so a heavy lab or a module's fixture starts once."""
     heavy = (name for name in ("services", "ray") if item.get_closest_marker(name))
     return next(heavy, f"{item.path.parent.name}.{item.path.stem}")
+
+
+@pytest.fixture(scope="session")
+def node_python():
+    """The Python that runs the supervisor. CI also sets it to the oldest that we support."""
+    return os.environ.get("NODE_PYTHON", sys.executable)

@@ -1,0 +1,62 @@
+# Each target sets up what it needs, in .venv. Only Python 3.10+ and make must be there already.
+PYTHON ?= python3
+PORT ?= 8080
+WORKERS ?= 4
+TORCH ?= torch==2.13.0
+
+BIN := $(CURDIR)/.venv/bin
+INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python"
+export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: help demo ui quick test lint bench labs clean
+
+help: ## List these targets
+	@sed -n 's/^\([a-z]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 13
+
+demo: .venv/.package ## Run three jobs in a row through Airflow, on this machine
+	@bash dags_examples/demo.sh .demo/cli
+
+ui: .venv/.package ## Open the examples in Airflow on 127.0.0.1:8080, until Ctrl-C
+	@trap 'tests/labs/airflow.sh down .demo/ui' EXIT; trap 'exit 0' INT TERM; \
+	DAGS_DIR="$(CURDIR)/dags_examples" AIRFLOW__CORE__TEST_CONNECTION=Enabled tests/labs/airflow.sh up .demo/ui $(PORT) && \
+	echo "Ctrl-C stops it." && while sleep 1; do :; done
+
+quick: .venv/.test ## Run the tests that need no cluster and little time
+	"$(BIN)/pytest" --leave-out-missing -n $(WORKERS) -m "not slow" $(ARGS)
+
+test: .venv/.labs ## Run every test that this machine can host
+	"$(BIN)/pytest" --leave-out-missing -n $(WORKERS) $(ARGS)
+
+lint: .venv/.test ## Check style, types and import layers
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/lint-imports" --no-cache
+	"$(BIN)/mypy"
+
+bench: .venv/.labs ## Run the benchmarks and print their table; needs `make labs`
+	"$(BIN)/python" -m benchmarks $(ARGS)
+
+labs: .venv/.labs ## Install Slurm, PostgreSQL and the rest for the tests (Debian, as root)
+	bash .ci/install-labs
+
+clean: ## Remove all that the other targets made in this folder
+	rm -rf .venv .tools .demo .*_cache
+
+.venv/bin/uv:
+	@echo "Setting up .venv"
+	@$(PYTHON) -m venv .venv
+	@"$(BIN)/python" -m pip install --quiet --disable-pip-version-check uv
+
+.venv/.package: pyproject.toml | .venv/bin/uv
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.test: .venv/.package
+	$(INSTALL) --editable ".[lint,test]"
+	@touch $@
+
+# torch goes through pip, which finds a CPU build if pip's configuration offers one.
+.venv/.labs: .venv/.test
+	"$(BIN)/python" -c "import torch" 2>/dev/null || "$(BIN)/python" -m pip install --quiet "$(TORCH)"
+	$(INSTALL) --editable ".[labs]"
+	@touch $@
