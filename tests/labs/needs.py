@@ -1,4 +1,4 @@
-"""What each marker needs of the machine. `--leave-out-missing` leaves out the tests that it cannot host, and says so."""
+"""What each marker needs of the machine. `--leave-out-missing` leaves out what it cannot host, and says so."""
 
 import os
 import shutil
