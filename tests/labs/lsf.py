@@ -1,6 +1,6 @@
-"""The ``lsf_lab`` fixture: the LSF stand-in, or, with ``TORCHX_TEST_LSF`` set, whichever ``bsub`` is on PATH.
+"""The ``lsf_lab`` fixture: the LSF stand-in, or, with ``LSF_SITE_CFG`` set, whichever ``bsub`` is on PATH.
 
-``TORCHX_TEST_LSF`` holds the site's ``cfg`` as JSON: ``{}``, or ``{"lsf_queue": "short", "job_root": "/shared/test"}``.
+``LSF_SITE_CFG`` holds the site's ``cfg`` as JSON: ``{}``, or ``{"lsf_queue": "short", "job_root": "/shared/test"}``.
 A real cluster takes no faults from us, so tests that inject one use ``lsf_standin``, which is always the stand-in.
 """
 
@@ -11,13 +11,13 @@ import shlex
 import socket
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-HERE = Path(__file__).parent
+from tests.labs import LABS, state_dir
+
 COMMANDS = ("bsub", "bjobs", "bhist", "bkill", "blaunch")
 
 
@@ -47,14 +47,14 @@ class LsfLab:
     @contextlib.contextmanager
     def running(cls):
         """Start the stand-in and put its commands first on PATH. Without root, it uses a user namespace."""
-        with tempfile.TemporaryDirectory(prefix="lsf-") as folder, pytest.MonkeyPatch.context() as patch:
-            lab = cls(Path(folder))
+        with state_dir("lsf") as folder, pytest.MonkeyPatch.context() as patch:
+            lab = cls(folder)
             lab._install_commands()
             patch.setenv("PATH", str(lab.bin), prepend=os.pathsep)
             namespaces = ["--net", "--mount", "--uts", *(["--map-root-user"] if os.geteuid() else [])]
             command = ["unshare", *namespaces, sys.executable, "-m", "lsf_standin.daemon", folder]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            with subprocess.Popen(command, cwd=HERE, start_new_session=True, **pipes) as daemon:
+            with subprocess.Popen(command, cwd=LABS, start_new_session=True, **pipes) as daemon:
                 if not daemon.stdout.readline():
                     raise RuntimeError(
                         "The LSF stand-in did not start. It needs unshare, ip, and root or user namespaces."
@@ -63,7 +63,7 @@ class LsfLab:
 
     def _install_commands(self):
         self.bin.mkdir()
-        client = shlex.join([sys.executable, "-IS", str(HERE / "lsf_standin/client.py"), str(self.folder / "socket")])
+        client = shlex.join([sys.executable, "-IS", str(LABS / "lsf_standin/client.py"), str(self.folder / "socket")])
         for name in COMMANDS:
             (self.bin / name).write_text(f'#!/bin/sh\nexec {client} {name} "$@"\n')
             (self.bin / name).chmod(0o755)
@@ -135,6 +135,6 @@ def lsf_standin():
 
 @pytest.fixture(scope="session")
 def lsf_lab(request):
-    if cfg := os.environ.get("TORCHX_TEST_LSF"):
+    if cfg := os.environ.get("LSF_SITE_CFG"):
         return SiteLsf(_connection(json.loads(cfg)))
     return request.getfixturevalue("lsf_standin")

@@ -5,9 +5,10 @@ import os
 import re
 import subprocess
 import sys
-import time
 
 import pytest
+
+from tests.labs import wait_until
 
 
 def run(*command, script="", **env):
@@ -19,11 +20,7 @@ def submit(*options, script):
 
 
 def end_of(lab, job_id):
-    deadline = time.monotonic() + 60
-    while (state := next(job["state"] for job in lab.jobs() if job["id"] == job_id)) not in ("DONE", "EXIT"):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return state
+    return wait_until(lambda: {job["state"] for job in lab.jobs() if job["id"] == job_id} & {"DONE", "EXIT"}).pop()
 
 
 @pytest.mark.parametrize(

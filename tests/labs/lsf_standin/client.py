@@ -8,7 +8,9 @@ import sys
 
 
 def main(address, command, *args):
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # A job's signals reach its remote tasks by themselves, and blaunch waits for those to end.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN if command == "blaunch" else signal.SIG_DFL)
     with socket.socket(socket.AF_UNIX) as daemon:
         daemon.connect(address)
         socket.send_fds(daemon, [b"."], [0, 1, 2] if command == "blaunch" else [])
