@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,13 +44,26 @@ class Observation:
     withdrawn: str | None = None
     #: The id under which the job was queued, for when the scheduler has forgotten it.
     scheduler_id: str | None = None
+    #: The id of the one job of this name that may run the program, once one has started.
+    claimed_by: str | None = None
     job_dir: str | None = None
-    #: Seconds since the record last changed.
-    idle: float = 0.0
+    #: No newer record can be on its way.
+    certain: bool = False
     #: Why the record cannot be read. That is an outage, and never an outcome.
     fault: str | None = None
     #: Others submitted the job, so it has no record.
     foreign: bool = False
+
+    @property
+    def settled(self) -> bool:
+        """Whether the record alone tells the outcome. It can only guess why the job was ended from outside."""
+        record = self.record
+        return bool(record and record["ended"] and (not record["error"] or record["error"]["role"]))
+
+    def pick(self, words: Sequence[Word]) -> Word | None:
+        """Choose among jobs of one name, which a submission that timed out can leave: the claim's, else a live one."""
+        candidates = [word for word in words if self.claimed_by in (None, word.scheduler_id)]
+        return next((word for word in candidates if word.state not in ENDED), candidates[-1] if candidates else None)
 
 
 class Verdict(NamedTuple):
@@ -102,7 +116,7 @@ def _rule(seen: Observation) -> _Ruling:
         return _failed(failure("cancelled", "the job was cancelled"))
     if word and seen.foreign and word.state == AppState.SUCCEEDED:
         return _Ruling(AppState.SUCCEEDED)
-    patience = 0.0 if seen.withdrawn or seen.idle > ABANDONED or (word and seen.foreign) else PATIENCE
+    patience = 0.0 if seen.withdrawn or seen.certain or (word and seen.foreign) else PATIENCE
     if word and word.state == AppState.FAILED and not record:
         error = failure("application", word.reason or "the job failed", host=word.host, exit_code=word.exit_code)
         return _failed(error, patience)

@@ -25,7 +25,7 @@ class Allocation:
         self._starters: list[subprocess.Popen[bytes]] = []
 
     def addresses(self) -> list[str]:
-        """Return the names under which supervisors may reach the leader. With loopback alone, it listens there alone."""
+        """Return the names by which supervisors reach the leader. With loopback alone, it listens only there."""
         return ["127.0.0.1"]
 
     def peer_address(self, host: str, address: str) -> str:

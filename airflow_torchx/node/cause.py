@@ -57,11 +57,11 @@ def culprit(failures: Sequence[Failure]) -> Failure:
 def _fatal_traceback(output: str) -> list[str] | None:
     lines = output.splitlines()
     found = list(_tracebacks(lines))
-    if not found or len(lines) - found[-1][0] > _LAST_WORDS:
+    if not found:
         return None
     *earlier, last = (block for _, block in found)
     if not _LAUNCHER_SUMMARY.match(_exception_of(last)):
-        return last
+        return last if len(lines) - found[-1][0] <= _LAST_WORDS else None
     # A launcher only says that a rank failed. The ranks spoke before it, and all but one may be echoes.
     ranks = [block for block in earlier if not _LAUNCHER_SUMMARY.match(_exception_of(block))]
     causes = [block for block in ranks if not _ECHO.search(_exception_of(block))]

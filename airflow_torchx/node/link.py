@@ -32,7 +32,7 @@ class Link:
             self.socket.sendall(header + b"\n" + data)
 
     def receive(self) -> list[dict[str, Any]] | None:
-        """Read a socket that is ready. Return the messages now complete, or None if the peer is gone or talks nonsense."""
+        """Read a socket that is ready. Return the complete messages, or None if the peer is gone or talks nonsense."""
         try:
             chunk = self.socket.recv(1 << 18)
             self._buffer += chunk

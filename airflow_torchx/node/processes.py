@@ -128,4 +128,6 @@ def _from_proc() -> Iterable[Process]:
 def _from_ps() -> Iterable[Process]:
     with subprocess.Popen(["ps", "-axo", "pid=,ppid=,stat=,ucomm="], stdout=subprocess.PIPE, text=True) as ps:
         rows = [line.split(None, 3) for line in ps.communicate()[0].splitlines()]
-    return [Process(int(row[0]), int(row[1]), row[-1].strip()) for row in rows if row[2][0] != "Z" and int(row[0]) != ps.pid]
+    return [
+        Process(int(row[0]), int(row[1]), row[-1].strip()) for row in rows if row[2][0] != "Z" and int(row[0]) != ps.pid
+    ]

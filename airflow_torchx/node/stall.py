@@ -53,6 +53,8 @@ def _py_spy(process: Process) -> bytes:
     if not shutil.which("py-spy"):
         return b""
     try:
-        return subprocess.check_output(["py-spy", "dump", f"--pid={process.pid}"], stderr=subprocess.DEVNULL, timeout=10)
+        return subprocess.check_output(
+            ["py-spy", "dump", f"--pid={process.pid}"], stderr=subprocess.DEVNULL, timeout=10
+        )
     except (OSError, subprocess.SubprocessError):
         return b""

@@ -1,0 +1,1 @@
+"""Submitted jobs: the handle on one, and the watcher that follows many."""

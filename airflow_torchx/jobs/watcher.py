@@ -1,0 +1,121 @@
+"""The one watcher of blocking tasks, deferred tasks and sensors: a round of polling for any number of jobs."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, ParamSpec
+
+from torchx.specs import AppState
+
+from airflow_torchx.core.status import JobStatus
+from airflow_torchx.core.verdict import PATIENCE
+from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.jobs.reader import LogReader
+from airflow_torchx.node.record import replica_name
+from airflow_torchx.schedulers.backend import Backend, Chunk, Slice
+from airflow_torchx.schedulers.outage import Outage
+
+P = ParamSpec("P")
+
+CURSOR_VERSION = 1
+_SHORTEST_PAUSE = 0.25
+
+
+class Update(NamedTuple):
+    #: None while the cluster does not answer.
+    status: JobStatus | None
+    #: For the task log: what changed, and the replicas' new lines.
+    lines: list[str]
+
+
+class Watch:
+    """One job being followed. ``cursor`` is plain JSON, with which another process carries on where this one is."""
+
+    def __init__(
+        self, app_id: str, cursor: Mapping[str, Any] | None = None, *, interval: float = 10, logs: bool = True
+    ) -> None:
+        cursor = cursor or {}
+        self.app_id, self.interval = app_id, interval
+        #: Seconds until this job should be polled again.
+        self.pause = _SHORTEST_PAUSE
+        self._reader = LogReader(app_id, dict(cursor.get("offsets", {}))) if logs else None
+        self._events: int = cursor.get("events", 0)
+        self._told: str = cursor.get("told", "")
+        self._changed = time.monotonic()
+        self._outage: Outage | None = None
+
+    @property
+    def cursor(self) -> dict[str, Any]:
+        offsets = dict(self._reader.offsets) if self._reader else {}
+        return {"version": CURSOR_VERSION, "offsets": offsets, "events": self._events, "told": self._told}
+
+    def wanted(self, status: JobStatus) -> list[Slice]:
+        if not self._reader or not status.replicas:
+            return []
+        started = [each for each in status.replicas if each["state"] != AppState.PENDING.name]
+        return self._reader.wanted([replica_name(each["role"], each["replica"]) for each in started])
+
+    def answered(self, status: JobStatus, chunks: Sequence[tuple[Slice, Chunk]], outage_limit: float) -> Update:
+        """Take a round's answer. A state that stays unknown is an outage too, and raises at the limit."""
+        lines = [event["text"] for event in status.events[self._events :]]
+        self._events += len(lines)
+        if self._reader:
+            for part, chunk in chunks:
+                lines += self._reader.take(part.replica, chunk, last=status.ended)
+        told = f"{status.state.name}: {status.reason}" if status.reason else status.state.name
+        if told != self._told:
+            self._told, self._changed = told, time.monotonic()
+            lines.insert(len(lines) if status.ended else 0, f"The job is {told}")
+        # Polls start quick, and slow down for as long as the job stays as it is.
+        self.pause = min(self.interval, max(_SHORTEST_PAUSE, (time.monotonic() - self._changed) / 4))
+        if status.state == AppState.UNKNOWN:
+            self._outage = self._outage or Outage(max(outage_limit, 2 * PATIENCE))
+            self._outage.pause(status.reason)
+        else:
+            self._outage = None
+        return Update(status, lines)
+
+    def unanswered(self, problem: ClusterUnreachable, outage_limit: float) -> Update:
+        """Take a round's failure, and raise once the outage has passed its limit."""
+        self._outage = self._outage or Outage(outage_limit)
+        self.pause = self._outage.pause(problem)
+        lines = [] if self._told == "unreachable" else [self._outage.notice(problem)]
+        self._told = "unreachable"
+        return Update(None, lines)
+
+
+def poll(backend: Backend, watches: Sequence[Watch]) -> list[Update | ClusterUnreachable]:
+    """Do one round: one batch of statuses, then one of logs. A watch that gives up gets its error as its result."""
+    limit = backend.cluster.options.outage_limit
+    try:
+        statuses = backend.statuses(list({watch.app_id: None for watch in watches}))
+        wanted = [watch.wanted(statuses[watch.app_id]) for watch in watches]
+        chunks = iter(backend.read([part for parts in wanted for part in parts]))
+    except ClusterUnreachable as problem:
+        return [_caught(watch.unanswered, problem, limit) for watch in watches]
+    return [
+        _caught(watch.answered, statuses[watch.app_id], [(part, next(chunks)) for part in parts], limit)
+        for watch, parts in zip(watches, wanted, strict=True)
+    ]
+
+
+def follow(backend: Backend, watch: Watch, timeout: float | None = None) -> Iterator[Update]:
+    """Poll at least once, and until the job has ended or ``timeout`` seconds have passed."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while True:
+        (update,) = poll(backend, [watch])
+        if isinstance(update, ClusterUnreachable):
+            raise update
+        yield update
+        if (update.status and update.status.ended) or time.monotonic() >= deadline:
+            return
+        time.sleep(max(0.0, min(watch.pause, deadline - time.monotonic())))
+
+
+def _caught(step: Callable[P, Update], *args: P.args, **kwargs: P.kwargs) -> Update | ClusterUnreachable:
+    try:
+        return step(*args, **kwargs)
+    except ClusterUnreachable as error:
+        return error

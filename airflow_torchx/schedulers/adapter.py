@@ -1,0 +1,109 @@
+"""The policy that our schedulers share: submit once, judge, stop. Each supplies only the primitives."""
+
+from __future__ import annotations
+
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+from torchx.specs import AppState
+
+from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.core.handle import app_id_of, is_ours
+from airflow_torchx.core.job import JobSpec
+from airflow_torchx.core.status import JobStatus, headline
+from airflow_torchx.core.verdict import Observation, Verdict, judge
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.node.record import CANCELLED, REVOKED
+from airflow_torchx.schedulers.backend import Submission
+from airflow_torchx.schedulers.outage import patiently
+from airflow_torchx.schedulers.torchx_face import TorchXFace
+
+
+class Adapter(TorchXFace):
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        #: The endings that are in doubt, and since when.
+        self._doubts: dict[str, float] = {}
+
+    @abstractmethod
+    def _enqueue(self, job: JobSpec, key: str) -> str:
+        """Leave the plan where the job will find it, queue the job under its app id, and return the scheduler's id.
+
+        Raise ``InvalidJob`` only if nothing was queued, and ``ClusterUnreachable`` if that is not known.
+        """
+
+    @abstractmethod
+    def _observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
+        """Ask the scheduler, then read the records, each in one batch."""
+
+    @abstractmethod
+    def _withdraw(self, app_id: str, why: str) -> None:
+        """Leave word that the key's program must not run. The first word stands."""
+
+    @abstractmethod
+    def _kill(self, app_id: str) -> None:
+        """Have the scheduler end every job of this name. It is no error if there is none."""
+
+    def _look_up(self, app_id: str) -> Observation:
+        """Look for the key's job just before queueing one."""
+        return self._observe([app_id])[app_id]
+
+    def _exclusively(self, app_id: str) -> AbstractContextManager[object]:
+        """Keep other submitters of this key waiting. It only saves a place in the queue: the claim is the guarantee."""
+        return nullcontext()
+
+    def app_id_for(self, key: str) -> str:
+        return app_id_of(key)
+
+    def start(self, job: JobSpec, key: str) -> Submission:
+        app_id = app_id_of(key)
+        self.preview(job, key)  # A job that cannot be honoured is refused before it leaves a trace.
+        sent = False
+
+        def submit_or_adopt() -> Submission:
+            nonlocal sent
+            with self._exclusively(app_id):
+                seen = self._look_up(app_id)
+                if seen.fault:
+                    raise ClusterUnreachable(seen.fault)
+                scheduler_id = seen.word.scheduler_id if seen.word else seen.scheduler_id
+                if scheduler_id or seen.withdrawn:
+                    return Submission(app_id, scheduler_id, adopted=not sent)
+                in_doubt, sent = sent, True
+                try:
+                    return Submission(app_id, self._enqueue(job, key), adopted=False)
+                except InvalidJob:
+                    if in_doubt:  # The submission that got no answer may land yet.
+                        self._withdraw(app_id, REVOKED)
+                    raise
+
+        return patiently(submit_or_adopt, self.cluster.options.outage_limit)
+
+    def statuses(self, app_ids: Sequence[str]) -> dict[str, JobStatus]:
+        if not app_ids:
+            return {}
+        try:
+            observations = self._observe(app_ids)
+        except ClusterUnreachable:
+            self._doubts.clear()  # Time in which we could not look is no evidence.
+            raise
+        return {app_id: self._believe(app_id, judge(self.handle(app_id), observations[app_id])) for app_id in app_ids}
+
+    def stop(self, app_id: str, *, ended: bool = False) -> None:
+        try:
+            if is_ours(app_id):
+                self._withdraw(app_id, REVOKED if ended else CANCELLED)
+        finally:
+            self._kill(app_id)
+
+    def _believe(self, app_id: str, verdict: Verdict) -> JobStatus:
+        status, patience = verdict
+        if not patience:
+            self._doubts.pop(app_id, None)
+        elif time.monotonic() - self._doubts.setdefault(app_id, time.monotonic()) < patience:
+            seems = headline(status.error) if status.error else "the job ended"
+            return replace(status, state=AppState.UNKNOWN, reason=f"making sure of this: {seems}", error=None)
+        return status

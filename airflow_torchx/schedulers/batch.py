@@ -1,0 +1,219 @@
+"""Schedulers whose nodes share a disk: the job's folder lives there, and a transport reaches it."""
+
+from __future__ import annotations
+
+import json
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from errno import EACCES, EDQUOT, EEXIST, ENOENT, ENOTDIR, EPERM, EROFS
+from functools import cached_property
+from typing import ClassVar
+from uuid import uuid4
+
+from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.core.handle import app_id_of, is_ours
+from airflow_torchx.core.job import JobSpec
+from airflow_torchx.core.verdict import ABANDONED, Observation, Word
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.node import clerk, record
+from airflow_torchx.node.record import JobFolder, Manifest, Plan
+from airflow_torchx.node.text import to_bytes
+from airflow_torchx.schedulers.adapter import Adapter
+from airflow_torchx.schedulers.backend import Chunk, Slice
+from airflow_torchx.schedulers.outage import patiently
+from airflow_torchx.schedulers.planning import JobRoot, make_manifest, make_plan, show
+from airflow_torchx.transport import transport_for
+from airflow_torchx.transport.base import P, R, Transport
+from airflow_torchx.transport.runtime import runtime
+
+_UNWRITABLE = (EACCES, EPERM, EROFS, ENOTDIR, EEXIST, ENOENT, EDQUOT)
+_LOCK_SECONDS = 300
+_LONGEST_REQUEST = 8 << 20
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A job with its place on the cluster."""
+
+    job: JobSpec
+    plan: Plan
+    folder: JobFolder
+    #: The command that the scheduler is to run, once, on the allocation's first host.
+    leader: list[str]
+
+    @property
+    def app_id(self) -> str:
+        return self.plan["app_id"]
+
+
+class BatchAdapter(Adapter):
+    #: The module whose ``main`` leads the job.
+    on_node: ClassVar[str]
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self._roots = [cluster.job_root, cluster.index_root]
+        self._known: dict[str, tuple[str, Manifest]] = {}
+
+    @abstractmethod
+    def _script(self, staged: Staged) -> str:
+        """Return what the scheduler is sent, or refuse the job. It may fill in the plan's ``scheduler`` part."""
+
+    @abstractmethod
+    def _send(self, staged: Staged, script: str) -> str:
+        """Queue the job, and return the scheduler's id. It raises as ``_enqueue`` does."""
+
+    @abstractmethod
+    def _words(self, app_ids: Sequence[str]) -> Mapping[str, Sequence[Word]]:
+        """Return what the scheduler says of its current jobs of each name. Others' jobs are named by their ids."""
+
+    def _history(self, forgotten: Mapping[str, Observation]) -> Mapping[str, Sequence[Word]]:
+        """Return what the scheduler's accounts say of jobs that it has dropped, and that left no outcome."""
+        return {}
+
+    @cached_property
+    def transport(self) -> Transport:
+        return transport_for(self.cluster)
+
+    def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the transport. A fault of the disk is an outage like any other."""
+        try:
+            return self.transport.call(function, *args, **kwargs)
+        except OSError as error:
+            raise ClusterUnreachable(f"on {self.transport.place}: {error}") from error
+
+    def preview(self, job: JobSpec, key: str) -> str:
+        staged = self._stage(job, key, self._root.job(app_id_of(key)))
+        return show(self._script(staged), staged.plan)
+
+    def read(self, slices: Sequence[Slice]) -> list[Chunk]:
+        self._learn([each.app_id for each in slices])
+        wanted = [(self._stream_path(each) or "", each.offset, each.limit, each.newest) for each in slices]
+        return [Chunk(*chunk) for chunk in self.call(clerk.read, wanted)] if wanted else []
+
+    def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
+        app_ids = self.call(clerk.list_jobs, self._roots) if app_ids is None else app_ids
+        self._learn(app_ids)
+        return [self._known[app_id][1] for app_id in app_ids if app_id in self._known]
+
+    def request(self, app_id: str) -> str | None:
+        if not self.manifests([app_id]):
+            return None
+        ((_, data, _),) = self.call(
+            clerk.read, [(JobFolder(self._known[app_id][0]).request, 0, _LONGEST_REQUEST, False)]
+        )
+        return data.decode(errors="replace")
+
+    @cached_property
+    def _root(self) -> JobRoot:
+        return JobRoot(
+            patiently(lambda: self.call(clerk.expand, self.cluster.job_root), self.cluster.options.outage_limit)
+        )
+
+    def _stream_path(self, part: Slice) -> str | None:
+        known = self._known.get(part.app_id)
+        return JobFolder(known[0]).stream(part.replica, part.stream) if known else None
+
+    def _stage(self, job: JobSpec, key: str, path: str) -> Staged:
+        root, options = JobRoot.of(path), self.cluster.options
+        plan = make_plan(job, key, self.handle(app_id_of(key)), root, options)
+        leader = [options.python or self._default_python(), "-IS", root.runtime, self.on_node, path]
+        return Staged(job, plan, JobFolder(path), leader)
+
+    def _default_python(self) -> str:
+        return "python3"
+
+    def _open(self, app_id: str) -> JobFolder:
+        try:
+            return JobFolder(self.call(clerk.open_job, self._roots, app_id))
+        except ClusterUnreachable as error:
+            if getattr(error.__cause__, "errno", None) not in _UNWRITABLE:
+                raise
+            remedy = "name a folder that this user can write and all nodes share"
+            raise InvalidJob(f'cfg["job_root"]={self.cluster.job_root!r} is not writable {error}; {remedy}') from None
+
+    @contextmanager
+    def _exclusively(self, app_id: str) -> Iterator[None]:
+        path, owner, deadline = self._open(app_id).submitting, uuid4().hex, time.monotonic() + _LOCK_SECONDS
+        try:
+            while not self.call(clerk.lock, path, owner) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            yield
+        finally:
+            with suppress(ClusterUnreachable):  # The lock ends with the connection.
+                self.call(clerk.unlock, owner)
+
+    def _look_up(self, app_id: str) -> Observation:
+        self._known.pop(app_id, None)
+        seen = self._survey([app_id])[app_id]
+        # The manifest is written before the job is queued. Without one, the scheduler need not be asked.
+        return super()._look_up(app_id) if seen.manifest and not seen.scheduler_id else seen
+
+    def _enqueue(self, job: JobSpec, key: str) -> str:
+        staged = self._stage(job, key, self._open(app_id_of(key)).path)
+        folder, plan, root = staged.folder, staged.plan, JobRoot.of(staged.folder.path)
+        script = self._script(staged)
+        shared: dict[str, Callable[[], bytes]] = {root.runtime: lambda: runtime().data}
+        if job.workspace:
+            shared[root.workspace(job.workspace.digest)] = job.workspace.archive
+        files = {path: shared[path]() for path in self.call(clerk.absent, list(shared))}
+        files[folder.plan] = json.dumps(plan).encode()
+        files[folder.request] = to_bytes(show(script, plan))
+        files[folder.manifest] = json.dumps(make_manifest(job, plan, root)).encode()
+        self.call(clerk.write, files)
+        try:
+            scheduler_id = self._send(staged, script)
+        except InvalidJob:
+            with suppress(ClusterUnreachable):
+                self.call(clerk.remove, [folder.manifest, folder.plan])
+            raise
+        with suppress(ClusterUnreachable):  # The job can be found by its name too.
+            self.call(clerk.write, {folder.receipt: scheduler_id.encode()})
+        return scheduler_id
+
+    def _withdraw(self, app_id: str, why: str) -> None:
+        folder = JobFolder(self.call(clerk.open_job, self._roots, app_id))
+        self.call(clerk.write, {folder.withdrawn: why.encode()}, replace=False)
+
+    def _observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
+        words = self._words(app_ids)
+        observations = self._survey(app_ids)
+        forgotten = {}
+        for app_id, seen in observations.items():
+            seen.word = seen.pick(words.get(app_id, ()))
+            if not (seen.word or seen.fault or seen.settled):
+                forgotten[app_id] = seen
+        history = self._history(forgotten) if forgotten else {}
+        for app_id, seen in forgotten.items():
+            seen.word = seen.pick(history.get(app_id, ()))
+        return observations
+
+    def _learn(self, app_ids: Sequence[str]) -> None:
+        self._survey([app_id for app_id in app_ids if app_id not in self._known])
+
+    def _survey(self, app_ids: Sequence[str]) -> dict[str, Observation]:
+        ours = {
+            app_id: self._known[app_id][0] if app_id in self._known else None for app_id in filter(is_ours, app_ids)
+        }
+        found = self.call(clerk.survey, self._roots, ours) if ours else {}
+        return {
+            app_id: self._parse(app_id, found[app_id]) if app_id in found else Observation(foreign=True)
+            for app_id in app_ids
+        }
+
+    def _parse(self, app_id: str, files: clerk.Files) -> Observation:
+        seen = Observation(job_dir=files["path"], withdrawn=files["withdrawn"], fault=files["fault"])
+        seen.certain = files["idle"] > ABANDONED
+        try:
+            if files["path"] and files["manifest"]:
+                self._known[app_id] = files["path"], record.decode(files["manifest"])
+            seen.record = record.decode(files["record"]) if files["record"] else None
+        except ValueError as error:
+            seen.fault = f"the record in {files['path']} cannot be read: {error}"
+        seen.manifest = self._known[app_id][1] if app_id in self._known else None
+        seen.claimed_by = seen.record["scheduler_id"] if seen.record else files["claim"]
+        seen.scheduler_id = seen.claimed_by or files["receipt"]
+        return seen

@@ -1,0 +1,60 @@
+"""Running a scheduler's own commands, with the variables that they and the job should have."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.node import clerk
+from airflow_torchx.schedulers.batch import BatchAdapter
+
+#: What a job inherits from a worker: the user, the locale, and the paths that select programs, libraries and Python.
+INHERITED = (
+    *("HOME", "USER", "LOGNAME", "SHELL", "KRB5CCNAME"),
+    *("LANG", "LANGUAGE", "LC_*", "TZ"),
+    *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CUDA_HOME", "MODULEPATH", "MODULESHOME"),
+    *("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_EXE", "PYENV_*"),
+)
+_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True)
+class Commands:
+    adapter: BatchAdapter
+    #: Patterns of the variables that the commands need in order to find their cluster.
+    needs: Sequence[str] = ()
+    #: Patterns of the variables that would change what the commands do or print.
+    shuns: Sequence[str] = ()
+    sets: Mapping[str, str] = field(default_factory=dict)
+
+    def run(self, *command: str, timeout: float = _TIMEOUT) -> clerk.Completed:
+        """Run a command, whatever its exit code. A timeout is ``ClusterUnreachable``."""
+        return self._run(command, "", timeout, ["*"])
+
+    def submit(self, *command: str, script: str) -> clerk.Completed:
+        """Run the command that queues a job, which passes its own variables on to that job."""
+        inherited = [*INHERITED, *self.needs, *self.adapter.cluster.options.inherit_env]
+        return self._run(command, script, _TIMEOUT, ["*"] if self.adapter.transport.remote else inherited)
+
+    def _run(self, command: Sequence[str], stdin: str, timeout: float, keep: list[str]) -> clerk.Completed:
+        environment = clerk.Environment(keep=keep, drop=list(self.shuns), set=dict(self.sets))
+        done = self.adapter.call(clerk.run, list(command), stdin, timeout, environment)
+        if done["code"] is None:
+            raise ClusterUnreachable(done["stderr"])
+        if done["code"] == 127:
+            transport = self.adapter.transport
+            remedy = (
+                "put it on the login's PATH" if transport.remote else "give the connection a login node as its host"
+            )
+            raise CommandMissing(f"{command[0]} was not found on {transport.place}; {remedy}")
+        return done
+
+
+class CommandMissing(InvalidJob):
+    pass
+
+
+def said(done: clerk.Completed) -> str:
+    """Return a command's complaint on one line."""
+    return "; ".join(line.strip() for line in (done["stderr"] or done["stdout"]).splitlines() if line.strip())

@@ -1,0 +1,134 @@
+"""A job as the plan and the manifest that every scheduler's leader starts from."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import secrets
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+
+from torchx.specs import Role
+
+from airflow_torchx.core.handle import app_id_of
+from airflow_torchx.core.job import JobSpec, restart_policy, running_replicas
+from airflow_torchx.core.options import Options
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.node import record
+from airflow_torchx.node.record import Manifest, Plan, ReplicaRecord, RolePlan, WorkspacePlan
+from airflow_torchx.node.text import MASK, Redactor
+from airflow_torchx.transport.runtime import runtime
+
+
+@dataclass(frozen=True)
+class JobRoot:
+    """The layout of ``cfg["job_root"]``."""
+
+    path: str
+
+    @classmethod
+    def of(cls, job_folder: str) -> JobRoot:
+        return cls(posixpath.dirname(posixpath.dirname(job_folder)))
+
+    def job(self, app_id: str) -> str:
+        return f"{self.path}/jobs/{app_id}"
+
+    def task(self, lineage: str) -> str:
+        """Return the folder that a task's jobs share."""
+        return f"{self.path}/tasks/{app_id_of(lineage)}"
+
+    def workspace(self, digest: str) -> str:
+        return f"{self.path}/store/{digest}.tar.gz"
+
+    @property
+    def runtime(self) -> str:
+        return f"{self.path}/store/{runtime().digest}.pyz"
+
+
+def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Options) -> Plan:
+    task = root.task(job.lineage or key)
+    recovery, snapshot = job.recovery, job.workspace
+    time_limit = options.time.total_seconds() if options.time else None
+    saves = recovery if recovery and recovery.time_limit else None
+    lead = _seconds(saves.checkpoint_lead) if saves else None
+    if lead and time_limit and lead >= time_limit:
+        raise InvalidJob(f'Recovery.checkpoint_lead={lead:g} s leaves no time to train; keep it under cfg["time"]')
+    workspace = None
+    if snapshot:
+        workspace = WorkspacePlan(
+            archive=root.workspace(snapshot.digest), copy=f"{task}/workspace-{snapshot.digest[:12]}"
+        )
+    return Plan(
+        version=record.VERSION,
+        app_id=app_id_of(key),
+        handle=handle,
+        token=secrets.token_hex(16),
+        leader_port=options.leader_port,
+        roles=[_role_plan(role) for role in job.app.roles],
+        secret_env=dict(job.secret_env),
+        secrets=job.all_secrets,
+        setup=options.setup,
+        files=dict(job.files),
+        workdir=job.workdir,
+        workspace=workspace,
+        dag_folder=job.dag_folder,
+        private_dir=f"{task}/work",
+        checkpoint_dir=job.checkpoint_dir or f"{task}/checkpoints",
+        prepend_cwd=False,
+        relay=False,
+        grace=options.grace_period,
+        time_limit=time_limit,
+        checkpoint_signal=saves.checkpoint_signal if saves else None,
+        checkpoint_lead=lead,
+        stall_timeout=_seconds(recovery.stall_timeout) if recovery else None,
+        scheduler={},
+    )
+
+
+def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
+    workspace = [plan["workspace"]["archive"]] if plan["workspace"] else []
+    return Manifest(
+        version=record.VERSION,
+        app_id=plan["app_id"],
+        name=job.app.name,
+        created=time.time(),
+        labels=dict(job.labels),
+        replicas=[
+            ReplicaRecord(role=role["name"], replica=number, host=None, state="PENDING", exit_code=None)
+            for role in plan["roles"]
+            for number in range(role["replicas"])
+        ],
+        checkpoint_dir=plan["checkpoint_dir"],
+        uses=[root.runtime, posixpath.dirname(plan["private_dir"]), *workspace],
+    )
+
+
+def show(request: str, plan: Plan) -> str:
+    """Return what the scheduler is sent and its plan, for people to read. Every variable's value is masked."""
+    hidden = ("version", "token", "secrets")
+    shown = {key: value for key, value in plan.items() if value and key not in hidden}
+    shown["roles"] = [{**role, "env": dict.fromkeys(role["env"], MASK)} for role in plan["roles"]]
+    shown["secret_env"] = dict.fromkeys(plan["secret_env"], MASK)
+    text = f"{request.rstrip()}\n\n# The plan that the job reads\n{json.dumps(shown, indent=2, ensure_ascii=False)}\n"
+    return Redactor(plan["secrets"]).text(text)
+
+
+def _role_plan(role: Role) -> RolePlan:
+    replicas = running_replicas(role)
+    return RolePlan(
+        name=role.name,
+        command=[role.entrypoint, *role.args],
+        env=dict(role.env),
+        seats=role.num_replicas,
+        replicas=replicas,
+        quorum=role.min_replicas or replicas,
+        gpus=max(role.resource.gpu, 0),
+        policy=restart_policy(role),
+        max_restarts=role.max_retries,
+        container=None,
+    )
+
+
+def _seconds(duration: float | timedelta | None) -> float | None:
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration

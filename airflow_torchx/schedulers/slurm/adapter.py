@@ -1,0 +1,129 @@
+"""The ``slurm`` scheduler."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import cast
+
+from torchx.specs import AppState
+
+from airflow_torchx.core.handle import is_ours
+from airflow_torchx.core.status import ENDED
+from airflow_torchx.core.verdict import Observation, Word
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.schedulers.batch import BatchAdapter, Staged
+from airflow_torchx.schedulers.commands import CommandMissing, Commands, said
+from airflow_torchx.schedulers.slurm import parsing
+from airflow_torchx.schedulers.slurm.options import SlurmOptions
+from airflow_torchx.schedulers.slurm.request import batch_script, excluding
+
+log = logging.getLogger(__name__)
+
+_JOB_ID = re.compile(r"\d+(_\d+)?")
+# SQUEUE_* hide jobs, SBATCH_* override the script, and a worker may itself run inside a Slurm job.
+_SHUNNED = (
+    "SQUEUE_*",
+    "SACCT_*",
+    "SCANCEL_*",
+    "SBATCH_*",
+    "SRUN_*",
+    "SLURMD_*",
+    "SLURM_[!CJ]*",
+    "SLURM_JOB*",
+    "SLURM_CPU*",
+)
+_NO_ACCOUNTING = "accounting storage is disabled"
+
+
+class SlurmScheduler(BatchAdapter):
+    options_type = SlurmOptions
+    on_node = "airflow_torchx.schedulers.slurm.on_node"
+
+    _has_accounting = True
+
+    @cached_property
+    def _commands(self) -> Commands:
+        return Commands(self, needs=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"), shuns=_SHUNNED)
+
+    def _script(self, staged: Staged) -> str:
+        return batch_script(staged, cast(SlurmOptions, self.cluster.options))
+
+    def _send(self, staged: Staged, script: str) -> str:
+        avoid = list(staged.job.avoid_hosts)
+        while True:
+            done = self._commands.submit("sbatch", "--parsable", script=excluding(script, avoid))
+            job_id = parsing.job_id(done["stdout"])
+            if job_id:
+                if avoid:
+                    log.info("Keeping the job off %s, which failed before", ", ".join(avoid))
+                return job_id
+            if done["code"] == 0 or (done["code"] or 0) < 0 or parsing.is_outage(said(done)):
+                raise ClusterUnreachable(f"sbatch gave no job id: {said(done)}")
+            if not avoid:
+                raise InvalidJob(f"sbatch refused the job: {said(done)}")
+            # Slurm itself knows best whether the job fits without those hosts.
+            log.info("The job may not fit without %s, so that host is allowed again", avoid.pop())
+
+    def _words(self, app_ids: Sequence[str]) -> Mapping[str, Sequence[Word]]:
+        words = _by_name(self._squeue("--me")) if any(map(is_ours, app_ids)) else {}
+        foreign = [app_id for app_id in app_ids if _JOB_ID.fullmatch(app_id)]
+        if foreign:
+            words.update(_by_id(self._squeue(f"--jobs={','.join(foreign)}")))
+        return words
+
+    def _history(self, forgotten: Mapping[str, Observation]) -> Mapping[str, Sequence[Word]]:
+        ids = [app_id if seen.foreign else seen.scheduler_id for app_id, seen in forgotten.items()]
+        wanted = [job_id for job_id in ids if job_id and _JOB_ID.fullmatch(job_id)]
+        if not wanted or not self._has_accounting:
+            return {}
+        try:
+            done = self._commands.run("sacct", "-nXP", f"--format={parsing.SACCT_FORMAT}", f"--jobs={','.join(wanted)}")
+        except CommandMissing:
+            self._has_accounting = False
+            return {}
+        if done["code"]:
+            self._has_accounting = _NO_ACCOUNTING not in said(done)
+            for seen in forgotten.values():
+                if self._has_accounting and not (seen.record and seen.record["ended"]):
+                    seen.fault = f"sacct: {said(done)}"
+            return {}
+        # The accounts lag, and keep jobs as running that the controller has lost.
+        rows = [(name, word) for name, word in parsing.sacct(done["stdout"]) if word.state in ENDED]
+        return {**_by_name(rows), **_by_id(rows)}
+
+    def _kill(self, app_id: str) -> None:
+        if not (is_ours(app_id) or _JOB_ID.fullmatch(app_id)):
+            raise InvalidJob(f"{app_id!r} is not a Slurm job id")
+        done = self._commands.run(
+            "scancel", "--quiet", *(["--me", f"--name={app_id}"] if is_ours(app_id) else [app_id])
+        )
+        if parsing.is_outage(done["stderr"]):
+            raise ClusterUnreachable(said(done))
+
+    def _squeue(self, selection: str) -> list[tuple[str, Word]]:
+        done = self._commands.run(
+            "squeue", "--noheader", "--all", "--states=all", f"--format={parsing.SQUEUE_FORMAT}", selection
+        )
+        # It fails on one id that it has purged, though not on several.
+        if done["code"] and "Invalid job id" not in done["stderr"]:
+            raise ClusterUnreachable(said(done))
+        return list(parsing.squeue(done["stdout"]))
+
+
+def _by_name(rows: Iterable[tuple[str, Word]]) -> dict[str, list[Word]]:
+    words = defaultdict(list)
+    for name, word in rows:
+        words[name].append(word)
+    return words
+
+
+def _by_id(rows: Iterable[tuple[str, Word]]) -> dict[str, list[Word]]:
+    """Group by id. An array's tasks, such as 7_1, also count for the array, 7, and its failures speak last."""
+    ordered = sorted((word for _, word in rows), key=lambda word: word.state != AppState.SUCCEEDED)
+    return _by_name(
+        (name, word) for word in ordered for name in {word.scheduler_id, word.scheduler_id.partition("_")[0]}
+    )

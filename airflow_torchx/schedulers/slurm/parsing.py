@@ -1,0 +1,92 @@
+"""What Slurm's commands print, as typed values. Text formats are used, as ``--json`` is slow and changes shape."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from torchx.specs import AppState
+
+from airflow_torchx.core.verdict import Word
+
+# The name comes last, as others' jobs may have anything in theirs.
+SQUEUE_FORMAT = "%i|%T|%B|%r|%j"
+SACCT_FORMAT = "JobID,State,NodeList,ExitCode,JobName"
+
+_RUNNING = {"RUNNING", "COMPLETING", "STAGE_OUT", "SIGNALING", "RESIZING", "UPDATE_DB"}
+_WAITING = {"PENDING", "CONFIGURING", "POWER_UP_NODE", "REQUEUED", "REQUEUE_FED", "EXPEDITING", "SUSPENDED", "STOPPED"}
+_HELD = {"REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+# TIMEOUT, CANCELLED and NODE_FAIL report exit code 0:0, so only the state tells.
+_ENDED_BY_SLURM = {
+    "CANCELLED": ("cancelled", "the job was cancelled"),
+    "TIMEOUT": ("time_limit", "the job reached its time limit"),
+    "DEADLINE": ("time_limit", "the job could not end before its deadline"),
+    "OUT_OF_MEMORY": ("out_of_memory", "the job used more memory than it asked for"),
+    "PREEMPTED": ("preempted", "the job was preempted"),
+    "NODE_FAIL": ("node_failure", "a node of the job failed"),
+    "BOOT_FAIL": ("node_failure", "a node of the job did not boot"),
+    "LAUNCH_FAILED": ("node_failure", "a node could not launch the job"),
+    "RECONFIG_FAIL": ("node_failure", "a node of the job could not be reconfigured"),
+}
+# A requeue may follow these at once.
+_SETTLE = {"preempted": 1.0, "node_failure": 1.0}
+_NO_ANSWER = re.compile(
+    r"Unable to contact slurm controller|Socket timed out|Zero Bytes were|Connection (refused|reset|timed out)"
+    r"|temporarily (unavailable|unable)|standby mode|Communication connection failure|Transport endpoint|[Mm]unge"
+    r"|Protocol authentication error|Unexpected message received|Message (receive|send) failure|rate limit"
+    r"|Communication shutdown failure|Unexpected missing socket"
+)
+
+
+def squeue(text: str) -> Iterator[tuple[str, Word]]:
+    """Yield each job's name and word."""
+    for job_id, state, host, reason, name in _rows(text):
+        yield name, _word(job_id, state, reason, host if host != "n/a" else None, None)
+
+
+def sacct(text: str) -> Iterator[tuple[str, Word]]:
+    for job_id, state, _hosts, exit_code, name in _rows(text):
+        code, _, signal = exit_code.partition(":")
+        number = int(code) or (128 + int(signal) if int(signal) else 0) if re.fullmatch(r"\d+:\d+", exit_code) else 0
+        yield name, _word(job_id, state, "", None, number or None)
+
+
+def job_id(text: str) -> str | None:
+    """Find the id in the output of ``sbatch --parsable``, where a site's own notices may come first."""
+    match = re.search(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", text, re.MULTILINE)
+    return match[1] if match else None
+
+
+def is_outage(complaint: str) -> bool:
+    """Tell a controller that did not answer from one that said no."""
+    return _NO_ANSWER.search(complaint) is not None
+
+
+def _rows(text: str) -> Iterator[list[str]]:
+    for line in text.splitlines():
+        row = line.strip().split("|", 4)
+        # The first part of a heterogeneous job, 21+0, speaks for the whole.
+        if len(row) == 5 and row[0][:1].isdecimal() and row[0].partition("+")[2] in ("", "0"):
+            row[0] = row[0].partition("+")[0]
+            yield row
+
+
+def _word(job_id: str, state: str, reason: str, host: str | None, exit_code: int | None) -> Word:
+    name = state.partition(" ")[0]  # CANCELLED by 1000
+    if name in _RUNNING:
+        return Word(job_id, AppState.RUNNING)
+    if name in _WAITING or name in _HELD:
+        why = [name if name != "PENDING" else "", reason if reason != "None" else ""]
+        if name in _HELD or "held" in reason.lower():
+            why.append(f"waiting for a person to run `scontrol release {job_id}`")
+        return Word(job_id, AppState.PENDING, ", ".join(filter(None, why)))
+    if name == "COMPLETED":
+        return Word(job_id, AppState.SUCCEEDED, "Slurm says COMPLETED")
+    if name == "FAILED":
+        how = f" with exit code {exit_code}" if exit_code else f" ({reason})" if reason not in ("", "None") else ""
+        return Word(job_id, AppState.FAILED, f"Slurm says FAILED{how}", exit_code=exit_code, host=host)
+    if name in _ENDED_BY_SLURM:
+        kind, words = _ENDED_BY_SLURM[name]
+        ending = AppState.CANCELLED if kind == "cancelled" else AppState.FAILED
+        return Word(job_id, ending, f"{words} (Slurm says {state})", kind, exit_code, settle=_SETTLE.get(kind, 0.0))
+    return Word(job_id, AppState.UNKNOWN, f"Slurm says {state}")

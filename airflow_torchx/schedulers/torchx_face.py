@@ -1,0 +1,117 @@
+"""A backend as a TorchX ``Scheduler``, for ``Runner`` and all that is built on it."""
+
+from __future__ import annotations
+
+import builtins
+import json
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from itertools import groupby
+from typing import Any, ClassVar, NamedTuple
+
+from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler, Stream
+from torchx.specs import NONE, AppDef, AppDryRunInfo, AppState, ReplicaStatus, Role, RoleStatus, runopts
+
+from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.core.handle import SESSION, new_key
+from airflow_torchx.core.job import JobSpec
+from airflow_torchx.core.options import Options
+from airflow_torchx.core.status import JobStatus, headline
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.node.record import replica_name
+from airflow_torchx.schedulers.backend import Backend
+
+
+class _Request(NamedTuple):
+    backend: Backend
+    job: JobSpec
+    key: str
+
+
+class TorchXFace(Backend, Scheduler):  # type: ignore[type-arg]
+    options_type: ClassVar[type[Options]]
+
+    @abstractmethod
+    def __init__(self, cluster: Cluster) -> None:
+        Scheduler.__init__(self, cluster.scheduler, SESSION)
+        self.cluster = cluster
+
+    def describe(self, app_id: str) -> DescribeAppResponse | None:
+        return self.describe_many([app_id])[app_id]
+
+    def describe_many(self, app_ids: Sequence[str]) -> dict[str, DescribeAppResponse | None]:
+        """Describe many jobs for the price of one."""
+        statuses = self.statuses(app_ids)
+        return {app_id: _description(app_id, status) if status.exists else None for app_id, status in statuses.items()}
+
+    def list(self, cfg: Mapping[str, Any] | None = None) -> builtins.list[ListAppResponse]:
+        statuses = self.statuses([manifest["app_id"] for manifest in self.manifests()])
+        return [ListAppResponse(app_id, status.state, status.handle) for app_id, status in statuses.items()]
+
+    def log_iter(
+        self,
+        app_id: str,
+        role_name: str,
+        k: int = 0,
+        regex: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        should_tail: bool = False,
+        streams: Stream | None = None,
+    ) -> Iterable[str]:
+        if since or until:
+            raise InvalidJob("since and until cannot be honoured, as log lines carry no time; filter with regex")
+        stream = Stream(streams or Stream.COMBINED).value
+        return self.lines(app_id, replica_name(role_name, k), stream, regex=regex, follow=should_tail)
+
+    def schedule(self, dryrun_info: AppDryRunInfo[_Request]) -> str:
+        backend, job, key = dryrun_info.request
+        return backend.start(job, key).app_id
+
+    def _submit_dryrun(self, app: AppDef, cfg: Mapping[str, Any]) -> AppDryRunInfo[_Request]:
+        backend = type(self)(replace(self.cluster, options=self.cluster.options.updated(cfg)))
+        request = _Request(backend, JobSpec(app), new_key(app.name))
+        text = backend.preview(request.job, request.key)
+        return AppDryRunInfo(request, lambda _: text)
+
+    def _cancel_existing(self, app_id: str) -> None:
+        self.stop(app_id)
+
+    def _run_opts(self) -> runopts:
+        opts = runopts()
+        for name, field in self.options_type.model_fields.items():
+            # Our own parser takes each value as people type it, so TorchX is told to let any through.
+            opts.add(name, type_=_Anything, help=field.description or name)  # type: ignore[arg-type]
+        return opts
+
+    def _validate(self, app: AppDef, scheduler: str, cfg: object = None) -> None:
+        """TorchX insists on a resource here. We leave a missing size to the site."""
+
+
+class _AcceptsAll(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return True
+
+
+class _Anything(str, metaclass=_AcceptsAll):
+    pass
+
+
+def _description(app_id: str, status: JobStatus) -> DescribeAppResponse:
+    error, roles = status.error, []
+    for role, replicas in groupby(status.replicas, key=lambda replica: replica["role"]):
+        statuses = [
+            ReplicaStatus(each["replica"], AppState[each["state"]], role, each["host"] or "") for each in replicas
+        ]
+        roles.append(RoleStatus(role, statuses))
+    return DescribeAppResponse(
+        app_id=app_id,
+        state=status.state,
+        num_restarts=status.restarts,
+        msg=headline(error) if error else status.reason,
+        structured_error_msg=json.dumps(error) if error else NONE,
+        roles_statuses=roles,
+        roles=[Role(name=role.role, image="", num_replicas=len(role.replicas)) for role in roles],
+    )

@@ -1,0 +1,15 @@
+"""How the worker reaches a cluster's commands and files. Nothing above this layer assumes a shared disk."""
+
+from __future__ import annotations
+
+from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.transport.base import Transport
+from airflow_torchx.transport.here import Here
+
+
+def transport_for(cluster: Cluster) -> Transport:
+    if not cluster.endpoint.host:
+        return Here()
+    from airflow_torchx.transport.ssh import connect  # The SSH library is slow to import.
+
+    return connect(cluster)

@@ -1,0 +1,25 @@
+"""What every transport offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Transport(ABC):
+    #: Whether the other side is a login of its own, and not the worker's process with the worker's variables.
+    remote: bool
+    #: The other side, for messages.
+    place: str
+
+    @abstractmethod
+    def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run a function of the runtime (see ``runtime.py``) on the cluster, in one round trip. Thread-safe.
+
+        Arguments and results are JSON's values and bytes, and a tuple may arrive as a list. An ``OSError`` is raised
+        here as it was there. ``ClusterUnreachable`` means that the call may or may not have run; it is not repeated.
+        """
