@@ -1,0 +1,34 @@
+"""What Airflow would mask in a log is a secret to the job's own logs too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+# The SDK exports no way to ask which values are masked.
+from airflow.sdk._shared.secrets_masker import _secrets_masker
+
+from airflow_torchx.core.job import JobSpec
+
+
+def with_masked_values(job: JobSpec) -> JobSpec:
+    """Return the job with every value of its own that Airflow masks among its ``secrets``."""
+    masker = _secrets_masker()
+    found = {secret for name, text in _texts(job) for secret in _masked(name, text)}
+    long_enough = sorted(secret for secret in found if len(secret) >= masker.min_length_to_mask)
+    return replace(job, secrets=(*job.secrets, *long_enough))
+
+
+def _texts(job: JobSpec) -> Iterator[tuple[str, str]]:
+    for role in job.app.roles:
+        for name, text in (*role.env.items(), *(("", arg) for arg in (role.entrypoint, *role.args))):
+            yield name, text.replace("$$", "$")
+    yield from (("", text) for text in (*job.files.values(), *job.secret_env.values()))
+
+
+def _masked(name: str, text: str) -> Iterator[str]:
+    masker = _secrets_masker()
+    if masker.should_hide_value_for_key(name):
+        yield text
+    if masker.replacer:
+        yield from (match[0] for match in masker.replacer.finditer(text))

@@ -1,0 +1,155 @@
+"""The hook."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseHook
+from airflow.sdk.exceptions import AirflowNotFoundException
+
+from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.core.handle import SESSION, Handle, new_key
+from airflow_torchx.core.job import JobSpec
+from airflow_torchx.core.status import JobStatus
+from airflow_torchx.definition import ConnectionFields, JobParams, build_job, resolve_cluster
+from airflow_torchx.exceptions import InvalidJob, TorchXError
+from airflow_torchx.hooks.masking import with_masked_values
+from airflow_torchx.jobs.job import Job, statuses
+from airflow_torchx.schedulers import OURS, backend_for, canonical_name
+from airflow_torchx.schedulers.backend import Backend
+
+if TYPE_CHECKING:
+    from torchx.runner import Runner
+    from torchx.specs import AppDef
+
+
+class TorchXHook(BaseHook):
+    """Submit jobs to one cluster, and find them again from any process.
+
+    :param torchx_conn_id: A connection of type ``torchx``. By default ``torchx_default``, if there is one and
+        ``scheduler`` does not name another than it does.
+    :param scheduler: By default the connection's, else that of ``.torchxconfig``, else ``local``.
+    :param cfg: Scheduler options, laid over the connection's.
+    :param folder: Where ``.torchxconfig`` is looked for, and relative paths start.
+    """
+
+    conn_name_attr = "torchx_conn_id"
+    default_conn_name = "torchx_default"
+    conn_type = "torchx"
+    hook_name = "TorchX"
+
+    def __init__(
+        self,
+        torchx_conn_id: str | None = None,
+        scheduler: str | None = None,
+        cfg: Mapping[str, Any] | None = None,
+        *,
+        folder: Path | None = None,
+    ) -> None:
+        super().__init__()
+        self.torchx_conn_id = torchx_conn_id
+        self.scheduler = scheduler
+        self.cfg = cfg
+        self.folder = folder
+        self._by_scheduler: dict[str, TorchXHook] = {}
+
+    def dryrun(self, app: AppDef | Mapping[str, Any]) -> str:
+        """Return exactly what ``submit`` would send, secrets masked."""
+        job = self._build(app)
+        return self._backend.preview(job, new_key(job.app.name))
+
+    def submit(self, app: AppDef | Mapping[str, Any], key: str | None = None) -> Job:
+        """Submit a job. The same ``key`` gives the same job, from any process, even at once."""
+        if key is not None and not (isinstance(key, str) and key):
+            raise InvalidJob(f"key={key!r} is not a key; pass some text, or None for a new job each time")
+        job = self._build(app)
+        submission = self._backend.start(job, key or new_key(job.app.name))
+        return Job(self._backend, self._backend.handle(submission.app_id))
+
+    def job(self, handle: str) -> Job:
+        """Return the job of a handle, without asking the cluster."""
+        return Job(self._holding(handle)._backend, handle)
+
+    def statuses(self, handles: Iterable[str]) -> dict[str, JobStatus]:
+        """Describe many jobs in one batch."""
+        if isinstance(handles, str):
+            raise InvalidJob(f"handles={handles!r} is one handle; pass a list of them, or use job(handle).status()")
+        batches: dict[TorchXHook, list[str]] = defaultdict(list)
+        for handle in handles:
+            batches[self._holding(handle)].append(handle)
+        return {
+            handle: status
+            for hook, batch in batches.items()
+            for handle, status in statuses(hook._backend, batch).items()
+        }
+
+    def get_runner(self) -> Runner:
+        """Return a TorchX ``Runner`` with our four schedulers on this connection, and TorchX's own for the rest."""
+        from torchx.runner import Runner
+        from torchx.schedulers import get_scheduler_factories
+
+        def ours(scheduler: str, session_name: str, **_: object) -> Any:
+            return self._on(scheduler)._backend
+
+        factories: dict[str, Any] = {name: partial(ours, name) for name in (*OURS, "local_cwd")}
+        return Runner(SESSION, {**get_scheduler_factories(), **factories})
+
+    def get_conn(self) -> Runner:
+        return self.get_runner()
+
+    def test_connection(self) -> tuple[bool, str]:
+        """Ask about a job that does not exist, which takes the login, the scheduler and the job folder to answer."""
+        try:
+            scheduler, app_id = self._cluster.scheduler, self._backend.app_id_for(new_key("test"))
+            if scheduler not in OURS or not app_id:
+                return True, f"TorchX has the scheduler {scheduler}; only a job can show whether its cluster answers"
+            self._backend.statuses([app_id])
+        except TorchXError as error:
+            return False, str(error)
+        return True, f"The {scheduler} scheduler on {self._cluster.endpoint.host or 'this host'} answered"
+
+    @cached_property
+    def _cluster(self) -> Cluster:
+        return resolve_cluster(self._connection, scheduler=self.scheduler, cfg=self.cfg, folder=self.folder)
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return backend_for(self._cluster)
+
+    @cached_property
+    def _connection(self) -> ConnectionFields | None:
+        if self.torchx_conn_id:
+            return self._fields_of(self.torchx_conn_id)
+        try:
+            default = self._fields_of(self.default_conn_name)
+        except AirflowNotFoundException:
+            return None
+        # One connection is one cluster: scheduler="local" must not run on the default cluster's login node.
+        wanted = self.scheduler and canonical_name(str(self.scheduler))
+        return None if wanted and wanted != resolve_cluster(default, folder=self.folder).scheduler else default
+
+    def _fields_of(self, conn_id: str) -> ConnectionFields:
+        found = self.get_connection(conn_id)
+        return ConnectionFields(conn_id, found.host, found.port, found.login, found.password, found.schema, found.extra)
+
+    def _build(self, app: AppDef | Mapping[str, Any]) -> JobSpec:
+        return with_masked_values(build_job(JobParams(app=app), self._cluster, folder=self.folder, default_name="job"))
+
+    def _holding(self, handle: str) -> TorchXHook:
+        """Return the hook for a handle's scheduler, so that the handle and the connection are enough."""
+        scheduler = canonical_name(Handle.parse(handle).scheduler)
+        if self.scheduler and canonical_name(str(self.scheduler)) != scheduler:
+            raise InvalidJob(f"handle={handle!r} is not a job of scheduler={self.scheduler!r}; leave scheduler out")
+        return self._on(scheduler)
+
+    def _on(self, scheduler: str) -> TorchXHook:
+        scheduler = canonical_name(scheduler)
+        if scheduler == self.scheduler:
+            return self
+        if scheduler not in self._by_scheduler:
+            self._by_scheduler[scheduler] = TorchXHook(self.torchx_conn_id, scheduler, self.cfg, folder=self.folder)
+        return self._by_scheduler[scheduler]

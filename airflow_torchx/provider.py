@@ -1,0 +1,44 @@
+"""What Airflow learns of this provider. Every one of its processes reads this, so it imports nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow_torchx import __version__
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "airflow-provider-torchx",
+        "name": "TorchX",
+        "description": "Run TorchX jobs on Slurm, LSF or Ray from Airflow, and trust the outcome.",
+        "versions": [__version__],
+        "connection-types": [_connection_type()],
+    }
+
+
+def _connection_type() -> dict[str, Any]:
+    return {
+        "connection-type": "torchx",
+        "hook-class-name": "airflow_torchx.hooks.TorchXHook",
+        "hook-name": "TorchX",
+        "ui-field-behaviour": {
+            "hidden-fields": ["schema"],
+            "relabeling": {"host": "Login node, or Ray's dashboard", "password": "SSH password, or Ray's token"},
+            "placeholders": {"host": "Leave empty to run the scheduler's commands on the worker"},
+        },
+        "conn-fields": {
+            "scheduler": _field("Scheduler", "local, slurm, lsf, ray, or the name of one of TorchX's own"),
+            "cfg": _field("Scheduler options", 'For example {"partition": "h100", "time": "04:00:00"}', "object"),
+            "env": _field("Environment", "Variables for every job on this cluster", "object"),
+            "default_resource": _field("Default size", 'For example {"cpu": 8, "gpu": 1, "memMB": "32G"}', "object"),
+            "key_file": _field("SSH key file", "The path of a private key on the workers and triggerers"),
+            "private_key": _field("SSH private key", "The text of a private key", format="password"),
+            "host_key": _field("SSH host key", "The login node's public key, as in `ssh-ed25519 AAAA...`"),
+            "known_hosts": _field("SSH known hosts", "The path of a known_hosts file, if not ~/.ssh/known_hosts"),
+        },
+    }
+
+
+def _field(label: str, description: str, kind: str = "string", **schema: str) -> dict[str, Any]:
+    return {"label": label, "description": description, "schema": {"type": [kind, "null"], **schema}}
