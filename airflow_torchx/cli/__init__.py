@@ -1,0 +1,5 @@
+"""``airflow torchx``."""
+
+from airflow_torchx.cli.parser import commands
+
+__all__ = ["commands"]

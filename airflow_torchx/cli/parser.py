@@ -1,0 +1,70 @@
+"""The commands and their arguments. Every ``airflow`` command loads this module, so the work is imported late."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from importlib import import_module
+
+from airflow.cli.cli_config import ActionCommand, Arg, CLICommand, GroupCommand
+
+from airflow_torchx.exceptions import TorchXError
+
+_WHERE = (
+    Arg(("--conn-id",), help="The torchx connection; by default torchx_default, if there is one"),
+    Arg(("--scheduler",), help="The scheduler, where no connection or handle names it"),
+    Arg(("--cfg",), action="append", default=[], metavar="KEY=VALUE", help="A scheduler option; may be repeated"),
+)
+_HANDLE = Arg(("handle",), help="The job's handle, such as slurm://airflow/APP_ID")
+_OUTPUT = Arg(("-o", "--output"), choices=("table", "json"), default="table", help="The format (default: table)")
+_LOGS = (
+    Arg(("-f", "--follow"), action="store_true", help="Go on until the job ends"),
+    Arg(("--role",), help="The role; by default the first"),
+    Arg(("--replica",), type=int, default=0, help="The replica's number (default: 0)"),
+    Arg(("--stream",), choices=("combined", "stdout", "stderr"), default="combined", help="By default, combined"),
+    Arg(("--regex",), help="Print only the lines that match"),
+)
+_ORPHANS = Arg(("--orphans",), action="store_true", help="Only the live jobs that no task is waiting for")
+_GC = (
+    Arg(("--older-than",), default="30d", metavar="AGE", help="How long unused, such as 12h or 7d (default: 30d)"),
+    Arg(("--checkpoints",), action="store_true", help="Include the default checkpoint folders of those jobs"),
+    Arg(("--delete",), action="store_true", help="Delete what is listed. Without it, nothing is changed"),
+)
+_WAIT = Arg(("--timeout",), default="5m", metavar="TIME", help="How long to wait for the test job (default: 5m)")
+
+
+def commands() -> list[CLICommand]:
+    """Return the ``torchx`` group, for Airflow's parser."""
+    actions = [
+        _action("status", "job.status", "Show a job's state, its replicas and why it failed", _HANDLE, _OUTPUT),
+        _action("logs", "job.logs", "Print a replica's log", _HANDLE, *_LOGS),
+        _action("cancel", "job.cancel", "Cancel a job, and wait until it has ended", _HANDLE),
+        _action("list", "listing.list_jobs", "List our jobs, with their DAG, task and run", _ORPHANS, _OUTPUT),
+        _action("gc", "gc.collect", "List old job folders and workspaces; delete them if told to", *_GC, _OUTPUT),
+        _action("check", "check.check", "Test a connection step by step, ending with a tiny job", _WAIT, _OUTPUT),
+    ]
+    return [GroupCommand(name="torchx", help="Look after TorchX jobs and their clusters", subcommands=actions)]
+
+
+def _action(name: str, function: str, summary: str, *args: Arg) -> ActionCommand:
+    return ActionCommand(name=name, help=summary, func=_entry(function), args=(*args, *_WHERE))
+
+
+def _entry(function: str) -> Callable[[Namespace], None]:
+    def run(args: Namespace) -> None:
+        # Without this, a hook outside a task does not look for its connection in Airflow's database.
+        os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")
+        module, _, name = function.partition(".")
+        try:
+            getattr(import_module(f"airflow_torchx.cli.{module}"), name)(args)
+            sys.stdout.flush()
+        except TorchXError as error:
+            raise SystemExit(f"Error: {' '.join(str(error).split())}") from None
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
+        except BrokenPipeError:  # As under `| head`. Python flushes once more on its way out.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    return run
