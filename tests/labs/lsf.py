@@ -18,7 +18,7 @@ import pytest
 
 from tests.labs import LABS, state_dir
 
-COMMANDS = ("bsub", "bjobs", "bhist", "bkill", "blaunch")
+COMMANDS = ("bsub", "bjobs", "bhist", "bkill", "blaunch", "bhosts", "bqueues")
 
 
 def _connection(cfg):

@@ -1,6 +1,7 @@
 """The stand-in's state: its hosts, its jobs, and what happens to them. Callers hold ``Cluster.changed``."""
 
 import itertools
+import math
 import os
 import signal
 import subprocess
@@ -16,7 +17,8 @@ from .request import Term, run_limit_minutes
 
 HOSTS = ("lsf1", "lsf2", "lsf3")
 SLOTS, MEMORY_MB, GPUS = 64, 256_000, 8
-QUEUES = ("normal", "short", "gpu")
+QUEUES = {"normal": HOSTS, "short": HOSTS, "gpu": HOSTS[1:]}
+DEFAULT_QUEUE = "normal"
 
 
 @dataclass
@@ -71,6 +73,10 @@ class Job:
         return self.options.get("-J", self.script.strip().replace("\n", ";"))
 
     @property
+    def queue(self):
+        return self.options.get("-q", DEFAULT_QUEUE)
+
+    @property
     def finished(self):
         return self.state in ("DONE", "EXIT")
 
@@ -96,7 +102,7 @@ class Cluster:
 
     def submit(self, options, terms, script, env, cwd):
         job = Job(next(self._ids), options, terms, script, env, cwd, "PSUSP" if "-H" in options else "PEND")
-        job.log(f"Submitted from host <login>, to Queue <{options.get('-q', QUEUES[0])}>, CWD <{cwd}>")
+        job.log(f"Submitted from host <login>, to Queue <{job.queue}>, CWD <{cwd}>")
         self.jobs[job.id] = job
         return job
 
@@ -114,12 +120,13 @@ class Cluster:
         shares = []
         for term in job.terms:
             left = term.slots
-            for host in HOSTS:
-                if host in closed | self.dead_hosts | term.without or host not in (term.only or HOSTS):
-                    continue
+            hosts = sorted(set(QUEUES[job.queue]) & set(term.only or HOSTS) - closed - self.dead_hosts - term.without)
+            for host in hosts:
                 here = [share for share in held + shares if share.host == host]
                 free = SLOTS - sum(share.slots for share in here)
-                slots = min(left, term.ptile or free - free % term.block)
+                # Without a span, slots are scattered: nothing says that they will share a host.
+                even = math.ceil(left / term.block / len(hosts[hosts.index(host) :])) * term.block
+                slots = min(left, term.ptile or min(even, free - free % term.block))
                 memory = term.memory_mb * (slots if term.memory_per_slot else 1)
                 gpus = term.gpus * (slots if term.gpus_per_slot else 1)
                 # From the top, so that a client which counts GPUs from 0 gets the wrong ones.
@@ -143,7 +150,7 @@ class Cluster:
             "LSB_JOBID": str(job.id),
             "LSB_JOBINDEX": "0",
             "LSB_JOBNAME": job.name,
-            "LSB_QUEUE": job.options.get("-q", QUEUES[0]),
+            "LSB_QUEUE": job.queue,
             "LSB_HOSTS": " ".join(slots),
             "LSB_MCPU_HOSTS": "".join(f"{share.host} {share.slots} " for share in shares),
             "LSB_DJOB_HOSTFILE": str(hostfile),

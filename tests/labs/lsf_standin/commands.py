@@ -1,4 +1,4 @@
-"""bsub, bjobs, bhist, bkill and blaunch. Each takes the cluster and a call, and returns an exit code."""
+"""LSF's commands. Each takes the cluster and a call, and returns an exit code."""
 
 import fnmatch
 import getpass
@@ -9,13 +9,13 @@ import threading
 import time
 
 from . import request, res
-from .cluster import HOSTS, QUEUES, SLOTS, explain, slots_by_host
+from .cluster import DEFAULT_QUEUE, HOSTS, QUEUES, SLOTS, explain, slots_by_host
 
 FIELDS = {
     "jobid": lambda job, site: str(job.id),
     "stat": lambda job, site: job.shown_as or job.state,
     "user": lambda job, site: getpass.getuser(),
-    "queue": lambda job, site: job.options.get("-q", QUEUES[0]),
+    "queue": lambda job, site: job.queue,
     "job_name": lambda job, site: job.name,
     "exec_host": lambda job, site: ":".join(f"{n}*{h}" if n > 1 else h for h, n in slots_by_host(job).items()),
     "exit_code": lambda job, site: str(job.exit_code or ""),
@@ -31,13 +31,18 @@ class Usage(Exception):
     """The command line is not one that LSF documents."""
 
 
-def _parse(call, switches, values):
+def _options(call, switches, values):
     options, args = {}, list(call.args)
     while args and args[0].startswith("-"):
         flag = args.pop(0)
         if flag not in switches and not (flag in values and args):
             raise Usage(f"illegal option -- {flag[1:]}")
         options[flag] = flag in switches or args.pop(0)
+    return options, args
+
+
+def _parse(call, switches, values):
+    options, args = _options(call, switches, values)
     if bad := [arg for arg in args if not re.fullmatch(r"[1-9]\d*", arg)]:
         raise Usage(f"{bad[0]}: Illegal job ID.")  # 0 is refused too: to LSF it means every job.
     return options, [int(arg) for arg in args]
@@ -74,7 +79,7 @@ def bsub(cluster, call):
     if fault == "loses":
         call.err("Failed in an LSF library call: Failed in sending/receiving a message. Job not submitted.")
         return 255
-    queue = f"queue <{options['-q']}>" if "-q" in options else f"default queue <{QUEUES[0]}>"
+    queue = f"queue <{options['-q']}>" if "-q" in options else f"default queue <{DEFAULT_QUEUE}>"
     call.out(f"Job <{job.id}> is submitted to {queue}.")
     return 0
 
@@ -87,7 +92,7 @@ def _admit(site, call, options, terms, script):
         raise request.Refused("Request aborted by esub")
     if not script.strip():
         raise request.Refused("No command is specified")
-    if options.get("-q", QUEUES[0]) not in QUEUES:
+    if options.get("-q", DEFAULT_QUEUE) not in QUEUES:
         raise request.Refused(f"{options['-q']}: No such queue")
     if sum(term.slots for term in terms) > SLOTS * len(HOSTS):
         raise request.Refused("Too many processors requested")
@@ -165,6 +170,8 @@ def _long(jobs, wrap, status):
         state = f"Status <{job.shown_as or job.state}>, " if status else ""
         lines = [f"Job <{job.id}>, Job Name <{job.name}>, User <{getpass.getuser()}>, {state}Command <{command}>"]
         lines += [f"{time.ctime(when)[:19]}: {text};" for when, text in job.events]
+        if "-W" in job.options:
+            lines += ["", " RUNLIMIT                ", f" {request.run_limit_minutes(job.options):.1f} min"]
         if status and job.state == "PEND":
             lines += [" PENDING REASONS:", f" {PENDING_REASON}"]
         return "\n".join(map(_wrapped, lines) if wrap else lines)
@@ -202,6 +209,34 @@ def bkill(cluster, call):
         else:
             call.out(f"Job <{number}> is being {'signaled' if '-s' in options else 'terminated'}")
     return code
+
+
+def bhosts(cluster, call):
+    options, names = _options(call, {"-w"}, {"-R"})
+    try:
+        (term,) = request.terms({"-R": [options.get("-R", "")]}, cluster.site)
+    except request.Refused as refusal:
+        raise Usage(str(refusal)) from None
+    if not _reach_daemon(cluster, call):
+        return 255
+    call.out("HOST_NAME          STATUS          JL/U    MAX  NJOBS    RUN  SSUSP  USUSP    RSV ")
+    for host in sorted(set(names or HOSTS) & set(term.only or HOSTS) - term.without):
+        call.out(f"{host:<18} {'unavail' if host in cluster.dead_hosts else 'ok':<15} -    {SLOTS:>6}" + "      0" * 5)
+    return 0
+
+
+def bqueues(cluster, call):
+    options, names = _options(call, {"-l"}, set())
+    if not _reach_daemon(cluster, call):
+        return 255
+    for name in names or QUEUES:
+        if name not in QUEUES:
+            call.err(f"{name}: No such queue")
+            return 255
+        note = "  This is the default queue." if name == DEFAULT_QUEUE else ""
+        hosts = "all" if QUEUES[name] == HOSTS else " ".join(QUEUES[name])
+        call.out(f"\nQUEUE: {name}\n  -- For tests.{note}\n\nUSERS: all\nHOSTS:  {hosts} " if options else name)
+    return 0
 
 
 def blaunch(cluster, call):
@@ -253,4 +288,4 @@ def _blaunch_arguments(job, args):
     return hosts or slots, ["/bin/sh", "-c", " ".join(args)] if shell else args
 
 
-COMMANDS = {command.__name__: command for command in (bsub, bjobs, bhist, bkill, blaunch)}
+COMMANDS = {command.__name__: command for command in (bsub, bjobs, bhist, bkill, blaunch, bhosts, bqueues)}

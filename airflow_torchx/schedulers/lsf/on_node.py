@@ -1,0 +1,65 @@
+"""Inside an LSF job: the first host leads, and blaunch starts the supervisors on the others."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections import Counter
+from typing import ClassVar
+
+from airflow_torchx.node import clerk, record
+from airflow_torchx.node.allocation import Allocation, own_names
+from airflow_torchx.node.leader import lead
+from airflow_torchx.node.record import JobFolder
+
+_SEAT = "airflow_torchx.schedulers.lsf.on_node_seat"
+
+
+class LsfAllocation(Allocation):
+    # LSF ends a job with SIGINT, then SIGTERM, whatever its reason. Only the run limit has a signal of its own.
+    interruptions: ClassVar[dict[str, str]] = {**Allocation.interruptions, "SIGUSR2": "time_limit"}
+
+    def addresses(self) -> list[str]:
+        hosts = slot_hosts()
+        return own_names(hosts[0]) if len(set(hosts)) > 1 else super().addresses()
+
+    def start_supervisors(self, port: int) -> None:
+        if not self.plan["scheduler"]["slots"]:  # A batch script, which runs here and calls blaunch itself.
+            super().start_supervisors(port)
+            return
+        hosts, first_slot = slot_hosts(), 0
+        gpus = [role["gpus"] for role in self.plan["roles"] for _ in range(role["seats"])]
+        taken: Counter[str] = Counter()
+        for seat, slots in enumerate(self.plan["scheduler"]["slots"]):
+            if first_slot + slots > len(hosts):
+                raise OSError(f"LSF gave the job only {len(hosts)} slots; does the site's esub change -n?")
+            host = hosts[first_slot]
+            share = f"{taken[host]}:{taken[host] + gpus[seat]}" if any(gpus) else "all"
+            command = [sys.executable, "-IS", sys.argv[0], _SEAT, host, share, *self.supervisor_command(port, seat)]
+            # Like ssh, blaunch hands its words to a shell.
+            self.spawn(command if host == hosts[0] else ["blaunch", "-z", host, *map(shlex.quote, command)])
+            first_slot += slots
+            taken[host] += gpus[seat]
+
+    def seconds_left(self) -> float | None:
+        """The limit is in whole minutes, and may be the queue's own or a script's."""
+        minutes = self.plan["scheduler"]["minutes"]
+        if not minutes and self.plan["checkpoint_signal"]:
+            listing = clerk.run(["bjobs", "-UF", self.scheduler_id], "", 30, {})["stdout"]
+            limit = re.search(r"^\s*RUNLIMIT\s+([\d.]+) min", listing, re.MULTILINE)
+            minutes = limit and limit[1]
+        return float(minutes) * 60 if minutes else None
+
+
+def slot_hosts() -> list[str]:
+    """Return the host of each slot, starting with this one."""
+    words = os.environ["LSB_MCPU_HOSTS"].split()
+    return [host for host, slots in zip(words[::2], words[1::2]) for _ in range(int(slots))]
+
+
+def main(arguments: list[str]) -> int:
+    folder = JobFolder(arguments[0])
+    os.environ["TORCHX_HOST_NAME"] = slot_hosts()[0]
+    return lead(LsfAllocation(folder, record.read_plan(folder), os.environ["LSB_JOBID"]))

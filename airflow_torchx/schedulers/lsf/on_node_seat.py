@@ -1,0 +1,15 @@
+"""The first step on a replica's host. LSF gives GPUs to the job host by host, and only there says which."""
+
+from __future__ import annotations
+
+import os
+
+
+def main(arguments: list[str]) -> int:
+    """Arguments: HOST SHARE COMMAND..., where SHARE is ``all`` or a slice of the host's GPUs, such as ``2:4``."""
+    host, share, *command = arguments
+    os.environ["TORCHX_HOST_NAME"] = host
+    if share != "all" and "CUDA_VISIBLE_DEVICES" in os.environ:
+        first, end = map(int, share.split(":"))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[first:end])
+    os.execv(command[0], command)

@@ -1,0 +1,20 @@
+"""LSF's ``cfg`` keys."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field
+
+from airflow_torchx.core.options import Options
+
+
+class LsfOptions(Options):
+    lsf_queue: str | None = Field(None, description="bsub's `-q`")
+    project: str | None = Field(None, description="bsub's `-P`")
+    bsub_args: tuple[str, ...] = Field((), description="More options for bsub, such as `-G research`")
+    replicas_per_host: int | None = Field(None, ge=1, description="How many replicas share a host")
+    memory_unit: Literal["KB", "MB", "GB", "TB"] = Field("MB", description="The site's `LSF_UNIT_FOR_LIMITS`")
+    memory_scope: Literal["host", "task"] = Field(
+        "host", description="`task` where the site sets `RESOURCE_RESERVE_PER_TASK`"
+    )
