@@ -1,0 +1,143 @@
+"""A private Ray cluster inside the allocation."""
+
+from __future__ import annotations
+
+import logging
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import ClassVar
+
+from torchx.specs import Role, macros
+
+from airflow_torchx.core import typed
+from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.core.job import RESTART_POLICY, JobSpec, running_replicas
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.launchers.base import Launcher, Site, run_by
+from airflow_torchx.launchers.settings import port, text
+from airflow_torchx.node.macros import FILES, escape
+
+log = logging.getLogger(__name__)
+
+#: Our options, and their names for ``ray start``.
+_PORTS = {
+    "gcs_server_port": "port",
+    "dashboard_port": "dashboard-port",
+    "object_manager_port": "object-manager-port",
+    "node_manager_port": "node-manager-port",
+    "dashboard_agent_port": "dashboard-agent-listen-port",
+    "dashboard_agent_grpc_port": "dashboard-agent-grpc-port",
+    "metrics_port": "metrics-export-port",
+}
+_SMALLEST_OBJECT_STORE = 80 << 20
+
+
+@dataclass
+class SlurmRay(Launcher):
+    """Make a private Ray cluster of the replicas, and run the command once, on its head.
+
+    On a Ray connection, the command runs once on that cluster instead. Each port is a free one by default.
+
+    :param display_nvidia_smi_output: Run ``nvidia-smi`` on each replica first.
+    :param head_setup: Bash lines that run on the head, before Ray starts.
+    :param env_vars: Variables for Ray and the command. They win over the task's ``env``.
+    :param head_init_wait_time: The longest that the head may take to start, in seconds or as a timedelta.
+    :param worker_init_wait_time: The longest that the workers may then take to join.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = (
+        "nsys",
+        *_PORTS,
+        "display_nvidia_smi_output",
+        "head_setup",
+        "env_vars",
+        "head_init_wait_time",
+        "worker_init_wait_time",
+    )
+
+    gcs_server_port: int | str | None = None
+    dashboard_port: int | str | None = None
+    object_manager_port: int | str | None = None
+    node_manager_port: int | str | None = None
+    dashboard_agent_port: int | str | None = None
+    dashboard_agent_grpc_port: int | str | None = None
+    metrics_port: int | str | None = None
+    display_nvidia_smi_output: bool | str = False
+    head_setup: str | None = None
+    # Airflow shows a launcher's repr among the rendered fields.
+    env_vars: Mapping[str, object] | None = field(default=None, repr=False)
+    head_init_wait_time: float | str | timedelta = 600
+    worker_init_wait_time: float | str | timedelta = 600
+
+    def apply(self, job: JobSpec, cluster: Cluster, folder: Path | None) -> JobSpec:
+        job = super().apply(job, cluster, folder)
+        if cluster.scheduler == "ray":
+            return job
+        return replace(job, secret_env={"RAY_AUTH_TOKEN": secrets.token_hex(32), **job.secret_env})
+
+    def launch(self, role: Role, site: Site) -> Role:
+        role = replace(role, env={**role.env, **_variables(self.env_vars)})
+        role = self._as_driver(role, site) if site.scheduler == "ray" else self._as_cluster(role, site)
+        if self.head_setup:
+            site.files["head_setup"] = self._read("head_setup", _lines) or ""
+            role = run_by([*site.shell("torchx_head.sh", "bash"), macros.replica_id, f"{FILES}/head_setup"], role)
+        return role
+
+    def _as_cluster(self, role: Role, site: Site) -> Role:
+        limits = [self._read(name, typed.seconds) or 600 for name in ("head_init_wait_time", "worker_init_wait_time")]
+        show_gpus = bool(self._read("display_nvidia_smi_output", typed.boolean))
+        own = [macros.replica_id, running_replicas(role), macros.rank0_env, *limits, show_gpus]
+        options = [f"--{name}={value}" for name, value in {**self._ports(), **_resources(role)}.items()]
+        starter = site.python("torchx_ray.py", "sitecustomize.py", "torchx_in_ray.py")
+        return run_by([*starter, *map(str, own), *options], role)
+
+    def _as_driver(self, role: Role, site: Site) -> Role:
+        """The command's own tasks and actors ask for the cluster's resources, so it must not hold them."""
+        log.info("SlurmRay runs the command once on the connection's Ray cluster, and starts no cluster of its own")
+        if self._ports():
+            log.info("SlurmRay's ports are skipped: that cluster has its own")
+        return replace(
+            run_by(site.python("torchx_commands.py"), role),
+            num_replicas=1,
+            min_replicas=None,
+            resource=replace(role.resource, cpu=0, gpu=0, memMB=-1),
+            metadata={**role.metadata, RESTART_POLICY: "APPLICATION"},
+        )
+
+    def _ports(self) -> dict[str, int]:
+        given = {name: number for name in _PORTS if (number := self._read(name, port))}
+        for name, number in given.items():
+            if list(given.values()).count(number) > 1:
+                raise InvalidJob(f"SlurmRay.{name}={number} is also another of its ports; give each its own")
+        return {_PORTS[name]: number for name, number in given.items()}
+
+
+def _resources(role: Role) -> dict[str, int]:
+    """Ray would take the whole host for its own."""
+    size = role.resource
+    resources = {"num-cpus": size.cpu} if size.cpu > 0 else {}
+    if size.gpu >= 0:
+        resources["num-gpus"] = size.gpu
+    if size.memMB > 0:
+        memory = size.memMB << 20
+        resources["memory"] = memory * 7 // 10
+        resources["object-store-memory"] = max(memory * 3 // 10, _SMALLEST_OBJECT_STORE)
+    return resources
+
+
+def _lines(value: object) -> str:
+    return "\n".join(map(text, value)) if isinstance(value, list | tuple) else text(value)
+
+
+def _variables(variables: object) -> dict[str, str]:
+    """Read ``env_vars``. No error shows a value, which may be a secret."""
+    if not isinstance(variables, Mapping | None):
+        raise InvalidJob("SlurmRay.env_vars is not a dict; give the variables by name")
+    for name, value in (variables or {}).items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII) or value is None or "\0" in str(value):
+            raise InvalidJob(f"SlurmRay.env_vars[{name!r}] needs a name of letters, digits and _, and text for a value")
+    return {name: escape(str(value)) for name, value in (variables or {}).items()}

@@ -1,0 +1,45 @@
+"""Shell scripts as people save them."""
+
+from __future__ import annotations
+
+import logging
+import re
+import textwrap
+from pathlib import Path
+
+from airflow_torchx.exceptions import InvalidJob
+
+log = logging.getLogger(__name__)
+
+#: Slurm's own default limit for a batch script.
+MAX_BYTES = 4 << 20
+DIRECTIVE = re.compile(r"^[ \t]*(#SBATCH|#BSUB)[ \t]", re.MULTILINE)
+
+
+def read_script(field: str, path: str, folder: Path | None) -> str:
+    """Return a script's text, with Unix line ends. A relative path starts at ``folder``."""
+    file = (folder or Path()) / Path(path).expanduser()
+    try:
+        if not file.is_file():
+            raise InvalidJob(f"{field}={path!r} is not a file: {file} was looked for, on the Airflow worker")
+        if file.stat().st_size > MAX_BYTES:
+            raise InvalidJob(f"{field}={path!r} is over the limit of 4 MiB; move its data to a file of its own")
+        data = file.read_bytes()
+    except OSError as error:
+        raise InvalidJob(f"{field}={path!r} cannot be read: {error.strerror}") from None
+    if b"\0" in data:
+        raise InvalidJob(f"{field}={path!r} is not a text file; save it as UTF-8")
+    return data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+
+
+def runnable(script: str) -> str:
+    """Return the script with a ``#!`` line first: its own, even if it is indented in a DAG file, or else bash's."""
+    if script.startswith("#!"):
+        return script
+    script = textwrap.dedent(script)
+    return script.lstrip() if script.lstrip().startswith("#!") else f"#!/usr/bin/env bash\n{script}"
+
+
+def warn_of_directives(script: str, what: str) -> None:
+    if found := DIRECTIVE.search(script):
+        log.warning("The %s lines in %s are only comments there. To have them honoured, use script=", found[1], what)

@@ -1,0 +1,32 @@
+"""Keeps Ray's processes from looking outside the allocation. Switching its usage statistics off is not enough."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+
+
+def prepare() -> None:
+    sys.meta_path.insert(0, _AddressPinner())
+    # Unless its home has a ray_bootstrap_config.yaml, the dashboard asks three clouds' metadata services where it is.
+    if sys.argv[0].endswith("/dashboard.py"):
+        os.environ["HOME"] = os.environ["TORCHX_RAY_FOLDER"]
+
+
+class _AddressPinner:
+    """Ray takes the address that leads to a public name server, which need not be one that its peers can reach."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == "ray._private.services" else None
+        if spec and spec.origin:
+            spec.loader = _Pinned(name, spec.origin)
+        return spec
+
+
+class _Pinned(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        vars(module)["node_ip_address_from_perspective"] = lambda address=None: os.environ["TORCHX_RAY_ADDRESS"]

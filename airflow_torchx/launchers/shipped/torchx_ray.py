@@ -1,0 +1,189 @@
+"""One node of a private Ray cluster. Replica 0 is its head, and runs the command once the others have joined.
+
+Each worker keeps a connection to the head's starter: it learns the head's port, says when it has joined, and leaves
+when the connection closes.
+
+Arguments: REPLICA REPLICAS HOST_VARIABLE HEAD_SECONDS WORKER_SECONDS SHOW_GPUS [OPTION...] -- COMMAND...
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+import hmac
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+
+from torchx_commands import FILES, address_towards, endpoint, fail, program, runnable, split, with_sitecustomize
+
+_PR_SET_CHILD_SUBREAPER = 36
+_HEAD_PORTS = ("--port", "--dashboard-port", "--ray-client-server-port")
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG)
+_PRIVATE = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",  # It would report that they are disabled.
+}
+
+
+class Node:
+    """Ray's daemons on this replica."""
+
+    def __init__(self, head: str, options: dict[str, str]) -> None:
+        self.address, self.options = address_towards(head), options
+        self._ray = program("ray", "ray[default]")
+        self._folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")  # It holds sockets, whose paths end at 107 bytes.
+        with open(f"{self._folder}/ray_bootstrap_config.yaml", "w") as file:
+            file.write("{}")
+        own = {"TORCHX_RAY_ADDRESS": self.address, "TORCHX_RAY_FOLDER": self._folder}
+        self.env = with_sitecustomize({**os.environ, **_PRIVATE, **own})
+        self.env.pop("RAY_ADDRESS", None)
+        self._starter: subprocess.Popen[bytes] | None = None
+
+    def start(self, arguments: list[str], limit: float, limit_name: str) -> None:
+        """Return once this node is part of the cluster."""
+        options = {
+            "--node-ip-address": self.address,
+            "--temp-dir": self._folder,
+            "--min-worker-port": "0",
+            "--max-worker-port": "0",
+            "--dashboard-agent-listen-port": _free_port(),
+            **self.options,
+        }
+        command = [self._ray, "start", *arguments, *(f"{name}={value}" for name, value in options.items())]
+        with open(f"{self._folder}/start.log", "w+", errors="replace") as log:
+            self._starter = subprocess.Popen(command, env=self.env, stdout=log, stderr=log, start_new_session=True)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._starter.wait(limit)
+            if self._starter.returncode is None:
+                fail(f"Ray did not start in {limit:g} s; raise SlurmRay.{limit_name}", 1)
+            if self._starter.returncode:
+                log.seek(0)
+                fail(log.read().strip() or "ray start failed", 1)
+
+    def stop(self) -> None:
+        """End the daemons, and keep their logs. ``ray stop`` would end every cluster on the host."""
+        if self._starter:
+            with contextlib.suppress(OSError):
+                os.killpg(self._starter.pid, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            shutil.copytree(f"{self._folder}/session_latest/logs", f"{FILES}/../ray_logs", dirs_exist_ok=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def lead(node: Node, port: int, workers: int, limits: tuple[float, float], command: list[str]) -> int:
+    dual = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual else socket.AF_INET
+    listener = socket.create_server(("", port), family=family, dualstack_ipv6=dual, backlog=4096)
+    for name in _HEAD_PORTS:
+        node.options.setdefault(name, _free_port())
+    node.start(["--head", "--disable-usage-stats", "--dashboard-host=127.0.0.1"], limits[0], "head_init_wait_time")
+
+    joined = threading.Semaphore(0)
+    threading.Thread(target=_admit, args=(listener, node.options["--port"], joined), daemon=True).start()
+    deadline = time.monotonic() + limits[1]
+    for count in range(workers):
+        if not joined.acquire(timeout=max(deadline - time.monotonic(), 0)):
+            fail(f"{count} of {workers} Ray workers joined in {limits[1]:g} s; raise SlurmRay.worker_init_wait_time", 1)
+
+    dashboard = f"http://127.0.0.1:{node.options['--dashboard-port']}"
+    print(f"Ray is up on {workers + 1} replicas. Its dashboard is {dashboard} on {socket.gethostname()}", flush=True)
+    found_at = {"RAY_ADDRESS": endpoint(node.address, node.options["--port"]), "RAY_API_SERVER_ADDRESS": dashboard}
+    driver = subprocess.Popen(command, env={**node.env, **found_at})
+    for number in _SIGNALS:
+        signal.signal(number, lambda received, _: driver.send_signal(received))
+    return driver.wait()
+
+
+def follow(node: Node, head: str, port: int, limits: tuple[float, float]) -> int:
+    for name in _HEAD_PORTS:
+        node.options.pop(name, None)
+    # A head that hangs up has ended, and reports why itself.
+    with _connect(head, port, sum(limits)) as link, contextlib.suppress(ConnectionError):
+        link.sendall(_proof())
+        gcs_port = link.makefile().readline().strip()
+        if gcs_port:
+            node.start([f"--address={endpoint(head, gcs_port)}"], limits[1], "worker_init_wait_time")
+            for number in _SIGNALS:  # The command may need this node in order to save.
+                signal.signal(number, signal.SIG_IGN)
+            link.sendall(b"\n")
+            link.recv(1)
+    return 0
+
+
+def _admit(listener: socket.socket, gcs_port: str, joined: threading.Semaphore) -> None:
+    def serve(link: socket.socket) -> None:
+        with link, contextlib.suppress(OSError):
+            if hmac.compare_digest(link.recv(len(_proof()), socket.MSG_WAITALL), _proof()):
+                link.sendall(f"{gcs_port}\n".encode())
+                while link.recv(1):
+                    joined.release()
+
+    while True:
+        threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
+
+
+def _connect(host: str, port: int, limit: float) -> socket.socket:
+    deadline = time.monotonic() + limit
+    while True:
+        try:
+            return socket.create_connection((host, port))
+        except OSError as error:
+            if time.monotonic() > deadline:
+                fail(f"Ray's head did not answer at {endpoint(host, port)} in {limit:g} s ({error})", 1)
+        time.sleep(0.2)
+
+
+def _proof() -> bytes:
+    return hashlib.sha256(os.environ["RAY_AUTH_TOKEN"].encode()).digest()
+
+
+def _free_port() -> str:
+    """Pick below the range that the kernel draws from, or another program may be given the port meanwhile."""
+    while True:
+        port = random.randrange(20000, 32000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return str(port)
+
+
+@contextlib.contextmanager
+def _running(node: Node) -> Iterator[Node]:
+    # The daemons stay below us, where the signals that are meant for the command do not reach them.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield node
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        node.stop()
+
+
+def main() -> int:
+    (replica, replicas, host_variable, head_limit, worker_limit, show_gpus, *options), command = split(sys.argv[1:])
+    head, port = os.environ.get(host_variable) or "localhost", int(os.environ.get("TORCHX_RANK0_PORT", 29500))
+    limits = float(head_limit), float(worker_limit)
+    command = runnable(command) if replica == "0" else []
+    if show_gpus == "True":
+        if shutil.which("nvidia-smi"):
+            subprocess.run(["nvidia-smi"])
+        else:
+            print("nvidia-smi was not found on PATH", flush=True)
+    with _running(Node(head, dict(option.split("=", 1) for option in options))) as node:
+        code = lead(node, port, int(replicas) - 1, limits, command) if command else follow(node, head, port, limits)
+    return code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

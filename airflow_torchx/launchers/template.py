@@ -1,0 +1,91 @@
+"""The command inside a shell template."""
+
+from __future__ import annotations
+
+import logging
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torchx.specs import Role
+
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.launchers.base import Launcher, Site, run_by
+from airflow_torchx.launchers.settings import text
+from airflow_torchx.launchers.shell import read_script, runnable, warn_of_directives
+from airflow_torchx.node.macros import FILES
+
+log = logging.getLogger(__name__)
+
+_FANS_OUT = re.compile(r"^\s*(?:exec\s+)?(srun|blaunch)\s", re.MULTILINE)
+
+
+@dataclass
+class SlurmTemplate(Launcher):
+    """Run a Jinja template of a shell script on every replica, on any scheduler. ``{{ command }}`` is the task's.
+
+    :param template_path: The template's file. A relative path starts at the DAG file's folder.
+    :param template_inline: Or its text, which Airflow does not render.
+    :param template_vars: The template's other variables, which Airflow does render. ``{{ name | quote }}`` makes
+        one shell word of a value.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("nsys", "template_path", "template_vars")
+
+    template_path: str | Path | None = None
+    template_inline: str | None = None
+    template_vars: Mapping[str, Any] = field(default_factory=dict)
+
+    def launch(self, role: Role, site: Site) -> Role:
+        # A word that needs quoting travels in a variable. No quotes of the template's own can then make code of it.
+        command = " ".join(
+            word if shlex.quote(word) == word else f'"$TORCHX_WORD_{number}"'
+            for number, word in enumerate([role.entrypoint, *role.args])
+        )
+        script = _render(self._source(site.folder), command, self._read("template_vars", _variables) or {})
+        warn_of_directives(script, "the template")
+        if fans_out := _FANS_OUT.search(script):
+            log.warning("The template runs on every replica, and so does its %s; script= runs once", fans_out[1])
+        site.files["template"] = runnable(script)
+        return run_by([*site.shell("torchx_words.sh"), f"{FILES}/template"], role)
+
+    def _source(self, folder: Path | None) -> str:
+        path, inline = self._read("template_path", text), self._read("template_inline", text)
+        if path and not inline:
+            return read_script("SlurmTemplate.template_path", path, folder)
+        if inline and not path:
+            return inline
+        raise InvalidJob(
+            f"SlurmTemplate has {'both' if path else 'neither'} template_path {'and' if path else 'nor'} "
+            "template_inline; give exactly one"
+        )
+
+
+def _variables(value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError("is not a dict; give the template's variables by name")
+    if "command" in value:
+        raise ValueError("sets command, which is the task's entrypoint and args; choose another name")
+    return value
+
+
+def _render(source: str, command: str, variables: Mapping[str, Any]) -> str:
+    from jinja2 import StrictUndefined, TemplateError, TemplateSyntaxError, UndefinedError, meta
+    from jinja2.sandbox import SandboxedEnvironment
+
+    jinja = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+    jinja.filters["quote"] = lambda value: shlex.quote(str(value))
+    source = source.replace("${#", "${\0")  # Bash's ${#array[@]} would open a Jinja comment.
+    try:
+        if "command" not in meta.find_undeclared_variables(jinja.parse(source)):
+            raise InvalidJob("SlurmTemplate's template never runs the task's command; put {{ command }} in it")
+        return jinja.from_string(source).render({**variables, "command": command}).replace("${\0", "${#")
+    except UndefinedError as error:
+        raise InvalidJob(f"SlurmTemplate's template cannot be rendered: {error}; add it to template_vars") from None
+    except TemplateSyntaxError as error:
+        raise InvalidJob(f"SlurmTemplate's template is not valid Jinja, at line {error.lineno}: {error}") from None
+    except (TemplateError, ArithmeticError, TypeError, ValueError) as error:
+        raise InvalidJob(f"SlurmTemplate's template cannot be rendered: {error}") from None

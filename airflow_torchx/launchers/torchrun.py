@@ -1,0 +1,151 @@
+"""torchrun, and NVIDIA's fault-tolerant variant of it."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import ClassVar
+
+from torchx.specs import Role, macros
+
+from airflow_torchx.core import typed
+from airflow_torchx.core.job import running_replicas
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.launchers.base import Launcher, Site, run_by
+from airflow_torchx.launchers.settings import one_of, port, text
+from airflow_torchx.node.macros import escape
+
+
+@dataclass
+class Torchrun(Launcher):
+    """Start the entrypoint, which is a script, a module or a program, under ``torchrun`` on every replica.
+
+    :param nproc_per_node: Ranks for each replica, or ``"gpu"``, ``"cpu"`` or ``"auto"``. By default its GPUs, else 1.
+    :param rdzv_backend: By default ``"static"``, which keeps rank 0 on replica 0; with ``min_replicas``, ``"c10d"``.
+    :param rdzv_port: The port on replica 0 where the ranks meet. By default a free one.
+    :param rdzv_id: The rendezvous's name. By default the job's id.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("nsys", "nproc_per_node", "rdzv_backend", "rdzv_port", "rdzv_id")
+    _program: ClassVar[str] = "torchrun"
+
+    nproc_per_node: int | str | None = None
+    rdzv_backend: str | None = None
+    rdzv_port: int | str | None = None
+    rdzv_id: int | str | None = None
+
+    def launch(self, role: Role, site: Site) -> Role:
+        options = [f"--{name}={value}" for name, value in self._options(role).items() if value is not None]
+        starter = site.python("torchx_ranks.py", "sitecustomize.py", "torchx_in_rank.py")
+        meeting = [macros.replica_id, macros.rank0_env, str(self._read("rdzv_port", port) or 0)]
+        return run_by([*starter, *meeting, self._program, *options], role)
+
+    def _options(self, role: Role) -> dict[str, object]:
+        most = running_replicas(role)
+        fewest = role.min_replicas or most
+        backend = self._backend(elastic=fewest < most)
+        return {
+            "nnodes": most if fewest == most else f"{fewest}:{most}",
+            "nproc_per_node": self._read("nproc_per_node", _processes) or max(role.resource.gpu, 1),
+            "rdzv_backend": escape(backend),
+            "rdzv_id": escape(self._read("rdzv_id", text) or macros.app_id),
+            "node_rank": macros.replica_id if backend == "static" else None,
+            # To the survivors, a lost host looks like a failure of their own ranks.
+            "max_restarts": most - fewest,
+        }
+
+    def _backend(self, *, elastic: bool) -> str:
+        backend = self._read("rdzv_backend", text) or ("c10d" if elastic else "static")
+        if elastic and backend == "static":
+            raise InvalidJob(f"{type(self).__name__}.rdzv_backend='static' cannot honour min_replicas; use 'c10d'")
+        return backend
+
+
+@dataclass
+class FaultTolerance(Torchrun):
+    """Like ``Torchrun``, with ``ft_launcher`` of nvidia-resiliency-ext, which restarts ranks whose heartbeats stop.
+
+    Paths are on the cluster, and durations are seconds or timedeltas. What is left out keeps ft_launcher's default.
+
+    :param cfg_path: A YAML file with a ``fault_tolerance`` section. The options here win over it.
+    :param finished_flag_file: Told to the ranks as ``FAULT_TOL_FINISHED_FLAG_FILE``, for them to create when done.
+    :param job_results_file: Gets a line for each run: the job's id, and ``S``, ``F`` or, if it was cut short, ``X``.
+    :param workload_check_interval: The time between checks of the heartbeats.
+    :param initial_rank_heartbeat_timeout: The longest wait for a rank's first heartbeat.
+    :param rank_heartbeat_timeout: The longest wait for each later one.
+    :param rank_termination_signal: What a hung rank is sent.
+    :param log_level: The rank monitors' level, such as ``"DEBUG"``.
+    :param max_restarts: How often ft_launcher restarts the ranks before the replica fails.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = (
+        *Torchrun.template_fields,
+        "cfg_path",
+        "finished_flag_file",
+        "job_results_file",
+        "workload_check_interval",
+        "initial_rank_heartbeat_timeout",
+        "rank_heartbeat_timeout",
+        "rank_termination_signal",
+        "log_level",
+        "max_restarts",
+    )
+    _program: ClassVar[str] = "ft_launcher"
+
+    cfg_path: str | None = None
+    finished_flag_file: str | None = None
+    job_results_file: str | None = None
+    workload_check_interval: float | str | timedelta | None = None
+    initial_rank_heartbeat_timeout: float | str | timedelta | None = None
+    rank_heartbeat_timeout: float | str | timedelta | None = None
+    rank_termination_signal: str | int | None = None
+    log_level: str | None = None
+    max_restarts: int | str | None = None
+
+    def launch(self, role: Role, site: Site) -> Role:
+        told = {
+            "FAULT_TOL_CFG_PATH": self._read("cfg_path", _path),
+            "FAULT_TOL_FINISHED_FLAG_FILE": self._read("finished_flag_file", _path),
+        }
+        env = {name: path for name, path in told.items() if path}
+        role = super().launch(replace(role, env={**role.env, **env}), site)
+        if results := self._read("job_results_file", _path):
+            role = run_by([*site.shell("torchx_results.sh"), results, macros.replica_id, macros.app_id], role)
+        return role
+
+    def _options(self, role: Role) -> dict[str, object]:
+        ours = {
+            "ft-cfg-path": self._read("cfg_path", _path),
+            "ft-workload-check-interval": self._read("workload_check_interval", typed.seconds),
+            "ft-initial-rank-heartbeat-timeout": self._read("initial_rank_heartbeat_timeout", typed.seconds),
+            "ft-rank-heartbeat-timeout": self._read("rank_heartbeat_timeout", typed.seconds),
+            "ft-rank-termination-signal": self._read("rank_termination_signal", _signal_name),
+            "ft-log-level": self._read("log_level", one_of("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")),
+        }
+        if not any(ours.values()):  # It refuses to start with no setting at all.
+            ours["ft-log-level"] = "INFO"
+        restarts = self._read("max_restarts", typed.count)
+        return {**super()._options(role), **ours, **({} if restarts is None else {"max_restarts": restarts})}
+
+    def _backend(self, *, elastic: bool) -> str:
+        return self._read("rdzv_backend", one_of("c10d")) or "c10d"
+
+
+def _path(value: object) -> str:
+    return escape(text(value))
+
+
+def _signal_name(value: object) -> str:
+    for known in signal.Signals:
+        if str(value).strip().upper() in (known.name, known.name.removeprefix("SIG"), str(known.value)):
+            return known.name
+    raise ValueError('is not a signal; write its name, such as "SIGKILL"')
+
+
+def _processes(value: object) -> str:
+    given = str(value).strip().lower()
+    if given not in ("auto", "cpu", "gpu", "xpu") and not (given.isdecimal() and int(given)):
+        raise ValueError('is not a number of processes; write 1 or more, or "gpu", "cpu" or "auto"')
+    return given
