@@ -31,11 +31,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    """Leave the developer's Airflow, TorchX, Slurm and jobs alone. Airflow reads these on import, hence so early."""
-    cleanup = ExitStack()
-    config.add_cleanup(cleanup.close)
-    home = cleanup.enter_context(state_dir("home"))
+def isolate(home):
+    """Leave the developer's Airflow, TorchX, Slurm and jobs alone."""
     for name in list(os.environ):
         if name.startswith(("AIRFLOW", "TORCHX", "SLURM")):
             del os.environ[name]
@@ -48,6 +45,15 @@ def pytest_configure(config):
         AIRFLOW__CORE__LOAD_EXAMPLES="False",
         OMP_NUM_THREADS="1",
     )
+
+
+# No hook comes early enough: Airflow reads its settings on import, which another conftest may do.
+cleanup = ExitStack()
+isolate(cleanup.enter_context(state_dir("home")))
+
+
+def pytest_unconfigure():
+    cleanup.close()
 
 
 @pytest.hookimpl(tryfirst=True)
