@@ -54,10 +54,10 @@ class _Poller:
         self._task = contextvars.Context().run(asyncio.create_task, self._run())
 
     async def next_update(self, watch: Watch) -> Update:
-        future = self._waiting[watch] = asyncio.get_running_loop().create_future()
+        self._waiting[watch] = asyncio.get_running_loop().create_future()
         self._arrived.set()
         try:
-            return await future
+            return await self._waiting[watch]
         finally:
             self._waiting.pop(watch, None)
 

@@ -6,9 +6,12 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from airflow_torchx.node.record import JobFolder, Plan
+
+if TYPE_CHECKING:
+    from airflow_torchx.node.gang import Gang
 
 
 class Allocation:
@@ -39,10 +42,11 @@ class Allocation:
 
     def trouble(self) -> str | None:
         """Return why the supervisors that have not joined yet never will."""
-        for starter in self._starters:
-            if starter.poll() is not None:
-                return f"{starter.args[0]} exited with code {starter.returncode}"  # type: ignore[index, str-bytes-safe]
-        return None
+        ended = next((starter for starter in self._starters if starter.poll() is not None), None)
+        return f"their starter exited with code {ended.returncode}" if ended else None
+
+    def brief(self, gang: Gang) -> None:
+        """Called twice a second: tell the gang what only the scheduler knows, as a note or as a reason to end."""
 
     def seconds_left(self) -> float | None:
         """Return the time until the job's limit, when it has just started."""

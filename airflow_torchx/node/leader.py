@@ -163,6 +163,7 @@ class Leader:
             return
         self._next_chores = now + 0.5
         self._halt_if_withdrawn()
+        self._allocation.brief(gang)
         if not gang.started:
             self._check_joining()
         elif now >= self._save_at:
@@ -179,7 +180,7 @@ class Leader:
         if trouble:
             said = (record.read(self._folder.scheduler_log) or "").strip()[-2000:]
             first_line = said.partition("\n")[0]
-            message = f"the replicas could not be started: {trouble}: {first_line}".rstrip(": ")
+            message = f"the replicas could not be started: {first_line or trouble}"
             self._gang.halt(failure("application", message, traceback=said or None))
         elif self._allocation.enforces_limits and self._loop.now > self._alive_at + _JOIN:
             self._gang.halt(failure("node_failure", f"some hosts did not start their replicas in {_JOIN} s"))

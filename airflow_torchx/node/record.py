@@ -45,6 +45,7 @@ class Manifest(TypedDict):
 
     version: int
     app_id: str
+    scheduler: str
     name: str
     created: float
     labels: dict[str, str]

@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from errno import EACCES, EDQUOT, EEXIST, ENOENT, ENOTDIR, EPERM, EROFS
 from functools import cached_property
 from typing import ClassVar
 from uuid import uuid4
+
+from torchx.specs import AppState
 
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.handle import app_id_of, is_ours
@@ -20,7 +22,7 @@ from airflow_torchx.core.verdict import ABANDONED, Observation, Word
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.node import clerk, record
 from airflow_torchx.node.record import JobFolder, Manifest, Plan
-from airflow_torchx.node.text import to_bytes
+from airflow_torchx.node.text import readable, to_bytes
 from airflow_torchx.schedulers.adapter import Adapter
 from airflow_torchx.schedulers.backend import Chunk, Slice
 from airflow_torchx.schedulers.outage import patiently
@@ -97,7 +99,8 @@ class BatchAdapter(Adapter):
     def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
         app_ids = self.call(clerk.list_jobs, self._roots) if app_ids is None else app_ids
         self._learn(app_ids)
-        return [self._known[app_id][1] for app_id in app_ids if app_id in self._known]
+        found = [self._known[app_id][1] for app_id in app_ids if app_id in self._known]
+        return [manifest for manifest in found if manifest["scheduler"] == self.cluster.scheduler]  # Roots are shared.
 
     def request(self, app_id: str) -> str | None:
         if not self.manifests([app_id]):
@@ -189,7 +192,21 @@ class BatchAdapter(Adapter):
         history = self._history(forgotten) if forgotten else {}
         for app_id, seen in forgotten.items():
             seen.word = seen.pick(history.get(app_id, ()))
+        self._explain_false_starts(observations.values())
         return observations
+
+    def _explain_false_starts(self, observations: Iterable[Observation]) -> None:
+        """Quote the scheduler's log for jobs that failed before their leader could write a record."""
+        failed = [
+            (seen, seen.word, JobFolder(seen.job_dir).scheduler_log)
+            for seen in observations
+            if seen.word and seen.word.state == AppState.FAILED and seen.job_dir and not (seen.record or seen.word.kind)
+        ]
+        logs = self.call(clerk.read, [(path, 0, 2000, True) for _, _, path in failed]) if failed else []
+        for (seen, word, _), (_, data, _) in zip(failed, logs, strict=True):
+            said = readable(data).strip().rpartition("\n")[2]
+            remedy = 'check that its nodes share cfg["job_root"], and have cfg["python"]'
+            seen.word = word._replace(reason=f"the job could not start: {said or word.reason}; {remedy}")
 
     def _learn(self, app_ids: Sequence[str]) -> None:
         self._survey([app_id for app_id in app_ids if app_id not in self._known])

@@ -11,7 +11,7 @@ from datetime import timedelta
 
 from torchx.specs import Role
 
-from airflow_torchx.core.handle import app_id_of
+from airflow_torchx.core.handle import Handle, app_id_of
 from airflow_torchx.core.job import JobSpec, restart_policy, running_replicas
 from airflow_torchx.core.options import Options
 from airflow_torchx.exceptions import InvalidJob
@@ -91,6 +91,7 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
     return Manifest(
         version=record.VERSION,
         app_id=plan["app_id"],
+        scheduler=Handle.parse(plan["handle"]).scheduler,
         name=job.app.name,
         created=time.time(),
         labels=dict(job.labels),

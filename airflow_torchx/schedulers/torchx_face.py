@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler, Stream
 from torchx.specs import NONE, AppDef, AppDryRunInfo, AppState, ReplicaStatus, Role, RoleStatus, runopts
 
+from airflow_torchx.core import appdef
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.handle import SESSION, new_key
 from airflow_torchx.core.job import JobSpec
@@ -72,7 +73,8 @@ class TorchXFace(Backend, Scheduler):  # type: ignore[type-arg]
 
     def _submit_dryrun(self, app: AppDef, cfg: Mapping[str, Any]) -> AppDryRunInfo[_Request]:
         backend = type(self)(replace(self.cluster, options=self.cluster.options.updated(cfg)))
-        request = _Request(backend, JobSpec(app), new_key(app.name))
+        request = _Request(backend, JobSpec(appdef.with_free_port(app)), new_key(app.name))
+        appdef.check(request.job)
         text = backend.preview(request.job, request.key)
         return AppDryRunInfo(request, lambda _: text)
 
@@ -83,7 +85,7 @@ class TorchXFace(Backend, Scheduler):  # type: ignore[type-arg]
         opts = runopts()
         for name, field in self.options_type.model_fields.items():
             # Our own parser takes each value as people type it, so TorchX is told to let any through.
-            opts.add(name, type_=_Anything, help=field.description or name)  # type: ignore[arg-type]
+            opts.add(name, type_=_Anything, help=field.description or name)
         return opts
 
     def _validate(self, app: AppDef, scheduler: str, cfg: object = None) -> None:

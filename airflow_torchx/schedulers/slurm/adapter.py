@@ -17,7 +17,7 @@ from airflow_torchx.core.verdict import Observation, Word
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.schedulers.batch import BatchAdapter, Staged
 from airflow_torchx.schedulers.commands import CommandMissing, Commands, said
-from airflow_torchx.schedulers.slurm import parsing
+from airflow_torchx.schedulers.slurm import on_node, parsing
 from airflow_torchx.schedulers.slurm.options import SlurmOptions
 from airflow_torchx.schedulers.slurm.request import batch_script, excluding
 
@@ -41,7 +41,7 @@ _NO_ACCOUNTING = "accounting storage is disabled"
 
 class SlurmScheduler(BatchAdapter):
     options_type = SlurmOptions
-    on_node = "airflow_torchx.schedulers.slurm.on_node"
+    on_node = on_node.__name__
 
     _has_accounting = True
 
@@ -61,7 +61,7 @@ class SlurmScheduler(BatchAdapter):
                 if avoid:
                     log.info("Keeping the job off %s, which failed before", ", ".join(avoid))
                 return job_id
-            if done["code"] == 0 or (done["code"] or 0) < 0 or parsing.is_outage(said(done)):
+            if done["code"] == 0 or (done["code"] or 0) < 0 or on_node.is_outage(said(done)):
                 raise ClusterUnreachable(f"sbatch gave no job id: {said(done)}")
             if not avoid:
                 raise InvalidJob(f"sbatch refused the job: {said(done)}")
@@ -101,7 +101,7 @@ class SlurmScheduler(BatchAdapter):
         done = self._commands.run(
             "scancel", "--quiet", *(["--me", f"--name={app_id}"] if is_ours(app_id) else [app_id])
         )
-        if parsing.is_outage(done["stderr"]):
+        if on_node.is_outage(done["stderr"]):
             raise ClusterUnreachable(said(done))
 
     def _squeue(self, selection: str) -> list[tuple[str, Word]]:

@@ -5,14 +5,26 @@ from __future__ import annotations
 import os
 import re
 import time
+from typing import cast
 
 from airflow_torchx.node import clerk, record
 from airflow_torchx.node.allocation import Allocation, own_names
-from airflow_torchx.node.leader import lead
 from airflow_torchx.node.record import JobFolder
 
 # The leader decides what a replica's exit means for the others, whatever the site's defaults for srun are.
 _SRUN = ["srun", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL", "--input=none"]
+
+_NO_ANSWER = re.compile(
+    r"Unable to contact slurm controller|Socket timed out|Zero Bytes were|Connection (refused|reset|timed out)"
+    r"|temporarily (unavailable|unable)|standby mode|Communication (connection|shutdown) failure|Transport endpoint"
+    r"|[Mm]unge|Protocol authentication error|Unexpected (message received|missing socket)|rate limit"
+    r"|Message (receive|send) failure"
+)
+
+
+def is_outage(complaint: str) -> bool:
+    """Tell a controller that did not answer from one that said no, here and on the worker."""
+    return _NO_ANSWER.search(complaint) is not None
 
 
 class SlurmAllocation(Allocation):
@@ -30,6 +42,16 @@ class SlurmAllocation(Allocation):
             self.spawn([*_SRUN, *options, *self.supervisor_command(port, seat, "SLURM_PROCID")])
             seat += step["tasks"]
 
+    def trouble(self) -> str | None:
+        """An srun that finds the controller down is run again, for as long as the leader waits."""
+        said = (record.read(self.folder.scheduler_log) or "")[-500:]
+        if is_outage(said):
+            for ended in [starter for starter in self._starters if starter.poll() is not None]:
+                self._starters.remove(ended)
+                self.spawn(cast("list[str]", ended.args))
+            return None
+        return super().trouble()
+
     def seconds_left(self) -> float | None:
         """Slurm rounds the limit up to minutes, and the site may set one of its own."""
         if os.environ.get("SLURM_JOB_END_TIME", "").isdecimal():
@@ -46,5 +68,7 @@ class SlurmAllocation(Allocation):
 
 
 def main(arguments: list[str]) -> int:
+    from airflow_torchx.node.leader import lead  # The worker imports this module too, and needs no leader.
+
     folder = JobFolder(arguments[0])
     return lead(SlurmAllocation(folder, record.read_plan(folder), os.environ["SLURM_JOB_ID"]))

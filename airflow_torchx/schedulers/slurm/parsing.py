@@ -30,12 +30,6 @@ _ENDED_BY_SLURM = {
 }
 # A requeue may follow these at once.
 _SETTLE = {"preempted": 1.0, "node_failure": 1.0}
-_NO_ANSWER = re.compile(
-    r"Unable to contact slurm controller|Socket timed out|Zero Bytes were|Connection (refused|reset|timed out)"
-    r"|temporarily (unavailable|unable)|standby mode|Communication connection failure|Transport endpoint|[Mm]unge"
-    r"|Protocol authentication error|Unexpected message received|Message (receive|send) failure|rate limit"
-    r"|Communication shutdown failure|Unexpected missing socket"
-)
 
 
 def squeue(text: str) -> Iterator[tuple[str, Word]]:
@@ -55,11 +49,6 @@ def job_id(text: str) -> str | None:
     """Find the id in the output of ``sbatch --parsable``, where a site's own notices may come first."""
     match = re.search(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", text, re.MULTILINE)
     return match[1] if match else None
-
-
-def is_outage(complaint: str) -> bool:
-    """Tell a controller that did not answer from one that said no."""
-    return _NO_ANSWER.search(complaint) is not None
 
 
 def _rows(text: str) -> Iterator[list[str]]:
