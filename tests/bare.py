@@ -1,0 +1,66 @@
+"""Jobs driven through a backend alone, for tests of the layers below Airflow."""
+
+from textwrap import dedent
+
+from torchx.specs import AppDef, AppState, Resource, Role
+
+from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.core.handle import new_key
+from airflow_torchx.core.job import RESTART_POLICY, JobSpec
+from airflow_torchx.jobs.job import Job
+from airflow_torchx.node.macros import escape
+from airflow_torchx.schedulers import adapter_type, backend_for
+from tests.labs import wait_until
+
+
+def cluster(scheduler, **cfg):
+    return Cluster(scheduler, adapter_type(scheduler).options_type.parse(cfg))
+
+
+def backend(scheduler, **cfg):
+    return backend_for(cluster(scheduler, **cfg))
+
+
+def role(entrypoint, *args, name="worker", replicas=1, cpu=-1, gpu=-1, memMB=-1, policy=None, **more):
+    return Role(
+        name=name,
+        image="",
+        entrypoint=entrypoint,
+        args=[escape(str(arg)) for arg in args],
+        num_replicas=replicas,
+        resource=Resource(cpu=cpu, gpu=gpu, memMB=memMB),
+        metadata={RESTART_POLICY: policy} if policy else {},
+        **more,
+    )
+
+
+def shell(script, **more):
+    return role("bash", "-c", dedent(script), **more)
+
+
+def python(source, **more):
+    return role("python", "-c", dedent(source), **more)
+
+
+def spec(*roles, **more):
+    return JobSpec(AppDef("test", list(roles)), **more)
+
+
+def submit(backend, *roles, key=None, **more):
+    submission = backend.start(spec(*roles, **more), key or new_key("test"))
+    return Job(backend, backend.handle(submission.app_id))
+
+
+def finish(backend, *roles, **more):
+    """Run a job to its end, and return it with its last status."""
+    job = submit(backend, *roles, **more)
+    return job, job.wait(180)
+
+
+def wait_for_line(job, text, *, role=None, replica=0, times=1):
+    wait_until(lambda: sum(text in line for line in job.logs(role, replica)) >= times, f"{text!r} in the log")
+
+
+def wait_for_state(job, state):
+    wait_until(lambda: job.status().state == AppState[state], f"the job to be {state}")
+    return job.status()

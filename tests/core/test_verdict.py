@@ -1,0 +1,81 @@
+"""The scheduler's word and our record, as a table."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torchx.specs import AppState
+
+from airflow_torchx.core.verdict import Observation, Word, judge
+from airflow_torchx.node.record import CANCELLED, REVOKED, failure
+from airflow_torchx.schedulers.slurm.parsing import squeue
+
+
+def slurm(state):
+    return next(squeue(f"7|{state}|n1|None|name"))[1] if state else None
+
+
+def record(ended=True, kind=None, has_result=False):
+    error = failure(kind, "why") if kind else None
+    rest = {"host": "n1", "result": None, "replicas": [], "restarts": 0, "events": []}
+    return {"ended": ended, "error": error, "has_result": has_result, **rest}
+
+
+DONE, WITH_RESULT, RUNNING, BUG = record(), record(has_result=True), record(False), record(kind="application")
+
+
+@pytest.mark.parametrize(
+    ("state", "own", "withdrawn", "outcome", "doubted"),
+    [
+        ("PENDING", None, None, "PENDING", False),
+        ("SUSPENDED", RUNNING, None, "PENDING", False),
+        ("A_STATE_OF_THE_FUTURE", DONE, None, "UNKNOWN", False),
+        ("COMPLETING", BUG, None, "RUNNING", False),
+        ("REQUEUED", record(kind="preempted"), None, "PENDING", False),
+        ("COMPLETED", DONE, None, "SUCCEEDED", False),
+        ("COMPLETED", DONE, CANCELLED, "SUCCEEDED", False),
+        ("COMPLETED", RUNNING, None, "lost", True),
+        ("COMPLETED", None, None, "lost", True),
+        ("FAILED", BUG, None, "application", False),
+        ("FAILED", None, None, "application", True),
+        ("TIMEOUT", DONE, None, "time_limit", False),
+        ("TIMEOUT", WITH_RESULT, None, "SUCCEEDED", False),
+        ("TIMEOUT", record(kind="preempted"), None, "time_limit", False),
+        ("PREEMPTED", DONE, None, "preempted", True),
+        ("NODE_FAIL", RUNNING, None, "node_failure", True),
+        ("OUT_OF_MEMORY", BUG, None, "out_of_memory", False),
+        ("CANCELLED by 0", WITH_RESULT, None, "cancelled", False),
+        (None, DONE, None, "SUCCEEDED", False),
+        (None, BUG, None, "application", False),
+        (None, RUNNING, None, "lost", True),
+        (None, RUNNING, REVOKED, "lost", False),
+        (None, None, CANCELLED, "cancelled", False),
+    ],
+)
+def test_the_outcome(state, own, withdrawn, outcome, doubted):
+    status, patience = judge("h", Observation(word=slurm(state), record=own, withdrawn=withdrawn))
+    assert (status.error["kind"] if status.error else status.state.name, patience > 0) == (outcome, doubted)
+
+
+def test_a_disk_that_cannot_be_read_is_no_outcome():
+    assert judge("h", Observation(word=slurm("COMPLETED"), fault="stale handle")).status.state == AppState.UNKNOWN
+
+
+def test_the_leaders_own_host_is_blamed_when_it_could_not_name_another():
+    assert judge("h", Observation(word=slurm("NODE_FAIL"), record=RUNNING)).status.error["host"] == "n1"
+
+
+def test_of_two_jobs_with_one_name_the_claim_decides():
+    twins = [Word("1", AppState.FAILED), Word("2", AppState.PENDING)]
+    assert [Observation(claimed_by=claim).pick(twins) for claim in ("1", None, "3")] == [*twins, None]
+
+
+@given(
+    st.none() | st.builds(Word, st.just("7"), st.sampled_from(AppState), kind=st.sampled_from([None, "preempted"])),
+    st.sampled_from([None, DONE, WITH_RESULT, RUNNING, BUG]),
+    st.sampled_from([None, CANCELLED, REVOKED]),
+)
+def test_success_needs_the_record_and_no_end_comes_while_the_scheduler_has_the_job(word, own, withdrawn):
+    status = judge("h", Observation(word=word, record=own, withdrawn=withdrawn)).status
+    assert status.state != AppState.SUCCEEDED or own in (DONE, WITH_RESULT)
+    assert not (status.ended and word and word.state.name not in ("SUCCEEDED", "FAILED", "CANCELLED"))
+    assert (status.error is not None) == (status.state in (AppState.FAILED, AppState.CANCELLED))

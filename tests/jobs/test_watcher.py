@@ -1,0 +1,125 @@
+"""Following jobs: each line once, floods thinned, outages waited out, and one poller for all."""
+
+import asyncio
+import json
+import threading
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torchx.specs import AppState
+
+from airflow_torchx.core.handle import Handle
+from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.jobs.poller import follow_async
+from airflow_torchx.jobs.reader import LogReader
+from airflow_torchx.jobs.watcher import Watch, follow, poll
+from airflow_torchx.schedulers.backend import Chunk
+from airflow_torchx.schedulers.local.adapter import LocalScheduler
+from tests.bare import backend, cluster, finish, role, shell, submit
+
+
+def watch(job, cursor=None, **more):
+    return Watch(Handle.parse(job.handle).app_id, cursor, interval=0.25, **more)
+
+
+def output(updates):
+    return [line for update in updates for line in update.lines if line.startswith("[")]
+
+
+@given(st.lists(st.text("aé ")), st.lists(st.tuples(st.integers(0, 9), st.booleans())))
+def test_each_line_shows_once_however_polls_and_hand_overs_cut_the_log(lines, polls):
+    log = "".join(f"{line}\n" for line in lines).encode()
+    reader, shown, written = LogReader("app", {}), [], 0
+    for growth, handed_over in [*polls, (len(log), False)]:
+        reader = LogReader("app", reader.offsets) if handed_over else reader
+        written = min(written + growth, len(log))
+        (part,) = reader.wanted(["w/0"])
+        shown += reader.take("w/0", Chunk(part.offset, log[part.offset : written], written), last=False)
+    assert shown == [f"[w/0] {line}" for line in lines]
+
+
+def test_a_cursor_carries_on_in_another_process():
+    job = submit(backend("local"), shell("for i in {1..30}; do echo $i; sleep 0.03; done; printf end"))
+    updates, cursor = [], None
+    while not (updates and updates[-1].status.ended):
+        current = watch(job, cursor)
+        updates += poll(backend("local"), [current])
+        cursor = json.loads(json.dumps(current.cursor))
+    assert output(updates) == [f"[worker/0] {line}" for line in (*range(1, 31), "end")]
+
+
+def test_a_flood_is_thinned_with_a_notice_and_its_end_is_kept():
+    job, _ = finish(backend("local"), role("seq", 1_000_000))
+    notice, *lines = output(follow(backend("local"), watch(job)))
+    assert "bytes left out" in notice
+    numbers = [int(line.split()[1]) for line in lines]
+    assert numbers[-1] == 1_000_000
+    assert all(b - a == 1 for a, b in pairwise(numbers))
+    assert sum(1 for _ in job.logs()) == 1_000_000
+
+
+def test_the_tails_of_many_replicas_fit_xcom_and_start_with_the_culprit():
+    script = "seq 50000; [ $TORCHX_REPLICA_ID = 2 ] && exit 1; sleep 600"
+    logs = finish(backend("local"), shell(script, replicas=4))[1].to_dict(log_lines=50_000)["logs"]
+    assert next(iter(logs)) == "worker/2"
+    assert logs["worker/2"].endswith("49999\n50000")
+    assert 30_000 < sum(len(text.encode()) for text in logs.values()) <= 64 * 1024
+
+
+def test_a_disk_that_goes_away_is_an_outage_and_not_an_outcome(tmp_path):
+    root = tmp_path / "root"
+    job, _ = finish(backend("local", job_root=str(root)), role("true"))
+    root.rename(tmp_path / "unmounted")
+    status = job.status()
+    assert (status.state, "cannot be read" in status.reason) == (AppState.UNKNOWN, True)
+    (tmp_path / "unmounted").rename(root)
+    assert job.status().state == AppState.SUCCEEDED
+
+
+def test_a_record_from_a_later_release_is_not_guessed_at():
+    job, status = finish(backend("local"), role("true"))
+    path = Path(status.job_dir, "status.json")
+    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 2}))
+    assert (job.status().state, "upgrade" in job.status().reason) == (AppState.UNKNOWN, True)
+
+
+def test_an_outage_is_told_once_and_raised_at_its_limit(monkeypatch):
+    def down(self, app_ids):
+        raise ClusterUnreachable("no route")
+
+    monkeypatch.setattr(LocalScheduler, "_words", down)
+    lines = []
+    with pytest.raises(ClusterUnreachable, match=r"no route.*outage_limit"):  # noqa: PT012
+        for update in follow(backend("local", outage_limit=2), Watch("any")):
+            lines += update.lines
+    assert lines == ["No answer from the cluster: no route. Waiting for up to 2 s"]
+
+
+def test_triggers_share_their_rounds_and_a_dead_cluster_delays_no_other(monkeypatch, tmp_path):
+    jobs = [finish(backend("local"), role("echo", number))[0] for number in range(5)]
+    rounds, release, words = [], threading.Event(), LocalScheduler._words
+
+    def counted(self, app_ids):
+        if self.cluster.options.job_root:
+            release.wait(120)
+        else:
+            rounds.append(len(app_ids))
+        return words(self, app_ids)
+
+    async def lines(job, where):
+        return output([update async for update in follow_async(where, watch(job))])
+
+    async def both():
+        stuck = asyncio.create_task(lines(jobs[0], cluster("local", job_root=str(tmp_path))))
+        found = await asyncio.gather(*(lines(job, cluster("local")) for job in jobs))
+        assert not stuck.done()
+        release.set()
+        await stuck
+        return found
+
+    monkeypatch.setattr(LocalScheduler, "_words", counted)
+    assert asyncio.run(both()) == [[f"[worker/0] {number}"] for number in range(5)]
+    assert rounds == [5]

@@ -1,0 +1,167 @@
+"""The gang's decisions, with no process involved."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from airflow_torchx.node.gang import Gang
+from airflow_torchx.node.record import failure
+
+BUG, ECHO = "ValueError: bad batch", "RuntimeError: Connection closed by peer"
+RESULT = {"value": 1, "problem": None, "nulled": False}
+
+
+def role(name="worker", seats=2, replicas=None, quorum=None, policy="APPLICATION", max_restarts=0):
+    replicas = replicas or seats
+    sizes = {"seats": seats, "replicas": replicas, "quorum": quorum or replicas}
+    return {"name": name, "policy": policy, "max_restarts": max_restarts, **sizes}
+
+
+def started(*roles):
+    gang = Gang(list(roles), grace=5)
+    for seat in gang.seats:
+        gang.joined(seat.number, f"n{seat.number}", f"a{seat.number}", 100 + seat.number)
+    return gang
+
+
+def orders(gang):
+    taken, gang.orders = gang.orders, []
+    return [(order.topic, order.seat) for order in taken]
+
+
+def exits(gang, seat, code=0, message=None, result=None):
+    error = failure("application", message, exit_code=code) if message else None
+    gang.exited(seat, {"exit_code": code, "error": error, "result": result}, port=200 + seat)
+
+
+def blamed(gang):
+    assert gang.ended
+    return gang.error["kind"], gang.error["replica"], gang.error["host"]
+
+
+def test_nothing_starts_before_every_seat_has_joined():
+    gang = Gang([role()], grace=5)
+    gang.joined(1, "n1", "a1", 101)
+    assert orders(gang) == []
+    gang.joined(0, "n0", "a0", 100)
+    assert [order.fields for order in gang.orders] == [
+        {"replica": n, "rank0_host": "a0", "rank0_port": 100, "restarts": 0} for n in range(2)
+    ]
+
+
+def test_a_failure_stops_the_others_and_is_not_hidden_by_their_exit():
+    gang = started(role())
+    orders(gang)
+    exits(gang, 1, 1, BUG)
+    assert (orders(gang), gang.ended) == ([("stop", 0)], False)
+    exits(gang, 0, 143)
+    assert blamed(gang) == ("application", 1, "n1")
+    assert [replica.state for replica in gang.replicas] == ["CANCELLED", "FAILED"]
+
+
+def test_an_echo_that_is_heard_first_is_not_the_cause():
+    gang = started(role())
+    exits(gang, 0, 1, ECHO)
+    exits(gang, 1, 143, BUG)
+    assert blamed(gang) == ("application", 1, "n1")
+
+
+def test_a_dead_host_is_the_cause_of_its_peers_errors():
+    gang = started(role())
+    exits(gang, 0, 1, ECHO)
+    gang.vanished(1)
+    assert blamed(gang) == ("node_failure", 1, "n1")
+
+
+@pytest.mark.parametrize(("policy", "restarted"), [("APPLICATION", [0, 1, 2]), ("ROLE", [0, 1]), ("REPLICA", [1])])
+def test_the_policy_says_who_restarts(policy, restarted):
+    gang = started(role(policy=policy, max_restarts=1), role("reader", seats=1))
+    orders(gang)
+    exits(gang, 1, 1, BUG)
+    for topic, seat in list(orders(gang) if policy != "REPLICA" else []):
+        assert topic == "stop"
+        exits(gang, seat, 143)
+    assert orders(gang) == [("start", seat) for seat in restarted]
+    exits(gang, 1, 1, BUG)
+    assert orders(gang) == [("stop", 0), ("stop", 2)]
+
+
+def test_a_spare_takes_over_from_a_dead_host_and_the_echo_costs_nothing():
+    gang = started(role(seats=3, replicas=2, policy="HOT_SPARE", max_restarts=1))
+    assert orders(gang) == [("start", 0), ("start", 1)]
+    gang.vanished(1)
+    assert [(order.seat, order.fields["replica"]) for order in gang.orders] == [(2, 1)]
+    orders(gang)
+    exits(gang, 0, 1, ECHO)
+    exits(gang, 2, 143)
+    assert orders(gang) == [("stop", 2), ("start", 0), ("start", 2)]
+    exits(gang, 0)
+    exits(gang, 2)
+    assert (gang.ended, gang.error) == (True, None)
+
+
+def test_a_dead_host_without_a_spare_ends_the_job_whatever_the_budget():
+    gang = started(role(policy="REPLICA", max_restarts=5))
+    gang.vanished(0)
+    exits(gang, 1, 143)
+    assert blamed(gang) == ("node_failure", 0, "n0")
+
+
+def test_a_quorum_outlives_a_host_but_not_a_bug():
+    gang = started(role(seats=3, quorum=1))
+    gang.vanished(2)
+    assert ("stop", 0) not in orders(gang)
+    exits(gang, 1, 1, BUG)
+    exits(gang, 0, 143)
+    assert blamed(gang) == ("application", 1, "n1")
+
+
+@pytest.mark.parametrize(
+    ("code", "result", "kind"), [(0, None, "time_limit"), (1, RESULT, "time_limit"), (0, RESULT, None)]
+)
+def test_after_an_interruption_only_exit_0_with_a_result_is_success(code, result, kind):
+    gang = started(role(seats=1, max_restarts=3))
+    gang.interrupt(failure("time_limit", "near"), "save", signal="SIGUSR1")
+    exits(gang, 0, code, BUG if code else None, result)
+    assert gang.ended
+    assert (gang.error and gang.error["kind"]) == kind
+
+
+def test_a_bug_stays_the_cause_when_the_job_is_interrupted_while_stopping():
+    gang = started(role())
+    exits(gang, 0, 1, BUG)
+    gang.interrupt(failure("preempted", "gone"), "stop", grace=None)
+    exits(gang, 1, 143)
+    assert blamed(gang) == ("application", 0, "n0")
+
+
+@given(
+    st.sampled_from(["APPLICATION", "REPLICA", "ROLE", "HOT_SPARE"]),
+    st.integers(0, 3),
+    st.lists(st.tuples(st.integers(0, 3), st.sampled_from(["done", BUG, ECHO, "vanish", "interrupt", "halt"]))),
+)
+def test_any_history_ends_with_no_replica_run_twice_at_once_and_no_false_success(policy, budget, history):
+    gang = started(role(seats=4, replicas=3 if policy == "HOT_SPARE" else 4, policy=policy, max_restarts=budget))
+    running, last_run = {}, {}
+    for seat, event in [*history, *[(seat, "done") for seat in range(4)] * 3]:
+        for order in gang.orders:
+            if order.topic == "start":
+                assert order.seat not in running
+                assert order.fields["replica"] not in running.values()
+                assert not gang.seats[order.seat].gone
+                running[order.seat] = order.fields["replica"]
+        gang.orders.clear()
+        if event == "interrupt":
+            gang.interrupt(failure("preempted", ""), "stop", grace=None)
+        elif event == "halt":
+            gang.halt(failure("cancelled", ""))
+        elif event == "vanish":
+            last_run[running.pop(seat, None)] = event
+            gang.vanished(seat)
+        elif seat in running:
+            last_run[running.pop(seat)] = event
+            exits(gang, seat, *(() if event == "done" else (1, event)))
+    assert gang.ended
+    assert not running
+    assert gang.restarts <= 2 * budget
+    assert gang.error or all(last_run[replica.number] == "done" for replica in gang.replicas)

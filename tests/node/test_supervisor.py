@@ -1,0 +1,181 @@
+"""The leader and the supervisors as real processes, on the oldest Python that CI has."""
+
+import json
+import os
+import signal
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+from torchx.specs import AppState
+
+from airflow_torchx import Recovery
+from tests.bare import backend, finish, python, role, shell, submit, wait_for_line
+from tests.labs import wait_until
+
+
+@pytest.fixture
+def local(node_python):
+    return lambda **cfg: backend("local", **{"python": node_python, "grace_period": 1, **cfg})
+
+
+def alive(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def leader_of(job):
+    return psutil.Process(int(job.status().scheduler_id))
+
+
+def test_args_and_env_arrive_byte_for_byte_with_and_without_setup(local):
+    odd = ["a b", "it's", '"q"', "$(id)", "`id`", "$$", "$HOME", "l1\r\nl2\n", "", "日本語", "\\", "-n", "*"]
+    source = "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['ODD']]))"
+    for cluster in local(), local(setup="export ODD=overridden"):
+        job, _ = finish(cluster, role("python", "-c", source, *odd, env={"ODD": "".join(odd).replace("$", "$$")}))
+        assert json.loads(next(job.logs())) == [odd, "".join(odd)]
+
+
+def test_setup_runs_before_the_entrypoint_is_looked_up(local, tmp_path):
+    (tmp_path / "tool").write_text('#!/bin/sh\necho "found $# $TORCHX_REPLICA_ID"')
+    (tmp_path / "tool").chmod(0o755)
+    job, _ = finish(local(setup=f'echo "args: $#"\nPATH={tmp_path}:$PATH'), role("tool", "a"))
+    assert list(job.logs()) == ["args: 0", "found 1 0"]
+
+
+@pytest.mark.parametrize(
+    ("cfg", "entrypoint", "more", "words"),
+    [
+        ({}, "no-such-program", {}, "'no-such-program' was not found"),
+        ({"setup": "true"}, "no-such-program", {}, "no-such-program: not found"),
+        ({"setup": "ls /no/such/module\necho went on"}, "true", {}, 'cfg["setup"] failed: ls /no/such/module'),
+        ({}, "/etc/passwd", {}, "is not executable"),
+        ({}, "true", {"workdir": "/no/such/folder"}, "/no/such/folder"),
+        ({}, "true", {"checkpoint_dir": "/dev/null/x"}, "/dev/null/x"),
+    ],
+)
+def test_a_program_that_cannot_start_says_why(local, cfg, entrypoint, more, words):
+    _, status = finish(local(**cfg), role(entrypoint), **more)
+    assert (status.state, status.error["replica"]) == (AppState.FAILED, 0)
+    assert words in status.error["message"]
+
+
+def test_no_descendant_outlives_its_replica(local):
+    job, status = finish(local(), shell("(setsid sleep 600 & echo $!); sleep 600 & echo $!"))
+    assert status.state == AppState.SUCCEEDED
+    assert [alive(pid) for pid in job.logs()] == [False, False]
+
+
+def test_a_program_that_ignores_sigterm_is_killed_after_the_grace_period(local):
+    job = submit(local(), shell("trap '' TERM; setsid sleep 600 & echo $! $$ ready; wait"))
+    wait_for_line(job, "ready")
+    job.cancel()
+    assert job.status().replicas[0]["exit_code"] == 137
+    assert not any(map(alive, next(job.logs()).split()[:2]))
+
+
+def test_a_killed_leader_leaves_a_lost_job_and_no_process(local):
+    job = submit(local(), shell("echo $$ ready; sleep 600"))
+    wait_for_line(job, "ready")
+    leader_of(job).kill()
+    assert job.wait(60).error["kind"] == "lost"
+    assert not alive(next(job.logs()).split()[0])
+
+
+def test_a_killed_supervisor_is_a_node_failure_and_leaves_no_process(local):
+    job = submit(local(), shell("echo $$ $PPID ready; sleep 600", replicas=2))
+    wait_for_line(job, "ready", replica=1)
+    program, supervisor, _ = next(job.logs(replica=1)).split()
+    os.kill(int(supervisor), signal.SIGKILL)
+    error = job.wait(60).error
+    assert (error["kind"], error["replica"], alive(program)) == ("node_failure", 1, False)
+
+
+def test_a_stranger_at_the_leaders_port_changes_nothing(local, tmp_path):
+    job = submit(local(), shell(f"echo ready; until [ -e {tmp_path}/go ]; do sleep 0.05; done"))
+    wait_for_line(job, "ready")
+    (address,) = (each.laddr for each in leader_of(job).net_connections() if each.status == psutil.CONN_LISTEN)
+    assert address.ip == "127.0.0.1"
+    for junk in b"GET / HTTP/1.0\n\n", b'{"topic": "exit", "size": 0, "seat": 0}\n', b"[]\n", b"x" * 5000:
+        with socket.create_connection(tuple(address), timeout=60) as stranger:
+            stranger.sendall(junk)
+            assert stranger.recv(1) == b""
+    (tmp_path / "go").touch()
+    assert job.wait(60).state == AppState.SUCCEEDED
+
+
+def test_secrets_reach_the_program_and_no_log_error_or_result(local):
+    source = """
+        import json, os
+        token = os.environ["TOKEN"]
+        print(len(token), token)
+        json.dump([token], open(os.environ["TORCHX_RESULT_FILE"], "w"))
+        raise ValueError(token)
+    """
+    _, status = finish(local(), python(source), secret_env={"TOKEN": "hunter2${app_id}"})
+    assert (status.error["message"], status.result) == ("ValueError: ***", ["***"])
+    assert "16 ***" in status.to_dict()["logs"]["worker/0"]
+    assert not any(b"hunter2" in path.read_bytes() for path in Path(status.job_dir).rglob("*.log"))
+
+
+def test_a_huge_line_and_odd_bytes_are_kept_whole(local):
+    _, status = finish(local(), python(r"import sys; sys.stdout.buffer.write(b'\0\xff' * 5_000_000)"))
+    assert Path(status.job_dir, "replicas/worker.0/stdout.log").read_bytes() == b"\0\xff" * 5_000_000
+    assert len(status.to_dict()["logs"]["worker/0"].encode()) <= 64 * 1024
+
+
+def test_a_restart_keeps_the_checkpoints_and_the_logs_but_not_the_result(local):
+    script = """
+        echo "run $TORCHX_RESTART_COUNT"
+        [ -e "$TORCHX_CHECKPOINT_DIR/step" ] && exit
+        touch "$TORCHX_CHECKPOINT_DIR/step"; echo 1 >"$TORCHX_RESULT_FILE"; exit 3
+    """
+    job, status = finish(local(), shell(script, max_retries=1))
+    assert (status.state, status.restarts, status.result) == (AppState.SUCCEEDED, 1, None)
+    assert list(job.logs()) == ["run 0", "run 1"]
+
+
+def test_the_checkpoint_signal_reaches_the_trainer_but_not_its_shell_or_its_loader(local, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import signal, subprocess, time\n"
+        "loader = subprocess.Popen(['sleep', '600'])\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: (time.sleep(0.2), print('saved', loader.poll()), exit(0)))\n"
+        "time.sleep(600)\n"
+    )
+    recovery = Recovery(time_limit=1, checkpoint_lead=296)
+    job, status = finish(local(time="00:05:00"), shell(f"python {tmp_path}/train.py; echo shell"), recovery=recovery)
+    assert list(job.logs()) == ["saved None", "shell"]
+    assert status.error["kind"] == "time_limit"
+
+
+def test_a_stalled_program_shows_its_stacks(local):
+    source = "import time\ndef stuck_here():\n    print('ready'); time.sleep(600)\nstuck_here()"
+    job, status = finish(local(), python(source), recovery=Recovery(stall_timeout=3))
+    assert status.error["kind"] == "stalled"
+    assert any("stuck_here" in line for line in job.logs())
+
+
+@pytest.mark.parametrize("target", ["$TORCHX_METRICS_FILE", "$TORCHX_CHECKPOINT_DIR/model"])
+def test_a_metric_or_a_checkpoint_is_a_sign_of_life(local, target):
+    script = f'while ((SECONDS < 7)); do echo "{{}}" >>"{target}"; sleep 0.2; done'
+    assert finish(local(), shell(script), recovery=Recovery(stall_timeout=4))[1].state == AppState.SUCCEEDED
+
+
+def test_time_spent_suspended_is_not_silence(local, tmp_path):
+    script = f"until [ -e {tmp_path}/go ]; do echo tick; sleep 0.2; done"
+    job = submit(local(), shell(script), recovery=Recovery(stall_timeout=5))
+    wait_for_line(job, "tick")
+    family = [leader_of(job), *leader_of(job).children(recursive=True)[:2]]
+    for process in family:
+        process.suspend()
+    with pytest.raises(TimeoutError):
+        job.wait(8)
+    ticks = len(list(job.logs()))
+    for process in family:
+        process.resume()
+    wait_until(lambda: len(list(job.logs())) > ticks + 5)
+    (tmp_path / "go").touch()
+    assert job.wait(60).state == AppState.SUCCEEDED
