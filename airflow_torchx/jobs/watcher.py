@@ -14,6 +14,7 @@ from airflow_torchx.core.verdict import PATIENCE
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.jobs.reader import LogReader
 from airflow_torchx.node.record import replica_name
+from airflow_torchx.schedulers import sharing
 from airflow_torchx.schedulers.backend import Backend, Chunk, Slice
 from airflow_torchx.schedulers.outage import Outage
 
@@ -105,7 +106,8 @@ def follow(backend: Backend, watch: Watch, timeout: float | None = None) -> Iter
     """Poll at least once, and until the job has ended or ``timeout`` seconds have passed."""
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     while True:
-        (update,) = poll(backend, [watch])
+        with sharing.answers_up_to(min(watch.pause, watch.interval) / 2):
+            (update,) = poll(backend, [watch])
         if isinstance(update, ClusterUnreachable):
             raise update
         yield update

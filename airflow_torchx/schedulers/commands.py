@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.node import clerk
+from airflow_torchx.schedulers import sharing
 from airflow_torchx.schedulers.batch import BatchAdapter
 
 #: What a job inherits from a worker: the user, the locale, and the paths that select programs, libraries and Python.
@@ -31,6 +32,18 @@ class Commands:
     def run(self, *command: str, timeout: float = _TIMEOUT) -> clerk.Completed:
         """Run a command, whatever its exit code. A timeout is ``ClusterUnreachable``."""
         return self._run(command, "", timeout, ["*"])
+
+    def listing(self, *command: str, names: Sequence[str], check: Callable[[clerk.Completed], str]) -> str:
+        """List all our jobs, or take another task's recent listing if it has all ``names``.
+
+        ``check`` returns the command's output, or raises ``ClusterUnreachable``.
+        """
+        return sharing.shared(
+            self.adapter.cluster,
+            " ".join(command),
+            ask=lambda: check(self.run(*command)),
+            suits=lambda text: all(name in text for name in names),
+        )
 
     def submit(self, *command: str, script: str) -> clerk.Completed:
         """Run the command that queues a job, which passes its own variables on to that job."""

@@ -15,6 +15,7 @@ from airflow_torchx.core.handle import is_ours
 from airflow_torchx.core.status import ENDED
 from airflow_torchx.core.verdict import Observation, Word
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.node import clerk
 from airflow_torchx.schedulers.batch import BatchAdapter, Staged
 from airflow_torchx.schedulers.commands import CommandMissing, Commands, said
 from airflow_torchx.schedulers.slurm import on_node, parsing
@@ -36,6 +37,7 @@ _SHUNNED = (
     "SLURM_JOB*",
     "SLURM_CPU*",
 )
+_SQUEUE = ("squeue", "--noheader", "--all", "--states=all", f"--format={parsing.SQUEUE_FORMAT}")
 _NO_ACCOUNTING = "accounting storage is disabled"
 
 
@@ -69,10 +71,12 @@ class SlurmScheduler(BatchAdapter):
             log.info("The job may not fit without %s, so that host is allowed again", avoid.pop())
 
     def _words(self, app_ids: Sequence[str]) -> Mapping[str, Sequence[Word]]:
-        words = _by_name(self._squeue("--me")) if any(map(is_ours, app_ids)) else {}
-        foreign = [app_id for app_id in app_ids if _JOB_ID.fullmatch(app_id)]
+        ours, foreign = list(filter(is_ours, app_ids)), list(filter(_JOB_ID.fullmatch, app_ids))
+        listing = self._commands.listing(*_SQUEUE, "--me", names=ours, check=_listed) if ours else ""
+        words = _by_name(parsing.squeue(listing))
         if foreign:
-            words.update(_by_id(self._squeue(f"--jobs={','.join(foreign)}")))
+            listing = _listed(self._commands.run(*_SQUEUE, f"--jobs={','.join(foreign)}"))
+            words.update(_by_id(parsing.squeue(listing)))
         return words
 
     def _history(self, forgotten: Mapping[str, Observation]) -> Mapping[str, Sequence[Word]]:
@@ -104,14 +108,12 @@ class SlurmScheduler(BatchAdapter):
         if on_node.is_outage(done["stderr"]):
             raise ClusterUnreachable(said(done))
 
-    def _squeue(self, selection: str) -> list[tuple[str, Word]]:
-        done = self._commands.run(
-            "squeue", "--noheader", "--all", "--states=all", f"--format={parsing.SQUEUE_FORMAT}", selection
-        )
-        # It fails on one id that it has purged, though not on several.
-        if done["code"] and "Invalid job id" not in done["stderr"]:
-            raise ClusterUnreachable(said(done))
-        return list(parsing.squeue(done["stdout"]))
+
+def _listed(done: clerk.Completed) -> str:
+    # squeue fails on one id that it has purged, though not on several.
+    if done["code"] and "Invalid job id" not in done["stderr"]:
+        raise ClusterUnreachable(said(done))
+    return done["stdout"]
 
 
 def _by_name(rows: Iterable[tuple[str, Word]]) -> dict[str, list[Word]]:

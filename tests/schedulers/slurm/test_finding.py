@@ -3,8 +3,9 @@
 import pytest
 from torchx.specs import AppState
 
-from airflow_torchx.core.handle import app_id_of, new_key
+from airflow_torchx.core.handle import Handle, app_id_of, new_key
 from airflow_torchx.jobs.job import Job, cancel, statuses
+from airflow_torchx.jobs.watcher import Watch, follow
 from tests.bare import backend, finish, role, shell, spec, submit, wait_for_state
 from tests.labs import wait_until
 from tests.labs.slurm import start_slurm
@@ -85,3 +86,19 @@ def test_outcomes_outlive_the_controllers_memory(accounting, monkeypatch):
         wait_until(lambda: not lab.queue("--states=all"), "Slurm to forget", timeout=180)
         assert (failed.status().state, failed.status().error["exit_code"]) == (AppState.FAILED, 3)
         assert never_started.wait(60).error["kind"] == ("cancelled" if accounting else "lost")
+
+
+def test_blocking_tasks_share_a_listing_but_never_one_older_than_their_job(slurm):
+    def poll_once(job):
+        watch = Watch(Handle.parse(job.handle).app_id, interval=600)
+        watch.pause = 600  # As it is after a long wait.
+        return next(follow(backend("slurm"), watch)).status.state
+
+    held = backend("slurm", sbatch_args=["--hold"])
+    jobs = [submit(held, role("true")) for _ in range(5)]
+    with slurm.recording() as calls:
+        states = [poll_once(job) for job in jobs]
+        states.append(poll_once(submit(held, role("true"))))
+    slurm.cancel_all()
+    assert states == [AppState.PENDING] * 6
+    assert [call.split()[0] for call in calls] == ["squeue", "sbatch", "squeue"]
