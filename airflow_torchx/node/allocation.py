@@ -13,6 +13,8 @@ from airflow_torchx.node.record import JobFolder, Plan
 if TYPE_CHECKING:
     from airflow_torchx.node.gang import Gang
 
+LOOPBACK = "127.0.0.1"
+
 
 class Allocation:
     """By default, every supervisor runs on the leader's own host."""
@@ -29,11 +31,12 @@ class Allocation:
 
     def addresses(self) -> list[str]:
         """Return the names by which supervisors reach the leader. With loopback alone, it listens only there."""
-        return ["127.0.0.1"]
+        return [LOOPBACK]
 
     def peer_address(self, host: str, address: str) -> str:
         """Return how other replicas reach a supervisor, given its host's name and the address that it called from."""
-        return address
+        # Debian resolves a host's own name to loopback, which would send the other hosts to themselves.
+        return host if address.startswith(("127.", "::1")) and self.addresses() != [LOOPBACK] else address
 
     def start_supervisors(self, port: int) -> None:
         """Have a supervisor started for each seat. Do not wait for them."""
@@ -47,6 +50,13 @@ class Allocation:
 
     def brief(self, gang: Gang) -> None:
         """Called twice a second: tell the gang what only the scheduler knows, as a note or as a reason to end."""
+
+    def ask_to_save(self, name: str) -> None:
+        """Send the checkpoint signal to the job's trainers that run below no supervisor."""
+
+    def warning_seconds(self) -> float:
+        """Return how long before the time limit the scheduler may send its first signal."""
+        return 0.0
 
     def seconds_left(self) -> float | None:
         """Return the time until the job's limit, when it has just started."""

@@ -14,7 +14,7 @@ import time
 from typing import Any
 
 from airflow_torchx.node import processes, record
-from airflow_torchx.node.allocation import Allocation
+from airflow_torchx.node.allocation import LOOPBACK, Allocation
 from airflow_torchx.node.gang import Gang
 from airflow_torchx.node.link import Link
 from airflow_torchx.node.loop import ENDING_SIGNALS, USER_SIGNALS, Loop
@@ -145,7 +145,7 @@ class Leader:
             if own:  # A scheduler that signals a supervisor signals its program too.
                 self._gang.tell("forward", signal=name)
         elif not self._halt_if_withdrawn():
-            if self._loop.now > self._limit - 1:
+            if self._loop.now > self._limit - self._allocation.warning_seconds() - 1:
                 kind = "time_limit"
             error = failure(kind, f"the job was ended from outside, with {name}")
             self._gang.interrupt(error, "stop", grace=None if self._allocation.enforces_limits else self._plan["grace"])
@@ -170,6 +170,7 @@ class Leader:
             self._save_at, name = math.inf, self._plan["checkpoint_signal"]
             gang.notes.append(f"The time limit is near: sent {name} to the training processes")
             gang.interrupt(failure("time_limit", "the job was stopped ahead of its time limit"), "save", signal=name)
+            self._allocation.ask_to_save(name)
         elif self._plan["stall_timeout"]:
             self._check_stall(self._plan["stall_timeout"])
         if now >= self._limit and not self._allocation.enforces_limits:
@@ -241,8 +242,8 @@ class Leader:
 
 
 def _listen(addresses: list[str], port: int) -> socket.socket:
-    if addresses == ["127.0.0.1"]:
-        return socket.create_server(("127.0.0.1", 0), backlog=4096)
+    if addresses == [LOOPBACK]:
+        return socket.create_server((LOOPBACK, 0), backlog=4096)
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
     return socket.create_server(("", port), backlog=4096)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import posixpath
+import re
 import secrets
 import time
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from airflow_torchx.node import record
 from airflow_torchx.node.record import Manifest, Plan, ReplicaRecord, RolePlan, WorkspacePlan
 from airflow_torchx.node.text import MASK, Redactor
 from airflow_torchx.transport.runtime import runtime
+
+_OUR_FILES = re.compile(r"torchx_|sitecustomize\.py$")
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,7 @@ def show(request: str, plan: Plan) -> str:
     hidden = ("version", "token", "secrets")
     shown = {key: value for key, value in plan.items() if value and key not in hidden}
     shown["roles"] = [{**role, "env": dict.fromkeys(role["env"], MASK)} for role in plan["roles"]]
+    shown["files"] = {name: "..." if _OUR_FILES.match(name) else text for name, text in plan["files"].items()}
     shown["secret_env"] = dict.fromkeys(plan["secret_env"], MASK)
     text = f"{request.rstrip()}\n\n# The plan that the job reads\n{json.dumps(shown, indent=2, ensure_ascii=False)}\n"
     return Redactor(plan["secrets"]).text(text)
