@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 from pathlib import Path
 
+from airflow_torchx.core import typed
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.exceptions import InvalidJob
@@ -32,9 +32,7 @@ def _resolve(launcher: object) -> Launcher:
     if isinstance(launcher, type) and issubclass(launcher, Launcher):
         raise InvalidJob(f"launcher={launcher.__name__} is a class; write {launcher.__name__}()")
     name = str(launcher).strip().lower().replace("-", "_")
-    if name in _BY_NAME:
-        return _BY_NAME[name]()
-    spellings = {spelling: known for known, kind in _BY_NAME.items() for spelling in (known, kind.__name__.lower())}
-    close = difflib.get_close_matches(name, spellings, 1, 0.5)
-    guess = f"did you mean {spellings[close[0]]!r}? Use" if close else "use"
-    raise InvalidJob(f"launcher={launcher!r} is not a launcher; {guess} one of {', '.join(_BY_NAME)}, or an object")
+    for known, kind in _BY_NAME.items():
+        if name in (known, kind.__name__.lower()):
+            return kind()
+    raise InvalidJob(f"launcher={typed.shown(launcher)} is not a launcher; {typed.suggestion(name, _BY_NAME)}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from airflow_torchx.core import typed
-from airflow_torchx.launchers.settings import Settings, text, words
+from airflow_torchx.launchers.settings import Settings, words
 from airflow_torchx.node.macros import escape
 
 
@@ -33,7 +33,7 @@ class Nsys(Settings):
 
     def arguments(self) -> list[str]:
         """Return the arguments of ``shipped/torchx_profile.py``."""
-        filename = self._read("filename", text) or Nsys.filename
+        filename = self._read("filename", typed.text) or Nsys.filename
         if not re.search(r"%p|%q\{RANK\}", filename):
             filename = f"{filename.removesuffix('.nsys-rep')}_%h_%p"
         extra = self._read("extra_args", _options) or []
@@ -45,7 +45,7 @@ class Nsys(Settings):
         options = [
             f"{name}={value}" for name, short, value in ours if not any(e.startswith((name, short)) for e in extra)
         ]
-        return [escape(word) for word in (self._read("folder", text) or Nsys.folder, filename, *options, *extra)]
+        return [escape(word) for word in (self._read("folder", typed.text) or Nsys.folder, filename, *options, *extra)]
 
 
 def _options(value: object) -> list[str]:

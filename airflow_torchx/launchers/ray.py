@@ -18,7 +18,7 @@ from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import RESTART_POLICY, JobSpec, running_replicas
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site, run_by
-from airflow_torchx.launchers.settings import port, text
+from airflow_torchx.launchers.settings import port
 from airflow_torchx.node.macros import FILES, escape
 
 log = logging.getLogger(__name__)
@@ -82,8 +82,8 @@ class SlurmRay(Launcher):
     def launch(self, role: Role, site: Site) -> Role:
         role = replace(role, env={**role.env, **_variables(self.env_vars)})
         role = self._as_driver(role, site) if site.scheduler == "ray" else self._as_cluster(role, site)
-        if self.head_setup:
-            site.files["head_setup"] = self._read("head_setup", _lines) or ""
+        if setup := self._read("head_setup", _lines):
+            site.files["head_setup"] = setup
             role = run_by([*site.shell("torchx_head.sh", "bash"), macros.replica_id, f"{FILES}/head_setup"], role)
         return role
 
@@ -130,7 +130,7 @@ def _resources(role: Role) -> dict[str, int]:
 
 
 def _lines(value: object) -> str:
-    return "\n".join(map(text, value)) if isinstance(value, list | tuple) else text(value)
+    return "\n".join(map(typed.text, value)) if isinstance(value, list | tuple) else typed.text(value)
 
 
 def _variables(variables: object) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import resources
 from typing import ClassVar, TypeVar
 
@@ -19,7 +20,7 @@ class Settings:
     def _read(self, name: str, parser: Callable[[object], T]) -> T | None:
         """Return an option's value, or None if it is left out."""
         value = getattr(self, name)
-        return None if value is None else typed.parse(f"{type(self).__name__}.{name}", value, parser)
+        return None if typed.is_blank(value) else typed.parse(f"{type(self).__name__}.{name}", value, parser)
 
 
 def shipped(*names: str) -> dict[str, str]:
@@ -27,28 +28,13 @@ def shipped(*names: str) -> dict[str, str]:
     return {name: (resources.files(__package__) / "shipped" / name).read_text("utf-8") for name in names}
 
 
-def text(value: object) -> str:
-    if not str(value) or "\0" in str(value):
-        raise ValueError("is empty or holds a NUL; give it a value, or leave it out")
-    return str(value)
-
-
 def words(value: object) -> list[str]:
     """Read a list, or one string as a shell would split it."""
-    return [text(word) for word in (value if isinstance(value, list | tuple) else shlex.split(str(value)))]
+    return [typed.text(word) for word in (value if isinstance(value, list | tuple) else shlex.split(str(value)))]
 
 
 def port(value: object) -> int:
-    if not str(value).strip().isdecimal() or int(str(value)) > 65535:
-        raise ValueError("is not a port; write a number up to 65535, or leave it out for a free one")
-    return int(str(value))
-
-
-def one_of(*choices: str) -> Callable[[object], str]:
-    def parser(value: object) -> str:
-        for choice in choices:
-            if str(value).strip().lower() == choice.lower():
-                return choice
-        raise ValueError(f"is not known; use one of {', '.join(choices)}")
-
-    return parser
+    with suppress(ValueError):
+        if (number := typed.count(value)) <= 65535:
+            return number
+    raise ValueError("is not a port; write a number up to 65535, or leave it out for a free one")

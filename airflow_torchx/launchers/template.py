@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 
 from torchx.specs import Role
 
+from airflow_torchx.core import typed
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site, run_by
-from airflow_torchx.launchers.settings import text
 from airflow_torchx.launchers.shell import read_script, runnable, warn_of_directives
 from airflow_torchx.node.macros import FILES
 
@@ -53,7 +53,7 @@ class SlurmTemplate(Launcher):
         return run_by([*site.shell("torchx_words.sh"), f"{FILES}/template"], role)
 
     def _source(self, folder: Path | None) -> str:
-        path, inline = self._read("template_path", text), self._read("template_inline", text)
+        path, inline = self._read("template_path", typed.text), self._read("template_inline", _text)
         if path and not inline:
             return read_script("SlurmTemplate.template_path", path, folder)
         if inline and not path:
@@ -62,6 +62,11 @@ class SlurmTemplate(Launcher):
             f"SlurmTemplate has {'both' if path else 'neither'} template_path {'and' if path else 'nor'} "
             "template_inline; give exactly one"
         )
+
+
+def _text(value: object) -> str:
+    typed.text(value)
+    return str(value).replace("\r\n", "\n")
 
 
 def _variables(value: object) -> Mapping[str, Any]:

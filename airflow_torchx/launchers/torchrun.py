@@ -14,7 +14,7 @@ from airflow_torchx.core import typed
 from airflow_torchx.core.job import running_replicas
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site, run_by
-from airflow_torchx.launchers.settings import one_of, port, text
+from airflow_torchx.launchers.settings import port
 from airflow_torchx.node.macros import escape
 
 
@@ -50,14 +50,14 @@ class Torchrun(Launcher):
             "nnodes": most if fewest == most else f"{fewest}:{most}",
             "nproc_per_node": self._read("nproc_per_node", _processes) or max(role.resource.gpu, 1),
             "rdzv_backend": escape(backend),
-            "rdzv_id": escape(self._read("rdzv_id", text) or macros.app_id),
+            "rdzv_id": escape(self._read("rdzv_id", typed.text) or macros.app_id),
             "node_rank": macros.replica_id if backend == "static" else None,
             # To the survivors, a lost host looks like a failure of their own ranks.
             "max_restarts": most - fewest,
         }
 
     def _backend(self, *, elastic: bool) -> str:
-        backend = self._read("rdzv_backend", text) or ("c10d" if elastic else "static")
+        backend = self._read("rdzv_backend", typed.text) or ("c10d" if elastic else "static")
         if elastic and backend == "static":
             raise InvalidJob(f"{type(self).__name__}.rdzv_backend='static' cannot honour min_replicas; use 'c10d'")
         return backend
@@ -122,7 +122,7 @@ class FaultTolerance(Torchrun):
             "ft-initial-rank-heartbeat-timeout": self._read("initial_rank_heartbeat_timeout", typed.seconds),
             "ft-rank-heartbeat-timeout": self._read("rank_heartbeat_timeout", typed.seconds),
             "ft-rank-termination-signal": self._read("rank_termination_signal", _signal_name),
-            "ft-log-level": self._read("log_level", one_of("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")),
+            "ft-log-level": self._read("log_level", typed.choice("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")),
         }
         if not any(ours.values()):  # It refuses to start with no setting at all.
             ours["ft-log-level"] = "INFO"
@@ -130,11 +130,11 @@ class FaultTolerance(Torchrun):
         return {**super()._options(role), **ours, **({} if restarts is None else {"max_restarts": restarts})}
 
     def _backend(self, *, elastic: bool) -> str:
-        return self._read("rdzv_backend", one_of("c10d")) or "c10d"
+        return self._read("rdzv_backend", typed.choice("c10d")) or "c10d"
 
 
 def _path(value: object) -> str:
-    return escape(text(value))
+    return escape(typed.text(value))
 
 
 def _signal_name(value: object) -> str:

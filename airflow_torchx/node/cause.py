@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from airflow_torchx.node.record import Failure, failure
 
@@ -13,29 +14,57 @@ _MAX_TRACEBACK = 16_000
 #: A traceback with more lines than this after it was logged and survived.
 _LAST_WORDS = 60
 
-_RANK_PREFIX = re.compile(r"(?:\[(?:rank|default)\d+\]: ?)*")
+# The labels of srun and of torchrun's --tee, and the mark on the traceback that a rank dies of.
+_PREFIX = re.compile(r"(?: *\d+: (?=.))?(?:\[default\d+\]: ?)?(?:\[rank(\d+)\]: ?)*(?:  \| )?")
 _LAUNCHER_SUMMARY = re.compile(r"[\w.]*(ChildFailedError|SignalException|CalledProcessError)\b")
+# How torchrun and ft_launcher list the ranks that failed.
+_RANK_EXIT = re.compile(
+    r"(?:rank +: (\d+) \(local_rank: \d+\)\n.*exitcode +: |(\d+): ProcessFailure\(local_rank=\d+, pid=\d+, exitcode=)"
+    r"(-?\d+)"
+)
+_FIRST_EXIT = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank")
+_LAUNCHER_LOG = re.compile(r"[IWE]\d{4} [\d:.]+ |\[[\d :,-]+\] \[[A-Z]+\] |\*{10}|Setting OMP_NUM_THREADS")
+_FT_RESTART, _FT_END = "will restart worker group", "Agent's exit code"
+_FT_HANG = re.compile(r"\[RankMonServer\d+@[^\]]*:(\d+)\] (Did not get .*)")
 _OUT_OF_MEMORY = re.compile(r"[\w.]*MemoryError\b|.*(CUDA out of memory|DefaultCPUAllocator: can't allocate memory)")
 # What a process says when its peer has died.
 _ECHO = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError|DistStoreError|gloo/transport"
-    r"|Rendezvous(Connection|Closed)Error|remote process exit|ncclRemoteError|NCCL communicator was aborted"
-    r"|Watchdog caught collective operation timeout|SignalException|KeyboardInterrupt"
+    r"|Rendezvous(Connection|Closed|GracefulExit)Error|remote process exit|ncclRemoteError"
+    r"|NCCL communicator was aborted|Watchdog caught collective operation timeout|SignalException|KeyboardInterrupt"
 )
+
+
+class _Traceback(NamedTuple):
+    lines: list[str]
+    #: The number of its last line in the output.
+    end: int
+    #: The rank that died of it, where it says so.
+    rank: str | None
+
+    @property
+    def exception(self) -> str:
+        return self.lines[-1].strip()
+
+    @property
+    def is_summary(self) -> bool:
+        return _LAUNCHER_SUMMARY.match(self.exception) is not None
+
+    @property
+    def is_cause(self) -> bool:
+        return not (self.is_summary or _ECHO.search(self.exception))
+
+    def as_failure(self, exit_code: int) -> Failure:
+        message = self.exception[:_MAX_MESSAGE]
+        kind = "out_of_memory" if _OUT_OF_MEMORY.match(message) else "application"
+        return failure(kind, message, exit_code=exit_code, traceback="\n".join(self.lines)[-_MAX_TRACEBACK:])
 
 
 def explain(exit_code: int, stderr: str, stdout: str = "") -> Failure:
     """Describe an exit. A negative code is a signal, and is reported as shells do: 128 plus its number."""
     if exit_code < 0:
-        return failure("application", f"killed by {_signal_name(-exit_code)}", exit_code=128 - exit_code)
-    traceback = _fatal_traceback(stderr) or _fatal_traceback(stdout)
-    if traceback:
-        message = _exception_of(traceback)[:_MAX_MESSAGE]
-        kind = "out_of_memory" if _OUT_OF_MEMORY.match(message) else "application"
-        return failure(kind, message, exit_code=exit_code, traceback="\n".join(traceback)[-_MAX_TRACEBACK:])
-    last_line = stderr.strip().rpartition("\n")[2].strip()[-_MAX_MESSAGE:]
-    message = f"exited with code {exit_code}" + (f": {last_line}" if last_line else "")
-    return failure("application", message, exit_code=exit_code)
+        return _exit(exit_code)
+    return _from_output(exit_code, stderr) or _from_output(exit_code, stdout) or _exit(exit_code, stderr.splitlines())
 
 
 def last_traceback(exit_code: int, stderr: str) -> Failure | None:
@@ -54,36 +83,80 @@ def culprit(failures: Sequence[Failure]) -> Failure:
     return next((error for error in failures if not is_echo(error)), failures[0])
 
 
-def _fatal_traceback(output: str) -> list[str] | None:
+def _from_output(exit_code: int, output: str) -> Failure | None:
+    output = output.rpartition(_FT_RESTART)[2]
     lines = output.splitlines()
     found = list(_tracebacks(lines))
+    if any(_FT_END in line for line in lines[-_LAST_WORDS:]):
+        # ft_launcher logs tracebacks that it survives.
+        return _from_ranks(exit_code, lines, [each for each in found if each.rank])
     if not found:
         return None
-    *earlier, last = (block for _, block in found)
-    if not _LAUNCHER_SUMMARY.match(_exception_of(last)):
-        return last if len(lines) - found[-1][0] <= _LAST_WORDS else None
-    # A launcher only says that a rank failed. The ranks spoke before it, and all but one may be echoes.
-    ranks = [block for block in earlier if not _LAUNCHER_SUMMARY.match(_exception_of(block))]
-    causes = [block for block in ranks if not _ECHO.search(_exception_of(block))]
-    return (causes or ranks or [last])[-1]
+    last = found[-1]
+    # A launcher's summary goes on below its traceback, for some lines a rank.
+    if not last.is_summary and len(lines) - last.end > _LAST_WORDS:
+        return None
+    if last.is_cause and not last.rank:
+        return last.as_failure(exit_code)
+    return _from_ranks(exit_code, lines, found) or last.as_failure(exit_code)
 
 
-def _tracebacks(lines: list[str]) -> Iterator[tuple[int, list[str]]]:
-    """Yield each traceback with the number of its last line. Ranks that print at once are told apart by prefix."""
+def _from_ranks(exit_code: int, lines: list[str], found: list[_Traceback]) -> Failure | None:
+    """Find the rank that failed by itself. Its launcher only says that some did, and all but one may be echoes."""
+    raised = {each.rank: each for each in found if each.rank and each.is_cause}
+    if raised:
+        return next(iter(raised.values())).as_failure(exit_code)
+    text = "\n".join(lines)
+    hang = _FT_HANG.search(text)
+    if hang:
+        return failure("stalled", f"rank {hang[1]} hung. {hang[2]}", exit_code=exit_code)
+
+    noticed = next((number for number, line in enumerate(lines) if _FIRST_EXIT.search(line)), len(lines))
+    unmarked = [each for each in found if each.is_cause and each.end >= noticed - _LAST_WORDS]
+    echoes = [each for each in found if not (each.is_cause or each.is_summary)]
+    exits = {match[1] or match[2]: int(match[3]) for match in _RANK_EXIT.finditer(text)}
+    echoing = {each.rank for each in echoes}
+    silent = [rank for rank, code in exits.items() if code != -signal.SIGTERM and rank not in echoing]
+    # The launcher kills the ranks that outlast its SIGTERM.
+    rank = min(silent, key=lambda rank: (str(exits[rank]) not in _FIRST_EXIT.findall(text), int(rank)), default=None)
+    if rank and (exits[rank] != 1 or not (unmarked or None in echoing)):
+        own = [line for line in lines[:noticed] if not _LAUNCHER_LOG.match(line) and _split(line)[0] in (None, rank)]
+        error = _exit(exits[rank], own)
+        error["message"] = f"rank {rank} {'was ' * (exits[rank] < 0)}{error['message']}"
+        return error
+    spoken = unmarked or echoes
+    return spoken[-1].as_failure(exit_code) if spoken else None
+
+
+def _exit(exit_code: int, lines: Sequence[str] = ()) -> Failure:
+    said = [_split(line)[1].strip() for line in lines[-_LAST_WORDS:] if line.strip()]
+    if exit_code < 0:
+        # NCCL aborts a rank whose peer is gone.
+        said = [line for line in said if exit_code == -signal.SIGABRT and _ECHO.search(line)]
+        what, exit_code = f"killed by {_signal_name(-exit_code)}", 128 - exit_code
+    else:
+        what = f"exited with code {exit_code}"
+    return failure("application", f"{what}: {said[-1][-_MAX_MESSAGE:]}" if said else what, exit_code=exit_code)
+
+
+def _tracebacks(lines: list[str]) -> Iterator[_Traceback]:
+    """Ranks that print at once are told apart by their prefixes."""
     unfinished: dict[str, list[str]] = {}
     for number, raw in enumerate(lines):
-        line = _RANK_PREFIX.sub("", raw, count=1)
-        rank = raw[: len(raw) - len(line)].strip()
+        rank, line = _split(raw)
+        source = raw[: len(raw) - len(line)].strip(" |")
         if line.endswith("Traceback (most recent call last):"):
-            unfinished[rank] = ["Traceback (most recent call last):"]
-        elif rank in unfinished and line:
-            unfinished[rank].append(line)
+            unfinished[source] = ["Traceback (most recent call last):"]
+        elif source in unfinished and line:
+            unfinished[source].append(line)
             if re.match(r"[A-Za-z_][\w.<>]*(:|$)", line):
-                yield number, unfinished.pop(rank)
+                yield _Traceback(unfinished.pop(source), number, rank)
 
 
-def _exception_of(traceback: list[str]) -> str:
-    return traceback[-1].strip()
+def _split(line: str) -> tuple[str | None, str]:
+    """Return the rank that a line is marked with, and the line without its prefix."""
+    prefix = _PREFIX.match(line)
+    return (prefix[1], line[prefix.end() :]) if prefix else (None, line)
 
 
 def _signal_name(number: int) -> str:

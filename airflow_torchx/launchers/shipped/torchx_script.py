@@ -1,0 +1,55 @@
+"""Becomes a batch script, set up as its scheduler would have done from its directives.
+
+Arguments: HEADER -- SCRIPT [ARG...], where HEADER is a JSON file of ``schedulers.directives.Header``.
+"""
+
+from __future__ import annotations
+
+import collections
+import json
+import os
+import sys
+
+from torchx_commands import FILES, become, fail, split
+
+
+def main() -> None:
+    (header_file,), command = split(sys.argv[1:])
+    with open(header_file) as file:
+        header = json.load(file)
+    os.environ.update({**header["scheduler_env"], **dict.fromkeys(header["submit_folder"], os.getcwd())})
+    variables = collections.defaultdict(str, os.environ)
+    paths = {
+        name: header[name].format_map(variables) for name in ("chdir", "stdin", "stdout", "stderr") if header[name]
+    }
+    try:
+        if "chdir" in paths:
+            os.chdir(paths["chdir"])
+            os.environ["PWD"] = os.getcwd()
+        if "stdin" in paths:
+            os.dup2(os.open(paths["stdin"], os.O_RDONLY), 0)
+        for stream in ("stdout", "stderr"):
+            named = stream if stream in paths else "stdout"
+            if named in paths:
+                _ask_for_copy(stream, os.path.abspath(paths[named]), truncate=named in header["truncate"])
+    except OSError as error:
+        fail(f"the script's directives name {error.filename!r}: {error.strerror}", 1)
+    try:
+        become(command)
+    except OSError as error:
+        fail(f"cannot run the script ({error.strerror}); check its #! line", 126)
+
+
+def _ask_for_copy(stream: str, path: str, *, truncate: bool) -> None:
+    """The supervisor, which redacts the output, also writes it to where this link leads."""
+    link = os.path.join(os.path.dirname(FILES), f"{stream}.copy")
+    rerun = os.path.islink(link)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    open(path, "w" if truncate and not rerun else "a").close()
+    if rerun:
+        os.unlink(link)
+    os.symlink(path, link)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""What the directives of an existing batch script ask for, in any scheduler's dialect."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from airflow_torchx.exceptions import InvalidJob
+
+_PIECE = re.compile(r"""\\(.)|"((?:[^"\\]|\\.)*)"|'([^']*)'|(\s+|#.*|$)|(["'])|([^\\"'\s#]+|\\)""")
+
+
+@dataclass
+class Header:
+    """The scheduler starts our leader, not the script. So what concerns the script's own process is ours to honour.
+
+    Paths are ``str.format`` patterns over the job's environment, such as ``out-{SLURM_JOB_ID}``.
+    """
+
+    #: The variables that name the folder from which the job was submitted.
+    submit_folder: tuple[str, ...]
+    #: What the scheduler is still told, as ``JobSpec.directives``.
+    options: list[str] = field(default_factory=list)
+    #: Variables that the directives set, and those that the scheduler would have set otherwise than it now does.
+    env: dict[str, str] = field(default_factory=dict)
+    scheduler_env: dict[str, str] = field(default_factory=dict)
+    chdir: str | None = None
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    #: Which of ``stdout`` and ``stderr`` are emptied first.
+    truncate: set[str] = field(default_factory=set)
+
+
+def words(line: str) -> list[str]:
+    """Split a directive. Quotes and backslashes group, ``#`` starts a comment, and nothing is expanded."""
+    found: list[str] = []
+    pieces: list[str] = []
+    for match in _PIECE.finditer(line):
+        escaped, double, single, gap, unmatched, plain = match.groups()
+        if unmatched:
+            refuse(line.strip(), "has a quote that is never closed; close it")
+        if gap is None:
+            pieces.append(re.sub(r"\\(.)", r"\1", double) if double else escaped or single or plain or "")
+        elif pieces:
+            found.append("".join(pieces))
+            pieces = []
+    return found
+
+
+def assignments(items: Iterable[str]) -> dict[str, str]:
+    """Pick the ``NAME=value`` out of a list of variables to export. What the job inherits is the task's to say."""
+    pairs = (item.strip().partition("=") for item in items)
+    return {name: value for name, equals, value in pairs if equals and name}
+
+
+def pattern(path: str, symbol: str, meaning: Callable[[re.Match[str]], str]) -> str:
+    """Turn a path with the scheduler's symbols into one of ``Header``'s patterns."""
+    return re.sub(symbol, meaning, path.replace("{", "{{").replace("}", "}}"))
+
+
+def refuse(directive: str, why: str) -> NoReturn:
+    raise InvalidJob(f"the script's {directive!r} {why}")
