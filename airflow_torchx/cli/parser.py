@@ -32,7 +32,10 @@ _GC = (
     Arg(("--checkpoints",), action="store_true", help="Include the default checkpoint folders of those jobs"),
     Arg(("--delete",), action="store_true", help="Delete what is listed. Without it, nothing is changed"),
 )
-_WAIT = Arg(("--timeout",), default="5m", metavar="TIME", help="How long to wait for the test job (default: 5m)")
+_CHECK = (
+    Arg(("--timeout",), default="5m", metavar="TIME", help="How long to wait for the test job (default: 5m)"),
+    Arg(("--image",), help="Run the test job in this container image"),
+)
 
 
 def commands() -> list[CLICommand]:
@@ -43,7 +46,7 @@ def commands() -> list[CLICommand]:
         _action("cancel", "job.cancel", "Cancel a job, and wait until it has ended", _HANDLE),
         _action("list", "listing.list_jobs", "List our jobs, with their DAG, task and run", _ORPHANS, _OUTPUT),
         _action("gc", "gc.collect", "List old job folders and workspaces; delete them if told to", *_GC, _OUTPUT),
-        _action("check", "check.check", "Test a connection step by step, ending with a tiny job", _WAIT, _OUTPUT),
+        _action("check", "check.check", "Test a connection step by step, ending with a tiny job", *_CHECK, _OUTPUT),
     ]
     return [GroupCommand(name="torchx", help="Look after TorchX jobs and their clusters", subcommands=actions)]
 

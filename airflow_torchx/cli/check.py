@@ -1,0 +1,144 @@
+"""``check``: each thing that a job needs, in turn, so that the first fault is also the cause."""
+
+from __future__ import annotations
+
+import posixpath
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+from uuid import uuid4
+
+from airflow_torchx.cli.common import backend_of, plain, print_json
+from airflow_torchx.core import typed
+from airflow_torchx.core.handle import new_key
+from airflow_torchx.core.status import headline
+from airflow_torchx.definition import JobParams, build_job
+from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.jobs.job import Job
+from airflow_torchx.node import clerk
+from airflow_torchx.schedulers.backend import Backend
+from airflow_torchx.schedulers.batch import BatchAdapter
+
+_NAME = "airflow-check"
+_GREETING = "Hello from Airflow"
+#: Seconds for which a cluster that does not answer is tried again.
+_PATIENCE = 30
+
+
+class _Step(NamedTuple):
+    name: str
+    #: Returns what it found, or None if this cluster has no such step; raises ``TorchXError`` at a fault.
+    run: Callable[[], str | None]
+    remedy: str
+
+
+def check(args: Namespace) -> None:
+    report: list[dict[str, object]] = []
+    trial = _Trial(args)
+    try:
+        for step in trial.steps():
+            try:
+                found = step.run()
+            except TorchXError as fault:
+                _note(report, args, step.name, str(fault), step.remedy)
+                raise TorchXError(f"the check failed at its step {step.name!r}") from None
+            if found:
+                _note(report, args, step.name, found)
+    finally:
+        trial.clean_up()
+        if args.output == "json":
+            print_json(report)
+
+
+def _note(report: list[dict[str, object]], args: Namespace, step: str, found: str, remedy: str | None = None) -> None:
+    report.append({"step": step, "ok": not remedy, "detail": found, "remedy": remedy})
+    if args.output == "table":
+        print(f"{'FAILED' if remedy else 'ok':<8}{step:<12}{plain(found)}", flush=True)
+        if remedy:
+            print(f"{'':<8}{'remedy':<12}{remedy}", flush=True)
+
+
+class _Trial:
+    _backend: Backend
+    _job: Job
+
+    def __init__(self, args: Namespace) -> None:
+        self._args = args
+        self._timeout = typed.parse("--timeout", args.timeout, typed.seconds)
+        self._unfinished: Job | None = None
+
+    def steps(self) -> list[_Step]:
+        return [
+            _Step("connection", self._connect, "Correct the connection under Admin > Connections, or the options."),
+            _Step("login", self._log_in, "Check the host, port, login, key or password, and the known host key."),
+            _Step("scheduler", self._ask, "Check that the scheduler is up, and that this user can reach it there."),
+            _Step("job folder", self._write, 'Set cfg["job_root"] to a writable folder that all nodes share.'),
+            _Step("submission", self._submit, "Change the connection's cfg or default_resource to suit the site."),
+            _Step("start", self._wait, "Choose a queue with room, ask for less, or give a longer --timeout."),
+            _Step(
+                "outcome", self._judge, 'Check cfg["setup"], that nodes have cfg["python"], and see cfg["job_root"].'
+            ),
+            _Step("log", self._read, 'Check that cfg["job_root"] is the same folder on the login host and the nodes.'),
+        ]
+
+    def clean_up(self) -> None:
+        if self._unfinished:
+            with suppress(TorchXError):  # The fault that led here is the one to report.
+                self._unfinished.cancel()
+
+    def _connect(self) -> str:
+        self._backend = backend_of(self._args, outage_limit=_PATIENCE)
+        if not self._backend.cluster.options.time and isinstance(self._backend, BatchAdapter):
+            self._backend = backend_of(self._args, outage_limit=_PATIENCE, time="5m")  # Short jobs start sooner.
+        cluster = self._backend.cluster
+        return f"{cluster.scheduler} on {cluster.endpoint.host or 'this host'}"
+
+    def _log_in(self) -> str | None:
+        if not (isinstance(self._backend, BatchAdapter) and self._backend.transport.remote):
+            return None
+        return f"{self._backend.transport.place} answers; its home is {self._backend.call(clerk.expand, '~')}"
+
+    def _ask(self) -> str | None:
+        app_id = self._backend.app_id_for(new_key(_NAME))
+        if not app_id:
+            return None
+        self._backend.statuses([app_id])
+        return f"{self._backend.cluster.scheduler} answers"
+
+    def _write(self) -> str | None:
+        if not isinstance(self._backend, BatchAdapter):
+            return None
+        root = self._backend.call(clerk.expand, self._backend.cluster.job_root)
+        probe = posixpath.join(root, f"check-{uuid4().hex}")
+        self._backend.call(clerk.write, {probe: b""})
+        self._backend.call(clerk.remove, [probe])
+        return f"{root} is writable"
+
+    def _submit(self) -> str:
+        params = JobParams(entrypoint="/bin/echo", args=[_GREETING], image=self._args.image, name=_NAME)
+        job = build_job(params, self._backend.cluster, folder=None, default_name=_NAME)
+        submission = self._backend.start(job, new_key(_NAME))
+        self._job = self._unfinished = Job(self._backend, self._backend.handle(submission.app_id))
+        return f"queued as {submission.scheduler_id}, {self._job.handle}"
+
+    def _wait(self) -> None:
+        try:
+            self._ending = self._job.wait(self._timeout)
+        except TimeoutError:
+            status = self._job.status()
+            why = f" ({status.reason})" if status.reason else ""
+            raise TorchXError(f"after {self._args.timeout} the job is still {status.state.name}{why}") from None
+        self._unfinished = None
+
+    def _judge(self) -> str:
+        status = self._ending
+        if status.error:
+            raise TorchXError(headline(status.error) + (f" (see {status.job_dir})" if status.job_dir else ""))
+        hosts = [replica["host"] for replica in status.replicas if replica["host"]]
+        return f"the job succeeded on {hosts[0]}" if hosts else "the job succeeded"
+
+    def _read(self) -> str:
+        if not any(self._job.logs(regex=_GREETING)):
+            raise TorchXError("the job's log lacks the line that it printed")
+        return "the job's output came back"

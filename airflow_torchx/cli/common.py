@@ -1,0 +1,54 @@
+"""What the commands share: finding the cluster, and printing."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from airflow.sdk.exceptions import AirflowNotFoundException
+from tabulate import tabulate
+
+from airflow_torchx.core.handle import Handle
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.hooks import TorchXHook
+from airflow_torchx.node.text import readable
+from airflow_torchx.schedulers.backend import Backend
+
+
+def backend_of(args: Namespace, **overrides: object) -> Backend:
+    """Return the cluster that the arguments name. ``overrides`` are options laid over ``--cfg``."""
+    handle = Handle.parse(args.handle) if "handle" in args else None
+    hook = TorchXHook(args.conn_id, args.scheduler, {**_cfg(args.cfg), **overrides}, folder=Path.cwd())
+    try:
+        return (hook._holding(str(handle)) if handle else hook)._backend
+    except AirflowNotFoundException:
+        raise InvalidJob(f"--conn-id={args.conn_id!r} is not a connection; see `airflow connections list`") from None
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+    cells = [{name.upper(): "-" if value is None else plain(value) for name, value in row.items()} for row in rows]
+    print(tabulate(cells, headers="keys", tablefmt="plain", disable_numparse=True))
+
+
+def plain(value: object) -> str:
+    """Return a job's text without anything that would steer the terminal."""
+    return readable(str(value).encode(errors="replace")).replace("\r", "")
+
+
+def span(seconds: float) -> str:
+    """Return a duration in its largest unit, as in ``3d``."""
+    size, unit = next((each for each in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= each[0]), (1, "s"))
+    return f"{max(0, int(seconds // size))}{unit}"
+
+
+def _cfg(pairs: Sequence[str]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise InvalidJob(f"--cfg={pair!r} has no value; write KEY=VALUE")
+    return dict(pair.split("=", 1) for pair in pairs)

@@ -1,0 +1,63 @@
+"""``gc``."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from airflow_torchx.cli.common import backend_of, print_json, print_table, span
+from airflow_torchx.cli.owners import owners_of
+from airflow_torchx.core import typed
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.jobs.cleanup import Garbage, delete, find_garbage
+from airflow_torchx.schedulers.batch import BatchAdapter
+
+
+def collect(args: Namespace) -> None:
+    if args.older_than.strip().replace(".", "").isdecimal():
+        raise InvalidJob(f"--older-than={args.older_than!r} has no unit; write, say, 12h or 30d")
+    age = typed.parse("--older-than", args.older_than, typed.seconds)
+    backend = backend_of(args)
+    if not isinstance(backend, BatchAdapter):
+        raise InvalidJob(f"gc works on local, slurm and lsf; it cannot reach the disks of {backend.cluster.scheduler}")
+    # A retry that finds no trace of its job would run the program again.
+    needed = {app_id for app_id, owner in owners_of(backend.manifests()).items() if owner.unfinished}
+    garbage = find_garbage(backend, age, checkpoints=args.checkpoints, needed=needed)
+    if args.output == "table" and garbage:
+        print_table([{"kind": g.kind, "unused": span(g.idle), "size": _size([g]), "path": g.path} for g in garbage])
+    deleted, faults = _delete_all(backend, garbage if args.delete else [], age)
+    if args.output == "json":
+        gone = {each.path for each in deleted}
+        print_json([_as_json(each, deleted=each.path in gone) for each in garbage])
+    elif not garbage:
+        print(f"Nothing has been unused for {args.older_than}.")
+    elif args.delete:
+        print(f"Deleted {len(deleted)} of these {len(garbage)}, and freed {_size(deleted)}.")
+    else:
+        print(f"Nothing was deleted. Add --delete to free these {_size(garbage)}.")
+    if faults:
+        raise ClusterUnreachable(f"{len(faults)} could not be deleted; the first: {faults[0]}")
+
+
+def _delete_all(backend: BatchAdapter, garbage: list[Garbage], age: float) -> tuple[list[Garbage], list[OSError]]:
+    deleted, faults = [], []
+    for each in garbage:
+        try:
+            if delete(backend, each, age):
+                deleted.append(each)
+        except ClusterUnreachable as problem:
+            if not isinstance(problem.__cause__, OSError):
+                raise
+            faults.append(problem.__cause__)  # One stubborn folder should not keep all the others.
+    return deleted, faults
+
+
+def _as_json(garbage: Garbage, *, deleted: bool) -> dict[str, object]:
+    kind, path, _, size, idle = garbage
+    return {"kind": kind, "path": path, "bytes": size, "unused_seconds": int(idle), "deleted": deleted}
+
+
+def _size(garbage: Sequence[Garbage]) -> str:
+    size = sum(each.size for each in garbage)
+    power = min((len(str(size)) - 1) // 3, 4)
+    return f"{size / 1000**power:.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

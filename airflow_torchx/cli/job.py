@@ -1,0 +1,61 @@
+"""``status``, ``logs`` and ``cancel``: the commands that take a handle."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from airflow_torchx.cli.common import backend_of, plain, print_json, print_table
+from airflow_torchx.core.status import JobStatus, headline
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.jobs.job import Job
+
+#: Seconds for which a person at a terminal waits for a cluster that has stopped answering, or a job that will not end.
+_PATIENCE = 120
+
+
+def status(args: Namespace) -> None:
+    _, found = _find(args)
+    if args.output == "json":
+        print_json({**found.to_dict(), "reason": found.reason, "restarts": found.restarts, "events": found.events})
+        return
+    facts = {
+        "Handle": found.handle,
+        "State": found.state.name,
+        "Reason": found.reason,
+        "Cause": found.error and f"{headline(found.error)} ({found.error['kind']})",
+        "Scheduler id": found.scheduler_id,
+        "Restarts": found.restarts,
+        "Job folder": found.job_dir,
+        "Checkpoints": found.checkpoint_dir,
+    }
+    print(*(f"{name + ':':<14}{plain(value)}" for name, value in facts.items() if value), sep="\n")
+    if found.replicas:
+        print()
+        print_table(found.replicas)
+    if found.error and found.error["traceback"]:
+        print(f"\n{plain(found.error['traceback']).rstrip()}")
+
+
+def logs(args: Namespace) -> None:
+    job, _ = _find(args)
+    for line in job.logs(args.role, args.replica, stream=args.stream, regex=args.regex, follow=args.follow):
+        print(line, flush=args.follow)
+
+
+def cancel(args: Namespace) -> None:
+    job, found = _find(args)
+    if found.ended:
+        print(f"{job.handle} had already ended: {found.state.name}")
+        return
+    job.cancel()
+    print(f"{job.handle} has ended: {job.status().state.name}")
+
+
+def _find(args: Namespace) -> tuple[Job, JobStatus]:
+    backend = backend_of(args, outage_limit=_PATIENCE)
+    job = Job(backend, args.handle.strip())
+    found = job.status()
+    if not found.exists:
+        where = backend.cluster.endpoint.host or "this host"
+        raise InvalidJob(f"{job.handle} is not known to {backend.cluster.scheduler} on {where}; check it and --conn-id")
+    return job, found

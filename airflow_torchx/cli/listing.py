@@ -1,0 +1,54 @@
+"""``list``."""
+
+from __future__ import annotations
+
+import time
+from argparse import Namespace
+from datetime import datetime, timezone
+from typing import Any
+
+from airflow_torchx.cli.common import backend_of, print_json, print_table, span
+from airflow_torchx.cli.owners import Owner, owners_of
+from airflow_torchx.core.status import JobStatus
+from airflow_torchx.node.record import Manifest
+
+
+def list_jobs(args: Namespace) -> None:
+    backend = backend_of(args)
+    manifests = sorted(backend.manifests(), key=lambda manifest: manifest["created"])
+    # Tasks first: a job that is still live after its task was seen to be over has truly outlived it.
+    owners = owners_of(manifests)
+    statuses = backend.statuses([manifest["app_id"] for manifest in manifests])
+    jobs = [_describe(each, statuses[each["app_id"]], owners.get(each["app_id"])) for each in manifests]
+    jobs = [job for job in jobs if job["orphan"] or not args.orphans]
+    if args.output == "json":
+        print_json(jobs)
+    elif jobs:
+        print_table([_row(job) for job in jobs])
+    else:
+        print("No orphans." if args.orphans else "No jobs.")
+
+
+def _describe(manifest: Manifest, status: JobStatus, owner: Owner | None) -> dict[str, Any]:
+    return {
+        "handle": status.handle,
+        "state": status.state.name,
+        "scheduler_id": status.scheduler_id,
+        "submitted": datetime.fromtimestamp(manifest["created"], timezone.utc).isoformat(timespec="seconds"),
+        **{key: getattr(owner and owner.task, key, None) for key in ("dag_id", "task_id", "run_id", "map_index")},
+        "orphan": owner.left if owner and not status.ended else None,
+    }
+
+
+def _row(job: dict[str, Any]) -> dict[str, object]:
+    mapped = job["map_index"] not in (None, -1)
+    return {
+        "handle": job["handle"],
+        "state": job["state"],
+        "id": job["scheduler_id"],
+        "age": span(time.time() - datetime.fromisoformat(job["submitted"]).timestamp()),
+        "dag": job["dag_id"],
+        "task": f"{job['task_id']}[{job['map_index']}]" if mapped else job["task_id"],
+        "run": job["run_id"],
+        "orphan": job["orphan"],
+    }

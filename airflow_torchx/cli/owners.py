@@ -1,0 +1,50 @@
+"""The task that submitted each job, and whether it still waits for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+from sqlalchemy.exc import SQLAlchemyError
+
+from airflow_torchx.core.handle import Handle
+from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.node.record import Manifest
+from airflow_torchx.tasks.lookup import TaskKey, TaskRow, look_up
+
+
+class Owner(NamedTuple):
+    task: TaskKey
+    unfinished: bool
+    #: Why the job is an orphan if it is still live; None if it is not.
+    left: str | None
+
+
+def owners_of(manifests: Iterable[Manifest]) -> dict[str, Owner]:
+    """Return the owners by app id. A job that no task submitted has none."""
+    owners, row_of = {}, cache(look_up)
+    try:
+        for manifest in manifests:
+            labels = manifest["labels"]
+            if labels.keys() >= set(TaskKey._fields):
+                task = TaskKey(labels["dag_id"], labels["run_id"], labels["task_id"], int(labels["map_index"]))
+                row = row_of(task)
+                owners[manifest["app_id"]] = Owner(task, bool(row and not row.finished), why_left(manifest, row))
+    except SQLAlchemyError as error:
+        cause = str(error).partition("\n")[0]
+        raise TorchXError(f"Airflow's database cannot be read ({cause}); run this beside the scheduler") from None
+    return owners
+
+
+def why_left(manifest: Manifest, row: TaskRow | None) -> str | None:
+    if row is None:
+        return "its task is not in this Airflow"
+    job = row.ledger.job if row.ledger else None
+    if job and job.handle and Handle.parse(job.handle).app_id != manifest["app_id"]:
+        return "its task has a newer job"
+    if row.state is None:
+        return "its task was cleared"
+    if row.finished and not (row.state == "success" and manifest["labels"].get("detached")):
+        return f"its task ended as {row.state}"
+    return None

@@ -1,0 +1,160 @@
+"""A metrics file of any length as curves of a bounded size. Each byte is read once, however many pages ask."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypedDict
+
+import msgspec
+
+from airflow_torchx.ui.stream import Stream
+
+MOST_BUCKETS = 512
+MOST_CURVES = 48
+#: The keys that give a line's place on the x axis, by preference. Without one, it is the line's number.
+STEP_KEYS = ("step", "global_step", "iteration")
+_NOT_PLOTTED = frozenset({*STEP_KEYS, "time", "timestamp"})
+_LONGEST_NAME = 200
+_PAGE = 256 << 10
+_NUMBERS = (int, float)
+_LARGEST = 1e308
+
+# It refuses NaN, the infinities and numbers out of range, as JSON does.
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+class Point(NamedTuple):
+    """It orders by value."""
+
+    y: float
+    #: Its place in the curve. A restart repeats steps, so ``x`` does not tell.
+    position: int
+    x: float
+
+
+class Plot(TypedDict):
+    x: list[float]
+    y: list[float]
+    count: int
+
+
+class Plots(TypedDict):
+    curves: dict[str, Plot]
+    skipped: int
+    #: Whether the file names more metrics than are plotted.
+    crowded: bool
+    #: The bytes read so far, and whether more are waiting.
+    read: int
+    size: int
+    behind: bool
+
+
+class Curve:
+    """The lowest and the highest point of each run of points, so that no spike is lost. Runs double as needed."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._width = 1
+        self._buckets: list[tuple[Point, Point]] = []
+        self._ends: list[Point] = []
+
+    def extend(self, xs: list[float], ys: list[float]) -> None:
+        def point(index: int) -> Point:
+            return Point(ys[index], self._count + index, xs[index])
+
+        while self._count + len(ys) > self._width * MOST_BUCKETS:
+            self._width *= 2
+            self._buckets = [_merged(*self._buckets[at : at + 2]) for at in range(0, len(self._buckets), 2)]
+        start = 0
+        while start < len(ys):
+            filled = (self._count + start) % self._width
+            run = ys[start : start + self._width - filled]
+            bucket = point(start + run.index(min(run))), point(start + run.index(max(run)))
+            self._buckets.append(_merged(self._buckets.pop(), bucket) if filled else bucket)
+            start += len(run)
+        self._ends = [self._ends[0] if self._ends else point(0), point(len(ys) - 1)]
+        self._count += len(ys)
+
+    def plot(self) -> Plot:
+        points = sorted(set(self._ends).union(*self._buckets), key=lambda point: point.position)
+        return Plot(x=[point.x for point in points], y=[point.y for point in points], count=self._count)
+
+
+class Digest:
+    """What has been read of one replica's file. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._curves: dict[str, Curve] = {}
+        self._read = self._lines = self._skipped = 0
+        self._crowded = False
+        self._inside_long_line = False
+
+    def catch_up(self, file: Stream, seconds: float, ended: bool = False) -> Plots:
+        """Read on for about that long. A last line with no line end waits for it, unless the job has ``ended``."""
+        deadline = time.monotonic() + seconds
+        with self._lock:
+            while True:
+                chunk = file.read(self._read, _PAGE)
+                behind = bool(chunk.data) and chunk.end < chunk.size
+                self._take(chunk.data, last=ended and not behind)
+                if not behind or time.monotonic() >= deadline:
+                    break
+            return Plots(
+                curves={name: curve.plot() for name, curve in self._curves.items()},
+                skipped=self._skipped,
+                crowded=self._crowded,
+                read=self._read,
+                size=chunk.size,
+                behind=behind,
+            )
+
+    def _take(self, data: bytes, *, last: bool) -> None:
+        *lines, rest = data.split(b"\n")
+        if self._inside_long_line and lines:
+            self._inside_long_line, lines = False, lines[1:]
+        if self._inside_long_line or len(rest) >= _PAGE:
+            self._skipped += not self._inside_long_line
+            self._inside_long_line, rest = True, b""
+        elif last:
+            lines, rest = [*lines, rest], b""
+        self._read += len(data) - len(rest)
+        for name, (xs, ys) in self._columns(lines).items():
+            if name in self._curves or (len(self._curves) < MOST_CURVES and len(name) <= _LONGEST_NAME):
+                self._curves.setdefault(name, Curve()).extend(xs, ys)
+            else:
+                self._crowded = True
+
+    def _columns(self, lines: list[bytes]) -> dict[str, tuple[list[float], list[float]]]:
+        columns: dict[str, tuple[list[float], list[float]]] = {}
+        for line in filter(bytes.strip, lines):
+            self._lines += 1
+            try:
+                numbers = dict(_numbers(_decode(line)))
+            except (msgspec.DecodeError, ValueError, RecursionError):
+                self._skipped += 1
+                continue
+            step = next((numbers[key] for key in STEP_KEYS if key in numbers), self._lines)
+            for name, value in numbers.items():
+                if name not in _NOT_PLOTTED:
+                    xs, ys = columns.get(name) or columns.setdefault(name, ([], []))
+                    xs.append(step)
+                    ys.append(value)
+        return columns
+
+
+def _numbers(entry: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Yield an entry's numbers. Those of ``{"val": {"loss": 1}}`` are named as ``val/loss``."""
+    for key, value in entry.items():
+        if type(value) in _NUMBERS:
+            if abs(value) > _LARGEST:
+                raise ValueError("a browser would read this integer as infinity")
+            yield prefix + key, value
+        elif type(value) is dict:
+            yield from _numbers(value, f"{prefix}{key}/")
+
+
+def _merged(*buckets: tuple[Point, Point]) -> tuple[Point, Point]:
+    return min(low for low, _ in buckets), max(high for _, high in buckets)

@@ -1,0 +1,76 @@
+"""From a task instance to its jobs and their cluster. Nothing else in a request has a say in that."""
+
+from __future__ import annotations
+
+import json
+import threading
+from typing import NamedTuple
+
+from airflow.sdk.exceptions import AirflowNotFoundException
+from cachetools import LRUCache, TTLCache, cached
+
+from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.core.handle import Handle
+from airflow_torchx.core.status import Attempt
+from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.schedulers import backend_for, canonical_name
+from airflow_torchx.tasks.instance import hook_at
+from airflow_torchx.tasks.ledger import Place
+from airflow_torchx.tasks.lookup import TaskKey, TaskRow
+from airflow_torchx.ui.board import Board
+
+# Whoever may edit a task instance may edit its state too. That must not choose the program that a connection's
+# login runs, nor the address that gets its token.
+_NOT_WITH_CREDENTIALS = ("python", "dashboard_address")
+
+
+class Sighting(NamedTuple):
+    """A task instance and its jobs, oldest first."""
+
+    task: TaskKey
+    row: TaskRow
+    jobs: list[Attempt]
+
+    @classmethod
+    def of(cls, task: TaskKey, row: TaskRow) -> Sighting:
+        jobs: list[Attempt] = list(row.ledger.attempts) if row.ledger else []
+        entry = row.ledger.job if row.ledger else None
+        if entry and entry.handle and all(job["handle"] != entry.handle for job in jobs):
+            state = entry.ending or "UNKNOWN"
+            blank = Attempt(handle=entry.handle, scheduler_id=None, state=state, kind=None, message=None, host=None)
+            jobs.append({**blank, "scheduler_id": entry.scheduler_id})
+        return cls(task, row, jobs)
+
+    @property
+    def place(self) -> Place | None:
+        return self.row.ledger.job.place if self.row.ledger and self.row.ledger.job else None
+
+    def index(self, attempt: int | None) -> int:
+        """Return the place of the job that a page asks for. By default, and past the end, it is the latest."""
+        return len(self.jobs) - 1 if attempt is None else min(attempt, len(self.jobs) - 1)
+
+    def app_id(self, index: int) -> str | None:
+        """Return a job's id, unless it went to another scheduler than the task now uses."""
+        handle = Handle.parse(self.jobs[index]["handle"])
+        return handle.app_id if self.place and canonical_name(handle.scheduler) == self.place.scheduler else None
+
+    def board(self) -> Board:
+        """It blocks, to read the connection."""
+        if not self.place:
+            raise ClusterUnreachable("the task does not name its cluster just now")
+        return _board(_cluster(self.place))
+
+
+@cached(TTLCache(256, 30), key=lambda place: json.dumps(place.model_dump(), sort_keys=True), lock=threading.Lock())
+def _cluster(place: Place) -> Cluster:
+    if place.conn_id:
+        place = place.but(cfg={key: value for key, value in place.cfg.items() if key not in _NOT_WITH_CREDENTIALS})
+    try:
+        return hook_at(place)._cluster
+    except AirflowNotFoundException:
+        raise ClusterUnreachable(f"the API server has no connection {place.conn_id!r}") from None
+
+
+@cached(LRUCache(32), key=lambda cluster: cluster.identity, lock=threading.Lock())
+def _board(cluster: Cluster) -> Board:
+    return Board(backend_for(cluster))

@@ -1,0 +1,147 @@
+// One replica's log. The page holds a few adjoining windows of it, wherever in the file the reader is.
+
+import { Poller, address, get } from "./api.js";
+import { $, el, fill, isPressed, say } from "./dom.js";
+import { bytes } from "./format.js";
+import { Search, marked } from "./search.js";
+
+const MOST_LINES = 4000;
+const MOST_BYTES = 512 * 1024;
+
+export class Log {
+  #view = $("#log-view");
+  #lines = $("#lines");
+  #follow = $("#follow");
+  #note = $("#log-note");
+  #poller = new Poller((problem) => say(this.#note, problem));
+  #search = new Search((offset) => this.#jumpTo(offset));
+  /** The route's parameters for this log; null while only XCom's lines are shown. */
+  #source = null;
+  #key;
+  #ended = false;
+  /** The windows on show, in order: {start, end, node}. */
+  #windows = [];
+  #scrollTop = 0;
+
+  constructor() {
+    this.#follow.addEventListener("click", () => (isPressed(this.#follow) ? this.#pause() : this.#tail()));
+    $("#earlier").addEventListener("click", () => this.#extend("before"));
+    $("#later").addEventListener("click", () => this.#extend("after"));
+    this.#view.addEventListener("scroll", () => {
+      const { scrollTop, scrollHeight, clientHeight } = this.#view;
+      const leftTheEnd = scrollTop < this.#scrollTop && scrollHeight - scrollTop - clientHeight > 24;
+      this.#scrollTop = scrollTop;
+      if (leftTheEnd && isPressed(this.#follow)) this.#pause();
+    });
+  }
+
+  /** Show a log from the cluster. `key` tells it from every other. */
+  open(key, source, ended) {
+    const resumed = this.#ended && !ended && isPressed(this.#follow);
+    this.#ended = ended;
+    if (this.#switchTo(key, source) || resumed) this.#tail();
+  }
+
+  /** Show lines that need no cluster. */
+  showText(text, note) {
+    if (!this.#switchTo(note + text, null)) return;
+    this.#poller.stop();
+    fill(this.#lines, ...(text ? text.split("\n") : []).map((line) => el("div", {}, line)));
+    this.#view.scrollTop = this.#view.scrollHeight;
+    say(this.#note, note);
+  }
+
+  #switchTo(key, source) {
+    if (key === this.#key) return false;
+    [this.#key, this.#source] = [key, source];
+    this.#clear();
+    this.#search.reset(source);
+    for (const control of [this.#follow, $("#log-stream")]) control.disabled = !source;
+    if (source) $("#download").href = address("log/download", source);
+    else $("#download").removeAttribute("href");
+    return true;
+  }
+
+  #clear() {
+    this.#windows = [];
+    fill(this.#lines);
+    fill($("#unfinished"));
+    $("#earlier").hidden = $("#later").hidden = true;
+  }
+
+  #pause() {
+    if (!this.#source) return;
+    this.#poller.stop();
+    this.#follow.setAttribute("aria-pressed", false);
+    $("#later").hidden &&= this.#ended;
+  }
+
+  #tail() {
+    this.#follow.setAttribute("aria-pressed", true);
+    this.#poller.start(async (signal) => {
+      const last = this.#ended; // An end that was known before this read leaves nothing after it.
+      const offset = this.#windows.at(-1)?.end ?? 0;
+      const window = await this.#fetch("newest", offset, signal);
+      if (window.start !== offset) this.#clear();
+      this.#add(window, "after");
+      this.#view.scrollTop = this.#view.scrollHeight;
+      return last ? undefined : 1500;
+    });
+  }
+
+  #extend(side) {
+    this.#pause();
+    this.#poller.start(async (signal) => {
+      const anchor = this.#windows.at(side === "before" ? 0 : -1);
+      const window = await this.#fetch(side, (side === "before" ? anchor?.start : anchor?.end) ?? 0, signal);
+      const top = anchor?.node.getBoundingClientRect().top;
+      this.#add(window, side);
+      if (anchor) this.#view.scrollTop += anchor.node.getBoundingClientRect().top - top;
+      if (document.activeElement === document.body || document.activeElement.hidden) this.#view.focus();
+    });
+  }
+
+  #jumpTo(offset) {
+    this.#pause();
+    this.#poller.start(async (signal) => {
+      const [before, after] = await Promise.all(["before", "after"].map((side) => this.#fetch(side, offset, signal)));
+      this.#clear();
+      this.#add(after, "after");
+      const line = this.#lines.firstChild?.firstChild ?? $("#unfinished");
+      this.#add(before, "before");
+      if (line.id !== "unfinished") line.classList.add("hit");
+      this.#view.scrollTop = line.offsetTop - this.#view.clientHeight / 2;
+    });
+  }
+
+  #fetch(side, offset, signal) {
+    return get("log", { ...this.#source, side, offset }, signal);
+  }
+
+  #add({ lines, start, end, unfinished, size }, side) {
+    const windows = this.#windows;
+    if (lines.length || !windows.length) {
+      const node = el("div", {}, ...lines.map((line) => el("div", {}, ...marked(line, this.#search.text))));
+      windows[side === "before" ? "unshift" : "push"]({ start, end, node });
+      this.#lines[side === "before" ? "prepend" : "append"](node);
+    }
+    const dropped = this.#dropFarFrom(side);
+    if (side === "after" || dropped) $("#unfinished").textContent = side === "after" ? unfinished : "";
+    const [first, last] = [windows[0].start, windows.at(-1).end];
+    const whole = last >= size || Boolean($("#unfinished").textContent);
+    $("#earlier").hidden = !first;
+    $("#later").hidden = isPressed(this.#follow) || (whole && this.#ended);
+    const part = first || !whole ? `Showing ${bytes(last - first)} of ` : "";
+    say(this.#note, size ? part + bytes(size) : `No output${this.#ended ? "" : " yet"}.`);
+  }
+
+  #dropFarFrom(side) {
+    const windows = this.#windows;
+    const count = windows.length;
+    const lines = () => windows.reduce((sum, { node }) => sum + node.childElementCount, 0);
+    while (windows.length > 2 && (lines() > MOST_LINES || windows.at(-1).end - windows[0].start > MOST_BYTES)) {
+      windows[side === "before" ? "pop" : "shift"]().node.remove();
+    }
+    return windows.length < count;
+  }
+}

@@ -1,0 +1,108 @@
+// The page: polls the overview, keeps what the reader chose, and hands both to the panels.
+
+import { Poller, get } from "./api.js";
+import { $, el, fill, say, whenChanged } from "./dom.js";
+import { replicaName, words } from "./format.js";
+import { Log } from "./log.js";
+import { Metrics } from "./metrics.js";
+import { Replicas } from "./replicas.js";
+import { Request } from "./request.js";
+import { drawFacts, drawFailure, drawSummary } from "./summary.js";
+import { followTheme } from "./theme.js";
+import { drawTimeline } from "./timeline.js";
+
+const NOT_STARTED = [null, "scheduled", "queued", "up_for_retry", "restarting"];
+const FINISHED = ["success", "failed", "skipped", "upstream_failed", "removed"];
+
+/** What the reader chose. Until then: the task's latest job, and its culprit or its first replica. */
+const chosen = { attempt: undefined, replica: undefined };
+let overview;
+
+const poller = new Poller((problem) => {
+  say($("#notice"), problem);
+  if (!overview) $("#empty").hidden = true;
+});
+const [log, metrics, request] = [new Log(), new Metrics(), new Request()];
+const replicas = new Replicas(chooseReplica);
+
+const drawAttempts = whenChanged((labels, attempt) => {
+  fill($("#attempt"), ...labels.map((label, index) => el("option", { value: index }, label)));
+  Object.assign($("#attempt"), { value: attempt, hidden: labels.length < 2 });
+});
+const drawReplicaMenu = whenChanged((names) => {
+  fill($("#log-replica"), ...names.map((name) => el("option", { value: name }, name)));
+  $("#log-replica").hidden = !names.length;
+});
+
+function chooseReplica(name) {
+  chosen.replica = name;
+  draw();
+}
+
+function refresh() {
+  poller.start(async (signal) => {
+    overview = await get("overview", { attempt: chosen.attempt }, signal);
+    draw();
+    const settled = FINISHED.includes(overview.task_state) && (overview.job?.ended ?? true);
+    return settled ? 10000 : 2000;
+  });
+}
+
+function draw() {
+  const { job, jobs, attempt, notice, task_state } = overview;
+  say($("#notice"), notice);
+  $("main").hidden = !job;
+  $("#empty").hidden = Boolean(job);
+  if (!job) return drawEmpty(task_state);
+  drawSummary(job.state, job.reason, job.handle, job.scheduler_id, job.replicas.length, job.restarts);
+  drawFailure(job.error, job.headline);
+  drawAttempts(jobs.map(attemptLabel), attempt);
+  drawTimeline(jobs);
+  drawFacts({ Handle: job.handle, "Job folder": job.job_dir, Checkpoints: job.checkpoint_dir });
+  request.open(job.handle, { attempt });
+  return drawReplica(job, attempt);
+}
+
+function drawReplica(job, attempt) {
+  const names = job.replicas.map(replicaName);
+  const culprit = job.error?.role ? replicaName(job.error) : undefined;
+  const replica = [chosen.replica, culprit, names[0]].find((name) => names.includes(name));
+  replicas.draw(job.replicas, replica, culprit);
+  drawReplicaMenu(names);
+  if ($("#log-replica").value !== replica) $("#log-replica").value = replica;
+  if (job.live && replica) {
+    const source = { attempt, replica, stream: $("#log-stream").value };
+    log.open(JSON.stringify([job.handle, source]), source, job.ended);
+    metrics.open(job.handle, { attempt, replica }, job.ended);
+  } else {
+    const tail = job.logs[replica];
+    log.showText(tail, tail ? "The last lines, as XCom holds them." : "There is no log to show.");
+    metrics.close();
+  }
+}
+
+function attemptLabel({ state }, index, jobs) {
+  return `Job ${index + 1} of ${jobs.length}: ${words(state)}`;
+}
+
+function drawEmpty(state) {
+  const [title, text] = NOT_STARTED.includes(state)
+    ? ["This task has not started", "Its job will appear here as soon as it is submitted."]
+    : FINISHED.includes(state)
+      ? ["This task submitted no TorchX job", "If it was meant to, the Logs tab says why it did not."]
+      : ["No TorchX job yet", "If this task submits one, it will appear here."];
+  say($("#empty h1"), title);
+  say($("#empty p"), text);
+  log.showText("", "");
+  metrics.close();
+}
+
+$("#log-replica").addEventListener("change", ({ target }) => chooseReplica(target.value));
+$("#log-stream").addEventListener("change", draw);
+$("#attempt").addEventListener("change", ({ target }) => {
+  const latest = target.selectedIndex === target.length - 1;
+  Object.assign(chosen, { attempt: latest ? undefined : target.selectedIndex, replica: undefined });
+  refresh();
+});
+followTheme(() => metrics.redraw());
+refresh();

@@ -1,0 +1,32 @@
+// The task's jobs, and what happened within each: starts, restarts, requeues, resubmits.
+
+import { $, el, fill, whenChanged } from "./dom.js";
+import { moment, words } from "./format.js";
+
+export const drawTimeline = whenChanged((jobs) => {
+  const list = $("#timeline");
+  const atEnd = list.scrollHeight - list.scrollTop - list.clientHeight < 8;
+  fill(list, ...jobs.flatMap((job, index) => entriesOf(job, jobs[index - 1])));
+  if (atEnd) list.scrollTop = list.scrollHeight;
+});
+
+function entriesOf(job, previous) {
+  const name = job.scheduler_id ? `job ${job.scheduler_id}` : "a job";
+  const retried = previous?.try_number && job.try_number && previous.try_number !== job.try_number;
+  const opening = retried ? `Try ${job.try_number} submitted` : previous ? "Resubmitted as" : "Submitted";
+  return [
+    entry(`${opening} ${name}`, { time: job.created, state: "SUBMITTED" }),
+    ...job.events.map(({ time, text }) => entry(text, { time })),
+    job.ended && entry(words(job.state), { state: job.state, detail: job.headline }),
+  ];
+}
+
+function entry(text, { time, state, detail }) {
+  return el(
+    "li",
+    state ? { "data-state": state } : {},
+    el(state ? "b" : "span", {}, text),
+    detail && el("span", {}, detail),
+    time && el("time", { class: "muted", datetime: new Date(time * 1000).toISOString() }, moment(time)),
+  );
+}

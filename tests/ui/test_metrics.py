@@ -1,0 +1,93 @@
+import json
+import math
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from airflow_torchx.ui.metrics import MOST_BUCKETS, MOST_CURVES, Curve, Digest
+from tests.ui.streams import finished_stream
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return finished_stream(tmp_path_factory.mktemp("root"), "metrics")
+
+
+@pytest.fixture
+def plots_of(finished):
+    """Append to the file, and return the plots of one digest that follows it."""
+    (stream, path), digest = finished, Digest()
+    path.write_bytes(b"")
+
+    def append(data, seconds=math.inf, ended=False):
+        with path.open("ab") as file:
+            file.write(data.encode() if isinstance(data, str) else data)
+        return digest.catch_up(stream, seconds, ended)
+
+    return append
+
+
+def test_numbers_are_plotted_against_the_step(plots_of):
+    entries = [
+        {"step": 10, "loss": 2.5, "time": 1e9, "phase": "warm-up", "best": True, "val": {"accuracy": 0.5}},
+        {"step": 20, "loss": 1, "lr": None},
+    ]
+    assert plots_of("".join(f"{json.dumps(entry)}\n" for entry in entries))["curves"] == {
+        "loss": {"x": [10, 20], "y": [2.5, 1], "count": 2},
+        "val/accuracy": {"x": [10], "y": [0.5], "count": 1},
+    }
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        b'{"loss": NaN}',
+        b'{"loss": -Infinity}',
+        b'{"loss": 1e999}',
+        b'{"loss": 1' + b"0" * 400 + b"}",
+        b'{"loss": 0.',
+        b"[1, 2]",
+        b'{"\xff": 1}',
+        b'{"a":' * 5000 + b"1" + b"}" * 5000,
+        b"x" * 900_000,
+    ],
+    ids=lambda line: repr(line[:20]),
+)
+def test_a_broken_or_non_finite_line_is_skipped_and_counted(plots_of, bad):
+    plots = plots_of(b'{"step": 1, "loss": 3}\n\n' + bad + b'\n{"step": 3, "loss": 2}\n')
+    assert (plots["skipped"], plots["curves"]) == (1, {"loss": {"x": [1, 3], "y": [3, 2], "count": 2}})
+
+
+def test_a_half_written_line_waits_for_its_end_or_for_the_jobs(plots_of):
+    assert plots_of('{"loss": 3}\n{"lo')["skipped"] == 0
+    assert plots_of('ss": 2}\n{"loss": 1}')["curves"]["loss"]["y"] == [3, 2]
+    assert plots_of("", ended=True)["curves"]["loss"] == {"x": [1, 2, 3], "y": [3, 2, 1], "count": 3}
+
+
+def test_a_long_file_is_read_in_turns_into_a_short_curve_that_keeps_a_spike(plots_of):
+    text = "".join(f'{{"step": {n}, "loss": {99 if n == 54_321 else 1 / (n + 1)}}}\n' for n in range(100_000))
+    assert plots_of(text, seconds=0)["behind"]
+    plots = plots_of("")
+    loss = plots["curves"]["loss"]
+    assert (plots["behind"], plots["read"], loss["count"]) == (False, len(text), 100_000)
+    assert len(loss["x"]) <= 2 * MOST_BUCKETS + 2
+    assert (loss["x"][0], loss["x"][loss["y"].index(99)], loss["x"][-1]) == (0, 54_321, 99_999)
+
+
+def test_endless_new_names_are_left_out(plots_of):
+    plots = plots_of("".join(f'{{"metric{n}": 1}}\n' for n in range(1000)))
+    assert (len(plots["curves"]), plots["crowded"]) == (MOST_CURVES, True)
+
+
+@given(st.lists(st.integers(1, 1500), min_size=1, max_size=5), st.integers(0, 99))
+def test_a_curve_does_not_depend_on_how_its_points_arrive(batches, seed):
+    values = Random(seed).sample(range(10**6), sum(batches))
+    whole, pieces, start = Curve(), Curve(), 0
+    whole.extend(list(range(len(values))), values)
+    for size in batches:
+        pieces.extend(list(range(start, start + size)), values[start : start + size])
+        start += size
+    assert pieces.plot() == whole.plot()
+    assert {min(values), max(values), values[0], values[-1]} <= set(whole.plot()["y"])
