@@ -1,0 +1,215 @@
+"""The ``ray`` scheduler."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import cast
+
+from torchx.specs import AppState
+
+from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.core.handle import app_id_of
+from airflow_torchx.core.job import JobSpec
+from airflow_torchx.core.status import ENDED
+from airflow_torchx.core.verdict import Observation, Word
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.node import cause
+from airflow_torchx.node.record import Event, Manifest, Record
+from airflow_torchx.schedulers.adapter import Adapter
+from airflow_torchx.schedulers.backend import Chunk, Slice
+from airflow_torchx.schedulers.ray import foreign, shelves
+from airflow_torchx.schedulers.ray.address import address_of
+from airflow_torchx.schedulers.ray.dashboard import Dashboard, RayJob, Refused
+from airflow_torchx.schedulers.ray.on_node_shelf import job_file
+from airflow_torchx.schedulers.ray.options import RayOptions
+from airflow_torchx.schedulers.ray.request import (
+    GRACE,
+    MANIFEST,
+    PARCEL,
+    WITHDRAWN,
+    Request,
+    make_request,
+    manifest_in,
+    tombstone,
+)
+from airflow_torchx.schedulers.ray.shelves import Copy
+
+_STATES = {
+    "PENDING": AppState.PENDING,
+    "RUNNING": AppState.RUNNING,
+    "SUCCEEDED": AppState.SUCCEEDED,
+    "FAILED": AppState.FAILED,
+    "STOPPED": AppState.CANCELLED,
+}
+_STOP_TRIES = 20
+
+
+class RayScheduler(Adapter):
+    options_type = RayOptions
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self._options = cast(RayOptions, cluster.options)
+        self._copies: dict[str, Copy] = {}
+        self._driver_logs: dict[str, foreign.DriverLog] = {}
+
+    @cached_property
+    def _dashboard(self) -> Dashboard:
+        return Dashboard(address_of(self.cluster.endpoint, self._options.dashboard_address))
+
+    def preview(self, job: JobSpec, key: str) -> str:
+        return self._request(job, key).parcel["request"]
+
+    def read(self, slices: Sequence[Slice]) -> list[Chunk]:
+        app_ids = {part.app_id for part in slices}
+        started = {app_id for app_id in app_ids if app_id in self._copies and self._copies[app_id].node}
+        if unknown := app_ids - started - self._driver_logs.keys():
+            self._observe(list(unknown))
+        copies = [self._copies[app_id] for app_id in app_ids if app_id in self._copies]
+        shelves.refresh(self._dashboard, copies, unless_fresh=True)
+        ours = [part for part in slices if part.app_id in self._copies]
+        chunks = iter(shelves.in_parallel(self._read_ours, ours))
+        return [next(chunks) if part.app_id in self._copies else self._read_foreign(part) for part in slices]
+
+    def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
+        jobs = self._dashboard.jobs(app_ids).values()
+        return [self._copy_of(job).manifest for job in jobs if MANIFEST in job.metadata]
+
+    def request(self, app_id: str) -> str | None:
+        job = self._dashboard.jobs([app_id]).get(app_id)
+        if not (job and job.node and MANIFEST in job.metadata):
+            return None
+        text = self._dashboard.file(job.node, job_file(app_id, "request.txt"))
+        return text.decode(errors="replace") if text else None
+
+    def _request(self, job: JobSpec, key: str) -> Request:
+        return make_request(job, key, self.handle(app_id_of(key)), self.cluster.job_root, self._options)
+
+    def _look_up(self, app_id: str) -> Observation:
+        with _refusing():
+            job = self._dashboard.jobs([app_id]).get(app_id)
+        withdrawn = job.metadata.get(WITHDRAWN) if job else None
+        return Observation(withdrawn=withdrawn, scheduler_id=job.id if job and not withdrawn else None)
+
+    def _enqueue(self, job: JobSpec, key: str) -> str:
+        request, dashboard = self._request(job, key), self._dashboard
+        parcel = request.submission["metadata"][PARCEL]
+        with _refusing():
+            for package, pack in request.packages.items():
+                if not dashboard.hold(package):
+                    dashboard.upload(package, pack(), "the workspace" if job.workspace else "the job")
+            dashboard.upload(parcel, json.dumps(request.parcel).encode(), "the job")
+            if not dashboard.submit(request.submission):
+                self._let_expire(parcel)
+        return app_id_of(key)
+
+    def _withdraw(self, app_id: str, why: str) -> None:
+        job = self._dashboard.jobs([app_id]).get(app_id)
+        if job is None:
+            self._dashboard.submit(tombstone(app_id, why))
+        elif PARCEL in job.metadata:
+            self._let_expire(job.metadata[PARCEL])
+
+    def _kill(self, app_id: str) -> None:
+        # Ray drops the order, without a word, in the moment after it has taken a submission.
+        for _ in range(_STOP_TRIES):
+            job = self._dashboard.jobs([app_id]).get(app_id)
+            if not job or WITHDRAWN in job.metadata or _STATES.get(job.status) in ENDED or self._dashboard.stop(job.id):
+                return
+            time.sleep(0.25)
+
+    def _let_expire(self, parcel: str) -> None:
+        """A parcel holds secrets, and no driver may come for it. Once a package was asked for, Ray clears it away."""
+        with suppress(ClusterUnreachable):
+            self._dashboard.hold(parcel)
+
+    def _observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
+        jobs = self._dashboard.jobs(app_ids)
+        ours = {}
+        for app_id in app_ids:
+            job = jobs.get(app_id)
+            if job and MANIFEST in job.metadata:
+                copy = ours[app_id] = self._copy_of(job)
+                copy.node, copy.ended = job.node, _STATES.get(job.status) in ENDED
+                copy.gone = copy.gone and copy.ended
+            elif app_id in self._copies:
+                self._copies[app_id].gone = True
+        shelves.refresh(self._dashboard, ours.values())
+        return {app_id: self._observation(app_id, jobs.get(app_id)) for app_id in app_ids}
+
+    def _observation(self, app_id: str, job: RayJob | None) -> Observation:
+        copy = self._copies.get(app_id)
+        seen = Observation(withdrawn=job.metadata.get(WITHDRAWN) if job else None)
+        if copy:
+            seen.manifest, seen.scheduler_id, seen.fault = copy.manifest, app_id, None if copy.gone else copy.fault
+            if state := copy.state:
+                copy.manifest["checkpoint_dir"] = state["checkpoint_dir"]
+                seen.job_dir, seen.record = state["job_dir"], _with_notice(state["record"], copy.gone)
+        if not job or seen.withdrawn:
+            self._driver_logs.pop(app_id, None)
+        elif copy:
+            seen.word, seen.certain = _word_of_ours(job, copy), True
+        else:
+            seen.word, seen.foreign = _word(job), True
+            seen.manifest = foreign.manifest_of(job, seen.word.state.name)
+            if job.node and app_id not in self._driver_logs:
+                self._driver_logs[app_id] = foreign.DriverLog(self._dashboard, job.node, job.id)
+        return seen
+
+    def _copy_of(self, job: RayJob) -> Copy:
+        copy = self._copies.get(job.id)
+        if not copy or copy.node not in (None, job.node):  # After a restart of the head, the id may be used again.
+            try:
+                copy = self._copies[job.id] = Copy(manifest_in(job.metadata), job.node)
+            except ValueError as error:
+                raise ClusterUnreachable(f"the manifest of {job.id} cannot be read: {error}") from None
+        return copy
+
+    def _read_ours(self, part: Slice) -> Chunk:
+        return shelves.read(self._dashboard, self._copies[part.app_id], part)
+
+    def _read_foreign(self, part: Slice) -> Chunk:
+        log = self._driver_logs.get(part.app_id)
+        return log.read(part) if log else Chunk(part.offset, b"", 0)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        raise InvalidJob(str(refusal)) from None
+
+
+def _word(job: RayJob) -> Word:
+    state = _STATES.get(job.status, AppState.UNKNOWN)
+    if state == AppState.CANCELLED:
+        return Word(job.id, state, "the job was stopped", "cancelled")
+    if state == AppState.FAILED and job.exit_code:
+        # After its first line, Ray's message is the end of the driver's log.
+        reason = cause.explain(job.exit_code, job.message.partition("\n")[2], "")["message"]
+        return Word(job.id, state, reason, exit_code=job.exit_code)
+    return Word(job.id, state, " ".join(job.message.split())[:1000] if state != AppState.RUNNING else "")
+
+
+def _word_of_ours(job: RayJob, copy: Copy) -> Word:
+    word, record = _word(job), copy.state["record"] if copy.state else None
+    if not copy.ended:
+        waiting = copy.state["waiting"] if copy.state else "the driver is starting"
+        return Word(job.id, AppState.RUNNING) if record else Word(job.id, AppState.PENDING, waiting)
+    if record and record["ended"]:
+        return word._replace(kind=None)  # The outcome stands, even if a stop came right after it.
+    if copy.gone and word.state == AppState.FAILED and job.exit_code is None:
+        word = word._replace(kind="node_failure", reason="the node of the job's driver went down")
+    # Replicas that lose their driver have their grace period yet, and no new job may start beside them.
+    return word._replace(settle=float(job.metadata[GRACE])) if record else word
+
+
+def _with_notice(record: Record | None, gone: bool) -> Record | None:
+    if not (record and gone):
+        return record
+    return Record(**{**record, "events": [*record["events"], Event(time=time.time(), text=shelves.MISSING)]})

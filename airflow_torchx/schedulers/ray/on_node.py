@@ -1,0 +1,181 @@
+"""The driver of a Ray job. It reserves the gang, leads it, and keeps the job's shelf current."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from typing import Any, ClassVar
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from airflow_torchx.node import record
+from airflow_torchx.node.allocation import Allocation
+from airflow_torchx.node.gang import Gang
+from airflow_torchx.node.leader import lead
+from airflow_torchx.node.record import JobFolder, Record, failure
+from airflow_torchx.node.text import Redactor
+from airflow_torchx.schedulers.ray.on_node_parcel import Parcel, discard, fetch, gang_of, open_folder
+from airflow_torchx.schedulers.ray.on_node_placement import CannotPlace, live_nodes, reserve
+from airflow_torchx.schedulers.ray.on_node_seat import Seat
+from airflow_torchx.schedulers.ray.on_node_shelf import Shelf
+
+_DRAIN_CHECKS = 5
+
+
+class PlacementGroupAllocation(Allocation):
+    enforces_limits = False
+    interruptions: ClassVar[dict[str, str]] = {"SIGTERM": "preempted", "SIGINT": "cancelled", "SIGHUP": "lost"}
+
+    def __init__(self, address: str, parcel: Parcel) -> None:
+        super().__init__(JobFolder(parcel["job_dir"]), parcel["plan"], parcel["plan"]["app_id"])
+        self._parcel = address
+        self._gang = gang_of(self.plan)
+        self._notes: list[str] = []
+        self._running: dict[Any, int] = {}
+        self._trouble: str | None = None
+        self._next_drain_check = 0.0
+
+    def gather(self, shelf: Shelf) -> None:
+        """Wait until every seat is reserved and ready. The time limit starts afterwards."""
+        group, avoided = reserve(self._gang, self.scheduler_id, lambda why: setattr(shelf, "waiting", why))
+        self._notes += [f"Keeping off {host}, which failed earlier" for host in avoided]
+        self._nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        requirements = self._gang["requirements"]
+        shelf.waiting = "installing the requirements" if requirements else "the replicas are starting"
+        self._pip = {"pip": requirements} if requirements else {}
+        actor = ray.remote(Seat)
+        self._actors = [
+            actor.options(
+                num_cpus=bundle.get("CPU", 0),
+                num_gpus=bundle.get("GPU", 0),
+                resources={name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")},
+                runtime_env=self._pip,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, seat),
+            ).remote()
+            for seat, bundle in enumerate(self._gang["bundles"])
+        ]
+        self._hosts = ray.get([actor.prepare.remote(self._parcel, seat) for seat, actor in enumerate(self._actors)])
+        self._check_checkpoint_dir()
+
+    def lost_host(self) -> str | None:
+        """Return a host of ours that has gone down."""
+        ours = getattr(self, "_nodes", {}).values()
+        return next((n["NodeManagerHostname"] for n in ray.nodes() if n["NodeID"] in ours and not n["Alive"]), None)
+
+    def addresses(self) -> list[str]:
+        here = ray.get_runtime_context().get_node_id()
+        return [node.address for node in live_nodes() if node.id == here]
+
+    def start_supervisors(self, port: int) -> None:
+        # Ray stops a job with SIGTERM to its driver. The leader then finds the key withdrawn.
+        signal.signal(signal.SIGTERM, lambda *_: record.write(self.folder.withdrawn, record.CANCELLED.encode()))
+        config = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])
+        config["runtime_env"] = {"py_modules": config["runtime_env"]["py_modules"], **self._pip}
+        leader = ",".join(self.addresses())
+        self._running = {actor.supervise.remote(leader, port, config): seat for seat, actor in enumerate(self._actors)}
+
+    def trouble(self) -> str | None:
+        return self._trouble
+
+    def busy(self) -> bool:
+        return bool(ray.wait(list(self._running), num_returns=len(self._running), timeout=0)[1])
+
+    def brief(self, gang: Gang) -> None:
+        for ended in ray.wait(list(self._running), num_returns=len(self._running), timeout=0)[0]:
+            self._on_seat_ended(gang, self._running.pop(ended), ended)
+        gang.notes += self._notes
+        self._notes.clear()
+        if time.monotonic() >= self._next_drain_check and not gang.winding_down:
+            self._next_drain_check = time.monotonic() + _DRAIN_CHECKS
+            draining = ray._private.state.state.get_draining_nodes()
+            for host in {self._hosts[seat] for seat, node in self._nodes.items() if node in draining}:
+                error = failure("preempted", "Ray is draining the node, which is about to be taken away", host=host)
+                gang.interrupt(error, "stop", grace=self.plan["grace"])
+
+    def _on_seat_ended(self, gang: Gang, seat: int, ended: Any) -> None:
+        host = self._hosts[seat]
+        try:
+            self._trouble = self._trouble or f"on {host}: {_last_line(ray.get(ended)) or 'the supervisor left'}"
+        except OutOfMemoryError:
+            gang.halt(failure("out_of_memory", "Ray ended the replica, as its node ran out of memory", host=host))
+        except RayError:
+            if not gang.started:
+                gang.halt(failure("node_failure", "the host went down as the job started", host=host))
+
+    def _check_checkpoint_dir(self) -> None:
+        """Say so unless the first seat, the others and the driver all see one folder."""
+        name, first, folder = f".torchx-{os.urandom(8).hex()}", self._actors[0], self.plan["checkpoint_dir"]
+        try:
+            ray.get(first.touch.remote(name))
+        except OSError:
+            return  # The supervisor reports it.
+        seen = list(zip(self._hosts, ray.get([actor.sees.remote(name) for actor in self._actors])))
+        seen.append((socket.gethostname(), os.path.exists(os.path.join(folder, name))))
+        ray.get(first.remove.remote(name))
+        blind = sorted({host for host, sees in seen if not sees})
+        if blind:
+            self._notes.append(
+                f"{folder} on {self._hosts[0]} is not shared with {', '.join(blind)}: what is saved there stays on its"
+                ' node. To resume or pass files on, put checkpoint_dir or cfg["job_root"] on shared storage'
+            )
+
+
+def drive(address: str, parcel: Parcel, shelf: Shelf) -> int:
+    allocation = PlacementGroupAllocation(address, parcel)
+    try:
+        folder = open_folder(parcel)
+        if record.read(folder.claim):  # The head was restarted, and has forgotten that this key had its job.
+            return 1
+        record.write(folder.request, parcel["request"].encode(errors="replace"))
+        allocation.gather(shelf)
+    except (CannotPlace, OSError, RayError) as problem:
+        said = Redactor(parcel["plan"]["secrets"]).text(str(problem))
+        host = allocation.lost_host()
+        if host:
+            error = failure("node_failure", "the host went down as the job started", host=host)
+        else:
+            detail = said if "\n" in said else None
+            error = failure("application", f"the job could not start: {_last_line(said)}", traceback=detail)
+        shelf.verdict = Record(
+            version=record.VERSION,
+            scheduler_id=allocation.scheduler_id,
+            host=socket.gethostname(),
+            ended=True,
+            error=error,
+            has_result=False,
+            result=None,
+            replicas=parcel["manifest"]["replicas"],
+            restarts=0,
+            events=[],
+        )
+        return 1
+    return lead(allocation)
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2].strip()
+
+
+def main(address: str) -> int:
+    ray.init(log_to_driver=False, logging_level="ERROR")
+    try:
+        parcel = fetch(address)
+        logs = ray._private.worker._global_node.get_logs_dir_path()
+        shelf = Shelf(logs, JobFolder(parcel["job_dir"]), parcel["manifest"])
+        shelf.put("request.txt", parcel["request"].encode(errors="replace"))
+        with shelf.kept_current():
+            code = drive(address, parcel, shelf)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            return code
+    finally:
+        discard(address)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

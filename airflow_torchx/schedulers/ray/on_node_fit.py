@@ -1,0 +1,67 @@
+"""Whether a job's bundles fit a cluster's nodes, and what is short if not. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+
+class Node(NamedTuple):
+    id: str
+    host: str
+    address: str
+    resources: Mapping[str, float]
+
+
+def fit(bundles: Sequence[Mapping[str, float]], nodes: Sequence[Node], apart: bool) -> list[Node] | None:
+    """Return a node for each bundle on an idle cluster, or None. The choosiest bundles pick first."""
+    free = {node.id: dict(node.resources) for node in nodes}
+    chosen = {}
+
+    def choosiness(number: int) -> tuple[int, float, float]:
+        bundle = bundles[number]
+        return sum(_holds(node.resources, bundle) for node in nodes), -bundle.get("GPU", 0), -bundle.get("CPU", 0)
+
+    for number in sorted(range(len(bundles)), key=choosiness):
+        node = next((node for node in nodes if _holds(free[node.id], bundles[number])), None)
+        if node is None:
+            return None
+        chosen[number] = node
+        left = {name: amount - bundles[number].get(name, 0) for name, amount in free[node.id].items()}
+        free[node.id] = {} if apart else left
+    return [chosen[number] for number in range(len(bundles))]
+
+
+def shortfall(bundles: Sequence[Mapping[str, float]], nodes: Sequence[Node], apart: bool) -> str | None:
+    """Say why the bundles would not fit even an idle cluster."""
+    if fit(bundles, nodes, apart):
+        return None
+    for name in dict.fromkeys(name for bundle in bundles for name in bundle):
+        asked, had = [each.get(name, 0) for each in bundles], [node.resources.get(name, 0) for node in nodes]
+        if sum(asked) > sum(had):
+            return f"the job needs {_amount(name, sum(asked))}, and the cluster has {_amount(name, sum(had))}"
+        if max(asked) > max(had):
+            return f"a replica needs {_amount(name, max(asked))}, and the largest node has {_amount(name, max(had))}"
+    if apart:
+        return f"the job needs a node for each of its {len(bundles)} replicas, and the cluster has too few that fit"
+    return f"the job's {len(bundles)} replicas cannot be packed onto the cluster's {len(nodes)} nodes"
+
+
+def avoidable(
+    hosts: Sequence[str], bundles: Sequence[Mapping[str, float]], nodes: Sequence[Node], apart: bool
+) -> list[str]:
+    """Return the suspect hosts that the job can do without. The earlier in ``hosts``, the sooner one is left out."""
+    avoided: list[str] = []
+    for host in hosts:
+        rest = [node for node in nodes if node.host not in (*avoided, host)]
+        if any(node.host == host for node in nodes) and fit(bundles, rest, apart):
+            avoided.append(host)
+    return avoided
+
+
+def _holds(free: Mapping[str, float], bundle: Mapping[str, float]) -> bool:
+    return all(free.get(name, 0) + 1e-9 >= amount for name, amount in bundle.items())
+
+
+def _amount(name: str, amount: float) -> str:
+    return f"{amount / 2**20:,.0f} MiB of memory" if name == "memory" else f"{amount:g} {name}"

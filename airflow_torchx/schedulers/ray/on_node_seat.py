@@ -1,0 +1,112 @@
+"""A seat: the actor that holds one bundle and starts its supervisor. Also the door for the program's own actors."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from typing import Any
+
+from airflow_torchx.node import launch, processes, record, supervisor
+from airflow_torchx.node.place import starting_folder
+from airflow_torchx.node.record import JobFolder
+from airflow_torchx.schedulers.ray.on_node_parcel import fetch, gang_of, open_folder
+
+_PARCEL, _SEAT = "TORCHX_RAY_PARCEL", "TORCHX_RAY_SEAT"
+#: What only a replica has.
+_NOT_FOR_ACTORS = ("TORCHX_REPLICA_ID", "TORCHX_RANK0_", "TORCHX_RESULT_FILE", "TORCHX_METRICS_FILE", "TORCHX_RESTART")
+
+
+class Seat:
+    def prepare(self, parcel: str, number: int) -> str:
+        """Put the plan and the workspace on this node, and return its name."""
+        self._address, self._number, self._parcel = parcel, number, fetch(parcel)
+        plan = self._parcel["plan"]
+        record.write(open_folder(self._parcel).plan, json.dumps(plan).encode(), replace=False)
+        starting_folder(plan)
+        return socket.gethostname()
+
+    def touch(self, name: str) -> None:
+        folder = self._parcel["plan"]["checkpoint_dir"]
+        os.makedirs(folder, exist_ok=True)
+        record.write(os.path.join(folder, name), b"")
+
+    def sees(self, name: str) -> bool:
+        return os.path.exists(os.path.join(self._parcel["plan"]["checkpoint_dir"], name))
+
+    def remove(self, name: str) -> None:
+        os.unlink(os.path.join(self._parcel["plan"]["checkpoint_dir"], name))
+
+    def supervise(self, leader: str, port: int, job_config: dict[str, Any]) -> str:
+        """Run the supervisor to its end, and return what it printed."""
+        runtime = os.path.abspath(__file__).rsplit(os.sep, __name__.count(".") + 1)[0]
+        python = gang_of(self._parcel["plan"])["python"] or sys.executable
+        command = [python, "-IS", runtime, __name__, self._parcel["job_dir"], leader, str(port), str(self._number)]
+        try:
+            done = subprocess.run(
+                command,
+                env=self._environment(job_config),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+        except OSError as error:
+            return f'cfg["python"]={python!r} cannot be run ({error.strerror}); name a Python 3.8+ on the nodes'
+        return done.stdout.decode(errors="replace")
+
+    def _environment(self, job_config: dict[str, Any]) -> dict[str, str]:
+        """Return the node's variables, with those by which ``ray.init()`` joins this cluster as part of this job."""
+        import ray
+
+        runtime_env = {
+            **job_config["runtime_env"],
+            "worker_process_setup_hook": f"{__name__}.{admit_actor.__name__}",
+            "env_vars": {_PARCEL: self._address, _SEAT: str(self._number)},
+        }
+        env = {name: value for name, value in os.environ.items() if name not in ("RAY_JOB_ID", "RAY_RAYLET_PID")}
+        paths = env.pop("PYTHONPATH", "").split(os.pathsep)
+        own_paths = os.pathsep.join(path for path in paths if path and "_ray_pkg_torchx_" not in path)
+        return {
+            **env,
+            **({"PYTHONPATH": own_paths} if own_paths else {}),
+            "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
+            "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({**job_config, "runtime_env": runtime_env}),
+        }
+
+
+def admit_actor() -> None:
+    """Give a worker of the program's own the job's env and workspace. Through ``runtime_env``, Ray would list them."""
+    import tempfile
+
+    import ray
+
+    plan = fetch(os.environ[_PARCEL])["plan"]
+    role = [role for role in plan["roles"] for _ in range(role["seats"])][int(os.environ[_SEAT])]
+    plan["setup"] = None
+    with tempfile.TemporaryDirectory() as scratch:
+        nobody = launch.Assignment(replica=0, rank0_host="", rank0_port=0, restarts=0)
+        prepared = launch.prepare(JobFolder(scratch), plan, role, nobody)
+    os.environ.update({name: value for name, value in prepared.env.items() if not name.startswith(_NOT_FOR_ACTORS)})
+    if os.path.isdir(prepared.cwd) and not ray.get_runtime_context().runtime_env.get("working_dir"):
+        os.chdir(prepared.cwd)
+        sys.path[:0] = [prepared.cwd, *filter(None, prepared.env.get("PYTHONPATH", "").split(os.pathsep))]
+
+
+def main(arguments: list[str]) -> int:
+    """Run the supervisor out of reach of Ray, which would kill it with the actor and leave the program running."""
+    if os.fork():
+        return 0
+    os.setsid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's workers block SIGINT.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    processes.adopt_orphans()
+    pid = os.fork()
+    if not pid:
+        return supervisor.main(arguments)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.waitpid(pid, 0)
+    processes.kill_descendants()  # A supervisor that was killed left its program to us.
+    return 0
