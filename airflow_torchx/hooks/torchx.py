@@ -57,16 +57,19 @@ class TorchXHook(BaseHook):
         self.folder = folder
         self._by_scheduler: dict[str, TorchXHook] = {}
 
-    def dryrun(self, app: AppDef | Mapping[str, Any]) -> str:
+    def dryrun(self, app: AppDef | Mapping[str, Any] | None = None, **params: Any) -> str:
         """Return exactly what ``submit`` would send, secrets masked."""
-        job = self._build(app)
+        job = self._build(app, params)
         return self._backend.preview(job, new_key(job.app.name))
 
-    def submit(self, app: AppDef | Mapping[str, Any], key: str | None = None) -> Job:
-        """Submit a job. The same ``key`` gives the same job, from any process, even at once."""
+    def submit(self, app: AppDef | Mapping[str, Any] | None = None, key: str | None = None, **params: Any) -> Job:
+        """Submit a job. The same ``key`` gives the same job, from any process, even at once.
+
+        :param params: The operator's other arguments that describe a job, such as ``workspace`` and ``secret_env``.
+        """
         if key is not None and not (isinstance(key, str) and key):
             raise InvalidJob(f"key={key!r} is not a key; pass some text, or None for a new job each time")
-        job = self._build(app)
+        job = self._build(app, params)
         submission = self._backend.start(job, key or new_key(job.app.name))
         return Job(self._backend, self._backend.handle(submission.app_id))
 
@@ -136,8 +139,9 @@ class TorchXHook(BaseHook):
         found = self.get_connection(conn_id)
         return ConnectionFields(conn_id, found.host, found.port, found.login, found.password, found.schema, found.extra)
 
-    def _build(self, app: AppDef | Mapping[str, Any]) -> JobSpec:
-        return with_masked_values(build_job(JobParams(app=app), self._cluster, folder=self.folder, default_name="job"))
+    def _build(self, app: AppDef | Mapping[str, Any] | None, params: Mapping[str, Any]) -> JobSpec:
+        job = build_job(JobParams(app=app, **params), self._cluster, folder=self.folder, default_name="job")
+        return with_masked_values(job)
 
     def _holding(self, handle: str) -> TorchXHook:
         """Return the hook for a handle's scheduler, so that the handle and the connection are enough."""

@@ -1,0 +1,186 @@
+"""The operator: build, submit or adopt, watch, report."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from airflow.sdk import XComArg
+
+from airflow_torchx.core import typed
+from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.core.handle import new_key
+from airflow_torchx.core.job import JobSpec
+from airflow_torchx.core.recovery import Recovery
+from airflow_torchx.definition import JobParams, build_job
+from airflow_torchx.definition.build import _recovery
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.sensors.watching import POLL_INTERVAL, WatchingOperator
+from airflow_torchx.tasks.lifecycle import Lifecycle
+from airflow_torchx.tasks.outputs import no_outputs, outputs
+from airflow_torchx.tasks.veil import unveiled
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from airflow.sdk import Context
+    from torchx.specs import AppDef
+
+    from airflow_torchx.launchers.base import Launcher
+
+#: What any argument may also be: a template, or another task's output.
+Late: TypeAlias = str | XComArg | None
+
+_JOB_FIELDS = tuple(field.name for field in fields(JobParams) if field.name not in ("files", "defaulted"))
+_RESOURCES = "Airflow's resources= does not size a TorchX job; use cpu, gpu and memMB, or a named resource="
+
+
+class TorchXOperator(WatchingOperator):
+    """Run one job on a cluster, exactly once, and report how it ended.
+
+    Give one of ``entrypoint``, ``component``, ``app`` and ``script``. All that describes the job is templated.
+
+    :param torchx_conn_id: The cluster. By default ``torchx_default``, else as ``.torchxconfig`` says, else this host.
+    :param scheduler: ``local``, ``slurm``, ``lsf``, ``ray``, or one of TorchX's own. By default the connection's.
+    :param cfg: Scheduler options, laid over the connection's.
+    :param entrypoint: The program that each replica runs, with no shell in between.
+    :param args: The arguments of ``entrypoint`` or ``script``.
+    :param component: A TorchX component, such as ``"dist.ddp"`` or ``"file.py:function"``.
+    :param component_args: A list as for ``torchx run``, or a dict of keywords.
+    :param app: An ``AppDef``, the same as plain dicts, or a function of the context that returns one.
+    :param script: An existing batch script.
+    :param image: The container image of ``entrypoint``.
+    :param num_replicas: How many times ``entrypoint`` runs side by side.
+    :param min_replicas: The fewest with which the job goes on; with ``HOT_SPARE``, the number that run.
+    :param cpu: Per replica.
+    :param gpu: Per replica.
+    :param memMB: Per replica: ``4096``, or ``"16G"``.
+    :param resource: A named resource, in place of those three.
+    :param mounts: What the container sees of the host.
+    :param launcher: What starts ``entrypoint``, such as ``Torchrun(nproc_per_node=8)`` or ``"torchrun"``.
+    :param name: The job's name in the scheduler. By default the task id.
+    :param env: Variables, laid over the connection's.
+    :param secret_env: Variables whose values are redacted from every log.
+    :param workspace: A folder of which the job gets a snapshot to start in.
+    :param workdir: A folder on the cluster to start in.
+    :param checkpoint_dir: By default a folder that is kept across resubmits and retries, and new after a clear.
+    :param max_restarts: Restarts within the allocation.
+    :param restart_policy: ``APPLICATION``, ``REPLICA`` or ``HOT_SPARE``.
+    :param recovery: Which of the cluster's faults lead to a new job within the same try.
+    :param deferrable: Wait in the triggerer. By default Airflow's ``default_deferrable``.
+    :param wait_for_completion: If False, succeed as soon as the job is queued.
+    :param poll_interval: The longest pause between polls; they start quicker.
+    :param xcom_log_lines: How many of each replica's last lines go into ``logs``.
+    :param dryrun: Log and return the request, and submit nothing.
+    """
+
+    template_fields: Sequence[str] = (*_JOB_FIELDS, *WatchingOperator.template_fields, "dryrun")
+
+    recovery: Recovery | Mapping[str, Any] | Late
+
+    def __init__(
+        self,
+        *,
+        torchx_conn_id: str | None = None,
+        scheduler: str | None = None,
+        cfg: Mapping[str, Any] | None = None,
+        entrypoint: PathLike[str] | Late = None,
+        args: Sequence[Any] | Late = None,
+        component: Late = None,
+        component_args: Sequence[Any] | Mapping[str, Any] | Late = None,
+        app: AppDef | Mapping[str, Any] | Callable[[Context], Any] | Late = None,
+        script: PathLike[str] | Late = None,
+        image: Late = None,
+        num_replicas: int | Late = None,
+        min_replicas: int | Late = None,
+        cpu: int | Late = None,
+        gpu: int | Late = None,
+        memMB: int | Late = None,
+        resource: Late = None,
+        mounts: Sequence[Any] | Late = None,
+        launcher: Launcher | Late = None,
+        name: Late = None,
+        env: Mapping[str, Any] | Late = None,
+        secret_env: Mapping[str, Any] | Late = None,
+        workspace: PathLike[str] | Late = None,
+        workdir: PathLike[str] | Late = None,
+        checkpoint_dir: PathLike[str] | Late = None,
+        max_restarts: int | Late = None,
+        restart_policy: Late = None,
+        recovery: Recovery | Mapping[str, Any] | Late = None,
+        deferrable: bool | None = None,
+        wait_for_completion: bool = True,
+        poll_interval: float | timedelta = POLL_INTERVAL,
+        xcom_log_lines: int = 100,
+        dryrun: bool | Late = False,
+        multiple_outputs: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        given = locals()
+        if kwargs.get("resources"):
+            warnings.warn(_RESOURCES, UserWarning, stacklevel=2)
+        super().__init__(multiple_outputs=multiple_outputs, **kwargs)
+        for field in _JOB_FIELDS:
+            setattr(self, field, given[field])
+        defaults = kwargs.get("default_args") or {}
+        self._defaulted = frozenset(field for field in _JOB_FIELDS if defaults.get(field) is given[field])
+        self.torchx_conn_id, self.scheduler, self.cfg = torchx_conn_id, scheduler, cfg
+        self.deferrable, self.wait_for_completion, self.poll_interval = deferrable, wait_for_completion, poll_interval
+        self.xcom_log_lines, self.dryrun = xcom_log_lines, dryrun
+
+    def execute(self, context: Context) -> Any:
+        if self.resources:
+            self.log.warning(_RESOURCES)
+        return self._run(context)
+
+    def _run(self, context: Context) -> Any:
+        with self._attending(context) as life:
+            if self._event is None:
+                if typed.parse("dryrun", self.dryrun, typed.boolean):
+                    return self._dry_run(context)
+                self._submit_or_adopt(life, context)
+                if not self._waits:
+                    life.glance()
+                    return self._returned(outputs(life, self._log_lines))
+            while life.settle(self._watch(life), self._recovery):
+                self._submit_or_adopt(life, context)
+            return self._report(life)
+
+    def _job_params(self, context: Context) -> JobParams:
+        """Return what to run. A subclass that makes its own command overrides this."""
+        values = {field: unveiled(getattr(self, field)) for field in _JOB_FIELDS}
+        if callable(values["app"]):
+            values["app"] = values["app"](context)
+        return JobParams(**values, defaulted=self._defaulted)
+
+    def _submit_or_adopt(self, life: Lifecycle, context: Context) -> None:
+        hook = self._hook(self.scheduler)
+        life.submit_or_adopt(self._instance.locate(hook), hook._backend, lambda: self._build(context, hook._cluster))
+
+    def _dry_run(self, context: Context) -> Any:
+        hook = self._hook(self.scheduler)
+        job = self._build(context, hook._cluster)
+        request = hook._backend.preview(job, new_key(job.app.name))
+        self.log.info("A dry run, so nothing is submitted. The request:\n%s", request)
+        return self._returned({**no_outputs(), "request": request})
+
+    def _build(self, context: Context, cluster: Cluster) -> JobSpec:
+        with self._instance.undisturbed():
+            job = build_job(self._job_params(context), cluster, folder=self._folder, default_name=self.task_id)
+            job = self._instance.stamped(job)
+        if self._waits:
+            return job
+        if job.recovery:
+            raise InvalidJob("recovery needs a task that watches its job; drop it, or drop wait_for_completion=False")
+        return replace(job, labels={**job.labels, "detached": "true"})
+
+    @property
+    def _waits(self) -> bool:
+        return typed.parse("wait_for_completion", self.wait_for_completion, typed.boolean)
+
+    @property
+    def _recovery(self) -> Recovery | None:
+        return JobParams(recovery=self.recovery).read("recovery", _recovery)

@@ -1,0 +1,114 @@
+"""The sensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseSensorOperator
+from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
+from torchx.specs import AppState
+
+from airflow_torchx.core import typed
+from airflow_torchx.core.status import exception_for
+from airflow_torchx.exceptions import JobFailed
+from airflow_torchx.sensors.watching import POLL_INTERVAL, Deadline, WatchingOperator
+from airflow_torchx.tasks.lifecycle import Lifecycle
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context, XComArg
+
+
+class TorchXSensor(WatchingOperator, BaseSensorOperator):
+    """Wait for a job, follow its logs, and push what ``TorchXOperator`` does. It fails when the job does.
+
+    :param handle: A job of ours, or one that others submitted, such as ``slurm://torchx/1234``.
+    :param torchx_conn_id: The job's cluster. By default ``torchx_default``, if it has the handle's scheduler.
+    :param scheduler: By default the handle's.
+    :param cfg: Scheduler options, laid over the connection's.
+    :param deferrable: Wait in the triggerer. By default Airflow's ``default_deferrable``, unless in reschedule mode.
+    :param poll_interval: The longest pause between polls; they start quicker. By default ``poke_interval``, else 10 s.
+    :param poke_interval: In reschedule mode, the pause between pokes. By default ``poll_interval``, else 60 s.
+    :param cancel_on_kill: Cancel the job when the task is stopped on purpose, runs out of time, or has no try left.
+    :param xcom_log_lines: How many of each replica's last lines go into ``logs``.
+    """
+
+    template_fields: Sequence[str] = ("handle", *WatchingOperator.template_fields)
+
+    _life: Lifecycle | None = None
+
+    def __init__(
+        self,
+        *,
+        handle: str | XComArg,
+        torchx_conn_id: str | None = None,
+        scheduler: str | None = None,
+        cfg: Mapping[str, Any] | None = None,
+        deferrable: bool | None = None,
+        poll_interval: float | timedelta | None = None,
+        poke_interval: float | timedelta | None = None,
+        cancel_on_kill: bool = False,
+        xcom_log_lines: int = 100,
+        multiple_outputs: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        if poke_interval is None:
+            poke_interval = typed.parse("poll_interval", poll_interval, typed.seconds) if poll_interval else None
+        super().__init__(
+            poke_interval=60 if poke_interval is None else poke_interval, multiple_outputs=multiple_outputs, **kwargs
+        )
+        self.handle = handle
+        self.torchx_conn_id, self.scheduler, self.cfg = torchx_conn_id, scheduler, cfg
+        self.deferrable = False if deferrable is None and self.reschedule else deferrable
+        self.poll_interval = (poke_interval or POLL_INTERVAL) if poll_interval is None else poll_interval
+        self.cancel_on_kill = typed.parse("cancel_on_kill", cancel_on_kill, typed.boolean)
+        self.xcom_log_lines = xcom_log_lines
+
+    def execute(self, context: Context) -> Any:
+        return self._run(context)
+
+    def poke(self, context: Context) -> bool:
+        if self._life is None:  # Other code is calling, and not `execute`.
+            status = self._hook(self.scheduler).job(str(self.handle)).status()
+            if status.error:
+                raise exception_for(status.error)
+            return status.ended
+        if self.reschedule and not self._deferrable:
+            return self._poke_once(self._life)
+        return self._watch(self._life).ended
+
+    def _poke_once(self, life: Lifecycle) -> bool:
+        status = self._look(life, 0)
+        # An ending in doubt is only believed by a process that has kept looking.
+        while status and status.state == AppState.UNKNOWN:
+            status = self._look(life, self._interval)
+        life.pause()
+        return bool(status and status.ended)
+
+    def _run(self, context: Context) -> Any:
+        try:
+            with self._attending(context) as life:
+                if self._event is None:
+                    hook = self._hook(self.scheduler)._holding(self.handle)  # type: ignore[arg-type]
+                    life.attach(self._instance.locate(hook), str(self.handle).strip())
+                self._life = life
+                BaseSensorOperator.execute(self, context)
+                assert life.status
+                life.settle(life.status)
+                return self._report(life)
+        except JobFailed as error:
+            if self.soft_fail or self.never_fail:
+                raise AirflowSkipException(f"Skipping, as the job failed: {error}") from error
+            raise
+
+    def _deadlines(self, life: Lifecycle) -> Iterator[Deadline]:
+        yield from super()._deadlines(life)
+        error = AirflowSensorTimeout(
+            f"{life.job.handle} has not ended within the sensor's timeout of {self.timeout:g} s"
+        )
+        yield Deadline(life.ledger.started + self.timeout, error)
+
+    @property
+    def _owns_job(self) -> bool:
+        return self.cancel_on_kill

@@ -1,0 +1,250 @@
+"""Watching a job, reporting its outcome, and what becomes of it when the task ends first. Operators share it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
+
+from airflow.sdk import conf
+from airflow.sdk.exceptions import (
+    AirflowRescheduleException,
+    AirflowTaskTerminated,
+    AirflowTaskTimeout,
+    TaskDeferred,
+)
+from torchx.specs import AppState
+
+from airflow_torchx import exceptions
+from airflow_torchx.core import typed
+from airflow_torchx.core.status import JobStatus, exception_for
+from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
+from airflow_torchx.hooks import TorchXHook
+from airflow_torchx.links import TorchXJobLink
+from airflow_torchx.tasks.decisions import killed_on_purpose
+from airflow_torchx.tasks.instance import Instance, InvalidJob, state_of
+from airflow_torchx.tasks.kill import Killed, KillSwitch
+from airflow_torchx.tasks.lifecycle import Lifecycle
+from airflow_torchx.tasks.operator import TemplatedOperator
+from airflow_torchx.tasks.outputs import history, no_outputs, outputs
+from airflow_torchx.tasks.veil import unveiled
+from airflow_torchx.triggers.bookmark import take_bookmark
+from airflow_torchx.triggers.torchx import Outcome, TorchXTrigger
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+POLL_INTERVAL = 10.0
+#: Seconds past the deadline at which Airflow's scheduler wakes the task, if no triggerer has.
+_BACKSTOP = 30.0
+#: A killed task has five seconds, and Airflow only takes a clear for one if the task has ended by then.
+_WAIT_WHEN_CLEARED = 2.0
+
+
+class Deadline(NamedTuple):
+    #: In seconds since the epoch.
+    at: float
+    error: BaseException
+
+
+class WatchingOperator(TemplatedOperator):
+    template_fields: Sequence[str] = ("torchx_conn_id", "scheduler", "cfg")
+    operator_extra_links = (TorchXJobLink(),)
+    ui_color = "#fbe3dd"
+
+    #: The one output that the task returns, if not all of them.
+    _returned_key: ClassVar[str | None] = None
+
+    torchx_conn_id: str | None
+    scheduler: str | None
+    cfg: Mapping[str, Any] | None
+    deferrable: bool | str | None
+    poll_interval: float | timedelta | str
+    xcom_log_lines: int | str
+
+    #: The trigger's event, on a worker that takes over from one. Its trigger failed if it is empty.
+    _event: Mapping[str, Any] | None = None
+
+    @property
+    def _owns_job(self) -> bool:
+        return True
+
+    def on_kill(self) -> None:
+        self._switch.pull()
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        kwargs = next_kwargs or {}
+        if next_method == "__fail__":  # A fault of the triggerer is no reason to give up on a job.
+            problem = "".join(kwargs.get("traceback") or [str(kwargs.get("error"))])
+            self.log.warning("The trigger did not finish, so this worker takes over: %s", problem)
+            return self.execute_complete(context, {})
+        return getattr(self, next_method)(context, **kwargs)
+
+    def execute_complete(self, context: Context, event: Mapping[str, Any]) -> Any:
+        """Carry on after a deferral, by the same path as before it."""
+        self._event = event
+        return self._run(context)
+
+    def _run(self, context: Context) -> Any:
+        raise NotImplementedError
+
+    @contextmanager
+    def _attending(self, context: Context) -> Iterator[Lifecycle]:
+        """Open the task's ledger. However the block fails, the job is left or cancelled, and every key is pushed."""
+        self._instance = Instance(self, context, self._switch)
+        life = None
+        try:
+            life = Lifecycle(self._instance, self._interval)
+            _ = self._deferrable, self._log_lines  # A bad value is refused before a job is queued.
+            with self._switch.armed():
+                yield life
+        except (TaskDeferred, AirflowRescheduleException):
+            raise
+        except Killed:
+            assert life
+            self._after_kill(life)
+        except BaseException as error:
+            refused = isinstance(error, exceptions.InvalidJob)
+            final = InvalidJob(*error.args) if refused else error
+            self._after_failure(life, final)
+            if refused:
+                raise final from None
+            raise
+
+    def _watch(self, life: Lifecycle) -> JobStatus:
+        """Return the job's last status. A deferrable task whose job goes on comes back here with the event."""
+        event, self._event = self._event, None
+        deadline = self._deadline(life)
+        status = None if event is None else self._take_over(life, event, deadline)
+        defers = self._deferrable and event != {}
+        while not (status and status.ended):
+            status = self._look(life, 0 if defers else None)
+            if defers and not (status and status.ended):
+                self._defer(life, deadline)
+        return status
+
+    def _look(self, life: Lifecycle, timeout: float | None) -> JobStatus | None:
+        """Watch until the job ends or the timeout passes. At the deadline, raise."""
+        deadline = self._deadline(life)
+        status = life.watch(deadline.at - time.time() if deadline and timeout is None else timeout)
+        if deadline and time.time() >= deadline.at and not (status and status.ended):
+            raise deadline.error
+        return status
+
+    def _report(self, life: Lifecycle) -> Any:
+        """Raise the job's failure, or return the task's value."""
+        status = life.status
+        if status and status.error:
+            raise exception_for(status.error, *history(life.ledger.attempts))
+        return self._returned(outputs(life, self._log_lines))
+
+    def _returned(self, values: dict[str, Any]) -> Any:
+        if self._returned_key or not self.multiple_outputs:  # Otherwise Airflow pushes each key.
+            self._instance.push(values)
+        return values[self._returned_key] if self._returned_key else values
+
+    def _deadline(self, life: Lifecycle) -> Deadline | None:
+        return min(self._deadlines(life), key=lambda deadline: deadline.at, default=None)
+
+    def _deadlines(self, life: Lifecycle) -> Iterator[Deadline]:
+        if self.execution_timeout:  # Airflow's own clock stands while the task is deferred, and then starts afresh.
+            seconds = self.execution_timeout.total_seconds()
+            error = AirflowTaskTimeout(f"The task ran past its execution_timeout of {seconds:g} s")
+            yield Deadline(life.ledger.started + seconds, error)
+
+    def _defer(self, life: Lifecycle, deadline: Deadline | None) -> NoReturn:
+        trigger = TorchXTrigger(
+            handle=str(life.job.handle),
+            place=life.job.place.model_dump(mode="json"),
+            cursor=life.pause(),
+            interval=self._interval,
+            deferred_at=time.time(),
+            deadline=deadline and deadline.at,
+            owns_job=self._owns_job,
+        )
+        timeout = deadline and timedelta(seconds=deadline.at - time.time() + _BACKSTOP)
+        self.defer(trigger=trigger, method_name="execute_complete", timeout=timeout)
+
+    def _take_over(self, life: Lifecycle, event: Mapping[str, Any], deadline: Deadline | None) -> JobStatus | None:
+        with self._instance.undisturbed():
+            bookmark = take_bookmark(self._instance.ti)
+        life.resume(event.get("cursor") or bookmark)
+        if not event:
+            return None
+        outcome = Outcome.model_validate(event)
+        if outcome.why == "unreachable":
+            raise ClusterUnreachable(outcome.problem)
+        if outcome.why == "deadline" and deadline:
+            raise deadline.error
+        return life.confirm(AppState[outcome.state], outcome.error)
+
+    def _after_kill(self, life: Lifecycle) -> NoReturn:
+        evicted = TorchXError("The worker was told to stop")
+        state: str | None = "running"
+        with suppress(Exception):  # Airflow also stops a worker that cannot reach it.
+            state = state_of(self._instance.ti)
+        if not killed_on_purpose(state):
+            self._after_failure(life, evicted)
+            raise evicted from None
+        cleared = state not in ("failed", "success", "skipped")
+        why = "the task was cleared" if cleared else f"the task was marked {state}"
+        with suppress(Exception):  # Airflow takes no more notes from a try that was cleared.
+            if life.may_be_running and self._owns_job:
+                life.stop(why, _WAIT_WHEN_CLEARED if cleared else None)
+            if not cleared:
+                self._push_failure(life)
+        raise AirflowTaskTerminated(why.capitalize()) from None
+
+    def _after_failure(self, life: Lifecycle | None, error: BaseException) -> None:
+        try:
+            if life and life.may_be_running and self._owns_job:
+                self._leave_or_cancel(life, error)
+            self._push_failure(life)
+        except Exception as problem:
+            self.log.warning("Could not finish up after the task's failure: %s", problem)
+
+    def _leave_or_cancel(self, life: Lifecycle, error: BaseException) -> None:
+        if isinstance(error, AirflowTaskTimeout):
+            with suppress(Exception):
+                life.condemn()
+            life.stop("the task has run out of time")
+        elif self._instance.will_retry(error):
+            self.log.info("Leaving %s to the next try", life.job.name)
+        else:
+            life.stop("the task has no try left")
+
+    def _push_failure(self, life: Lifecycle | None) -> None:
+        values = no_outputs()
+        with suppress(exceptions.InvalidJob):
+            values = outputs(life, self._log_lines) if life else values
+        # Airflow pushes a return value only on success.
+        self._instance.push(values if self._returned_key else {**values, "return_value": values})
+
+    def _hook(self, scheduler: str | None) -> TorchXHook:
+        return TorchXHook(self.torchx_conn_id, scheduler, unveiled(self.cfg), folder=self._folder)
+
+    @cached_property
+    def _switch(self) -> KillSwitch:
+        return KillSwitch()
+
+    @property
+    def _folder(self) -> Path | None:
+        return Path(self.dag.fileloc).absolute().parent if self.has_dag() else None
+
+    @property
+    def _deferrable(self) -> bool:
+        if self.deferrable is None:
+            return conf.getboolean("operators", "default_deferrable", fallback=False)
+        return typed.parse("deferrable", self.deferrable, typed.boolean)
+
+    @property
+    def _interval(self) -> float:
+        return typed.parse("poll_interval", self.poll_interval, typed.seconds)
+
+    @property
+    def _log_lines(self) -> int:
+        return typed.parse("xcom_log_lines", self.xcom_log_lines, typed.count)

@@ -1,0 +1,103 @@
+"""The life-cycle table, as pure functions."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from enum import Enum, auto
+
+from torchx.specs import AppState
+
+from airflow_torchx.core.recovery import Recovery, may_resubmit
+from airflow_torchx.core.status import JobStatus
+from airflow_torchx.node.record import Failure
+from airflow_torchx.tasks.ledger import Ledger, Place, Turn
+
+_LONGEST_MESSAGE = 500
+
+
+class Step(Enum):
+    #: Store a new key, and submit under it.
+    SUBMIT = auto()
+    #: A key is stored, and may or may not have its job. Submitting under it gives exactly one.
+    FINISH_SUBMITTING = auto()
+    ADOPT = auto()
+    #: Make sure that the old job is over for good, before any new one.
+    RETIRE = auto()
+
+
+def was_cleared(before: Turn, now: Turn) -> bool:
+    """Tell a clear from a retry. A clear keeps the state store, but sets ``max_tries`` to the try plus ``retries``."""
+    return (
+        now.max_tries != before.max_tries
+        or (before.is_last and now.try_number > before.try_number)
+        # With fewer retries in the DAG's new version, the sum can come out the same.
+        or (now.retries != before.retries and now.clears != before.clears)
+    )
+
+
+def begin(ledger: Ledger | None, turn: Turn, now: float, new_lineage: str) -> Ledger:
+    """Return the ledger for this try. A try that only comes back to a worker keeps its own."""
+    if ledger is None:
+        return Ledger(turn=turn, started=now, lineage=new_lineage)
+    if turn.try_number == ledger.turn.try_number:
+        return ledger
+    if was_cleared(ledger.turn, turn):
+        return Ledger(turn=turn, started=now, lineage=new_lineage, job=ledger.job)
+    return ledger.but(turn=turn, started=now, inherited=len(ledger.attempts), cursor=None)
+
+
+def next_step(ledger: Ledger, place: Place) -> Step:
+    """Decide how to come by a job to watch. ``place`` is where the task would send a new one."""
+    job = ledger.job
+    if job is None:
+        return Step.SUBMIT
+    if job.lineage != ledger.lineage:
+        return Step.RETIRE
+    if job.ending == AppState.SUCCEEDED.name:  # The try that saw it died before it could say so.
+        return Step.ADOPT
+    if job.ending or job.condemned:
+        return Step.RETIRE
+    if job.submitted:
+        return Step.ADOPT
+    return Step.FINISH_SUBMITTING if job.place == place else Step.RETIRE
+
+
+def after_ending(ledger: Ledger, status: JobStatus) -> Ledger:
+    """Note the end of the latest job. Noting it again changes nothing."""
+    job = ledger.job
+    if job is None or job.ending:
+        return ledger
+    attempt = status.attempt()
+    attempt["message"] = attempt["message"] and attempt["message"][:_LONGEST_MESSAGE]
+    counts = job.lineage == ledger.lineage and (job.submitted or status.exists)
+    return ledger.but(
+        job=job.but(ending=status.state.name), attempts=(*ledger.attempts, attempt) if counts else ledger.attempts
+    )
+
+
+def wants_resubmit(ledger: Ledger, recovery: Recovery | None) -> bool:
+    """Decide on another job in this try, now that one has ended."""
+    of_this_try = ledger.attempts[ledger.inherited :]
+    return bool(of_this_try) and may_resubmit(recovery, of_this_try)
+
+
+def killed_on_purpose(task_state: str | None) -> bool:
+    """Read a worker's SIGTERM. A task that Airflow still takes for running is only being evicted."""
+    return task_state not in ("running", "up_for_retry")
+
+
+def trigger_killed_on_purpose(task_state: str | None) -> bool:
+    """Read a trigger's ``on_kill``, which also fires when another triggerer has taken over.
+
+    After a clear, a task that is running or deferred again is a new try, which cancels the old job itself.
+    """
+    return task_state not in ("deferred", "running", "up_for_retry")
+
+
+def with_verdict(fresh: JobStatus, state: AppState, error: Failure | None) -> JobStatus:
+    """Keep the ending that a trigger made sure of, where a new look has doubts or the scheduler has forgotten."""
+    in_doubt = fresh.state == AppState.UNKNOWN or (fresh.error is not None and fresh.error["kind"] == "lost")
+    # Success waits for our record, if there is one, as that holds the result.
+    if in_doubt and (error or not fresh.exists):
+        return replace(fresh, state=state, error=error, reason="")
+    return fresh

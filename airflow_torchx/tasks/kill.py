@@ -1,0 +1,35 @@
+"""SIGTERM as an exception. Airflow calls ``on_kill`` from its signal handler, and then lets ``execute`` run on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Killed(BaseException):
+    """The worker got SIGTERM. SIGKILL may follow in five seconds."""
+
+
+class KillSwitch:
+    def __init__(self) -> None:
+        self._armed = self._pulled = self._fired = False
+
+    def pull(self) -> None:
+        self._pulled = True
+        self._fire()
+
+    @contextmanager
+    def armed(self, armed: bool = True) -> Iterator[None]:
+        """Within this, ``pull`` raises ``Killed``, once. With ``armed=False`` that waits until the block ends."""
+        before, self._armed = self._armed, armed
+        try:
+            self._fire()
+            yield
+        finally:
+            self._armed = before
+        self._fire()
+
+    def _fire(self) -> None:
+        if self._armed and self._pulled and not self._fired:
+            self._fired = True
+            raise Killed

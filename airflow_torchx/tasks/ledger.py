@@ -1,0 +1,99 @@
+"""All that a task instance remembers: one value in Airflow's task state store, which outlives tries and clears."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from airflow_torchx.exceptions import TorchXError
+
+STORE_KEY = "torchx"
+#: Tasks outlive upgrades: ``decode`` must open every released version.
+VERSION = 1
+
+_Stored = TypeVar("_Stored", bound="Stored")
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def but(self: _Stored, **changes: Any) -> _Stored:
+        return self.model_copy(update=changes)
+
+
+class Place(Stored):
+    """How any process finds the cluster that a job went to. It holds no secret."""
+
+    conn_id: str | None
+    scheduler: str
+    cfg: dict[str, Any]
+
+
+class Turn(Stored):
+    """Airflow's counters for one try."""
+
+    try_number: int
+    max_tries: int
+    retries: int
+    #: How often any task of the DAG run was cleared.
+    clears: int = 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.try_number > self.max_tries
+
+
+class Entry(Stored):
+    """The task's latest job. It is stored before the job is submitted."""
+
+    #: None for a job that the task only watches.
+    key: str | None
+    place: Place
+    lineage: str
+    try_number: int
+    #: None until it is submitted, on schedulers that choose the id themselves.
+    handle: str | None
+    scheduler_id: str | None = None
+    submitted: bool = False
+    #: We set out to cancel it, so no later try may adopt it.
+    condemned: bool = False
+    #: The state in which it was seen to end.
+    ending: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.place.scheduler} job {self.scheduler_id or (self.handle or '').rpartition('/')[2] or self.key}"
+
+
+class Ledger(Stored):
+    version: int = VERSION
+    turn: Turn
+    #: When this try began, in seconds since the epoch. Its deadline counts from here.
+    started: float
+    #: Names the checkpoint folder. It is the same across resubmits and retries, and new after a clear.
+    lineage: str
+    job: Entry | None = None
+    #: An ``Attempt`` for each ended job of the lineage, oldest first, and how many are of earlier tries.
+    attempts: tuple[Any, ...] = ()
+    inherited: int = 0
+    #: How far this try has shown the job's log, as of the last time that it gave up its worker.
+    cursor: dict[str, Any] | None = None
+
+
+def encode(ledger: Ledger) -> dict[str, Any]:
+    return ledger.model_dump(mode="json")
+
+
+def decode(value: object) -> Ledger | None:
+    """Read the stored value. One that cannot be read is an error: to start afresh could run a job twice."""
+    if value is None:
+        return None
+    try:
+        if isinstance(value, dict) and value.get("version") == VERSION:
+            return Ledger.model_validate(value)
+        problem = f"it is not of version {VERSION}, so a newer airflow-provider-torchx may have written it"
+    except ValueError as error:
+        problem = str(error)
+    remedy = "Upgrade this worker, or make sure that the task's job has ended and delete the key"
+    raise TorchXError(f"The task state {STORE_KEY!r} cannot be read: {problem}. {remedy}")

@@ -1,0 +1,243 @@
+"""One try's dealings with the cluster. A crash between any two of its steps leaves a ledger that the next can trust."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+from torchx.specs import AppState
+
+from airflow_torchx.core.handle import Handle, new_key
+from airflow_torchx.core.job import JobSpec
+from airflow_torchx.core.recovery import Recovery, budget, hosts_to_avoid
+from airflow_torchx.core.status import JobStatus, headline
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, TorchXError
+from airflow_torchx.jobs.job import cancel
+from airflow_torchx.jobs.watcher import Watch, follow
+from airflow_torchx.node.record import Failure
+from airflow_torchx.schedulers.backend import Backend
+from airflow_torchx.schedulers.outage import patiently
+from airflow_torchx.tasks import decisions
+from airflow_torchx.tasks.decisions import Step
+from airflow_torchx.tasks.ledger import Entry, Ledger, Place, Turn, decode, encode
+
+#: Seconds beyond its grace period for which a task that is giving up waits to see its job end.
+_LAST_WAIT = 30.0
+
+
+class Task(Protocol):
+    """What the life cycle needs of Airflow."""
+
+    name: str
+    turn: Turn
+
+    def load(self) -> object: ...
+
+    def save(self, ledger: dict[str, Any]) -> None: ...
+
+    def say(self, line: str) -> None:
+        """Write to the task log."""
+
+    def announce(self, handle: str) -> None:
+        """Publish the handle of the job now being watched."""
+
+    def backend(self, place: Place) -> Backend: ...
+
+
+class Lifecycle:
+    def __init__(self, task: Task, interval: float = 10) -> None:
+        self._task, self._interval = task, interval
+        self._stored = decode(task.load())
+        self.ledger = decisions.begin(self._stored, task.turn, time.time(), new_key(task.name))
+        #: The last that was seen of the job.
+        self.status: JobStatus | None = None
+        self._watch: Watch | None = None
+
+    @property
+    def job(self) -> Entry:
+        if self.ledger.job is None:
+            raise TorchXError("The task state no longer names this task's job; find it with `airflow torchx list`")
+        return self.ledger.job
+
+    @property
+    def backend(self) -> Backend:
+        return self._task.backend(self.job.place)
+
+    @property
+    def may_be_running(self) -> bool:
+        return bool(self.ledger.job and not self.job.ending)
+
+    def submit_or_adopt(self, place: Place, backend: Backend, build: Callable[[], JobSpec]) -> None:
+        """Come by the one job to watch. ``build`` is only called if one may have to be submitted."""
+        self._keep(self.ledger)
+        while True:
+            step = decisions.next_step(self.ledger, place)
+            if step == Step.RETIRE:
+                self._retire(place)
+            elif self._adopt() if step == Step.ADOPT else self._submit(place, backend, build()):
+                self._task.announce(self._handle)
+                return
+
+    def attach(self, place: Place, handle: str) -> None:
+        """Watch a job that another task, or a person, submitted."""
+        ledger = self.ledger
+        if not (ledger.job and ledger.job.handle == handle and ledger.job.try_number == ledger.turn.try_number):
+            job = Entry(key=None, handle=handle, submitted=True, **self._origin(place))
+            self._keep(ledger.but(job=job, attempts=(), inherited=0, cursor=None))
+            self._task.say(f"Watching {handle}")
+        self._task.announce(handle)
+
+    def watch(self, timeout: float | None = None) -> JobStatus | None:
+        """Log the job's news until it ends or the timeout passes. Return None if the cluster is not answering."""
+        status = None
+        for status, lines in follow(self.backend, self._watching, timeout):
+            self.status = status or self.status
+            self._tell(lines)
+        return status
+
+    def glance(self) -> None:
+        """Take the status of a job that the task does not wait for, if the cluster answers at once."""
+        self.status = JobStatus(self._handle, AppState.SUBMITTED, scheduler_id=self.job.scheduler_id)
+        with suppress(ClusterUnreachable):
+            status = self.backend.statuses([self._app_id])[self._app_id]
+            self.status = replace(status, state=AppState.SUBMITTED) if status.state == AppState.UNKNOWN else status
+
+    def pause(self) -> dict[str, Any]:
+        """Note how far the log has been shown, as this try is about to give up its worker. Return that cursor."""
+        cursor = self._watching.cursor
+        self._keep(self.ledger.but(cursor=cursor))
+        return cursor
+
+    def resume(self, cursor: Mapping[str, Any] | None) -> None:
+        """Carry on from where a trigger got to."""
+        self._watch = Watch(self._app_id, cursor or self.ledger.cursor, interval=self._interval)
+
+    def confirm(self, state: AppState, error: Failure | None) -> JobStatus:
+        """Fetch the whole outcome and the last lines of a job that a trigger saw end."""
+        backend, watch, limit = self.backend, self._watching, self.backend.cluster.options.outage_limit
+        fresh = patiently(partial(backend.statuses, [watch.app_id]), limit)[watch.app_id]
+        self.status = status = decisions.with_verdict(fresh, state, error)
+        wanted = watch.wanted(status)
+        chunks = patiently(partial(backend.read, wanted), limit)
+        self._tell(watch.answered(status, list(zip(wanted, chunks, strict=True)), limit).lines)
+        return status
+
+    def settle(self, status: JobStatus, recovery: Recovery | None = None) -> bool:
+        """Note how the job ended, and tell whether another is to take its place in this try."""
+        self._keep(decisions.after_ending(self.ledger, status))
+        if not status.error:
+            return False
+        kind = status.error["kind"]
+        if decisions.wants_resubmit(self.ledger, recovery):
+            used = sum(attempt["kind"] == kind for attempt in self.ledger.attempts[self.ledger.inherited :])
+            self._task.say(f"Resubmitting ({kind}, {used} of {budget(recovery, kind)}): {headline(status.error)}")
+            return True
+        if kind == "lost" and self.job.key:  # It must not turn up again with nobody watching.
+            self._try_to_cancel(ended=True)
+        return False
+
+    def condemn(self) -> None:
+        """Bar later tries from adopting the job, in case this one dies before it has cancelled it."""
+        self._keep(self.ledger.but(job=self.job.but(condemned=True)))
+
+    def stop(self, why: str, timeout: float | None = None) -> None:
+        """Cancel the job as this try gives up. If it is not seen to end, say so and leave it to the next try."""
+        self._task.say(f"Cancelling {self.job.name}: {why}")
+        status = self._try_to_cancel(timeout=timeout)
+        if status:
+            self.status = status
+            self.watch(0)
+            self._task.say(f"Saw {self.job.name} end")
+            self._keep(decisions.after_ending(self.ledger, status))
+
+    def _submit(self, place: Place, backend: Backend, spec: JobSpec) -> bool:
+        is_new = self.ledger.job is None
+        if is_new:
+            key = new_key(spec.app.name)
+            app_id = backend.app_id_for(key)
+            job = Entry(key=key, handle=app_id and backend.handle(app_id), **self._origin(place))
+            self._keep(self.ledger.but(job=job, cursor=None))
+        avoid = hosts_to_avoid(spec.recovery, self.ledger.attempts)
+        try:
+            sent = backend.start(replace(spec, lineage=self.ledger.lineage, avoid_hosts=avoid), str(self.job.key))
+        except InvalidJob:
+            if is_new:  # Nothing was queued.
+                self._keep(self.ledger.but(job=None))
+            raise
+        if sent.scheduler_id is None and not is_new:  # An earlier try withdrew the key before it had a job.
+            self.condemn()
+            return False
+        job = self.job.but(handle=backend.handle(sent.app_id), scheduler_id=sent.scheduler_id, submitted=True)
+        self._keep(self.ledger.but(job=job if sent.adopted else job.but(try_number=self.ledger.turn.try_number)))
+        if sent.adopted and not is_new:
+            return self._adopt()
+        self._task.say(f"Submitted {job.name} as {job.handle}")
+        return True
+
+    def _adopt(self) -> bool:
+        job = self.job
+        if job.try_number == self.ledger.turn.try_number:
+            return True
+        limit = self.backend.cluster.options.outage_limit
+        status = patiently(partial(self.backend.statuses, [self._app_id]), limit)[self._app_id]
+        if status.state == AppState.CANCELLED:  # The try that cancelled it had no time left to note that.
+            self._keep(decisions.after_ending(self.ledger, status))
+            return False
+        self._task.say(f"Adopted {job.name} from try {job.try_number}")
+        return True
+
+    def _retire(self, new_place: Place) -> None:
+        job, ledger = self.job, self.ledger
+        if job.ending:
+            self._task.say(f"The {job.name} of try {job.try_number} ended as {job.ending}; a new one takes its place")
+        else:
+            why = "the task was cleared" if job.lineage != ledger.lineage else "a new one takes its place"
+            self._task.say(f"Cancelling {job.name} from try {job.try_number}: {why}")
+        if job.ending and job.place != new_place:  # A task must be able to leave a cluster that is gone for good.
+            self._try_to_cancel(ended=True)
+        elif job.handle and job.ending != AppState.SUCCEEDED.name:
+            ledger = decisions.after_ending(ledger, cancel(self.backend, self._app_id, ended=bool(job.ending)))
+        self._keep(ledger.but(job=None, cursor=None))
+        self.status = self._watch = None
+
+    def _try_to_cancel(self, *, ended: bool = False, timeout: float | None = None) -> JobStatus | None:
+        try:
+            if not self.job.handle:
+                raise ClusterUnreachable("the scheduler has not told its id")
+            options = self.backend.cluster.options
+            timeout = min(options.outage_limit, options.grace_period + _LAST_WAIT) if timeout is None else timeout
+            return cancel(self.backend, self._app_id, ended=ended, timeout=timeout)
+        except Exception as problem:  # The caller has an outcome of its own to report, which this must not hide.
+            remedy = "If it runs on, the next try or `airflow torchx list --orphans` finds it"
+            self._task.say(f"Did not see {self.job.name} end: {problem}. {remedy}")
+            return None
+
+    @property
+    def _handle(self) -> str:
+        return str(self.job.handle)
+
+    @property
+    def _app_id(self) -> str:
+        return Handle.parse(self._handle).app_id
+
+    @property
+    def _watching(self) -> Watch:
+        self._watch = self._watch or Watch(self._app_id, self.ledger.cursor, interval=self._interval)
+        return self._watch
+
+    def _origin(self, place: Place) -> dict[str, Any]:
+        return {"place": place, "lineage": self.ledger.lineage, "try_number": self.ledger.turn.try_number}
+
+    def _tell(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self._task.say(line)
+
+    def _keep(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        if ledger != self._stored:
+            self._task.save(encode(ledger))
+            self._stored = ledger

@@ -1,0 +1,40 @@
+"""What a task pushes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchx.specs import AppState
+
+from airflow_torchx.core.status import JobStatus
+from airflow_torchx.jobs.job import with_logs
+from airflow_torchx.tasks.lifecycle import Lifecycle
+
+
+def no_outputs() -> dict[str, Any]:
+    """Return every key, for a task that has no job."""
+    return {**JobStatus("", AppState.UNSUBMITTED).to_dict(), "handle": None, "attempts": []}
+
+
+def outputs(life: Lifecycle, log_lines: int) -> dict[str, Any]:
+    """Return every key, as of the last that was seen of the task's job."""
+    ledger, job = life.ledger, life.ledger.job
+    if not (job and job.handle and job.lineage == ledger.lineage):
+        return {**no_outputs(), "attempts": list(ledger.attempts)}
+    if life.status:
+        status = with_logs(life.backend, job.handle, life.status)
+    else:
+        status = JobStatus(job.handle, AppState[job.ending or "UNKNOWN"], scheduler_id=job.scheduler_id)
+    unfinished = [] if job.ending else [status.attempt()]
+    return {**status.to_dict(log_lines), "attempts": [*ledger.attempts, *unfinished]}
+
+
+def history(ledger_attempts: tuple[Any, ...]) -> list[str]:
+    """Return a line for each job, for a failure that came after others."""
+    if len(ledger_attempts) < 2:
+        return []
+    lines = (
+        f"  {number}. {each['handle']} {each['kind'] or each['state']}: {(each['message'] or '').partition(chr(10))[0]}"
+        for number, each in enumerate(ledger_attempts, 1)
+    )
+    return ["This task's jobs:", *lines]
