@@ -17,7 +17,8 @@ from airflow_torchx.exceptions import InvalidJob
 _ENV_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 _UNFIT_FOR_A_NAME = re.compile(r"[/\x00-\x1f\x7f\ud800-\udfff]|^\.\.?$")
 # The rendezvous as `dist.ddp` and its kin write it for bash, with their default port.
-_FIXED_RENDEZVOUS = re.compile(r"(\$\$\{\$\{rank0_env\}:=localhost\}):29500\b")
+_FIXED_PORT = re.compile(r"(?<=\$\$\{\$\{rank0_env\}:=localhost\}:)29500\b")
+_RENDEZVOUS = re.compile(rf"{_FIXED_PORT.pattern}|--rdzv.endpoint localhost:0\b")
 
 
 def check(job: JobSpec) -> None:
@@ -53,9 +54,9 @@ def with_free_port(app: AppDef) -> AppDef:
     app = copy.copy(app)
     app.roles = [copy.copy(role) for role in app.roles]
     for role in app.roles:
-        args = [_FIXED_RENDEZVOUS.sub(r"\1:$${TORCHX_RANK0_PORT}", arg) for arg in role.args]
-        role.port_map = {name: port for name, port in role.port_map.items() if (name, port) != ("c10d", 29500)}
-        role.args = args
+        if any(isinstance(arg, str) and _RENDEZVOUS.search(arg) for arg in role.args):
+            role.args = [_FIXED_PORT.sub("$${TORCHX_RANK0_PORT}", str(arg)) for arg in role.args]
+            role.port_map = {name: port for name, port in role.port_map.items() if (name, port) != ("c10d", 29500)}
     return app
 
 

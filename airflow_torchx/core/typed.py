@@ -57,7 +57,10 @@ def parse(field: str, value: object, parser: Callable[[object], T], *, secret: b
 
 def shown(value: object) -> str:
     """Return a value's ``repr``, cut to fit a message."""
-    return _brief.repr(value)
+    try:
+        return _brief.repr(value)
+    except ValueError:  # Python refuses to print a number of thousands of digits.
+        return "..."
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torchx
 from torchx.specs import AppDef, Role
 
+from airflow_torchx import launchers
 from airflow_torchx.core import appdef, structured, typed
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec, restart_policy
@@ -20,6 +21,7 @@ from airflow_torchx.definition.apps import read_app
 from airflow_torchx.definition.components import call_component
 from airflow_torchx.definition.entrypoint import entrypoint_role
 from airflow_torchx.definition.params import ROLE_FIELDS, JobParams, on_worker
+from airflow_torchx.definition.script import script_job
 from airflow_torchx.definition.torchxconfig import TorchXConfig
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.node import macros
@@ -53,8 +55,6 @@ def build_job(params: JobParams, cluster: Cluster, *, folder: Path | None, defau
     if form == "entrypoint":
         job.app.roles.append(entrypoint_role(params, workspace or folder))
     elif form == "script":
-        from airflow_torchx.definition.script import script_job
-
         job.app.roles.append(Role(name="worker", image="", resource=roles.resource("resource", None)))
         args = [macros.escape(arg) for arg in roles.arguments("args", params.args)]
         job = script_job(params.script, args, job, cluster, folder)
@@ -64,9 +64,10 @@ def build_job(params: JobParams, cluster: Cluster, *, folder: Path | None, defau
         job = replace(job, app=_component(params, config, folder, default_name))
 
     job.app.name = params.read("name", typed.text) or job.app.name
-    env = roles.environment("env", params.env)
+    inherited = _escaped({**config.tracker_env(), **cluster.env})
+    env = _escaped(roles.environment("env", params.env))
     for role in job.app.roles:
-        role.env = {**_escaped(cluster.env), **role.env, **_escaped(env)}
+        role.env = {**inherited, **role.env, **env}
         _set_restarts(role, params)
         if form != "script":
             _fit(role, cluster)
@@ -77,8 +78,6 @@ def build_job(params: JobParams, cluster: Cluster, *, folder: Path | None, defau
     if workspace := workspace or _roles_workspace(job.app, folder):
         job = replace(job, workspace=snapshot(workspace))
     if form == "entrypoint" and params.has("launcher"):
-        from airflow_torchx import launchers
-
         job = launchers.apply(params.launcher, job, cluster, folder)
     return job
 

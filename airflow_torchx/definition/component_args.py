@@ -76,17 +76,21 @@ def _command_line(given: object, parameters: Mapping[str, Parameter]) -> dict[st
             continue
         short = [each for each in getattr(parameter.annotation, "__metadata__", ()) if str(each).startswith("-")]
         flags = [f"--{name}", *(short or [f"-{name}"] * (len(name) == 1))]
-        parser.add_argument(*flags, dest=name)
+        parser.add_argument(*flags, dest=name, action="append")
     words = roles.arguments("component_args", given)
     namespace, unknown = parser.parse_known_args(words)
     if unknown:
         flag = unknown[0].partition("=")[0]
         hint = " (the program's own arguments go after a `--`)" if rest else ""
         raise InvalidJob(f"component_args holds {flag!r}, which is no parameter{hint}; {_remedy(flag, parameters)}")
-    keywords = vars(namespace)
-    if rest:
-        tail = keywords[rest]
-        keywords[rest] = tail[1:] if tail[:1] == ["--"] else tail or None
+    keywords = {}
+    for name, values in vars(namespace).items():
+        if name == rest:
+            keywords[name] = values[1:] if values[:1] == ["--"] else values or None
+        elif values and len(values) > 1:
+            raise InvalidJob(f"component_args: --{name} is given twice; keep one")
+        elif values:
+            keywords[name] = values[0]
     return keywords
 
 

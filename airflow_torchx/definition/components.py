@@ -46,8 +46,9 @@ def call_component(name: str, given: object, defaults: Mapping[str, str], folder
 def _importable(name: str, folder: Path | None) -> Iterator[None]:
     """Let a component's file import its neighbours, and its repository's packages."""
     file = on_worker(name.rpartition(":")[0], folder)
-    added = [str(file.parent), str(folder or Path.cwd())] if ":" in name else []
-    sys.path[:0] = added
+    folders = dict.fromkeys((str(file.parent), str(folder or Path.cwd())) if ":" in name else ())
+    added = [each for each in folders if each not in sys.path]
+    sys.path += added
     try:
         yield
     finally:

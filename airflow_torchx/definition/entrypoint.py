@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from dataclasses import replace
@@ -10,23 +9,24 @@ from pathlib import Path
 
 from torchx.specs import Resource, Role
 
-from airflow_torchx.core import limits, structured, typed
+from airflow_torchx.core import structured, typed
 from airflow_torchx.definition import roles
 from airflow_torchx.definition.mounts import mounts
 from airflow_torchx.definition.params import JobParams, on_worker
+from airflow_torchx.definition.script import warn_of_directives_in
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.node import macros
-
-log = logging.getLogger(__name__)
 
 
 def entrypoint_role(params: JobParams, source: Path | None) -> Role:
     """Return the role ``worker``. ``source`` is the folder on this machine that holds the job's code."""
+    program, args = _program(params.entrypoint, source), roles.arguments("args", params.args)
+    warn_of_directives_in(program, args, [source])
     return Role(
         name="worker",
         image=params.read("image", typed.text) or "",
-        entrypoint=macros.escape(_program(params.entrypoint, source)),
-        args=[macros.escape(arg) for arg in roles.arguments("args", params.args)],
+        entrypoint=macros.escape(program),
+        args=[macros.escape(arg) for arg in args],
         num_replicas=params.read("num_replicas", typed.positive) or 1,
         min_replicas=params.read("min_replicas", typed.positive),
         resource=_resource(params),
@@ -38,31 +38,16 @@ def _program(value: object, source: Path | None) -> str:
     if structured.sequence(value) is not None:
         raise InvalidJob("entrypoint is a list; give its first item as entrypoint, and the rest as args")
     program = typed.parse("entrypoint", value, typed.text)
-    file = on_worker(program, source)
-    if os.path.isfile(file):
-        _warn_of_directives(program, file)
-    elif re.search(r"^#(SBATCH|BSUB)", program, re.MULTILINE):
+    if os.path.isfile(on_worker(program, source)):
+        return program
+    if re.search(r"^#(SBATCH|BSUB)", program, re.MULTILINE):
         raise InvalidJob("entrypoint holds a batch script; save it in a file, and pass that as script")
-    elif re.match(r"[^/\s]+\s|.*\s-", program):  # A folder on the cluster may well have a space in its name.
+    if re.match(r"[^/\s]+\s|.*\s-", program):  # A folder on the cluster may well have a space in its name.
         raise InvalidJob(
             f"entrypoint={program.split()[0] + ' ...'!r} is a command line, and no shell reads it; give the program "
             'alone and the rest as args, or write entrypoint="bash", args=["-c", ...]'
         )
     return program
-
-
-def _warn_of_directives(program: str, file: Path) -> None:
-    try:
-        with file.open("rb") as script:
-            head = script.read(64 * limits.KIB)
-    except OSError:
-        return
-    if found := re.search(rb"^#(SBATCH|BSUB)\b", head, re.MULTILINE):
-        log.warning(
-            "The #%s lines of entrypoint=%r have no effect; pass it as script= to have them honoured",
-            found[1].decode(),
-            program,
-        )
 
 
 def _resource(params: JobParams) -> Resource:

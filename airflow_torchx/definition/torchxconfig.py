@@ -55,6 +55,14 @@ class TorchXConfig:
     def component_defaults(self, component: str) -> Section:
         return {key: value for key, value in self._merged(f"component:{component}").items() if value != "None"}
 
+    def tracker_env(self) -> dict[str, str]:
+        """Return the variables through which ``torchx run`` tells a job of its trackers."""
+        trackers = self._merged("torchx:tracker")
+        configs = {
+            f"TORCHX_TRACKER_{name.upper()}_CONFIG": self._merged(f"tracker:{name}").get("config") for name in trackers
+        }
+        return {name: value for name, value in {"TORCHX_TRACKERS": ",".join(trackers), **configs}.items() if value}
+
     def _merged(self, section: str) -> Section:
         return {key: value for file in self.files for key, value in file.sections.get(section, {}).items()}
 
@@ -84,7 +92,7 @@ def _section_name(header: str) -> str:
     prefix, colon, name = (part.strip() for part in header.partition(":"))
     if not colon:
         return canonical_name(prefix)
-    return f"component:{name}" if prefix.lower() == "component" else f"{prefix}:{name}".lower()
+    return f"{prefix.lower()}:{name.lower() if prefix.lower() == 'cli' else name}"
 
 
 def _value(parser: configparser.ConfigParser, header: str, key: str) -> str:

@@ -64,7 +64,9 @@ class StockOptions(Options):
         }
 
 
-def create_scheduler(name: str) -> Scheduler[Any]:
+@cache
+def get_scheduler(name: str) -> Scheduler[Any]:
+    """Return the process's one instance: some schedulers remember their jobs nowhere else."""
     factories = _factories()
     if name not in factories:
         raise InvalidJob(f"scheduler={name!r} is not known; {typed.suggestion(name, [*OURS, *factories])}")
@@ -76,7 +78,7 @@ def create_scheduler(name: str) -> Scheduler[Any]:
 
 @cache
 def options_type(scheduler: str) -> type[StockOptions]:
-    runopts = list(create_scheduler(scheduler).run_opts())
+    runopts = list(get_scheduler(scheduler).run_opts())
     fields: dict[str, Any] = {_field_name(key): (_field_type(opt.opt_type) | None, None) for key, opt in runopts}
     kind = create_model("StockOptions", __base__=StockOptions, **fields)
     kind.spellings = {_field_name(key): key for key, _ in runopts}
