@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from torchx.specs import Resource, Role
 
-from airflow_torchx.core import structured, typed
+from airflow_torchx.core import limits, structured, typed
 from airflow_torchx.definition import roles
 from airflow_torchx.definition.mounts import mounts
 from airflow_torchx.definition.params import JobParams, on_worker
-from airflow_torchx.definition.script import warn_of_directives_in
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.node import macros
+
+log = logging.getLogger(__name__)
 
 
 def entrypoint_role(params: JobParams, source: Path | None) -> Role:
     """Return the role ``worker``. ``source`` is the folder on this machine that holds the job's code."""
     program, args = _program(params.entrypoint, source), roles.arguments("args", params.args)
-    warn_of_directives_in(program, args, [source])
+    for word in args[:2] if Path(program).name in ("bash", "sh", "zsh") else [program]:
+        _warn_of_directives(word, source)
     return Role(
         name="worker",
         image=params.read("image", typed.text) or "",
@@ -48,6 +52,17 @@ def _program(value: object, source: Path | None) -> str:
             'alone and the rest as args, or write entrypoint="bash", args=["-c", ...]'
         )
     return program
+
+
+def _warn_of_directives(word: str, source: Path | None) -> None:
+    """Look at a word of the command, and at the file of that name if this machine has one."""
+    text = word
+    with suppress(OSError, ValueError):
+        if (file := on_worker(word, source)).is_file():
+            with file.open(errors="replace") as script:
+                text = script.read(64 * limits.KIB)
+    if found := re.search(r"^#(SBATCH|BSUB)\b", text, re.MULTILINE):
+        log.warning("The entrypoint's %s lines have no effect; pass it as script= to have them honoured", found[0])
 
 
 def _resource(params: JobParams) -> Resource:
