@@ -1,0 +1,13 @@
+"""The cluster is behind a login node. One Python there serves all of a process's calls, over one SSH connection."""
+
+import logging
+import warnings
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", module=r"asyncssh\.")  # It imports ciphers that cryptography has deprecated.
+    from airflow_torchx.transport.ssh.transport import connect
+
+__all__ = ["connect"]
+
+# At INFO, it would put every step of every login in the task's log.
+logging.getLogger("asyncssh").setLevel(logging.getLogger("asyncssh").level or logging.WARNING)

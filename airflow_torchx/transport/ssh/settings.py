@@ -1,0 +1,106 @@
+"""A connection's fields and extras as the hosts to log in to. The names are those of Airflow's SSH connection."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from airflow_torchx.core import typed
+from airflow_torchx.core.cluster import Endpoint
+from airflow_torchx.exceptions import InvalidJob
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    #: What is None is left to ``~/.ssh/config``.
+    port: int | None = None
+    login: str | None = None
+    password: str | None = field(default=None, repr=False)
+    key_file: str | None = None
+    private_key: str | None = field(default=None, repr=False)
+    private_key_passphrase: str | None = field(default=None, repr=False)
+    look_for_keys: bool = True
+    host_key: str | None = None
+    known_hosts: str | None = None
+    no_host_key_check: bool = False
+    compress: bool = False
+    conn_timeout: float = 30
+    cmd_timeout: float = 180
+    keepalive_interval: float = 15
+    #: The jump host through which this one is reached.
+    via: Host | None = None
+
+    def __str__(self) -> str:
+        name = f"[{self.name}]" if ":" in self.name else self.name
+        return f"{self.login + '@' if self.login else ''}{name}{f':{self.port}' if self.port else ''}"
+
+
+_TEXTS = ("key_file", "private_key", "private_key_passphrase", "host_key", "known_hosts")
+_PARSERS: dict[str, Callable[[object], object]] = {
+    **dict.fromkeys(_TEXTS, str),
+    **dict.fromkeys(("look_for_keys", "no_host_key_check", "compress"), typed.boolean),
+    **dict.fromkeys(("conn_timeout", "cmd_timeout", "keepalive_interval"), typed.seconds),
+}
+
+
+def login_node(endpoint: Endpoint) -> Host:
+    """Read a connection, or raise ``InvalidJob``."""
+    extra = dict(endpoint.extra)
+    jumps = extra.pop("jump_hosts", None) or []
+    fields = {"host": endpoint.host, "port": endpoint.port, "login": endpoint.login, "password": endpoint.password}
+    target = _read({**extra, **fields}, Host(""))
+    # The login node's password is shown to no other host, and its pinned key fits no other.
+    shared = replace(target, port=None, password=None, host_key=None)
+    via = None
+    for jump in jumps.split(",") if isinstance(jumps, str) else jumps if isinstance(jumps, list) else [jumps]:
+        via = replace(_read(jump if isinstance(jump, Mapping) else {"host": jump}, shared), via=via)
+    return replace(target, via=via)
+
+
+def _read(fields: Mapping[str, Any], defaults: Host) -> Host:
+    given = {key: value for key, value in fields.items() if value not in (None, "")}  # A form sends its empty fields.
+    name, port, login = typed.parse("the SSH host", given.pop("host", ""), _address)
+    values: dict[str, Any] = {"name": name, "login": str(given.pop("login", login or defaults.login or "")) or None}
+    values["port"] = typed.parse("the SSH port", given.pop("port"), _port) if "port" in given else port
+    values["password"] = str(given.pop("password", "")) or None
+    for key, value in given.items():
+        if key in _PARSERS:
+            values[key] = typed.parse(f"the connection's {key}", value, _PARSERS[key])
+        else:
+            guesses = difflib.get_close_matches(key, [*_PARSERS, "jump_hosts"], n=1)
+            log.warning("SSH does not use the extra %r%s", key, f"; did you mean {guesses[0]!r}?" if guesses else "")
+    if values.get("no_host_key_check") and "host_key" in values:
+        raise InvalidJob("the connection has both host_key and no_host_key_check; remove one of them")
+    return replace(defaults, **values)
+
+
+def _address(value: object) -> tuple[str, int | None, str | None]:
+    text = str(value).strip().removeprefix("ssh://")
+    if text.count(":") > 1 and "[" not in text and "@" not in text:  # A bare IPv6 address.
+        return text, None, None
+    wrong = ValueError("is not a host; write `host`, or `user@host:port`")
+    try:
+        parts = urlsplit(f"//{text}")
+        port = parts.port
+    except ValueError:
+        raise wrong from None
+    if parts.password:
+        raise InvalidJob("the SSH host holds a password; put that in the connection's own field")
+    if not isinstance(value, str) or not parts.hostname or parts.netloc != text or len(text.split()) > 1:
+        raise wrong
+    # urlsplit lowers the name, and an alias in ~/.ssh/config is matched as it is written.
+    start = text.lower().rindex(parts.hostname, 0, text.rindex(":") if port else None)
+    return text[start : start + len(parts.hostname)], port, parts.username
+
+
+def _port(value: object) -> int:
+    if not (str(value).isdecimal() and 0 < int(str(value)) < 1 << 16):
+        raise ValueError("is not a port; write a number from 1 to 65535")
+    return int(str(value))

@@ -1,0 +1,36 @@
+import pytest
+
+from airflow_torchx.core.cluster import Cluster, Endpoint
+from airflow_torchx.core.options import Options
+from airflow_torchx.transport import transport_for
+from tests.labs.sshd import Relay, start_sshd
+
+
+@pytest.fixture(autouse=True)
+def no_agent(monkeypatch):
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+
+
+@pytest.fixture(scope="module")
+def sshd():
+    with start_sshd() as lab:
+        yield lab
+
+
+@pytest.fixture
+def relay(sshd):
+    """With a port of its own, each test also has a connection of its own."""
+    with Relay(sshd.port) as relay:
+        yield relay
+
+
+@pytest.fixture
+def ssh(sshd, relay):
+    """Make a transport through the relay. An extra that is None is left out."""
+
+    def make(login="bash", password=None, python=None, host="127.0.0.1", **extra):
+        extra = {"key_file": str(sshd.state / "user_key"), "known_hosts": str(sshd.state / "known_hosts"), **extra}
+        endpoint = Endpoint(host, relay.port, login, password=password, extra={"conn_timeout": 120, **extra})
+        return transport_for(Cluster("local", Options(python=python), endpoint))
+
+    return make
