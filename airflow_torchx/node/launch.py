@@ -29,6 +29,8 @@ class Launch(NamedTuple):
     folder: str
     result_file: str
     metrics_file: str
+    job_folder: str
+    checkpoint_dir: str
 
 
 def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignment) -> Launch:
@@ -57,11 +59,12 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
         "result_file": result_file,
         "torchx_files": f"{own}/files",
     }
+    alone = role["container"] and not role["container"]["host_network"]
     told = {
         "TORCHX_JOB_ID": plan["handle"],
         "TORCHX_REPLICA_ID": values["replica_id"],
         "TORCHX_NUM_REPLICAS": str(role["replicas"]),
-        "TORCHX_RANK0_HOST": assignment["rank0_host"],
+        "TORCHX_RANK0_HOST": "127.0.0.1" if alone else assignment["rank0_host"],
         "TORCHX_RANK0_PORT": str(assignment["rank0_port"]),
         "TORCHX_RESTART_COUNT": str(assignment["restarts"]),
         "TORCHX_RESULT_FILE": result_file,
@@ -77,19 +80,28 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
     if plan["setup"]:
         command = _after_setup(plan["setup"], command, env, own)
         env = told
-    return Launch(command, env, cwd, own, result_file, metrics_file)
+    return Launch(command, env, cwd, own, result_file, metrics_file, folder.path, checkpoints)
+
+
+def exports(env: dict[str, str]) -> bytes:
+    """Return shell lines that set these variables. They go in a private file, as a command line is open to all."""
+    import shlex
+
+    return to_bytes("".join(f"export {shlex.quote(f'{name}={value}')}\n" for name, value in env.items()))
+
+
+def shipped(name: str) -> bytes:
+    """Return one of this package's scripts, which may be in a zip."""
+    import pkgutil
+
+    return pkgutil.get_data("airflow_torchx.node", name) or b""
 
 
 def _after_setup(setup: str, command: list[str], env: dict[str, str], own: str) -> list[str]:
-    """Wrap the command in bash. The variables go by a private file, as a command line is open to every user."""
-    import pkgutil
-    import shlex
-
-    exports = "".join(f"export {shlex.quote(f'{name}={value}')}\n" for name, value in env.items())
     files = {
-        f"{own}/start.sh": pkgutil.get_data("airflow_torchx.node", "setup.sh") or b"",
+        f"{own}/start.sh": shipped("setup.sh"),
         f"{own}/setup.sh": to_bytes(setup),
-        f"{own}/env.sh": to_bytes(exports),
+        f"{own}/env.sh": exports(env),
     }
     for path, data in files.items():
         record.write(path, data)

@@ -30,19 +30,10 @@ class Program:
         env.update({"PWD": launch.cwd, **launch.env})
         executable = _find(launch.command[0], launch.cwd, env.get("PATH", os.defpath), plan["prepend_cwd"])
         try:
-            self._process = subprocess.Popen(
-                [to_bytes(part) for part in (executable, *launch.command[1:])],
-                env={to_bytes(name): to_bytes(value) for name, value in env.items()},
-                cwd=launch.cwd,
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                start_new_session=True,
-            )
+            self._spawn([executable, *launch.command[1:]], env, launch.cwd, plan, (subprocess.DEVNULL, stdout, stderr))
         except OSError as error:
             remedy = "check its #! line, or make its interpreter the entrypoint"
             raise CannotStart(f"cannot run {launch.command[0]!r} ({error.strerror}); {remedy}", 126) from None
-        self._told: set[int] = set()
 
     @property
     def exit_code(self) -> int | None:
@@ -59,35 +50,47 @@ class Program:
 
     def terminate(self) -> None:
         """Send SIGTERM, once to each. A launcher passes it on, and a trainer may need its helpers in order to save."""
-        targets = [each for each in processes.through_wrappers(self.family()) if each.pid not in self._told]
-        self._told.update(each.pid for each in targets)
-        processes.send(targets, signal.SIGTERM)
+        self._send_sigterm(self.family())
 
     def forward(self, number: int) -> None:
         if self.exit_code is None:
             os.kill(self._process.pid, number)
 
     def ask_to_save(self, number: int) -> None:
-        family = self.family()
-        trainers = processes.trainers(family)
-        # Lightning's rank 0 starts the other ranks itself, and so looks like a launcher. But it has a handler.
-        parents = {trainer.parent for trainer in trainers}
-        if number in (signal.SIGUSR1, signal.SIGUSR2):
-            trainers += [each for each in family if each.pid in parents and _saves_too(each, number)]
-        processes.send(trainers, number)
+        processes.ask_to_save(self.family(), number)
 
     def kill(self) -> None:
         processes.kill_descendants()
         with contextlib.suppress(OSError):  # Where orphans cannot be adopted, they are still in the group.
             os.killpg(self._process.pid, signal.SIGKILL)
 
+    def _spawn(self, command: list[str], env: dict[str, str], cwd: str, plan: Plan, streams: tuple[int, ...]) -> None:
+        # Some schedulers send these to every process. The supervisor alone is to hear them, and to send SIGTERM.
+        ignored = [signal.Signals[name] for name in plan["scheduler"].get("ignored_signals", ())]
+        self._process = subprocess.Popen(
+            [to_bytes(part) for part in command],
+            env={to_bytes(name): to_bytes(value) for name, value in env.items()},
+            cwd=cwd,
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+            start_new_session=True,
+            preexec_fn=(lambda: [signal.signal(number, signal.SIG_IGN) for number in ignored]) if ignored else None,
+        )
+        self._told: set[int] = set()
+
+    def _send_sigterm(self, family: list[Process]) -> None:
+        targets = [each for each in processes.through_wrappers(family) if each.pid not in self._told]
+        self._told.update(each.pid for each in targets)
+        processes.send(targets, signal.SIGTERM)
+
 
 def start(launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> Program:
-    return Program(launch, plan, stdout, stderr)
+    if not role["container"]:
+        return Program(launch, plan, stdout, stderr)
+    from airflow_torchx.node.container import Contained
 
-
-def _saves_too(process: Process, number: int) -> bool:
-    return processes.handles(process, number) and not processes.is_launcher(process)
+    return Contained(launch, plan, role["container"], role["gpus"], stdout, stderr)
 
 
 def _find(program: str, cwd: str, path: str, prefer_cwd: bool) -> str:

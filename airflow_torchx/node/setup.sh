@@ -10,11 +10,12 @@ if ! type module >/dev/null 2>&1; then
     done
 fi
 
-trap '__torchx_code=$?; echo "cfg[\"setup\"] failed: $BASH_COMMAND" >&2; exit $((__torchx_code ? __torchx_code : 1))' EXIT
+trap '__torchx_failed=${__torchx_failed:-$BASH_COMMAND}' ERR
+trap '__torchx_code=$?; echo "cfg[\"setup\"] failed: ${__torchx_failed:-$BASH_COMMAND}" >&2; exit $((__torchx_code ? __torchx_code : 1))' EXIT
 set -e
 . "$__torchx_setup"
 set +eux
-trap - EXIT
+trap - ERR EXIT
 
 . "$__torchx_env"
 if [[ -f ./${__torchx_command[0]} && ${__torchx_command[0]} != */* ]] && ! type -P -- "${__torchx_command[0]}" >/dev/null; then

@@ -1,0 +1,97 @@
+"""A program in a container. The supervisor stays outside, and reaches the processes inside as it would any other.
+
+They run as the job's own user, though often not below the supervisor, so they are known by a variable.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+
+from airflow_torchx.node import clerk, container_host, processes, record
+from airflow_torchx.node.container_command import ENGINES, Container, command_line
+from airflow_torchx.node.launch import Launch, exports, shipped
+from airflow_torchx.node.processes import Process
+from airflow_torchx.node.program import CannotStart, Program
+from airflow_torchx.node.record import Plan
+
+_MARK = "TORCHX_CONTAINER"
+#: Seconds for the runtime to clean up after its container, before it is killed too.
+_CLEAN_UP = 10
+
+
+class Contained(Program):
+    def __init__(self, launch: Launch, plan: Plan, container: Container, gpus: int, stdout: int, stderr: int) -> None:
+        container, instance = (
+            container_host.on_this_host(container, launch, plan),
+            container_host.new_instance(plan, gpus),
+        )
+        self._runtime, self._name = container["runtime"], instance.name
+        self._terminating = self._killed = False
+        script, variables = f"{launch.folder}/container.sh", f"{launch.folder}/container-env.sh"
+        self._hold = f"{launch.folder}/{self._name}.hold"
+        env = {**container_host.inner_variables(container, instance, launch), _MARK: self._name}
+        record.write(script, shipped("container.sh"))
+        record.write(variables, exports(env))
+        arguments = [script, variables, self._hold, container["workdir"] or launch.cwd, *launch.command]
+        command = command_line(container, instance, arguments)
+        if not shutil.which(command[0]):
+            remedy = 'put it on the PATH that the job inherits, or choose another cfg["container_runtime"]'
+            raise CannotStart(f"{command[0]} was not found on this host; {remedy}", 127)
+        outside = container_host.outer_variables(container, instance)
+        self._spawn(command, outside, launch.folder, plan, (subprocess.PIPE, stdout, stderr))
+
+    def reap(self) -> None:
+        super().reap()
+        if self._terminating and self.exit_code is None and not self._killed:
+            inside = self._inside()
+            if not self._told:  # The container was still starting.
+                self._terminate(inside)
+            elif not inside:
+                clerk.remove([self._hold])
+
+    def family(self) -> list[Process]:
+        return self._inside() or ([] if self.exit_code is None else super().family())
+
+    def terminate(self) -> None:
+        family = self.family()
+        if not family and not self._terminating:  # The image is on its way.
+            super().forward(signal.SIGTERM)
+        self._terminating = True
+        self._terminate(family)
+
+    def forward(self, number: int) -> None:
+        processes.send(self._inside()[:1], number)
+
+    def kill(self) -> None:
+        if not self._killed:
+            self._killed = True
+            self._end_container()
+        super().kill()
+
+    def _terminate(self, family: list[Process]) -> None:
+        if family:
+            with contextlib.suppress(OSError):
+                record.write(self._hold, b"")
+            self._send_sigterm(family)
+
+    def _end_container(self) -> None:
+        with contextlib.suppress(OSError):
+            clerk.remove([self._hold])
+        processes.send(self._inside(), signal.SIGKILL)
+        if self._process.stdin:
+            self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_CLEAN_UP)
+        if self._runtime in ENGINES and self.exit_code != 0:  # Its command may have died before it.
+            clerk.run([self._runtime, "rm", "--force", self._name], "", 60, {})
+
+    def _inside(self) -> list[Process]:
+        """Return the program and all that it started, parents first. The runtime's own processes are not marked."""
+        mark = f"{_MARK}={self._name}"
+        marked = {each.pid: each for each in processes.everyone() if mark in processes.environment(each)}
+        tops = [each for each in marked.values() if each.parent not in marked]
+        return list(dict.fromkeys(each for top in tops for each in (top, *processes.descendants(top.pid))))

@@ -1,0 +1,135 @@
+"""Each container runtime's command line. Nothing here looks at the host, and no variable's value is among the words."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Callable
+from typing import NamedTuple, TypedDict
+
+#: The runtimes whose containers have names, volumes and networks, and outlive the command that started them.
+ENGINES = ("docker", "podman")
+
+
+class Mount(TypedDict):
+    #: ``bind``, ``volume`` or ``device``.
+    kind: str
+    source: str
+    target: str
+    #: ``r`` or ``rw``; a device may also have ``m``.
+    access: str
+
+
+class Container(TypedDict):
+    """A role's part of the plan."""
+
+    runtime: str
+    image: str
+    mounts: list[Mount]
+    workdir: str | None
+    host_network: bool
+    ports: list[int]
+    shm_size: str | None
+    #: 0 where the role names none. Memory is in MiB.
+    cpu: int
+    memory: int
+    #: Patterns of more of the host's variables that go inside.
+    inherit: list[str]
+
+
+class Instance(NamedTuple):
+    """What only the node knows about one run of a container."""
+
+    name: str
+    host: str
+    uid: int
+    #: The user's own group first.
+    groups: list[int]
+    gpus: list[str]
+
+
+def command_line(container: Container, instance: Instance, script: list[str]) -> list[str]:
+    """Return the command that runs ``/bin/sh`` with these arguments in the container, with its input left open."""
+    return _RUNTIMES[container["runtime"]](container, instance, script)
+
+
+def is_file(image: str) -> bool:
+    return image.startswith(("/", ".", "~")) or (
+        image.endswith((".sif", ".simg", ".sqsh", ".img")) and ":" not in image
+    )
+
+
+def _docker(container: Container, instance: Instance, script: list[str]) -> list[str]:
+    words = [f"--user={instance.uid}:{instance.groups[0]}", *(f"--group-add={each}" for each in instance.groups[1:])]
+    # The daemon starts the container outside the scheduler's limits.
+    if container["cpu"]:
+        words.append(f"--cpus={container['cpu']}")
+    if container["memory"]:
+        words.append(f"--memory={container['memory']}m")
+    if instance.gpus:
+        words.append(f'--gpus="device={",".join(instance.gpus)}"')
+    return _engine(container, instance, words, script)
+
+
+def _podman(container: Container, instance: Instance, script: list[str]) -> list[str]:
+    words = ["--userns=keep-id", "--group-add=keep-groups"] if instance.uid else []
+    words += [f"--user={instance.uid}:{instance.groups[0]}", "--security-opt=label=disable"]
+    words += [f"--device=nvidia.com/gpu={gpu}" for gpu in instance.gpus]
+    return _engine(container, instance, words, script)
+
+
+def _engine(container: Container, instance: Instance, own: list[str], script: list[str]) -> list[str]:
+    words = [container["runtime"], "run", "--rm", "--init", "--interactive", f"--name={instance.name}"]
+    # The engine's own copy of the output would not be redacted.
+    words += ["--log-driver=none", *own]
+    if not instance.gpus:  # NVIDIA's images ask for all of them.
+        words.append("--env=NVIDIA_VISIBLE_DEVICES=void")
+    words += ["--network=host"] if container["host_network"] else [f"--publish={n}:{n}" for n in container["ports"]]
+    words.append(f"--shm-size={container['shm_size']}" if container["shm_size"] else "--ipc=host")
+    for mount in container["mounts"]:
+        device = f"--device={mount['source']}:{mount['target']}:{mount['access']}"
+        words.append(device if mount["kind"] == "device" else _mount(mount["kind"], mount))
+    return [*words, "--entrypoint=/bin/sh", _without_scheme(container["image"]), *script]
+
+
+def _apptainer(container: Container, instance: Instance, script: list[str]) -> list[str]:
+    image = container["image"]
+    if not (is_file(image) or re.match(r"\w+://|(docker|oci)-(archive|daemon):", image)):
+        image = f"docker://{image}"
+    # Without --no-eval, it runs any $(...) that it finds in a variable.
+    words = ["apptainer", "exec", "--no-eval", "--cleanenv", "--pwd=/", *(["--nv"] if instance.gpus else [])]
+    return [*words, *(_mount("bind", mount) for mount in container["mounts"]), image, "/bin/sh", *script]
+
+
+def _pyxis(container: Container, instance: Instance, script: list[str]) -> list[str]:
+    image = _without_scheme(container["image"])
+    if not is_file(image) and "#" not in image:  # Enroot ends a registry's name with a #.
+        image = re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", image)
+    mounts = [
+        f"{each['source']}:{each['target']}{'' if 'w' in each['access'] else ':ro'}" for each in container["mounts"]
+    ]
+    return [
+        *("srun", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={instance.host}", "--cpu-bind=none"),
+        *("--export=ALL", "--quiet", f"--container-image={image}", f"--container-mounts={','.join(mounts)}"),
+        *("--container-env=NVIDIA_VISIBLE_DEVICES", "--no-container-entrypoint", "/bin/sh", *script),
+    ]
+
+
+def _mount(kind: str, mount: Mount) -> str:
+    fields = [f"type={kind}", f"source={mount['source']}", f"destination={mount['target']}"]
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(fields if "w" in mount["access"] else [*fields, "readonly"])
+    return f"--mount={line.getvalue()}"
+
+
+def _without_scheme(image: str) -> str:
+    return re.sub("^docker://", "", image)
+
+
+_RUNTIMES: dict[str, Callable[[Container, Instance, list[str]], list[str]]] = {
+    "docker": _docker,
+    "podman": _podman,
+    "apptainer": _apptainer,
+    "pyxis": _pyxis,
+}

@@ -1,0 +1,95 @@
+"""What a container gets of its host: folders, GPUs and variables."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from airflow_torchx.node import clerk
+from airflow_torchx.node.container_command import ENGINES, Container, Instance, Mount, is_file
+from airflow_torchx.node.launch import Launch
+from airflow_torchx.node.record import Plan
+
+#: Who and where a replica is. The host's paths would be wrong in an image.
+_INHERITED = ["USER", "LOGNAME", "TZ", "SLURM_*", "SLURMD_NODENAME", "LSB_*"]
+#: As a ``workdir``, these mean the image's folder, though the host has one of that name.
+_IN_EVERY_IMAGE = re.compile(r"/[^/]*$|/(usr|etc|lib|bin)/")
+
+
+def on_this_host(container: Container, launch: Launch, plan: Plan) -> Container:
+    """Return the container with this host's paths, and with the job's own folders mounted where they are."""
+    start = launch.cwd if os.path.isdir(launch.cwd) else launch.folder
+
+    def located(path: str) -> str:
+        return os.path.normpath(os.path.join(start, os.path.expanduser(path)))
+
+    mounts = [mount.copy() for mount in container["mounts"]]
+    for mount in mounts:
+        mount["source"] = mount["source"] if mount["kind"] == "volume" else located(mount["source"])
+    own = [launch.job_folder, launch.checkpoint_dir, *([plan["workspace"]["copy"]] if plan["workspace"] else [])]
+    in_image = container["workdir"] or (plan["workdir"] and _IN_EVERY_IMAGE.match(located(launch.cwd)))
+    if os.path.isdir(launch.cwd) and not in_image and not _below(launch.cwd, [each["target"] for each in mounts]):
+        own.append(launch.cwd)
+    for path in sorted({os.path.abspath(path) for path in own}):
+        # Below another mount, a folder needs one of its own unless that one shows it as it is.
+        above = [each for each in mounts if _below(path, [each["target"]])]
+        nearest = max(above, key=lambda each: len(each["target"]), default=None)
+        if not nearest or (nearest["target"] != path and nearest != _as_it_is(nearest["target"])):
+            mounts.append(_as_it_is(path))
+
+    here, image = container.copy(), container["image"]
+    here["mounts"] = sorted(mounts, key=lambda mount: mount["target"].count("/"))  # A parent would hide its child.
+    here["cpu"] = min(container["cpu"], os.cpu_count() or 1)
+    if container["runtime"] not in ENGINES and (is_file(image) or os.path.isdir(located(f"{image}/bin"))):
+        here["image"] = located(image)
+    return here
+
+
+def new_instance(plan: Plan, gpus: int) -> Instance:
+    groups = list(dict.fromkeys([os.getgid(), *os.getgroups()]))
+    name = f"torchx-{plan['app_id']}-{os.urandom(4).hex()}"
+    return Instance(name, os.environ.get("SLURMD_NODENAME", ""), os.getuid(), groups, _gpus(plan, gpus))
+
+
+def outer_variables(container: Container, instance: Instance) -> dict[str, str]:
+    """Return the variables for the runtime's own command. None of the job's are among them."""
+    if container["runtime"] != "pyxis":
+        return clerk.variables({})
+    # srun would read the shape of the supervisors' step as its own options.
+    env = clerk.variables({"drop": ["SLURM_*", "SRUN_*"]})
+    env.update(clerk.variables({"keep": ["SLURM_JOB_ID", "SLURM_CONF*", "SLURM_CLUSTER_NAME"]}))
+    return {**env, "NVIDIA_VISIBLE_DEVICES": ",".join(instance.gpus) or "void"}
+
+
+def inner_variables(container: Container, instance: Instance, launch: Launch) -> dict[str, str]:
+    """Return the variables that go over the image's."""
+    env = clerk.variables({"keep": [*_INHERITED, *container["inherit"]]})
+    if container["runtime"] in ENGINES:  # The image does not know this user, and so has no home for it.
+        env.setdefault("HOME", launch.folder)
+        env.pop("CUDA_VISIBLE_DEVICES", None)
+    elif container["runtime"] == "apptainer":  # It shows all of the host's devices.
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(instance.gpus)
+    else:  # Enroot shows only the given ones, and numbers them anew.
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(instance.gpus))))
+    return {**{name: value for name, value in env.items() if name.isidentifier()}, **launch.env}
+
+
+def _gpus(plan: Plan, asked: int) -> list[str]:
+    """Return the replica's GPUs. Indices count within the job's cgroup and mean others outside it, so prefer UUIDs."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    given = re.findall(r"(?:^|,)(\d+|(?:GPU|MIG)-[^,]+)", visible or "")
+    if plan["handle"].startswith("local:"):  # Nobody has handed them out.
+        given = given[:asked] if visible is not None else [str(index) for index in range(asked)]
+    if not given:
+        return []
+    listing = clerk.run(["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"], "", 60, {})
+    uuids = dict(re.findall(r"^(\d+), (GPU-\S+)$", listing["stdout"], re.MULTILINE))
+    return [uuids.get(gpu, gpu) for gpu in given]
+
+
+def _as_it_is(path: str) -> Mount:
+    return Mount(kind="bind", source=path, target=path, access="rw")
+
+
+def _below(path: str, folders: list[str]) -> bool:
+    return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
