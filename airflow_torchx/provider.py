@@ -14,6 +14,7 @@ def get_provider_info() -> dict[str, Any]:
         "description": "Run TorchX jobs on Slurm, LSF or Ray from Airflow, and trust the outcome.",
         "versions": [__version__],
         "connection-types": [_connection_type()],
+        "task-decorators": [{"name": "torchx", "class-name": "airflow_torchx.decorators.torchx_task"}],
         "extra-links": ["airflow_torchx.links.TorchXJobLink"],
         "plugins": [{"name": "torchx", "plugin-class": "airflow_torchx.ui.plugin.TorchXPlugin"}],
         "cli": ["airflow_torchx.cli.commands"],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from airflow_torchx.core import typed
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.handle import SESSION, Handle, new_key
 from airflow_torchx.core.job import JobSpec
@@ -25,6 +27,8 @@ from airflow_torchx.schedulers.backend import Backend
 if TYPE_CHECKING:
     from torchx.runner import Runner
     from torchx.specs import AppDef
+
+JOB_ARGUMENTS = tuple(field.name for field in fields(JobParams) if field.name not in ("files", "defaulted"))
 
 
 class TorchXHook(BaseHook):
@@ -126,7 +130,11 @@ class TorchXHook(BaseHook):
     @cached_property
     def _connection(self) -> ConnectionFields | None:
         if self.torchx_conn_id:
-            return self._fields_of(self.torchx_conn_id)
+            try:
+                return self._fields_of(self.torchx_conn_id)
+            except AirflowNotFoundException:
+                remedy = "add a connection of type torchx under that id"
+                raise InvalidJob(f"torchx_conn_id={self.torchx_conn_id!r} is not defined; {remedy}") from None
         try:
             default = self._fields_of(self.default_conn_name)
         except AirflowNotFoundException:
@@ -140,6 +148,8 @@ class TorchXHook(BaseHook):
         return ConnectionFields(conn_id, found.host, found.port, found.login, found.password, found.schema, found.extra)
 
     def _build(self, app: AppDef | Mapping[str, Any] | None, params: Mapping[str, Any]) -> JobSpec:
+        for name in params.keys() - set(JOB_ARGUMENTS):
+            raise InvalidJob(f"{name} is not an argument of a job; {typed.suggestion(name, JOB_ARGUMENTS)}")
         job = build_job(JobParams(app=app, **params), self._cluster, folder=self.folder, default_name="job")
         return with_masked_values(job)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -18,6 +18,7 @@ from airflow_torchx.core.recovery import Recovery
 from airflow_torchx.definition import JobParams, build_job
 from airflow_torchx.definition.build import _recovery
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.hooks.torchx import JOB_ARGUMENTS
 from airflow_torchx.sensors.watching import POLL_INTERVAL, WatchingOperator
 from airflow_torchx.tasks.lifecycle import Lifecycle
 from airflow_torchx.tasks.outputs import no_outputs, outputs
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
 #: What any argument may also be: a template, or another task's output.
 Late: TypeAlias = str | XComArg | None
 
-_JOB_FIELDS = tuple(field.name for field in fields(JobParams) if field.name not in ("files", "defaulted"))
 _RESOURCES = "Airflow's resources= does not size a TorchX job; use cpu, gpu and memMB, or a named resource="
 
 
@@ -77,7 +77,7 @@ class TorchXOperator(WatchingOperator):
     :param dryrun: Log and return the request, and submit nothing.
     """
 
-    template_fields: Sequence[str] = (*_JOB_FIELDS, *WatchingOperator.template_fields, "dryrun")
+    template_fields: Sequence[str] = (*JOB_ARGUMENTS, *WatchingOperator.template_fields, "dryrun")
 
     recovery: Recovery | Mapping[str, Any] | Late
 
@@ -123,10 +123,10 @@ class TorchXOperator(WatchingOperator):
         if kwargs.get("resources"):
             warnings.warn(_RESOURCES, UserWarning, stacklevel=2)
         super().__init__(multiple_outputs=multiple_outputs, **kwargs)
-        for field in _JOB_FIELDS:
+        for field in JOB_ARGUMENTS:
             setattr(self, field, given[field])
         defaults = kwargs.get("default_args") or {}
-        self._defaulted = frozenset(field for field in _JOB_FIELDS if defaults.get(field) is given[field])
+        self._defaulted = frozenset(field for field in JOB_ARGUMENTS if defaults.get(field) is given[field])
         self.torchx_conn_id, self.scheduler, self.cfg = torchx_conn_id, scheduler, cfg
         self.deferrable, self.wait_for_completion, self.poll_interval = deferrable, wait_for_completion, poll_interval
         self.xcom_log_lines, self.dryrun = xcom_log_lines, dryrun
@@ -151,7 +151,7 @@ class TorchXOperator(WatchingOperator):
 
     def _job_params(self, context: Context) -> JobParams:
         """Return what to run. A subclass that makes its own command overrides this."""
-        values = {field: unveiled(getattr(self, field)) for field in _JOB_FIELDS}
+        values = {field: unveiled(getattr(self, field)) for field in JOB_ARGUMENTS}
         if callable(values["app"]):
             values["app"] = values["app"](context)
         return JobParams(**values, defaulted=self._defaulted)

@@ -112,8 +112,14 @@ class Instance:
     def backend(self, place: Place) -> Backend:
         key = place.model_dump_json()
         if key not in self._backends:
-            with self.undisturbed():
-                self._backends[key] = hook_at(place)._backend
+            try:
+                with self.undisturbed():
+                    self._backends[key] = hook_at(place)._backend
+            except exceptions.InvalidJob as error:
+                # Airflow also says that a connection does not exist when its own API is down. That deserves a retry.
+                raise exceptions.ClusterUnreachable(
+                    f"the cluster of this task's job cannot be found: {error}"
+                ) from None
         return self._backends[key]
 
     def will_retry(self, error: BaseException) -> bool:

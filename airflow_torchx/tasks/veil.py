@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow_torchx.node.text import MASK
 
-_ENV_NAMES = ("env", "secret_env")
+_ENV_NAMES = ("env", "secret_env", "env_vars")
 
 
 class VeiledDict(UserDict[str, Any]):

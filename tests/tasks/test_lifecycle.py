@@ -1,0 +1,122 @@
+"""The life cycle without Airflow: on the local scheduler, with the task's store in memory."""
+
+import pytest
+from torchx.specs import AppDef, AppState, Role
+
+from airflow_torchx import Recovery
+from airflow_torchx.core.job import JobSpec
+from airflow_torchx.core.status import JobStatus
+from airflow_torchx.definition import resolve_cluster
+from airflow_torchx.node.record import failure
+from airflow_torchx.schedulers import backend_for
+from airflow_torchx.tasks.kill import Killed, KillSwitch
+from airflow_torchx.tasks.ledger import Place, Turn
+from airflow_torchx.tasks.lifecycle import Lifecycle
+
+PLACE = Place(conn_id=None, scheduler="local", cfg={})
+
+
+class Crash(BaseException):
+    pass
+
+
+class MemoryTask:
+    name = "train"
+
+    def __init__(self, folder):
+        self.marks = folder / "marks"
+        self.cluster = backend_for(resolve_cluster(None, scheduler="local", cfg={"job_root": str(folder)}))
+        self.turn = Turn(try_number=0, max_tries=5, retries=5)
+        self.stored, self.lines, self.saves_left = None, [], -1
+
+    def next_try(self, command="true", recovery=None):
+        self.turn = self.turn.but(try_number=self.turn.try_number + 1)
+        role = Role("worker", "", entrypoint="sh", args=["-c", f"echo run >>{self.marks}; {command}"])
+        life = Lifecycle(self, interval=0.3)
+        life.submit_or_adopt(PLACE, self.cluster, lambda: JobSpec(AppDef("train", [role]), recovery=recovery))
+        return life
+
+    def load(self):
+        return self.stored
+
+    def save(self, ledger):
+        self.saves_left -= 1
+        if self.saves_left == -1:
+            raise Crash
+        self.stored = ledger
+
+    def say(self, line):
+        self.lines.append(line)
+
+    def announce(self, handle):
+        self.handle = handle
+
+    def backend(self, place):
+        return self.cluster
+
+
+@pytest.fixture
+def task(tmp_path):
+    return MemoryTask(tmp_path)
+
+
+def finish(life):
+    status = life.watch()
+    life.settle(status)
+    return status
+
+
+@pytest.mark.parametrize("saves", range(4))
+def test_a_crash_at_any_save_runs_the_program_once(task, saves):
+    task.saves_left = saves
+    with pytest.raises(Crash):
+        finish(task.next_try())
+    assert finish(task.next_try()).state == AppState.SUCCEEDED
+    assert task.marks.read_text() == "run\n"
+
+
+def test_a_job_that_a_dying_try_condemned_is_replaced(task):
+    first = task.next_try("exec sleep 300")
+    first.condemn()
+    second = task.next_try()
+    assert finish(second).state == AppState.SUCCEEDED
+    assert [attempt["state"] for attempt in second.ledger.attempts] == ["CANCELLED", "SUCCEEDED"]
+
+
+def test_a_key_that_was_withdrawn_before_it_had_a_job_is_replaced(task):
+    task.saves_left = 2
+    task.cluster.start, start = lambda job, key: task.save(None), task.cluster.start
+    with pytest.raises(Crash):
+        task.next_try()
+    task.cluster.start = start
+    task.cluster.stop(task.stored["job"]["handle"].rpartition("/")[2])
+    life = task.next_try()
+    assert finish(life).state == AppState.SUCCEEDED
+    assert len(life.ledger.attempts) == 1
+
+
+def test_a_retry_keeps_off_the_host_that_failed(task):
+    first = task.next_try()
+    first.watch()
+    first.settle(JobStatus(task.handle, AppState.FAILED, error=failure("node_failure", "down", host="n2")))
+    sent, start = [], task.cluster.start
+    task.cluster.start = lambda job, key: sent.append(job) or start(job, key)
+    finish(task.next_try(recovery=Recovery()))
+    assert [(job.avoid_hosts, job.lineage) for job in sent] == [(("n2",), first.ledger.lineage)]
+
+
+def test_a_kill_waits_for_the_end_of_a_call_to_airflow_and_fires_once():
+    switch, steps = KillSwitch(), []
+
+    def work():
+        with switch.armed():
+            with switch.armed(False):
+                switch.pull()
+                steps.append("answered")
+            steps.append("went on")
+
+    with pytest.raises(Killed):
+        work()
+    assert steps == ["answered"]
+    work()
+    assert steps[-1] == "went on"
