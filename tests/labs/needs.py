@@ -37,13 +37,13 @@ def missing():
     """For each marker whose tests cannot run here, the reason."""
     reasons = {
         "slurm": programs("slurmctld", "slurmd", "slurmdbd", "munged", "mariadbd", "sshd") or namespaces(),
-        "ssh": programs("sshd") or namespaces(),
+        "ssh": programs("sshd", "tcsh", "openssl", "setpriv") or namespaces(),
         "lsf": namespaces(*(["--map-root-user"] if os.geteuid() else [])),
         "ray": package("ray") or namespaces(),
         "services": postgres() or programs("curl", "ps"),
         "torch": package("torch"),
         "browser": programs("chromium"),
-        "apptainer": programs("apptainer"),
+        "apptainer": programs("apptainer", "/usr/bin/python3") or namespaces(),
         "ft": programs("ft_launcher"),
         "nsys": programs("nsys"),
     }
