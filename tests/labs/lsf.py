@@ -99,6 +99,15 @@ class LsfLab:
         """The jobs whose names hold ``name``: id, name, state, options, script, env and shares of hosts."""
         return [job for job in self._control("jobs") if name in job["name"]]
 
+    @contextlib.contextmanager
+    def crowd(self, names):
+        """Give the ids of jobs that pend under these names for the length of a block. Quicker than bsub by far."""
+        job_ids = self._control("crowd", names)
+        try:
+            yield job_ids
+        finally:
+            self._control("purge", job_ids)
+
     def terminate(self, job_id, reason):
         """End a job as LSF would for a ``TERM_`` reason. ``TERM_REQUEUE_ADMIN`` also requeues it."""
         self._control("terminate", job_id, reason)

@@ -19,6 +19,8 @@ from airflow_torchx.core.handle import is_ours
 from airflow_torchx.core.status import ENDED
 from airflow_torchx.core.verdict import Observation, Word
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.node import clerk
+from airflow_torchx.schedulers import sharing
 from airflow_torchx.schedulers.batch import BatchAdapter, Staged
 from airflow_torchx.schedulers.commands import CommandMissing, Commands, said
 from airflow_torchx.schedulers.lsf import parsing
@@ -29,6 +31,7 @@ from airflow_torchx.schedulers.lsf.request import Request
 log = logging.getLogger(__name__)
 
 _JOB_ID = re.compile(r"[1-9]\d{0,17}")  # To bkill, 0 means every job.
+_BJOBS = ("bjobs", "-o", parsing.BJOBS_FIELDS, "-json")
 _HOST = re.compile(r"[\w.-]+")
 # LSB_BSUB_ERR_RETRY can submit twice, and a worker may itself run inside an LSF job.
 _SHUNNED = ("LSB_BSUB_ERR_RETRY", "LSB_BJOBS_*", "LSB_JOBID", "LSB_JOBINDEX", "LSB_*HOSTS", "LSB_DJOB_*")
@@ -100,51 +103,59 @@ class LsfScheduler(BatchAdapter):
         return {}
 
     def _words(self, app_ids: Sequence[str]) -> Mapping[str, Sequence[Word]]:
-        ours, foreign = list(filter(is_ours, app_ids)), list(filter(_JOB_ID.fullmatch, app_ids))
+        """Take two commands at most: one for our jobs, and one for others' jobs or else for why ours wait."""
+        jobs = self._jobs(app_ids)
+        if all(map(is_ours, app_ids)):
+            self._learn_reasons([word.scheduler_id for _, word in jobs if word.state == AppState.PENDING])
         words = defaultdict(list)
-        for name, word in self._bjobs("-a", *(["-J", *ours] if len(ours) == 1 else [])) if ours else ():
-            if is_ours(name):
-                words[name].append(word)
-        # An array's elements share its id, and its failures speak last.
-        elements = [word for _, word in self._bjobs(*foreign)] if foreign else []
-        for word in sorted(elements, key=lambda word: word.state != AppState.SUCCEEDED):
-            words[word.scheduler_id].append(word)
+        for name, word in jobs:
+            waits = word.state == AppState.PENDING and not word.reason
+            words[name].append(word._replace(reason=self._reasons.get(word.scheduler_id, "")) if waits else word)
         return words
 
+    def _jobs(self, app_ids: Sequence[str]) -> list[tuple[str, Word]]:
+        """Return the app id and the word of each job that bjobs lists. There may be more than were asked for."""
+        ours, foreign = list(filter(is_ours, app_ids)), list(filter(_JOB_ID.fullmatch, app_ids))
+        jobs = []
+        if ours:
+            named = ["-J", *ours] if len(ours) == 1 and not sharing.is_on() else []
+            listing = self._commands.listing(*_BJOBS, "-a", *named, names=ours, check=_listed)
+            jobs += [(name, word) for name, word in parsing.bjobs(listing) if is_ours(name)]
+        if foreign:
+            words = [word for _, word in parsing.bjobs(_listed(self._commands.run(*_BJOBS, *foreign)))]
+            # An array's elements share its id, and its failures speak last.
+            words.sort(key=lambda word: word.state != AppState.SUCCEEDED)
+            jobs += [(word.scheduler_id, word) for word in words]
+        return jobs
+
+    def _learn_reasons(self, waiting: Sequence[str]) -> None:
+        def ask() -> dict[str, str]:
+            return parsing.pending_reasons(self._commands.run("bjobs", "-UF", *waiting[:_REASONS_AT_ONCE])["stdout"])
+
+        if waiting and time.monotonic() >= self._reasons_due:
+            self._reasons_due = time.monotonic() + _REASONS_EVERY
+            with suppress(ClusterUnreachable):
+                self._reasons = sharing.shared(self.cluster, "why jobs wait", ask, suits=lambda _: True)
+
     def _observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
-        """Take at most three commands: our jobs, then others' jobs or why ours wait, then the history."""
         observations = super()._observe(app_ids)
-        if all(map(is_ours, app_ids)):
-            self._explain_waits(list(observations.values()))
-        unexplained = {}
+        unexplained = []
         for app_id, seen in observations.items():
             job_id = seen.word.scheduler_id if seen.word else app_id if seen.foreign else seen.scheduler_id
             exited = seen.word and seen.word.state == AppState.FAILED and not seen.word.kind
             if (exited or not (seen.word or seen.fault or seen.settled)) and job_id and _JOB_ID.fullmatch(job_id):
-                unexplained[job_id] = seen
+                unexplained.append((job_id, seen))
         if unexplained:
             self._explain_endings(unexplained)
         return observations
 
-    def _explain_waits(self, observations: Sequence[Observation]) -> None:
-        waiting = {
-            seen.word.scheduler_id: (seen, seen.word)
-            for seen in observations
-            if seen.word and seen.word.state == AppState.PENDING and not seen.word.reason
-        }
-        if waiting and time.monotonic() >= self._reasons_due:
-            self._reasons_due = time.monotonic() + _REASONS_EVERY
-            self._reasons = parsing.pending_reasons(self._ask("bjobs", "-UF", *list(waiting)[:_REASONS_AT_ONCE]))
-        for job_id, (seen, word) in waiting.items():
-            seen.word = word._replace(reason=self._reasons.get(job_id, ""))
-
-    def _explain_endings(self, unexplained: Mapping[str, Observation]) -> None:
+    def _explain_endings(self, unexplained: Sequence[tuple[str, Observation]]) -> None:
         """Ask bhist about jobs that exited, as bjobs does not say why, and about those that bjobs has dropped."""
         # A large site has a great many old event logs, so they are searched only for a dropped job.
-        logs = [] if all(seen.word for seen in unexplained.values()) else ["-n", "0"]
+        logs = [] if all(seen.word for _, seen in unexplained) else ["-n", "0"]
         history, fault = {}, None
         try:
-            done = self._commands.run("bhist", *logs, "-l", *unexplained)
+            done = self._commands.run("bhist", *logs, "-l", *dict(unexplained))
             history = parsing.bhist(done["stdout"])
             if done["code"] and not history and not parsing.found_none(done["stdout"] + done["stderr"]):
                 fault = f"bhist: {said(done)}"
@@ -152,7 +163,7 @@ class LsfScheduler(BatchAdapter):
             fault = str(error)
         except CommandMissing:
             pass
-        for job_id, seen in unexplained.items():
+        for job_id, seen in unexplained:
             word = history.get(job_id)
             if word and (word.state in ENDED or not seen.word):
                 seen.word = word
@@ -162,16 +173,11 @@ class LsfScheduler(BatchAdapter):
     def _kill(self, app_id: str) -> None:
         if not (is_ours(app_id) or _JOB_ID.fullmatch(app_id)):
             raise InvalidJob(f"{app_id!r} is not an LSF job id")
-        job_ids = {word.scheduler_id for word in self._words([app_id]).get(app_id, ()) if word.state not in ENDED}
+        job_ids = {
+            word.scheduler_id for name, word in self._jobs([app_id]) if name == app_id and word.state not in ENDED
+        }
         if job_ids:
             self._ask("bkill", *sorted(job_ids))
-
-    def _bjobs(self, *selection: str) -> list[tuple[str, Word]]:
-        done = self._commands.run("bjobs", "-o", parsing.BJOBS_FIELDS, "-json", *selection)
-        jobs = parsing.bjobs(done["stdout"], done["stderr"])
-        if jobs is None:
-            raise ClusterUnreachable(f"bjobs: {said(done)}")
-        return jobs
 
     def _ask(self, *command: str) -> str:
         """Run a command whose only failure that matters is an outage."""
@@ -179,3 +185,9 @@ class LsfScheduler(BatchAdapter):
         if done["code"] and parsing.is_outage(done["stderr"]):
             raise ClusterUnreachable(f"{command[0]}: {said(done)}")
         return done["stdout"]
+
+
+def _listed(done: clerk.Completed) -> str:
+    if not parsing.bjobs_answered(done["stdout"], done["stderr"]):
+        raise ClusterUnreachable(f"bjobs: {said(done)}")
+    return done["stdout"]

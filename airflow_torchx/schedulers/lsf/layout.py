@@ -45,11 +45,11 @@ def lay_out(roles: Sequence[Role], options: LsfOptions, hosts: int | None = None
         return [Part(whole.slots, whole)]
     # A spare is of most use on another host.
     spares = any((role.min_replicas or math.inf) < role.num_replicas for role in roles)
-    placed = options.exclusive or options.replicas_per_host or spares
+    anywhere = len(set(sizes)) == 1 and not (options.exclusive or options.replicas_per_host or spares)
     parts = []
     for size, alike in groupby(sizes):
         count = len(list(alike))
-        loose = not placed and size[:2] == (1, 0) and (not size.memory or options.memory_scope == "task")
+        loose = anywhere and size[:2] == (1, 0) and (not size.memory or options.memory_scope == "task")
         parts.append(Part(count * size.slots, _total([size] * (1 if loose else min(sharing, count))), loose))
     return parts
 

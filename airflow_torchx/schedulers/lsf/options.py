@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from airflow_torchx.core.options import Options
+from airflow_torchx.schedulers.containers import ContainerOptions
 
 
-class LsfOptions(Options):
+class LsfOptions(ContainerOptions):
+    aliases: ClassVar[Mapping[str, str]] = {"queue": "lsf_queue"}
+    time_is_ambiguous_on: ClassVar[str | None] = "LSF"
+
     lsf_queue: str | None = Field(None, description="bsub's `-q`")
     project: str | None = Field(None, description="bsub's `-P`")
     bsub_args: tuple[str, ...] = Field((), description="More options for bsub, such as `-G research`")

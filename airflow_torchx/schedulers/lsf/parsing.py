@@ -73,20 +73,16 @@ def found_none(text: str) -> bool:
     return _NONE_FOUND.search(text) is not None and not is_outage(text)
 
 
-def bjobs(stdout: str, stderr: str) -> list[tuple[str, Word]] | None:
-    """Return each job's name and word, oldest first, or None if LSF did not answer."""
-    start = re.search(r'\{\s*"COMMAND"', stdout)
-    if not start:
-        return [] if found_none(stdout + stderr) else None
-    try:
-        # LSF does not escape the control characters in a job's name.
-        records = json.JSONDecoder(strict=False).raw_decode(stdout, start.start())[0].get("RECORDS", [])
-    except ValueError:
-        return None
-    # A daemon that is down gives an empty list too. Only the complaint differs.
-    if not records and stderr.strip() and not found_none(stderr):
-        return None
-    jobs = sorted((record for record in records if "STAT" in record), key=lambda record: int(record["JOBID"]))
+def bjobs_answered(stdout: str, stderr: str) -> bool:
+    """A daemon that is down gives an empty list too. Only the complaint differs."""
+    records = _records(stdout)
+    complaint = (stdout + stderr if records is None else stderr).strip()
+    return bool(records) or not complaint or found_none(complaint)
+
+
+def bjobs(text: str) -> list[tuple[str, Word]]:
+    """Return each job's name and word, oldest first."""
+    jobs = sorted((job for job in _records(text) or () if "STAT" in job), key=lambda job: int(job["JOBID"]))
     return [(job.get("JOB_NAME", ""), _current(job["JOBID"], job["STAT"])) for job in jobs]
 
 
@@ -119,6 +115,15 @@ def bhosts(text: str) -> dict[str, float]:
     """Read ``bhosts -w``: the slots of each host that takes jobs, be it full just now."""
     rows = re.findall(r"^(\S+) +(?:ok|closed_(?:Full|Excl|Busy|Wind)) +\S+ +(\d+|-) ", text, re.MULTILINE)
     return {host: math.inf if slots == "-" else int(slots) for host, slots in rows}
+
+
+def _records(text: str) -> list[dict[str, str]] | None:
+    start = re.search(r'\{\s*"COMMAND"', text)
+    try:
+        # A job's name may hold control characters that are not escaped.
+        return json.JSONDecoder(strict=False).raw_decode(text, start.start())[0].get("RECORDS", []) if start else None
+    except ValueError:
+        return None
 
 
 def _current(number: str, state: str) -> Word:

@@ -8,6 +8,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from airflow_torchx.core import typed
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.schedulers.batch import Staged
 from airflow_torchx.schedulers.lsf.layout import Part, Size, lay_out
@@ -35,7 +36,8 @@ class Request:
 
     @property
     def minutes(self) -> int | None:
-        return math.ceil(self._options.time.total_seconds() / 60) if self._options.time else None
+        limit = self._options.time
+        return math.ceil(limit.total_seconds() / 60) if limit and limit != typed.UNLIMITED else None
 
     @property
     def script(self) -> str:
@@ -73,7 +75,7 @@ class Request:
         else:
             flags["-n"] = str(sum(part.slots for part in parts))
             strings = [self._requirement(self._needs(part, compound=len(parts) > 1), avoid) for part in parts]
-            terms = (f"{part.slots}*{{{text or 'order[r15s]'}}}" for part, text in zip(parts, strings, strict=True))
+            terms = (f"{part.slots}*{{{text}}}" for part, text in zip(parts, strings, strict=True))
             requirements = strings if len(parts) == 1 else [" + ".join(terms)]
             if len(parts) == 1 and parts[0].per_host.gpus:
                 flags["-gpu"] = self._gpus(parts[0].per_host.gpus)
@@ -134,6 +136,8 @@ class Request:
             if remedy:
                 option = " ".join(filter(None, (flag, value)))
                 raise InvalidJob(f'cfg["bsub_args"] holds {option!r}, which the provider must set itself; {remedy}')
+        if self._options.exclusive and (self._options.replicas_per_host or 1) > 1:
+            raise InvalidJob('cfg["exclusive"] gives each replica a host, so it rules out cfg["replicas_per_host"]')
         if not re.fullmatch(r"[\w.-]*", self._options.gpu_type or ""):
             raise InvalidJob(f'cfg["gpu_type"]={self._options.gpu_type!r} is not a model; see `lshosts -gpu` for them')
 

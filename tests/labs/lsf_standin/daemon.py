@@ -41,6 +41,13 @@ class Controls:
             for job in self._cluster.jobs.values()
         ]
 
+    def crowd(self, names):
+        return [str(self._cluster.submit({"-J": name}, [], "true", {}, "/").id) for name in names]
+
+    def purge(self, job_ids):
+        for job_id in job_ids:
+            del self._cluster.jobs[int(job_id)]
+
     def terminate(self, job_id, reason):
         self._cluster.terminate(self._job(job_id), reason)
 

@@ -26,12 +26,9 @@ def descendants(root):
 
 
 def signal_below(root, number):
-    """Signal every process below ``root``; say whether there was one."""
-    processes = descendants(root)
-    for pid in processes:
+    for pid in descendants(root):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
-    return bool(processes)
 
 
 def main(host, *command):
@@ -42,8 +39,10 @@ def main(host, *command):
     task = os.posix_spawnp(command[0], command, os.environ, setsid=True, setsigdef=signal.valid_signals())
     while (ended := os.wait())[0] != task:
         pass
-    while signal_below(os.getpid(), signal.SIGKILL):
-        pass
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                signal_below(os.getpid(), signal.SIGKILL)
     code = os.waitstatus_to_exitcode(ended[1])
     return code if code >= 0 else 128 - code
 
