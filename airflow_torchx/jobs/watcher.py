@@ -11,12 +11,13 @@ from torchx.specs import AppState
 
 from airflow_torchx.core.status import JobStatus
 from airflow_torchx.core.verdict import PATIENCE
-from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.jobs.reader import LogReader
 from airflow_torchx.node.record import replica_name
 from airflow_torchx.schedulers import sharing
 from airflow_torchx.schedulers.backend import Backend, Chunk, Slice
 from airflow_torchx.schedulers.outage import Outage
+from airflow_torchx.transport.refusal import LoginRefused
 
 P = ParamSpec("P")
 
@@ -78,7 +79,7 @@ class Watch:
             self._outage = None
         return Update(status, lines)
 
-    def unanswered(self, problem: ClusterUnreachable, outage_limit: float) -> Update:
+    def unanswered(self, problem: TorchXError, outage_limit: float) -> Update:
         """Take a round's failure, and raise once the outage has passed its limit."""
         self._outage = self._outage or Outage(outage_limit)
         self.pause = self._outage.pause(problem)
@@ -94,7 +95,7 @@ def poll(backend: Backend, watches: Sequence[Watch]) -> list[Update | ClusterUnr
         statuses = backend.statuses(list({watch.app_id: None for watch in watches}))
         wanted = [watch.wanted(statuses[watch.app_id]) for watch in watches]
         chunks = iter(backend.read([part for parts in wanted for part in parts]))
-    except ClusterUnreachable as problem:
+    except (ClusterUnreachable, LoginRefused) as problem:  # The job was submitted, so the login has worked before.
         return [_caught(watch.unanswered, problem, limit) for watch in watches]
     return [
         _caught(watch.answered, statuses[watch.app_id], [(part, next(chunks)) for part in parts], limit)

@@ -6,7 +6,10 @@ import json
 import os
 import re
 import time
-from typing import Any, TypedDict, cast
+from typing import TYPE_CHECKING, Any, TypedDict, cast
+
+if TYPE_CHECKING:
+    from airflow_torchx.node.container_command import Container
 
 #: The format of the manifest, the plan and the record. Jobs outlive upgrades: readers must open every released version.
 VERSION = 1
@@ -66,7 +69,7 @@ class RolePlan(TypedDict):
     gpus: int
     policy: str
     max_restarts: int
-    container: dict[str, Any] | None
+    container: Container | None
 
 
 class WorkspacePlan(TypedDict):

@@ -25,6 +25,7 @@ from airflow_torchx.node.record import JobFolder, Manifest, Plan
 from airflow_torchx.node.text import readable, to_bytes
 from airflow_torchx.schedulers.adapter import Adapter
 from airflow_torchx.schedulers.backend import Chunk, Slice
+from airflow_torchx.schedulers.containers import announce, plan_container
 from airflow_torchx.schedulers.outage import patiently
 from airflow_torchx.schedulers.planning import JobRoot, make_manifest, make_plan, show
 from airflow_torchx.transport import transport_for
@@ -88,6 +89,7 @@ class BatchAdapter(Adapter):
             raise ClusterUnreachable(f"on {self.transport.place}: {error}") from error
 
     def preview(self, job: JobSpec, key: str) -> str:
+        announce(job.app.roles, self.cluster.options)
         staged = self._stage(job, key, self._root.job(app_id_of(key)))
         return show(self._script(staged), staged.plan)
 
@@ -123,6 +125,8 @@ class BatchAdapter(Adapter):
     def _stage(self, job: JobSpec, key: str, path: str) -> Staged:
         root, options = JobRoot.of(path), self.cluster.options
         plan = make_plan(job, key, self.handle(app_id_of(key)), root, options)
+        for role, planned in zip(job.app.roles, plan["roles"], strict=True):
+            planned["container"] = plan_container(role, job, self.cluster.scheduler, options)
         leader = [options.python or self._default_python(), "-IS", root.runtime, self.on_node, path]
         return Staged(job, plan, JobFolder(path), leader)
 

@@ -11,14 +11,14 @@ from typing import cast
 from pydantic import Field
 from torchx.specs import AppState
 
-from airflow_torchx.core.options import Options
 from airflow_torchx.core.verdict import Observation, Word
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.schedulers.batch import BatchAdapter, Staged
+from airflow_torchx.schedulers.containers import ContainerOptions
 from airflow_torchx.schedulers.local import on_node
 
 
-class LocalOptions(Options):
+class LocalOptions(ContainerOptions):
     auto_set_cuda_visible_devices: bool = Field(False, description="Give each replica its own share of the GPUs")
     prepend_cwd: bool = Field(False, description="Look for the entrypoint in the job's folder before PATH, not after")
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from airflow_torchx.core.options import Options
+from airflow_torchx.schedulers.containers import ContainerOptions
 
 
-class SlurmOptions(Options):
+class SlurmOptions(ContainerOptions):
     partition: str | None = Field(None, description="sbatch's `--partition`")
     account: str | None = Field(None, description="sbatch's `--account`")
     qos: str | None = Field(None, description="sbatch's `--qos`")
