@@ -1,0 +1,81 @@
+"""One poll of many queued Slurm jobs: ours, stock TorchX's `describe`, submitit's watcher, and one bare squeue."""
+
+from __future__ import annotations
+
+import logging
+import subprocess
+
+from submitit.slurm.slurm import SlurmInfoWatcher
+from torchx.schedulers.slurm_scheduler import create_scheduler
+
+from airflow_torchx.core.handle import new_key
+from airflow_torchx.jobs.watcher import Watch, poll
+from airflow_torchx.schedulers.slurm.parsing import SQUEUE_FORMAT
+from benchmarks.table import Row
+from benchmarks.timing import medians, peak_bytes, seconds
+from tests.bare import backend, role, spec
+from tests.labs import wait_until
+from tests.labs.slurm import SlurmLab, start_slurm
+
+
+def compare(lab: SlurmLab, jobs: dict[str, str]) -> dict[str, float]:
+    """Time each way of learning the state of all `jobs`, given as app ids with Slurm's ids."""
+    wait_until(
+        lambda: len(lab.run("sacct", "-nXP", "--format=JobID").split()) >= len(jobs), "the accounts", timeout=600
+    )
+    ours, watches = backend("slurm"), [Watch(app_id) for app_id in jobs]
+    submitit = SlurmInfoWatcher()
+    for job_id in jobs.values():
+        submitit.register_job(job_id)
+
+    def by_submitit() -> None:
+        submitit.update()
+        assert {submitit.get_state(job_id, mode="cache") for job_id in jobs.values()} == {"PENDING"}
+
+    def by_us() -> None:
+        assert {update.status.state.name for update in poll(ours, watches)} == {"PENDING"}
+
+    squeue = ["squeue", "--me", "--noheader", f"--format={SQUEUE_FORMAT}"]
+    with lab.recording() as calls:
+        by_us()
+    rivals = {"ours": by_us, "submitit": by_submitit, "squeue": lambda: subprocess.check_output(squeue)}
+    return {**medians(rivals, 15), "commands": len(calls), "memory": peak_bytes(by_us)}
+
+
+def by_stock(jobs: dict[str, str]) -> float:
+    stock = create_scheduler("bench")
+    return seconds(lambda: [stock.describe(job_id) for job_id in jobs.values()])
+
+
+def measure() -> list[Row]:
+    logging.disable(logging.INFO)
+    found, stock, jobs = {}, {}, {}
+    with start_slurm() as lab, lab.activated():
+        held = backend("slurm", sbatch_args=["--begin=now+1days"])
+        for count in (100, 200, 1000):
+            while len(jobs) < count:
+                app_id, job_id, _ = held.start(spec(role("true")), new_key("bench"))
+                jobs[app_id] = job_id
+            found[count] = compare(lab, jobs)
+            stock[count] = by_stock(jobs) if count > 100 else 0
+    small, large = found[100], found[1000]
+    ours = large["ours"]
+    rows = [
+        Row(f"Slurm commands per round, {n:,} jobs", f"{found[n]['commands']}", "at most 3", found[n]["commands"] <= 3)
+        for n in (200, 1000)
+    ]
+    rows += [
+        Row(
+            f"A round of {n:,} Slurm jobs, against stock `describe`",
+            f"{stock[n] / found[n]['ours']:,.0f}x faster ({found[n]['ours'] * 1000:.0f} ms, {stock[n]:.1f} s)",
+            "at least 100x",
+            stock[n] / found[n]["ours"] >= 100,
+        )
+        for n in (200, 1000)
+    ]
+    for rival, what, limit in ("submitit", "submitit's watcher", 1), ("squeue", "one bare `squeue`", 3):
+        result = f"{ours / large[rival]:.2f}x its time ({ours * 1000:.0f} ms, {large[rival] * 1000:.0f} ms)"
+        rows.append(Row(f"A round of 1,000, against {what}", result, f"at most {limit}x", ours <= limit * large[rival]))
+    slower, larger = ours / small["ours"], large["memory"] / small["memory"]
+    result = f"{slower:.1f}x the time, {larger:.1f}x the memory"
+    return [*rows, Row("A round, from 100 to 1,000 jobs", result, "at most 10x", max(slower, larger) <= 10)]

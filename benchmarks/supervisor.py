@@ -1,0 +1,96 @@
+"""What the supervisor costs: memory and start-up per replica, and with a flood of output."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from airflow_torchx.core.handle import Handle
+from airflow_torchx.jobs.watcher import Watch, follow
+from benchmarks.table import Row
+from benchmarks.timing import peak_bytes
+from tests.bare import backend, role, submit
+from tests.labs import wait_until
+
+MB = 10**6
+# A job that computes between its lines, as any does, and still prints some 100 MB a second. It times itself.
+FLOOD = """
+import hashlib, os, resource, sys, time
+megabytes, end = int(sys.argv[1]), sys.argv[2].encode()
+block, started = (b"x" * 99 + end) * 1000, time.perf_counter()
+for _ in range(megabytes * 10):
+    hashlib.pbkdf2_hmac("sha256", b"a", b"b", 3000)
+    sys.stdout.buffer.write(block)
+sys.stdout.flush()
+took = time.perf_counter() - started
+peak = open(f"/proc/{os.getppid()}/status").read().split("VmHWM:")[1].split()[0]
+open(os.environ["TORCHX_RESULT_FILE"], "w").write(f"[{took}, {peak}000]")
+"""
+
+
+def gang(replicas: int) -> tuple[float, int, int]:
+    """Return the seconds until all replicas run, the largest supervisor's memory, and that of all with the leader."""
+    with tempfile.TemporaryDirectory() as marks:
+        started = time.perf_counter()
+        job = submit(
+            backend("local"), role("sh", "-c", f': >"{marks}/$TORCHX_REPLICA_ID"; exec sleep 600', replicas=replicas)
+        )
+        wait_until(lambda: len(list(Path(marks).iterdir())) == replicas, interval=0.01)
+        took = time.perf_counter() - started
+    leader = psutil.Process(int(job.status().scheduler_id))
+    sizes = [process.memory_info().rss for process in (leader, *leader.children())]
+    job.cancel()
+    return took, max(sizes[1:]), sum(sizes)
+
+
+def flood(megabytes: int, end: str) -> tuple[float, int, int]:
+    """Return the job's own seconds, the supervisor's peak memory, and the peak memory of a watcher that follows it."""
+    local = backend("local")
+    job = submit(local, role(sys.executable, "-c", FLOOD, megabytes, end))
+    status = job.wait()
+    watcher = peak_bytes(lambda: sum(1 for _ in follow(local, Watch(Handle.parse(job.handle).app_id))))
+    shutil.rmtree(status.job_dir)
+    return (*status.result, watcher)
+
+
+def bare_flood(megabytes: int, end: str) -> float:
+    with tempfile.NamedTemporaryFile("r") as result, tempfile.TemporaryFile(dir=Path.home()) as log:
+        env = {"TORCHX_RESULT_FILE": result.name, "PYTHONUNBUFFERED": "1"}
+        subprocess.run([sys.executable, "-c", FLOOD, str(megabytes), end], stdout=log, env=env, check=True)
+        return float(result.read()[1:].split(",")[0])
+
+
+def measure() -> list[Row]:
+    gang(1)
+    (few, memory, few_total), (many, _, many_total) = gang(16), gang(160)
+    # With all cores busy starting them, each costs its share of the cores' time.
+    each = many * len(psutil.Process().cpu_affinity()) / 160
+    rows = [
+        Row("The supervisor's memory (RSS)", f"{memory / MB:.1f} MB", "at most 20 MB", memory <= 20 * MB),
+        Row("The supervisor's start, per replica", f"{each * 1000:.0f} ms", "at most 150 ms", each <= 0.15),
+        Row(
+            "From 16 to 160 replicas",
+            f"{many / few:.1f}x the time, {many_total / few_total:.1f}x the memory",
+            "at most 10x",
+            max(many / few, many_total / few_total) <= 10,
+        ),
+    ]
+    _, *small = flood(10, "\n")
+    for what, megabytes, end in ("A 1 GB log", 1000, "\n"), ("A 100 MB line", 100, "y"):
+        runs = [(bare_flood(megabytes, end), *flood(megabytes, end)) for _ in range(5)]
+        slower = median(ours / bare for bare, ours, *_ in runs) - 1
+        large = [max(run[column] for run in runs) for column in (2, 3)]
+        sizes = [f"{now / MB:.1f} MB ({then / MB:.1f})" for now, then in zip(large, small, strict=True)]
+        same = all(now <= then * 1.1 for now, then in zip(large, small, strict=True))
+        rows += [
+            Row(f"{what}: memory of supervisor, watcher (for 10 MB)", ", ".join(sizes), "the same, within 10%", same),
+            Row(f"{what}: the job's time, against a plain file", f"{slower:+.1%}", "at most +5%", slower <= 0.05),
+        ]
+    return rows
