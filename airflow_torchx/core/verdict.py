@@ -112,11 +112,13 @@ def _rule(seen: Observation) -> _Ruling:
         return _failed(_ended_by_scheduler(word, word.kind, record))
     if record and record["ended"] and record["error"]:
         return _failed(record["error"])
+    # A leader that its scheduler has forgotten may still be alive, and needs time to stop its replicas.
+    stopped = seen.withdrawn and (word or not record)
+    patience = 0.0 if stopped or seen.certain or (word and seen.foreign) else PATIENCE
     if seen.withdrawn == CANCELLED:
-        return _failed(failure("cancelled", "the job was cancelled"))
+        return _failed(failure("cancelled", "the job was cancelled"), patience)
     if word and seen.foreign and word.state == AppState.SUCCEEDED:
         return _Ruling(AppState.SUCCEEDED)
-    patience = 0.0 if seen.withdrawn or seen.certain or (word and seen.foreign) else PATIENCE
     if word and word.state == AppState.FAILED and not record:
         error = failure("application", word.reason or "the job failed", host=word.host, exit_code=word.exit_code)
         return _failed(error, patience)

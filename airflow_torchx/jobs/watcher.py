@@ -16,8 +16,7 @@ from airflow_torchx.jobs.reader import LogReader
 from airflow_torchx.node.record import replica_name
 from airflow_torchx.schedulers import sharing
 from airflow_torchx.schedulers.backend import Backend, Chunk, Slice
-from airflow_torchx.schedulers.outage import Outage
-from airflow_torchx.transport.refusal import LoginRefused
+from airflow_torchx.schedulers.outage import OUTAGES, Outage
 
 P = ParamSpec("P")
 
@@ -95,7 +94,7 @@ def poll(backend: Backend, watches: Sequence[Watch]) -> list[Update | ClusterUnr
         statuses = backend.statuses(list({watch.app_id: None for watch in watches}))
         wanted = [watch.wanted(statuses[watch.app_id]) for watch in watches]
         chunks = iter(backend.read([part for parts in wanted for part in parts]))
-    except (ClusterUnreachable, LoginRefused) as problem:  # The job was submitted, so the login has worked before.
+    except OUTAGES as problem:
         return [_caught(watch.unanswered, problem, limit) for watch in watches]
     return [
         _caught(watch.answered, statuses[watch.app_id], [(part, next(chunks)) for part in parts], limit)

@@ -55,7 +55,7 @@ class Leader:
         self._saved, self._next_save, self._next_touch = b"", 0.0, 0.0
         self._alive_at = 0.0
         self._limit = self._save_at = self._stalled_at = math.inf
-        self._next_chores = 0.0
+        self._next_chores = self._next_look = 0.0
 
     def run(self) -> record.Failure | None:
         gang = self._gang
@@ -162,7 +162,11 @@ class Leader:
         if now < self._next_chores or gang.ended:
             return
         self._next_chores = now + 0.5
-        self._halt_if_withdrawn()
+        if (
+            now >= self._next_look
+        ):  # Where there is a scheduler, its signal tells sooner, and the shared disk is spared.
+            self._next_look = now + (5 if self._allocation.enforces_limits else 0)
+            self._halt_if_withdrawn()
         self._allocation.brief(gang)
         if not gang.started:
             self._check_joining()

@@ -17,7 +17,7 @@ from airflow_torchx.node.output import Stream
 from airflow_torchx.node.record import Failure, Plan, RolePlan, read
 from airflow_torchx.node.text import Redactor
 
-_PIPE_SIZE = 1 << 20
+_PIPE_SIZE, _READ_SIZE = 1 << 20, 1 << 16
 _F_SETPIPE_SZ = 1031
 #: Seconds for the processes that a program leaves behind to end, and for those that not even SIGKILL ends at once.
 _LEFTOVER_GRACE = 5.0
@@ -102,7 +102,7 @@ class Run:
 
     def _read(self, pipe: int) -> None:
         try:
-            data = os.read(pipe, _PIPE_SIZE)
+            data = os.read(pipe, _READ_SIZE)
         except BlockingIOError:
             return
         if data:
@@ -111,9 +111,10 @@ class Run:
             self._close(pipe)
 
     def _drain(self) -> None:
-        # One read takes all that a pipe holds. Reading on until it is empty could go on for ever.
-        for pipe in list(self._pipes):
-            self._read(pipe)
+        # Take as much as a pipe can hold. Reading on until it is empty could go on for ever.
+        for _ in range(_PIPE_SIZE // _READ_SIZE):
+            for pipe in list(self._pipes):
+                self._read(pipe)
         self.flush()
 
     def _close(self, pipe: int) -> None:

@@ -14,7 +14,7 @@ from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.handle import app_id_of, is_ours
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import JobStatus, headline
-from airflow_torchx.core.verdict import Observation, Verdict, judge
+from airflow_torchx.core.verdict import Observation, judge
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.node.record import CANCELLED, REVOKED
 from airflow_torchx.schedulers.backend import Submission
@@ -25,8 +25,8 @@ from airflow_torchx.schedulers.torchx_face import TorchXFace
 class Adapter(TorchXFace):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
-        #: The endings that are in doubt, and since when.
-        self._doubts: dict[str, float] = {}
+        #: For each ending that is in doubt: whether its key was withdrawn, and since when both have been so.
+        self._doubts: dict[str, tuple[str | None, float]] = {}
 
     @abstractmethod
     def _enqueue(self, job: JobSpec, key: str) -> str:
@@ -80,7 +80,7 @@ class Adapter(TorchXFace):
                         self._withdraw(app_id, REVOKED)
                     raise
 
-        return patiently(submit_or_adopt, self.cluster.options.outage_limit)
+        return patiently(submit_or_adopt, self.cluster.options.outage_limit, first_contact=True)
 
     def statuses(self, app_ids: Sequence[str]) -> dict[str, JobStatus]:
         if not app_ids:
@@ -90,7 +90,7 @@ class Adapter(TorchXFace):
         except ClusterUnreachable:
             self._doubts.clear()  # Time in which we could not look is no evidence.
             raise
-        return {app_id: self._believe(app_id, judge(self.handle(app_id), observations[app_id])) for app_id in app_ids}
+        return {app_id: self._believe(app_id, observations[app_id]) for app_id in app_ids}
 
     def stop(self, app_id: str, *, ended: bool = False) -> None:
         try:
@@ -99,11 +99,14 @@ class Adapter(TorchXFace):
         finally:
             self._kill(app_id)
 
-    def _believe(self, app_id: str, verdict: Verdict) -> JobStatus:
-        status, patience = verdict
+    def _believe(self, app_id: str, seen: Observation) -> JobStatus:
+        status, patience = judge(self.handle(app_id), seen)
         if not patience:
             self._doubts.pop(app_id, None)
-        elif time.monotonic() - self._doubts.setdefault(app_id, time.monotonic()) < patience:
-            seems = headline(status.error) if status.error else "the job ended"
-            return replace(status, state=AppState.UNKNOWN, reason=f"making sure of this: {seems}", error=None)
-        return status
+            return status
+        if app_id not in self._doubts or self._doubts[app_id][0] != seen.withdrawn:
+            self._doubts[app_id] = seen.withdrawn, time.monotonic()
+        if time.monotonic() - self._doubts[app_id][1] >= patience:
+            return status
+        seems = headline(status.error) if status.error else "the job ended"
+        return replace(status, state=AppState.UNKNOWN, reason=f"making sure of this: {seems}", error=None)

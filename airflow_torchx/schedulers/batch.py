@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from errno import EACCES, EDQUOT, EEXIST, ENOENT, ENOTDIR, EPERM, EROFS
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 from uuid import uuid4
 
@@ -114,9 +114,8 @@ class BatchAdapter(Adapter):
 
     @cached_property
     def _root(self) -> JobRoot:
-        return JobRoot(
-            patiently(lambda: self.call(clerk.expand, self.cluster.job_root), self.cluster.options.outage_limit)
-        )
+        expand = partial(self.call, clerk.expand, self.cluster.job_root)
+        return JobRoot(patiently(expand, self.cluster.options.outage_limit, first_contact=True))
 
     def _stream_path(self, part: Slice) -> str | None:
         known = self._known.get(part.app_id)

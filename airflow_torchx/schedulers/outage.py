@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.transport.refusal import LoginRefused
 
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
+OUTAGES = (ClusterUnreachable, LoginRefused)
 _LONGEST_PAUSE = 30.0
 
 
@@ -32,13 +34,17 @@ class Outage:
         return min(max(1.0, lasted / 2), _LONGEST_PAUSE, self.limit - lasted)
 
 
-def patiently(action: Callable[[], T], limit: float) -> T:
-    """Run an action that is safe to repeat, until the cluster answers."""
+def patiently(action: Callable[[], T], limit: float, *, first_contact: bool = False) -> T:
+    """Run an action that is safe to repeat, until the cluster answers.
+
+    A refused login ends a ``first_contact``. Later it is an outage: the job exists, so the login has worked before.
+    """
+    outages = (ClusterUnreachable,) if first_contact else OUTAGES
     outage = None
     while True:
         try:
             return action()
-        except ClusterUnreachable as problem:
+        except outages as problem:
             if not outage:
                 outage = Outage(limit)
                 log.warning("%s", outage.notice(problem))

@@ -47,7 +47,8 @@ DONE, WITH_RESULT, RUNNING, BUG = record(), record(has_result=True), record(Fals
         (None, DONE, None, "SUCCEEDED", False),
         (None, BUG, None, "application", False),
         (None, RUNNING, None, "lost", True),
-        (None, RUNNING, REVOKED, "lost", False),
+        (None, RUNNING, REVOKED, "lost", True),
+        (None, None, REVOKED, "lost", False),
         (None, None, CANCELLED, "cancelled", False),
     ],
 )
