@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import sys
 from collections import Counter
 from typing import ClassVar
@@ -38,8 +37,8 @@ class LsfAllocation(Allocation):
             host = hosts[first_slot]
             share = f"{taken[host]}:{taken[host] + gpus[seat]}" if any(gpus) else "all"
             command = [sys.executable, "-IS", sys.argv[0], _SEAT, host, share, *self.supervisor_command(port, seat)]
-            # Like ssh, blaunch hands its words to a shell.
-            self.spawn(command if host == hosts[0] else ["blaunch", "-z", host, *map(shlex.quote, command)])
+            # A shell in between would die of the run limit's SIGUSR2, and take the supervisor with it.
+            self.spawn(command if host == hosts[0] else ["blaunch", "-z", host, "-no-shell", *command])
             first_slot += slots
             taken[host] += gpus[seat]
 
