@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from torchx.specs import MISSING, AppDef, Role
 from airflow_torchx.core import limits, typed
 from airflow_torchx.core.job import JobSpec, restart_policy
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.node.text import to_bytes
 
 _ENV_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 _UNFIT_FOR_A_NAME = re.compile(r"[/\x00-\x1f\x7f\ud800-\udfff]|^\.\.?$")
@@ -43,6 +43,13 @@ def check(job: JobSpec) -> None:
         raise InvalidJob(
             "restart_policy='HOT_SPARE' has no spare; set min_replicas to how many run, and num_replicas higher"
         )
+
+
+def check_exportable(job: JobSpec) -> None:
+    """Refuse the variables that bash, which runs ``cfg["setup"]``, cannot set after it."""
+    for name in (*job.secret_env, *(name for role in job.app.roles for name in role.env)):
+        if not name.isidentifier():
+            raise InvalidJob(f'env has the name {name!r}, which bash cannot set after cfg["setup"]; use underscores')
 
 
 def spares(role: Role) -> int:
@@ -114,7 +121,7 @@ def _word_bytes(field: str, word: object, prefix: int = 0) -> int:
     if "\0" in word:
         raise InvalidJob(f"{field} holds a NUL character, which no program can be given; encode it, in base64 say")
     try:
-        size = prefix + len(os.fsencode(word)) - word.count("$$")
+        size = prefix + len(to_bytes(word)) - word.count("$$")
     except UnicodeEncodeError as error:
         raise InvalidJob(f"{field} holds half of a Unicode character at position {error.start}; remove it") from None
     if size > limits.WORD_BYTES:

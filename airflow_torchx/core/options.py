@@ -112,7 +112,7 @@ class Options(BaseModel):
         if key == "setup":
             return structured.lines
         if key.endswith("_args"):
-            return structured.words
+            return structured.flags
         if key == "time":
             return partial(typed.time_limit, ambiguous_on=cls.time_is_ambiguous_on)
         if kind is timedelta:

@@ -68,6 +68,11 @@ def words(value: object) -> tuple[str, ...]:
         raise ValueError("has a quote that is not closed; close it, or pass a list") from None
 
 
+def flags(value: object) -> tuple[str, ...]:
+    """Read a scheduler's options. In a list, too, people write an option and its value as one item."""
+    return tuple(word for item in words(value) for word in (words(item) if re.match(r"--?[\w-]+\s", item) else [item]))
+
+
 def names(value: object) -> tuple[str, ...]:
     """Read a list of names, also from ``a,b`` or ``a;b``."""
     items = sorted(value) if isinstance(value, (set, frozenset)) else sequence(value)

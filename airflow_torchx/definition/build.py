@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 
-import torchx
 from torchx.specs import AppDef, Role
+from torchx.version import TORCHX_IMAGE
 
 from airflow_torchx import launchers
 from airflow_torchx.core import appdef, structured, typed
@@ -74,6 +74,8 @@ def build_job(params: JobParams, cluster: Cluster, *, folder: Path | None, defau
     if cluster.scheduler in OURS:
         job = replace(job, app=appdef.with_free_port(job.app))
     appdef.check(job)
+    if cluster.options.setup:
+        appdef.check_exportable(job)
 
     if workspace := workspace or _roles_workspace(job.app, folder):
         job = replace(job, workspace=snapshot(workspace))
@@ -138,9 +140,9 @@ def _set_restarts(role: Role, params: JobParams) -> None:
 
 def _fit(role: Role, cluster: Cluster) -> None:
     missing = {name: size for name, size in cluster.default_resource.items() if getattr(role.resource, name) < 0}
-    role.resource = replace(role.resource, **missing)
+    role.resource = roles.resized(role.resource, missing)
     # The built-in components fill this in by themselves, so leaving it unused is worth no notice.
-    if role.image == torchx.IMAGE and cluster.scheduler in OURS and not cluster.options.container_runtime:
+    if role.image == TORCHX_IMAGE and cluster.scheduler in OURS and not cluster.options.container_runtime:
         role.image = ""
 
 

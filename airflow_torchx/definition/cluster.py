@@ -47,7 +47,7 @@ def resolve_cluster(
     merged: dict[str, Any] = {}
     for file in config.files:
         with _blaming(f"{file.path}, [{name}]"):
-            merged |= _layer(kind, _known(kind, file.options(name), file.path), name)
+            merged |= _layer(kind, _known(kind, file.sections.get(name, {}), file.path), name)
     with _blaming(source):
         # A connection's URI has no nesting, so its options stand beside its other extras.
         flat = {key: value for key, value in settings.endpoint.extra.items() if kind.key_for(key)}
@@ -69,8 +69,10 @@ def _scheduler(asked: object, settings: Settings, config: TorchXConfig, source: 
     own = settings.scheduler and canonical_name(settings.scheduler)
     if typed.is_blank(asked):
         name = own or config.run_default("scheduler")
-        if not name and settings.endpoint.host:
-            raise InvalidJob(f'{source} has a host but no scheduler; add one to its extra: {{"scheduler": "slurm"}}')
+        # To fall back would run a cluster's job on the worker, or on a login node.
+        if not name and (settings.endpoint.host or not all(map(_options_type("local").key_for, settings.cfg))):
+            what = "a host" if settings.endpoint.host else "a cluster's options"
+            raise InvalidJob(f'{source} has {what} but no scheduler; add one to its extra: {{"scheduler": "slurm"}}')
         return canonical_name(name or "local")
     name = canonical_name(typed.parse("scheduler", asked, typed.text))
     if own and own != name and settings.endpoint.host and not {own, name} <= _OVER_SSH:
@@ -115,7 +117,7 @@ def _known(kind: type[Options], section: Mapping[str, str], path: Path) -> dict[
 def _owner(key: str) -> str | None:
     """Return a scheduler that has this option."""
     for name in OURS:
-        if (kind := _options_type(name)).key_for(key) or plain_key(key) in kind.retired:
+        if _options_type(name).key_for(key):
             return name
     from airflow_torchx.schedulers import stock
 

@@ -14,6 +14,7 @@ from typing import Annotated, Any, NoReturn, Union, get_args, get_origin
 from torchx.util.types import to_dict
 
 from airflow_torchx.core import structured, typed
+from airflow_torchx.core.options import plain_key
 from airflow_torchx.definition import roles
 from airflow_torchx.exceptions import InvalidJob
 
@@ -31,6 +32,7 @@ def bind(function: Callable[..., object], given: object, defaults: Mapping[str, 
         keywords = _keywords(given, parameters)
     else:
         keywords = _command_line(given, parameters)
+    defaults = {_spelling(key, parameters): value for key, value in defaults.items()}
     for key in defaults.keys() - parameters.keys():
         log.warning("Skipping %r of .torchxconfig: the component %s has no such parameter", key, function.__name__)
 
@@ -53,11 +55,16 @@ def bind(function: Callable[..., object], given: object, defaults: Mapping[str, 
 def _keywords(given: object, parameters: Mapping[str, Parameter]) -> dict[str, Any]:
     keywords = {}
     for key, value in typed.parse("component_args", given, structured.mapping, secret=True).items():
-        name = key.lstrip("-").replace("-", "_")
+        name = _spelling(key, parameters)
         if name not in parameters:
             raise InvalidJob(f'component_args["{key}"] is not a parameter; {_remedy(name, parameters)}')
         keywords[name] = value
     return keywords
+
+
+def _spelling(key: str, parameters: Mapping[str, Parameter]) -> str:
+    """Return the parameter that a key means, whatever its case and dashes."""
+    return key if key in parameters else next((name for name in parameters if name.lower() == plain_key(key)), key)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -120,7 +127,7 @@ def _dict(value: object) -> Mapping[Any, Any]:
     if not isinstance(value, str) or value.lstrip().startswith("{"):
         return structured.mapping(value)
     try:
-        return to_dict(value)  # type: ignore[no-any-return]
+        return to_dict(value)
     except ValueError:  # TorchX cannot read a value that holds an equals sign.
         return structured.mapping(value)
 

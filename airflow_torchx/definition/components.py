@@ -60,7 +60,7 @@ def _registered(name: str) -> Component:
     from torchx.specs import finder
 
     try:
-        return finder.get_component(name).fn  # type: ignore[no-any-return]
+        return finder.get_component(name).fn
     except finder.ComponentNotFoundException:
         remedy = f'name its function, as in "{name}:train"' if name.endswith(".py") else None
         raise InvalidJob(

@@ -6,7 +6,6 @@ import logging
 import os
 import re
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from torchx.specs import Resource, Role
@@ -69,4 +68,4 @@ def _resource(params: JobParams) -> Resource:
     """Lay the sizes over the named resource, but not those of ``default_args`` over the task's own."""
     names = [name for name in roles.SIZES if params.insists_on(name) or not params.insists_on("resource")]
     sizes = {name: params.read(name, roles.SIZES[name]) for name in names if params.has(name)}
-    return replace(roles.resource("resource", params.resource), **sizes)
+    return roles.resized(roles.resource("resource", params.resource), sizes)

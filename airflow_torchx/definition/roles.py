@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from torchx import specs
 from torchx.specs import Resource, RetryPolicy, Role
@@ -54,7 +55,7 @@ def sizes(field: str, values: Mapping[str, object]) -> dict[str, int]:
 def resource(field: str, value: object) -> Resource:
     """Read the name of a resource, a ``Resource``, or the same as a dict."""
     if isinstance(value, Resource):
-        return replace(value, **dict.fromkeys(SIZES, UNSET) | sizes(field, {key: getattr(value, key) for key in SIZES}))
+        return resized(value, dict.fromkeys(SIZES, UNSET) | sizes(field, {key: getattr(value, key) for key in SIZES}))
     if typed.is_blank(value):
         return Resource(UNSET, UNSET, UNSET)
     if isinstance(value, str) and not value.lstrip().startswith("{"):
@@ -70,6 +71,10 @@ def resource(field: str, value: object) -> Resource:
     }
     size = dict.fromkeys(SIZES, UNSET) | sizes(field, values)
     return Resource(**size, capabilities=extras["capabilities"], devices=devices)
+
+
+def resized(original: Resource, changes: Mapping[str, Any]) -> Resource:
+    return replace(original, **changes)
 
 
 def set_policy(role: Role, name: str) -> None:

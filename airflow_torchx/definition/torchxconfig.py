@@ -15,7 +15,7 @@ from airflow_torchx.schedulers import canonical_name
 _NAME = ".torchxconfig"
 # A hash that stands alone, so that `run #5` is a value. `torchx configure` marks what is left to fill in with #FIXME.
 _COMMENT = re.compile(r"(?:(?:^|(?<=[ \t]))#(?:[ \t].*)?|^#FIXME.*)$", re.MULTILINE)
-_QUOTED = re.compile(r"\"([^\"]*)\"|'([^']*)'")
+_QUOTED = re.compile(r"\"[^\"]*\"|'[^']*'")
 
 Section = dict[str, str]
 
@@ -24,9 +24,6 @@ Section = dict[str, str]
 class ConfigFile:
     path: Path
     sections: dict[str, Section]
-
-    def options(self, scheduler: str) -> Section:
-        return {key: _unquoted(key, value) for key, value in self.sections.get(scheduler, {}).items()}
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class TorchXConfig:
 
     def run_default(self, key: str) -> str | None:
         """Return ``[cli:run]``'s scheduler, component or workspace."""
-        value = _unquoted(key, {name.lower(): each for name, each in self._merged("cli:run").items()}.get(key, ""))
+        value = {name.lower(): each for name, each in self._merged("cli:run").items()}.get(key)
         return None if typed.is_blank(value) else value
 
     def component_defaults(self, component: str) -> Section:
@@ -100,12 +97,12 @@ def _value(parser: configparser.ConfigParser, header: str, key: str) -> str:
         value = parser.get(header, key)
     except configparser.InterpolationError:  # A lone percent sign, as in `--output=%j.log`, means itself.
         value = parser.get(header, key, raw=True)
-    return value.strip() if key == "setup" else _COMMENT.sub("", value).strip()
+    return value.strip() if key == "setup" else _unquoted(key, _COMMENT.sub("", value).strip())
 
 
 def _unquoted(key: str, value: str) -> str:
-    match = None if key.endswith("args") else _QUOTED.fullmatch(value)
-    return match[1] or match[2] or "" if match else value
+    """In a list of arguments, quotes hold words together. Around anything else they are a habit from other formats."""
+    return value[1:-1] if _QUOTED.fullmatch(value) and not key.endswith("args") else value
 
 
 def _complaint(error: configparser.Error) -> str:

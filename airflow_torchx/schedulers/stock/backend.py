@@ -98,7 +98,7 @@ class StockBackend(Backend):
             names = before["names"] if before else []
             found = self._listed_under(names) if before else None
             app_id = found or self._send(job, key, names)
-            self._receipts.keep_job(_receipt(job, app_id, shown))
+            self._receipts.keep_job(_receipt(job, self.cluster.scheduler, app_id, shown))
             self._receipts.keep_key(key, app_id, [])
             return Submission(app_id, app_id, adopted=bool(found))
 
@@ -179,10 +179,11 @@ class StockBackend(Backend):
         return ClusterUnreachable(Redactor(secrets).text(f"{self.cluster.scheduler}: {type(error).__name__}: {error}"))
 
 
-def _receipt(job: JobSpec, app_id: str, shown: str) -> Receipt:
+def _receipt(job: JobSpec, scheduler: str, app_id: str, shown: str) -> Receipt:
     manifest = Manifest(
         version=record.VERSION,
         app_id=app_id,
+        scheduler=scheduler,
         name=job.app.name,
         created=time.time(),
         labels=dict(job.labels),

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from torchx import specs
-from torchx.runner import Runner
+from torchx.runner.api import Runner
 from torchx.schedulers.api import Scheduler
 from torchx.workspace.api import WorkspaceMixin
 
