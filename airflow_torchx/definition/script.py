@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import textwrap
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Site
-from airflow_torchx.launchers.shell import DIRECTIVE, read_script, runnable, warn_of_directives
+from airflow_torchx.launchers.shell import DIRECTIVE, read_script, runnable
 from airflow_torchx.node.macros import FILES, escape
 from airflow_torchx.schedulers.lsf import directives as lsf
 from airflow_torchx.schedulers.slurm import directives as slurm
@@ -41,17 +40,6 @@ def script_job(script: object, args: Sequence[str], job: JobSpec, cluster: Clust
         env={**{name: escape(value) for name, value in header.env.items()}, **role.env},
     )
     return replace(job, app=replace(job.app, roles=[role]), files=site.files, directives=tuple(header.options))
-
-
-def warn_of_directives_in(entrypoint: str, args: Sequence[str], folders: Iterable[str | Path | None]) -> None:
-    """Warn if a command is a batch script, or a shell with one, as far as the worker can see it in ``folders``."""
-    is_shell = Path(entrypoint).name in ("bash", "sh", "zsh")
-    for word in args[:2] if is_shell else [entrypoint]:
-        warn_of_directives(word, "the command")
-        for folder in filter(None, folders):
-            with suppress(InvalidJob, ValueError, RuntimeError):
-                warn_of_directives(read_script("entrypoint", word, Path(folder)), repr(word))
-                return
 
 
 def _load(script: object, folder: Path | None) -> tuple[str, str]:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from airflow_torchx.core import typed
-from airflow_torchx.launchers.settings import Settings, words
+from airflow_torchx.core import structured, typed
+from airflow_torchx.launchers.settings import Settings
 from airflow_torchx.node.macros import escape
 
 
@@ -37,7 +37,7 @@ class Nsys(Settings):
         if not re.search(r"%p|%q\{RANK\}", filename):
             filename = f"{filename.removesuffix('.nsys-rep')}_%h_%p"
         extra = self._read("extra_args", _options) or []
-        trace = ",".join(word.strip(",") for word in self._read("trace", words) or ["none"])
+        trace = ",".join(self._read("trace", structured.names) or ["none"])
         ours = [("--trace", "-t", trace), ("--sample", "-s", "none"), ("--force-overwrite", "-f", "true")]
         if self._read("gpu_metrics", typed.boolean):
             ours.append(("--gpu-metrics-device", "--gpu-metrics-device", "all"))
@@ -48,8 +48,8 @@ class Nsys(Settings):
         return [escape(word) for word in (self._read("folder", typed.text) or Nsys.folder, filename, *options, *extra)]
 
 
-def _options(value: object) -> list[str]:
-    options = words(value)
+def _options(value: object) -> Sequence[str]:
+    options = structured.words(value)
     if any(re.match(r"--$|--output(=|$)|-o", option) for option in options):
         raise ValueError("names the report or the command; use folder and filename, and the task's entrypoint")
     return options

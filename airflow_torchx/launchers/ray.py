@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from torchx.specs import Role, macros
 
-from airflow_torchx.core import typed
+from airflow_torchx.core import structured, typed
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import RESTART_POLICY, JobSpec, running_replicas
 from airflow_torchx.exceptions import InvalidJob
@@ -82,7 +82,7 @@ class SlurmRay(Launcher):
     def launch(self, role: Role, site: Site) -> Role:
         role = replace(role, env={**role.env, **_variables(self.env_vars)})
         role = self._as_driver(role, site) if site.scheduler == "ray" else self._as_cluster(role, site)
-        if setup := self._read("head_setup", _lines):
+        if setup := self._read("head_setup", structured.lines):
             site.files["head_setup"] = setup
             role = run_by([*site.shell("torchx_head.sh", "bash"), macros.replica_id, f"{FILES}/head_setup"], role)
         return role
@@ -129,15 +129,11 @@ def _resources(role: Role) -> dict[str, int]:
     return resources
 
 
-def _lines(value: object) -> str:
-    return "\n".join(map(typed.text, value)) if isinstance(value, list | tuple) else typed.text(value)
-
-
 def _variables(variables: object) -> dict[str, str]:
     """Read ``env_vars``. No error shows a value, which may be a secret."""
-    if not isinstance(variables, Mapping | None):
-        raise InvalidJob("SlurmRay.env_vars is not a dict; give the variables by name")
-    for name, value in (variables or {}).items():
-        if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII) or value is None or "\0" in str(value):
-            raise InvalidJob(f"SlurmRay.env_vars[{name!r}] needs a name of letters, digits and _, and text for a value")
-    return {name: escape(str(value)) for name, value in (variables or {}).items()}
+    read = {}
+    for name, value in typed.parse("SlurmRay.env_vars", variables, structured.mapping, secret=True).items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise InvalidJob(f"SlurmRay.env_vars has {name.partition('=')[0]!r}; use letters, digits and _ in a name")
+        read[name] = escape(typed.parse(f"SlurmRay.env_vars[{name!r}]", value, structured.argument, secret=True))
+    return read

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import resources
@@ -26,11 +25,6 @@ class Settings:
 def shipped(*names: str) -> dict[str, str]:
     """Return files of ``shipped/``, as ``JobSpec.files`` takes them."""
     return {name: (resources.files(__package__) / "shipped" / name).read_text("utf-8") for name in names}
-
-
-def words(value: object) -> list[str]:
-    """Read a list, or one string as a shell would split it."""
-    return [typed.text(word) for word in (value if isinstance(value, list | tuple) else shlex.split(str(value)))]
 
 
 def port(value: object) -> int:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import textwrap
 from pathlib import Path
 
+from airflow_torchx.core import structured
 from airflow_torchx.exceptions import InvalidJob
-
-log = logging.getLogger(__name__)
 
 #: Slurm's own default limit for a batch script.
 MAX_BYTES = 4 << 20
@@ -27,9 +25,10 @@ def read_script(field: str, path: str, folder: Path | None) -> str:
         data = file.read_bytes()
     except OSError as error:
         raise InvalidJob(f"{field}={path!r} cannot be read: {error.strerror}") from None
-    if b"\0" in data:
+    text = structured.decode(data)
+    if "\0" in text:
         raise InvalidJob(f"{field}={path!r} is not a text file; save it as UTF-8")
-    return data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+    return text
 
 
 def runnable(script: str) -> str:
@@ -38,8 +37,3 @@ def runnable(script: str) -> str:
         return script
     script = textwrap.dedent(script)
     return script.lstrip() if script.lstrip().startswith("#!") else f"#!/usr/bin/env bash\n{script}"
-
-
-def warn_of_directives(script: str, what: str) -> None:
-    if found := DIRECTIVE.search(script):
-        log.warning("The %s lines in %s are only comments there. To have them honoured, use script=", found[1], what)

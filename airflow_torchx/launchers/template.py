@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 
 from torchx.specs import Role
 
-from airflow_torchx.core import typed
+from airflow_torchx.core import structured, typed
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site, run_by
-from airflow_torchx.launchers.shell import read_script, runnable, warn_of_directives
+from airflow_torchx.launchers.shell import DIRECTIVE, read_script, runnable
 from airflow_torchx.node.macros import FILES
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,8 @@ class SlurmTemplate(Launcher):
             for number, word in enumerate([role.entrypoint, *role.args])
         )
         script = _render(self._source(site.folder), command, self._read("template_vars", _variables) or {})
-        warn_of_directives(script, "the template")
+        if directive := DIRECTIVE.search(script):
+            log.warning("The template's %s lines have no effect; use script= to have them honoured", directive[1])
         if fans_out := _FANS_OUT.search(script):
             log.warning("The template runs on every replica, and so does its %s; script= runs once", fans_out[1])
         site.files["template"] = runnable(script)
@@ -70,11 +71,10 @@ def _text(value: object) -> str:
 
 
 def _variables(value: object) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        raise ValueError("is not a dict; give the template's variables by name")
-    if "command" in value:
+    variables = structured.mapping(value)
+    if "command" in variables:
         raise ValueError("sets command, which is the task's entrypoint and args; choose another name")
-    return value
+    return variables
 
 
 def _render(source: str, command: str, variables: Mapping[str, Any]) -> str:

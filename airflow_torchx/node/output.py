@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 
@@ -24,6 +25,10 @@ class LogFiles:
             # Closing the file is what shows the new bytes to other hosts on NFS.
             with open(self._folder.stream(self._replica, name), "ab", opener=_private) as file:
                 file.write(data)
+        # For a batch script, a link of this name leads to the file that its own directives name.
+        copy = f"{self._folder.replica(self._replica)}/{stream}.copy"
+        with contextlib.suppress(FileNotFoundError), open(copy, "ab", opener=_existing) as file:
+            file.write(data)
 
 
 class Stream:
@@ -57,6 +62,10 @@ class Stream:
         if data:
             self._tail = (self._tail + data if len(data) < _TAIL else data)[-_TAIL:]
             self._write(self._name, data)
+
+
+def _existing(path: str, flags: int) -> int:
+    return os.open(path, flags & ~os.O_CREAT)
 
 
 def _private(path: str, flags: int) -> int:

@@ -68,7 +68,23 @@ def trainers(family: list[Process]) -> list[Process]:
     # Every launcher gives its ranks a LOCAL_RANK.
     ranks = [process for process in family if b"\0LOCAL_RANK=" in b"\0" + _read(process.pid, "environ")]
     reached = through_wrappers(ranks or family)
-    return [process for process in reached if not is_wrapper(process)] or reached
+    found = [process for process in reached if not is_wrapper(process)] or reached
+    # srun would pass a signal on to its tasks, which may be launchers.
+    return [process for process in found if process.name != "srun"]
+
+
+def ask_to_save(family: list[Process], number: int) -> None:
+    targets = trainers(family)
+    # Lightning's rank 0 starts the other ranks itself, and so looks like a launcher. But it has a handler.
+    parents = {trainer.parent for trainer in targets}
+    if number in (signal.SIGUSR1, signal.SIGUSR2):
+        targets += [each for each in family if each.pid in parents and handles(each, number) and not is_launcher(each)]
+    send(targets, number)
+
+
+def environment(process: Process) -> list[str]:
+    """Return the ``NAME=value`` that the process was started with."""
+    return os.fsdecode(_read(process.pid, "environ")).split("\0")
 
 
 def is_wrapper(process: Process) -> bool:

@@ -5,6 +5,7 @@ Arguments: REPLICA HOST_VARIABLE PORT LAUNCHER [OPTION...] -- COMMAND...
 
 from __future__ import annotations
 
+import glob
 import importlib.util
 import os
 import shutil
@@ -15,6 +16,7 @@ from torchx_commands import address_towards, become, endpoint, for_python, progr
 _PACKAGES = {"torchrun": "torch", "ft_launcher": "nvidia-resiliency-ext"}
 # These count replicas. Lightning, Accelerate and many scripts would take them for ranks.
 _NOT_RANKS = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_PROCID", "SLURM_LOCALID", "JSM_NAMESPACE_", "PMI_", "OMPI_COMM_")
+_ACCELERATORS = ("nvidia*", "kfd", "dxg", "dri/render*", "accel*", "vfio/[0-9]*", "neuron*", "davinci*", "cambricon*")
 
 
 def main() -> None:
@@ -37,6 +39,8 @@ def main() -> None:
     ranks = [word.replace("$", "$$") for word in ranks]
 
     env = {key: value for key, value in os.environ.items() if not key.startswith(_NOT_RANKS)}
+    if sys.platform == "linux" and not any(glob.glob(f"/dev/{device}") for device in _ACCELERATORS):
+        env.setdefault("ACCELERATE_USE_CPU", "true")  # As its own launcher does. Otherwise each rank trains alone.
     # Without the --, it takes a script's --n for an abbreviation of its own options.
     become([*launcher, *options, "--", *ranks], with_sitecustomize(env))
 

@@ -74,7 +74,7 @@ def parse(script: str, name: str, options: Options) -> Header:
 
 
 def warning_seconds(directives: Sequence[str]) -> int:
-    """Return how long before the time limit the script's own ``--signal`` may come. Slurm may be a minute early."""
+    """Return how long before the time limit a ``--signal`` may come. Slurm may be a minute early."""
     signals = [directive for directive in directives if directive.startswith("--signal=")]
     lead = signals[-1].partition("@")[2] if signals else ""
     return (int(lead) if lead.isdecimal() else 60) + 60 if signals else 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import time
 from typing import cast
 
@@ -52,11 +53,20 @@ class SlurmAllocation(Allocation):
             return None
         return super().trouble()
 
+    def ask_to_save(self, name: str) -> None:
+        if not self.plan["scheduler"]["steps"]:
+            hosts = os.environ["SLURM_JOB_NUM_NODES"]
+            everywhere = ["--overlap", f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1", "--gres=none"]
+            self.spawn([*_SRUN, *everywhere, sys.executable, "-IS", sys.argv[0], f"{__name__}_save", name])
+
+    def warning_seconds(self) -> float:
+        return float(self.plan["scheduler"]["warning"])
+
     def seconds_left(self) -> float | None:
         """Slurm rounds the limit up to minutes, and the site may set one of its own."""
         if os.environ.get("SLURM_JOB_END_TIME", "").isdecimal():
             return int(os.environ["SLURM_JOB_END_TIME"]) - time.time()
-        if not self.plan["checkpoint_signal"]:
+        if not (self.plan["checkpoint_signal"] or self.warning_seconds()):
             return None
         listing = ["squeue", "--noheader", "--format=%L", f"--jobs={self.scheduler_id}"]
         left = re.match(

@@ -13,6 +13,7 @@ from torchx.specs import Role
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.schedulers.batch import Staged
+from airflow_torchx.schedulers.slurm.directives import warning_seconds
 from airflow_torchx.schedulers.slurm.options import SlurmOptions
 
 _PASSED_ON = ("partition", "account", "qos", "constraint", "reservation", "comment", "mail_user", "mail_type")
@@ -50,6 +51,7 @@ def batch_script(staged: Staged, options: SlurmOptions) -> str:
     staged.plan["scheduler"] = {
         "steps": [{"tasks": group.tasks, "arguments": _step(group)} for group in groups],
         "srun_args": [*survives, *options.srun_args],
+        "warning": warning_seconds([*(job.directives or ()), *options.sbatch_args]),
     }
     settings = [f"--{key.replace('_', '-')}={getattr(options, key)}" for key in _PASSED_ON if getattr(options, key)]
     if options.time:

@@ -1,0 +1,5 @@
+"""``@task.torchx``: a function as a job."""
+
+from airflow_torchx.decorators.torchx import torchx_task
+
+__all__ = ["torchx_task"]

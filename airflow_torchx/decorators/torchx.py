@@ -1,0 +1,91 @@
+"""The operator behind ``@task.torchx``."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+from airflow.sdk import literal
+from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_decorator_factory
+
+from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.core.job import JobSpec
+from airflow_torchx.decorators.call import Call
+from airflow_torchx.definition import JobParams
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.hooks.masking import with_masked_values
+from airflow_torchx.operators import TorchXOperator
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+_SAY_WHAT_RUNS = ("entrypoint", "args", "component", "component_args", "app", "script")
+#: What ``**kwargs`` gets of the context. Most of the rest only works inside Airflow.
+_CONTEXT = ("ds", "ds_nodash", "ts", "run_id", "logical_date", "data_interval_start", "data_interval_end", "params")
+
+
+class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
+    """Run a function as the job, on every replica, and return what it returns.
+
+    :param python: The interpreter on the node.
+    """
+
+    custom_operator_name = "@task.torchx"
+    template_fields: Sequence[str] = (*DecoratedOperator.template_fields, "python", *TorchXOperator.template_fields)
+    _returned_key = "result"
+
+    def __init__(self, *, python: str = "python3", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.python = python
+
+    def _job_params(self, context: Context) -> JobParams:
+        params = super()._job_params(context)
+        for name in _SAY_WHAT_RUNS:
+            if params.insists_on(name):
+                raise InvalidJob(f"{name} does not go with @task.torchx, whose function is what runs; remove it")
+        self._call = Call(self.python_callable, self.op_args, self._keywords(context), params.launcher)
+        unset: dict[str, Any] = dict.fromkeys(_SAY_WHAT_RUNS)
+        return replace(params, **{**unset, "entrypoint": self.python, "launcher": self._call})
+
+    def _build(self, context: Context, cluster: Cluster) -> JobSpec:
+        job = super()._build(context, cluster)
+        # In the job's files the arguments are JSON, where a secret that holds a quote would pass unseen.
+        as_given = replace(job, files={"arguments": "\n".join(self._call.strings)})
+        return replace(job, secrets=with_masked_values(as_given).secrets)
+
+    def _keywords(self, context: Context) -> dict[str, Any]:
+        """As with ``@task``, a parameter that is named after a key of the context gets its value."""
+        signature = inspect.signature(self.python_callable)
+        by_position = signature.bind_partial(*self.op_args).arguments
+        kinds = {parameter.kind for parameter in signature.parameters.values()}
+        wanted = [*signature.parameters, *(_CONTEXT if inspect.Parameter.VAR_KEYWORD in kinds else ())]
+        known: dict[str, Any] = dict(context)
+        return {**{key: known[key] for key in wanted if key in known and key not in by_position}, **self.op_kwargs}
+
+    def _returned(self, values: dict[str, Any]) -> Any:
+        result = super()._returned(values)
+        return values.get("request", result)
+
+    def _do_render_template_fields(
+        self,
+        parent: Any,
+        template_fields: Iterable[str],
+        context: Context,
+        jinja_env: jinja2.Environment,
+        seen_oids: set[int],
+    ) -> None:
+        # A mapped task's arguments arrive resolved. What came from an XCom is never taken for a template.
+        self.op_kwargs = {key: literal(item) if id(item) in seen_oids else item for key, item in self.op_kwargs.items()}
+        super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
+
+
+def torchx_task(
+    python_callable: Callable[..., Any] | None = None, multiple_outputs: bool | None = None, **kwargs: Any
+) -> TaskDecorator:
+    """Run the function as a TorchX job. It takes ``TorchXOperator``'s arguments, but for those that say what runs."""
+    return task_decorator_factory(
+        python_callable, multiple_outputs=multiple_outputs, decorated_operator_class=TorchXDecoratedOperator, **kwargs
+    )

@@ -1,0 +1,20 @@
+"""Asks the trainers on this host to save, where a script's own srun started them: no supervisor is above those."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+from airflow_torchx.node import processes
+
+
+def main(arguments: list[str]) -> int:
+    """Argument: the signal's name. This runs as one more step of the job."""
+    job, step = (f"{name}={os.environ[name]}" for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    family = []
+    for process in processes.descendants(root=1):
+        env = processes.environment(process)
+        if job in env and step not in env and any(each.startswith("SLURM_STEP_ID=") for each in env):
+            family.append(process)
+    processes.ask_to_save(family, signal.Signals[arguments[0]])
+    return 0
