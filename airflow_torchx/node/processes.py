@@ -42,10 +42,15 @@ def reap() -> dict[int, int]:
     return codes
 
 
+def everyone() -> Iterable[Process]:
+    """Return the live processes that this user can see."""
+    return _from_proc() if sys.platform == "linux" else _from_ps()
+
+
 def descendants(root: int | None = None) -> list[Process]:
     """Return the live processes below ``root``, by default this one, parents first."""
     children: dict[int, list[Process]] = {}
-    for process in _from_proc() if sys.platform == "linux" else _from_ps():
+    for process in everyone():
         children.setdefault(process.parent, []).append(process)
     found = children.pop(root or os.getpid(), [])
     for process in found:
