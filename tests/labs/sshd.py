@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import shutil
@@ -13,11 +14,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from airflow_torchx.core.cluster import Endpoint
 from tests.labs import free_port, run, state_dir, wait_until
 
 PASSWORD = "correct horse"
-#: Each account's login shell. They are all the caller's own user, under other names.
+#: Each account's login shell. All have the uid of `nobody`, so each is an ordinary user.
 SHELLS = {"bash": "/bin/bash", "dash": "/bin/dash", "tcsh": "/usr/bin/tcsh", "locked": "/usr/sbin/nologin"}
+NOBODY = 65534
 # The accounts are laid over the machine's for this server alone. sshd insists on /run/sshd.
 _START = """
 mount --bind "$1/passwd" /etc/passwd; mount --bind "$1/shadow" /etc/shadow
@@ -38,6 +41,10 @@ class Sshd:
         """One of host_key.pub, user_key, user_key.pub, other_key, other_key.pub, known_hosts and log."""
         return (self.state / name).read_text()
 
+    def endpoint(self, login: str = "bash", port: int | None = None) -> Endpoint:
+        keys = {"key_file": str(self.state / "user_key"), "known_hosts": str(self.state / "known_hosts")}
+        return Endpoint("127.0.0.1", port or self.port, login, extra={**keys, "conn_timeout": 120})
+
     @property
     def logins(self) -> int:
         return self.text("log").count("Accepted ")
@@ -52,17 +59,17 @@ def start_sshd() -> Iterator[Sshd]:
         shutil.copy(state / "user_key.pub", state / "authorized_keys")
         (state / "known_hosts").write_text(f"127.0.0.1 {lab.text('host_key.pub')}")
         hashed = run("openssl", "passwd", "-6", PASSWORD).strip()
-        accounts = [
-            f"{name}:x:{os.getuid()}:{os.getgid()}::{lab.home(name)}:{shell}\n" for name, shell in SHELLS.items()
-        ]
-        (state / "passwd").write_text("".join(accounts) + "sshd:x:65534:65534::/run/sshd:/usr/sbin/nologin\n")
+        accounts = [f"{name}:x:{NOBODY}:{NOBODY}::{lab.home(name)}:{shell}\n" for name, shell in SHELLS.items()]
+        (state / "passwd").write_text("".join(accounts) + "sshd:x:65533:65533::/run/sshd:/usr/sbin/nologin\n")
         (state / "shadow").write_text("".join(f"{name}:{hashed}:20000::::::\n" for name in SHELLS))
         for name in SHELLS:
             lab.home(name).mkdir(parents=True)
+            os.chown(lab.home(name), NOBODY, NOBODY)
         (state / "banner").write_text("Authorised use only.\n")
         (state / "sshd_config").write_text(
             f"ListenAddress 127.0.0.1:{lab.port}\nHostKey {state}/host_key\nBanner {state}/banner\nPidFile none\n"
-            f"AuthorizedKeysFile {state}/authorized_keys\nPermitRootLogin yes\nPermitOpen 127.0.0.1:*\nStrictModes no\n"
+            f"AuthorizedKeysFile {state}/authorized_keys\nPermitOpen 127.0.0.1:*\nStrictModes no\n"
+            f"SetEnv SLURM_CONF={os.devnull} PATH={state}/bin:/usr/bin:/bin\n"
         )
         sshd = shutil.which("sshd", path="/usr/sbin:/usr/bin")
         command = ["setpriv", "--pdeathsig", "TERM", "unshare", "--mount", "sh", "-ec", _START, "sh", state, sshd]
@@ -84,6 +91,8 @@ class Relay:
         self.connections = 0
         #: While it is down, connections are dropped. While it is silent, they stay open and carry nothing.
         self.down = self.silent = False
+        #: Once this many bytes have been received in all, the connection is cut, once.
+        self.cut_after = math.inf
         self._target = target
         self._sockets: list[socket.socket] = []
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -117,7 +126,10 @@ class Relay:
             last = server
             while not self.down:
                 source = select.select([client, server], [], [])[0][0]
-                if not (data := source.recv(1 << 16)):
+                if not (data := source.recv(1 << 14)):
+                    return
+                if self.received > self.cut_after:
+                    self.cut_after = math.inf
                     return
                 if self.silent:
                     continue

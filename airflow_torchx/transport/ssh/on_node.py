@@ -17,12 +17,15 @@ from airflow_torchx.transport.ssh import on_node_wire as wire
 HEARTBEAT = 30
 _SILENCE = 4 * HEARTBEAT
 _LAST_CALLS = 180
+#: The variable that holds PATH as it was before the login's profile ran.
+SSHD_PATH = "TORCHX_SSHD_PATH"
 
 _writing = threading.Lock()
 
 
 def serve() -> None:
     """Answer ``[number, module, function, args, kwargs]`` with ``[number, outcome, value]``. Number 0 says "ready"."""
+    os.environ["PATH"] = _both_paths(os.environ.get("PATH", os.defpath), os.environ.pop(SSHD_PATH, ""))
     decoder = wire.Decoder()
     _send(wire.encode([0, "returned", None]))
     try:
@@ -41,6 +44,15 @@ def serve() -> None:
         for thread in set(threading.enumerate()) - {threading.current_thread()}:
             thread.join(max(0.0, deadline - time.monotonic()))
     os._exit(0)  # A thread may hang on a dead disk.
+
+
+def _both_paths(after: str, before: str) -> str:
+    """Debian's /etc/profile resets PATH. Put back what `ssh host command` would find, ahead of the system's folders."""
+    folders, earlier = after.split(":"), before.split(":")
+    for index, folder in enumerate(folders):
+        if folder in earlier:
+            return ":".join([*folders[:index], *(each for each in earlier if each not in folders), *folders[index:]])
+    return after
 
 
 def _answer(number: int, module: str, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:

@@ -19,13 +19,15 @@ from airflow_torchx.transport.refusal import LoginRefused
 from airflow_torchx.transport.runtime import runtime
 from airflow_torchx.transport.ssh import on_node_wire as wire
 from airflow_torchx.transport.ssh.login import log_in
-from airflow_torchx.transport.ssh.on_node import HEARTBEAT
+from airflow_torchx.transport.ssh.on_node import HEARTBEAT, SSHD_PATH
 from airflow_torchx.transport.ssh.settings import Host
 
 # sshd gives a command no login shell, and so often no scheduler on its PATH. csh takes -l only if it has no other
 # argument, so the shell is told what to do on its input. These lines mean the same to sh, csh and fish.
-_LOGIN_SHELL = 'exec "$SHELL" -l'
-_START = "\n\n\nexec env {python} -IS -c '{code}' airflow-torchx\n"  # The blank lines are for a profile that asks.
+_LOGIN_SHELL = f'exec /usr/bin/env {SSHD_PATH}="$PATH" "$SHELL" -l'
+_START = (
+    "\n\n\nexec /usr/bin/env {python} -IS -c '{code}' airflow-torchx\n"  # The blank lines are for a profile that asks.
+)
 _CODE = 'import os,sys;os.write(1,b"<torchx "+b"listens>");exec(sys.stdin.buffer.read({size}))'
 _LISTENS = b"<torchx listens>"
 _READY = 0

@@ -1,6 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
-from airflow_torchx.core.cluster import Cluster, Endpoint
+from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.options import Options
 from airflow_torchx.transport import transport_for
 from tests.labs.sshd import Relay, start_sshd
@@ -29,8 +31,8 @@ def ssh(sshd, relay):
     """Make a transport through the relay. An extra that is None is left out."""
 
     def make(login="bash", password=None, python=None, host="127.0.0.1", **extra):
-        extra = {"key_file": str(sshd.state / "user_key"), "known_hosts": str(sshd.state / "known_hosts"), **extra}
-        endpoint = Endpoint(host, relay.port, login, password=password, extra={"conn_timeout": 120, **extra})
+        usual = sshd.endpoint(login, relay.port)
+        endpoint = replace(usual, host=host, password=password, extra={**usual.extra, **extra})
         return transport_for(Cluster("local", Options(python=python), endpoint))
 
     return make

@@ -125,12 +125,10 @@ def test_host_key_as_bare_base64_or_not_checked_at_all(ssh, sshd):
         ("tcsh", ".login", "setenv PATH {}:$PATH"),
     ],
 )
-def test_noisy_profile_of_any_shell_puts_python_and_commands_on_path(
-    ssh, sshd, login, profile, add_to_path, node_python
-):
+def test_noisy_profile_of_any_shell_puts_python_and_commands_on_path(ssh, sshd, login, profile, add_to_path):
     tools = sshd.home(login) / "tools"
     tools.mkdir()
-    (tools / "site python!").symlink_to(shutil.which(node_python))
+    (tools / "site python!").symlink_to("/usr/bin/python3")
     (tools / "site-command").symlink_to("/bin/echo")
     noise = "echo Quota: 97%; printf 'no newline \\377'; ls /nowhere\n"
     (sshd.home(login) / profile).write_text(f"{noise}{add_to_path.format(tools)}\n")
@@ -141,6 +139,11 @@ def test_noisy_profile_of_any_shell_puts_python_and_commands_on_path(
     assert done == {"code": 0, "stdout": "$HOME\n", "stderr": ""}
 
 
+def test_what_sshd_puts_on_path_outlasts_a_profile_that_resets_it(ssh, sshd):
+    path = ssh().call(clerk.variables, {"keep": ["PATH"]})["PATH"].split(":")
+    assert path.index(f"{sshd.state}/bin") < path.index("/usr/bin")
+
+
 @pytest.mark.parametrize("login", ["bash", "tcsh"])
 def test_missing_python(ssh, login):
     message = refusal(ssh(login, python="python2.1"))
@@ -148,10 +151,10 @@ def test_missing_python(ssh, login):
     assert 'cfg["python"]' in message
 
 
-def test_old_python_is_named_with_its_version(ssh, tmp_path, node_python):
-    old = tmp_path / "python3"
+def test_old_python_is_named_with_its_version(ssh, sshd):
+    old = sshd.state / "python3"
     pretend = "import sys; sys.version_info = (3, 6, 8); sys.version = '3.6.8'"
-    old.write_text(f'#!/bin/sh\nexec {node_python} -c "{pretend}; $3"\n')
+    old.write_text(f'#!/bin/sh\nexec python3 -c "{pretend}; $3"\n')
     old.chmod(0o755)
     assert "is Python 3.6.8" in refusal(ssh(python=str(old)))
 
