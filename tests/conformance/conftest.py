@@ -1,0 +1,78 @@
+"""The clusters that the suite runs on. A new scheduler is one more entry of CLUSTERS."""
+
+import os
+from unittest.mock import patch
+
+import pytest
+
+from tests.conformance.harness import Cluster, Marks
+from tests.labs.dagtest import connection_env
+from tests.labs.slurm import start_slurm
+
+
+def local(lab):
+    return {"conn_type": "torchx", "extra": {"scheduler": "local"}}, {}
+
+
+def slurm(lab):
+    return lab("slurm_lab").connection, lab("slurm_lab").env
+
+
+def slurm_without_accounting(lab):
+    return lab("bare_slurm_lab").connection, lab("bare_slurm_lab").env
+
+
+def slurm_over_ssh(lab):
+    return lab("slurm_lab").ssh_connection, {}
+
+
+def lsf(lab):
+    return lab("lsf_lab").connection, {}
+
+
+def ray(lab):
+    return lab("ray_lab").connection, {}
+
+
+#: Each gives an Airflow connection and the worker's variables; beside it, its markers.
+CLUSTERS = {
+    local: [],
+    slurm: ["slurm"],
+    slurm_without_accounting: ["slurm"],
+    slurm_over_ssh: ["slurm", "ssh"],
+    lsf: ["lsf"],
+    ray: ["ray"],
+}
+
+
+def marks_of(cluster):
+    names = CLUSTERS[cluster] and [*CLUSTERS[cluster], "slow"]
+    group = "ray" if cluster is ray else f"conformance.{cluster.__name__}"
+    return [*(getattr(pytest.mark, name) for name in names), pytest.mark.xdist_group(group)]
+
+
+@pytest.fixture(scope="session")
+def bare_slurm_lab():
+    with start_slurm(accounting=False) as lab:
+        yield lab
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(each, id=each.__name__, marks=marks_of(each)) for each in CLUSTERS]
+)
+def cluster(request, node_python):
+    connection, env = request.param(request.getfixturevalue)
+    extra = connection["extra"]
+    extra = {**extra, "cfg": {"python": node_python, "grace_period": 5, **extra.get("cfg", {})}}
+    extra["env"] = {"FROM_CONNECTION": "connection", "OVERRIDDEN": "connection"}
+    env = {**env, **connection_env({"conformance": {**connection, "extra": extra}})}
+    with patch.dict(os.environ, env, AIRFLOW__CORE__FERNET_KEY="not for jobs"):
+        cluster = Cluster(extra["scheduler"], node_python)
+        yield cluster
+        for job in cluster.jobs:
+            job.cancel()
+
+
+@pytest.fixture
+def marks(tmp_path):
+    return Marks(tmp_path)
