@@ -45,10 +45,11 @@ CLUSTERS = {
 }
 
 
-def marks_of(cluster):
+def parameter(cluster):
     names = CLUSTERS[cluster] and [*CLUSTERS[cluster], "slow"]
     group = "ray" if cluster is ray else f"conformance.{cluster.__name__}"
-    return [*(getattr(pytest.mark, name) for name in names), pytest.mark.xdist_group(group)]
+    marks = [*(getattr(pytest.mark, name) for name in names), pytest.mark.xdist_group(group)]
+    return pytest.param(cluster, id=cluster.__name__, marks=marks)
 
 
 @pytest.fixture(scope="session")
@@ -58,7 +59,7 @@ def bare_slurm_lab():
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(each, id=each.__name__, marks=marks_of(each)) for each in CLUSTERS]
+    scope="module", params=[parameter(each) for each in CLUSTERS]
 )
 def cluster(request, node_python):
     connection, env = request.param(request.getfixturevalue)
