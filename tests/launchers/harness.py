@@ -1,0 +1,58 @@
+"""Jobs from a task's arguments, without Airflow."""
+
+import os
+import sys
+from pathlib import Path
+
+from airflow_torchx.core.handle import new_key
+from airflow_torchx.definition import ConnectionFields, JobParams, build_job, resolve_cluster
+from airflow_torchx.jobs.job import Job
+from airflow_torchx.schedulers import backend_for
+
+HERE = Path(__file__).parent
+LOCAL = {"extra": {"scheduler": "local"}}
+HOSTILE = [
+    "two words",
+    "$(touch made)",
+    "`touch made`",
+    "$$ ${local_rank} $HOME",
+    "'\"\\",
+    "a\nb",
+    "",
+    "--n",
+    "--",
+    "é",
+]
+#: For a cluster whose own PATH has no torch.
+OUR_PYTHON = f"export PATH={os.path.dirname(sys.executable)}:$PATH"
+
+
+def cluster_of(connection, cfg=None):
+    fields = {key: connection.get(key) for key in ("host", "port", "login", "password", "schema", "extra")}
+    return resolve_cluster(ConnectionFields("test", **fields), cfg={"grace_period": 10, **(cfg or {})})
+
+
+def build(connection=LOCAL, cfg=None, folder=HERE, **params):
+    return build_job(JobParams(**params), cluster_of(connection, cfg), folder=folder, default_name="test")
+
+
+def submit(connection=LOCAL, cfg=None, **params):
+    backend = backend_for(cluster_of(connection, cfg))
+    return Job(backend, backend.handle(backend.start(build(connection, cfg, **params), new_key("test")).app_id))
+
+
+def outcome(job, expected="SUCCEEDED"):
+    """Wait for the job, and return what its task would push, with the whole log."""
+    pushed = job.wait(600).to_dict()
+    pushed["log"] = "\n".join(line for each in pushed["replicas"] for line in job.logs(each["role"], each["replica"]))
+    assert pushed["state"] == expected, f"{pushed['error']}\n{pushed['log']}"
+    return pushed
+
+
+def run(connection=LOCAL, cfg=None, expected="SUCCEEDED", **params):
+    return outcome(submit(connection, cfg, **params), expected)
+
+
+def command(job):
+    (role,) = job.app.roles
+    return [role.entrypoint, *role.args]

@@ -1,0 +1,9 @@
+"""Save on SIGUSR1 and exit, as Megatron does."""
+
+import os
+import signal
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+print(f"rank {os.environ['RANK']} is training\n", end="")
+signal.sigwait([signal.SIGUSR1])
+print(f"rank {os.environ['RANK']} saved\n", end="")
