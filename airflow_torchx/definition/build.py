@@ -10,7 +10,6 @@ from pathlib import Path
 from torchx.specs import AppDef, Role
 from torchx.version import TORCHX_IMAGE
 
-from airflow_torchx import launchers
 from airflow_torchx.core import appdef, structured, typed
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec, restart_policy
@@ -21,7 +20,6 @@ from airflow_torchx.definition.apps import read_app
 from airflow_torchx.definition.components import call_component
 from airflow_torchx.definition.entrypoint import entrypoint_role
 from airflow_torchx.definition.params import ROLE_FIELDS, JobParams, on_worker
-from airflow_torchx.definition.script import script_job
 from airflow_torchx.definition.torchxconfig import TorchXConfig
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.node import macros
@@ -55,9 +53,7 @@ def build_job(params: JobParams, cluster: Cluster, *, folder: Path | None, defau
     if form == "entrypoint":
         job.app.roles.append(entrypoint_role(params, workspace or folder))
     elif form == "script":
-        job.app.roles.append(Role(name="worker", image="", resource=roles.resource("resource", None)))
-        args = [macros.escape(arg) for arg in roles.arguments("args", params.args)]
-        job = script_job(params.script, args, job, cluster, folder)
+        job = _script(job, params, cluster, folder)
     elif form == "app":
         job = replace(job, app=read_app(params.app, default_name))
     else:
@@ -80,6 +76,8 @@ def build_job(params: JobParams, cluster: Cluster, *, folder: Path | None, defau
     if workspace := workspace or _roles_workspace(job.app, folder):
         job = replace(job, workspace=snapshot(workspace))
     if form == "entrypoint" and params.has("launcher"):
+        from airflow_torchx import launchers
+
         job = launchers.apply(params.launcher, job, cluster, folder)
     return job
 
@@ -109,6 +107,15 @@ def _component(params: JobParams, config: TorchXConfig, folder: Path | None, def
     if not isinstance(app, AppDef):
         raise InvalidJob(f"component={name!r} returned a {type(app).__name__}; have it return an AppDef")
     return read_app(app, default_name, field=f"{name}(...)")
+
+
+def _script(job: JobSpec, params: JobParams, cluster: Cluster, folder: Path | None) -> JobSpec:
+    # It imports two adapters, which parsing a DAG should not pay for.
+    from airflow_torchx.definition.script import script_job
+
+    job.app.roles.append(Role(name="worker", image="", resource=roles.resource("resource", None)))
+    args = [macros.escape(arg) for arg in roles.arguments("args", params.args)]
+    return script_job(params.script, args, job, cluster, folder)
 
 
 def _workspace(params: JobParams, config: TorchXConfig, folder: Path | None) -> Path | None:

@@ -88,7 +88,7 @@ def set_policy(role: Role, name: str) -> None:
 
 def _named_resource(field: str, name: str) -> Resource:
     try:
-        return copy.deepcopy(specs.named_resources[name])
+        return copy.deepcopy(specs.resource(h=name))
     except KeyError as error:
         raise InvalidJob(f"{field}={name!r} is not a named resource. {error.args[0].partition('`. ')[2]}") from None
 

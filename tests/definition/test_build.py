@@ -85,7 +85,7 @@ def test_a_size_is_the_tasks_then_the_named_resources_then_the_connections(build
 
 def test_a_named_resource_keeps_its_devices(build):
     resource = build(entrypoint="true", resource="aws_trn1.32xlarge").app.roles[0].resource
-    assert resource == specs.named_resources["aws_trn1.32xlarge"]
+    assert resource == specs.resource(h="aws_trn1.32xlarge")
     assert resource.devices["vpc.amazonaws.com/efa"] == 8
 
 

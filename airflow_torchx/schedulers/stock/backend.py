@@ -16,13 +16,13 @@ from torchx.specs import AppState
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import ENDED, JobStatus
-from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.node import record
 from airflow_torchx.node.record import Manifest, ReplicaRecord
 from airflow_torchx.node.text import Redactor
 from airflow_torchx.schedulers.backend import Backend, Chunk, Slice, Submission
 from airflow_torchx.schedulers.outage import patiently
-from airflow_torchx.schedulers.stock import request
+from airflow_torchx.schedulers.stock import errors, request
 from airflow_torchx.schedulers.stock.options import StockOptions, get_scheduler
 from airflow_torchx.schedulers.stock.receipts import Receipt, Receipts
 from airflow_torchx.schedulers.stock.status import status_of
@@ -34,8 +34,6 @@ _MADE_UP_NAME = re.compile(r"[\w.-]*-[a-z0-9]{6,}\b")
 
 
 class StockBackend(Backend):
-    """Each scheduler raises its own client's errors, so any that is not a clear answer counts as an outage."""
-
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self._scheduler = get_scheduler(cluster.scheduler)
@@ -48,8 +46,7 @@ class StockBackend(Backend):
         return request.preview(self._scheduler, self.cluster, job)
 
     def start(self, job: JobSpec, key: str) -> Submission:
-        shown = self.preview(job, key)
-        return patiently(partial(self._submit_or_adopt, job, key, shown), self.cluster.options.outage_limit)
+        return patiently(partial(self._submit_or_adopt, job, key), self.cluster.options.outage_limit)
 
     def statuses(self, app_ids: Sequence[str]) -> dict[str, JobStatus]:
         statuses, faults = {}, []
@@ -79,8 +76,8 @@ class StockBackend(Backend):
             if seen:
                 self._scheduler.cancel(app_id)
         except Exception as error:
-            if _http_status(error) != 404:
-                raise self._outage(error) from error
+            if errors.http_status(error) != 404:
+                raise errors.outage(self.cluster.scheduler, error) from error
 
     def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
         receipts = map(self._receipts.of_job, self._receipts.app_ids() if app_ids is None else app_ids)
@@ -90,7 +87,8 @@ class StockBackend(Backend):
         receipt = self._receipts.of_job(app_id)
         return receipt["request"] if receipt else None
 
-    def _submit_or_adopt(self, job: JobSpec, key: str, shown: str) -> Submission:
+    def _submit_or_adopt(self, job: JobSpec, key: str) -> Submission:
+        shown = self.preview(job, key)  # A job that cannot be honoured is refused before it leaves a trace.
         with self._receipts.exclusively(key):
             before = self._receipts.of_key(key)
             if before and before["app_id"]:
@@ -111,11 +109,10 @@ class StockBackend(Backend):
             try:
                 return str(self._scheduler.schedule(info))
             except Exception as error:
-                if not _is_refusal(error):
-                    raise self._outage(error, job.all_secrets) from None
-                if not earlier_names:
+                problem = errors.of_submission(self.cluster.scheduler, error, job.all_secrets)
+                if isinstance(problem, InvalidJob) and not earlier_names:
                     self._receipts.forget_key(key)
-                raise request.refusal(self.cluster.scheduler, job, error) from None
+                raise problem from None
 
     def _listed_under(self, names: Sequence[str]) -> str | None:
         """Look for the job of a submission that got no answer."""
@@ -127,7 +124,7 @@ class StockBackend(Backend):
         except (NotImplementedError, KeyError):  # Kubernetes's needs a namespace in the kubeconfig's context.
             app_ids = []
         except Exception as error:
-            raise self._outage(error) from error
+            raise errors.outage(self.cluster.scheduler, error) from error
         found = next((app_id for app_id in app_ids if app_id.rpartition(":")[2] in names), None)
         if not found:
             log.warning(
@@ -139,9 +136,9 @@ class StockBackend(Backend):
         try:
             seen = self._scheduler.describe(app_id)
         except Exception as error:
-            if _http_status(error) == 404:
+            if errors.http_status(error) == 404:
                 return None
-            raise self._outage(error) from error
+            raise errors.outage(self.cluster.scheduler, error) from error
         # It calls a job a success if all of its containers are, also when there are none.
         return None if seen and self.cluster.scheduler == "local_docker" and not seen.roles else seen
 
@@ -175,9 +172,6 @@ class StockBackend(Backend):
             ending = "" if line.endswith("\n") else "\n"  # Some leave it out.
         yield redactor.feed(b"")
 
-    def _outage(self, error: Exception, secrets: Sequence[str] = ()) -> ClusterUnreachable:
-        return ClusterUnreachable(Redactor(secrets).text(f"{self.cluster.scheduler}: {type(error).__name__}: {error}"))
-
 
 def _receipt(job: JobSpec, scheduler: str, app_id: str, shown: str) -> Receipt:
     manifest = Manifest(
@@ -196,17 +190,3 @@ def _receipt(job: JobSpec, scheduler: str, app_id: str, shown: str) -> Receipt:
         uses=[],
     )
     return Receipt(version=record.VERSION, manifest=manifest, request=shown, secrets=job.all_secrets, cancelled=False)
-
-
-def _http_status(error: Exception) -> int | None:
-    """Return the status as the clients of Kubernetes, Docker, Google and AWS keep it."""
-    response = getattr(error, "response", None)
-    aws = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
-    statuses = (*(getattr(error, name, None) for name in ("status", "status_code", "code")), aws)
-    return next((status for status in statuses if isinstance(status, int) and status >= 400), None)
-
-
-def _is_refusal(error: Exception) -> bool:
-    if status := _http_status(error):
-        return status < 500 and status not in (408, 429)
-    return isinstance(error, (AssertionError, FileNotFoundError, KeyError, TypeError, ValueError))

@@ -7,6 +7,7 @@ import io
 import re
 import tarfile
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,8 +25,11 @@ from airflow_torchx.core.workspace import Snapshot
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.node.text import MASK, Redactor
 from airflow_torchx.schedulers import OURS
+from airflow_torchx.schedulers.stock import errors
 from airflow_torchx.schedulers.stock.options import StockOptions
 
+# Later releases parse their own source in each dry run, which Python 3.11 cannot do in two threads at once.
+_one_at_a_time = threading.Lock()
 _OUR_MACROS = re.compile(r"\$\{(?:checkpoint_dir|result_file)\}")
 
 
@@ -95,18 +99,15 @@ def _dryrun(
     name, cfg = cluster.scheduler, cast(StockOptions, cluster.options).for_torchx()
     factories: dict[str, Any] = {name: lambda *_, **__: scheduler}
     try:
-        return Runner(SESSION, factories).dryrun(app, name, cfg, workspace)
+        with _one_at_a_time:
+            return Runner(SESSION, factories).dryrun(app, name, cfg, workspace)
     except specs.InvalidRunConfigException as error:  # Its message holds all of cfg.
         problem = "has the wrong type; correct it" if error.cfg_key in cfg else f"is required by {name}; set it"
         raise InvalidJob(f'cfg["{error.cfg_key}"] {problem}') from None
     except ImportError as error:
         raise InvalidJob(f"scheduler={name!r} needs a package that is missing ({error}); install it") from None
-    except (AssertionError, KeyError, TypeError, ValueError) as error:
-        raise refusal(name, job, error) from None
-
-
-def refusal(scheduler: str, job: JobSpec, error: Exception) -> InvalidJob:
-    return InvalidJob(Redactor(job.all_secrets).text(f"{scheduler} refused the job: {type(error).__name__}: {error}"))
+    except Exception as error:  # It may have built an image, or asked its cluster to check the request.
+        raise errors.of_submission(name, error, job.all_secrets) from None
 
 
 def _unpacked(snapshot: Snapshot, folder: str) -> str:

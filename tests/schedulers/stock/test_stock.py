@@ -173,6 +173,8 @@ KUBERNETES = {"kubernetes": ("Job", {"queue": "ml"}), "kubernetes_mcad": ("AppWr
 @pytest.mark.parametrize("scheduler", sorted(KUBERNETES.keys() & DEFAULT_SCHEDULER_MODULES.keys()))
 def test_a_dry_run_on_kubernetes_shows_its_manifest(scheduler):
     kind, cfg = KUBERNETES[scheduler]
+    if options.options_type(scheduler).key_for("validate_spec"):  # Later releases would ask a cluster to check it.
+        cfg = {**cfg, "validate_spec": "false"}
     cluster = resolve_cluster(None, scheduler=scheduler.upper(), cfg={"namespace": "team", **cfg})
 
     def preview(**params):
