@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ from airflow_torchx.node import cause
 from airflow_torchx.node.record import Event, Manifest, Record
 from airflow_torchx.schedulers.adapter import Adapter
 from airflow_torchx.schedulers.backend import Chunk, Slice
+from airflow_torchx.schedulers.containers import announce
 from airflow_torchx.schedulers.ray import foreign, shelves
 from airflow_torchx.schedulers.ray.address import address_of
 from airflow_torchx.schedulers.ray.dashboard import Dashboard, RayJob, Refused
@@ -38,6 +40,8 @@ from airflow_torchx.schedulers.ray.request import (
 )
 from airflow_torchx.schedulers.ray.shelves import Copy
 
+log = logging.getLogger(__name__)
+
 _STATES = {
     "PENDING": AppState.PENDING,
     "RUNNING": AppState.RUNNING,
@@ -46,6 +50,8 @@ _STATES = {
     "STOPPED": AppState.CANCELLED,
 }
 _STOP_TRIES = 20
+#: Seconds for which a job that nobody asks about is remembered. A triggerer keeps one adapter for months.
+_REMEMBER = 3600
 
 
 class RayScheduler(Adapter):
@@ -59,10 +65,16 @@ class RayScheduler(Adapter):
 
     @cached_property
     def _dashboard(self) -> Dashboard:
-        return Dashboard(address_of(self.cluster.endpoint, self._options.dashboard_address))
+        return Dashboard(self.cluster, address_of(self.cluster.endpoint, self._options.dashboard_address))
 
     def preview(self, job: JobSpec, key: str) -> str:
-        return self._request(job, key).parcel["request"]
+        request = self._request(job, key)
+        announce(
+            job.app.roles, self._options, remedy='run Ray in that image, or use cfg["requirements"]', devices=False
+        )
+        if self._options.inherit_env:
+            log.warning('cfg["inherit_env"] is not used: on Ray, a job inherits from its nodes; pass values in env')
+        return request.parcel["request"]
 
     def read(self, slices: Sequence[Slice]) -> list[Chunk]:
         app_ids = {part.app_id for part in slices}
@@ -71,9 +83,7 @@ class RayScheduler(Adapter):
             self._observe(list(unknown))
         copies = [self._copies[app_id] for app_id in app_ids if app_id in self._copies]
         shelves.refresh(self._dashboard, copies, unless_fresh=True)
-        ours = [part for part in slices if part.app_id in self._copies]
-        chunks = iter(shelves.in_parallel(self._read_ours, ours))
-        return [next(chunks) if part.app_id in self._copies else self._read_foreign(part) for part in slices]
+        return shelves.in_parallel(self._read, slices)
 
     def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
         jobs = self._dashboard.jobs(app_ids).values()
@@ -129,15 +139,16 @@ class RayScheduler(Adapter):
 
     def _observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
         jobs = self._dashboard.jobs(app_ids)
-        ours = {}
+        ours, now = {}, time.monotonic()
         for app_id in app_ids:
             job = jobs.get(app_id)
             if job and MANIFEST in job.metadata:
                 copy = ours[app_id] = self._copy_of(job)
-                copy.node, copy.ended = job.node, _STATES.get(job.status) in ENDED
+                copy.node, copy.ended, copy.asked = job.node, _STATES.get(job.status) in ENDED, now
                 copy.gone = copy.gone and copy.ended
             elif app_id in self._copies:
-                self._copies[app_id].gone = True
+                self._copies[app_id].gone, self._copies[app_id].asked = True, now
+        self._copies = {app_id: copy for app_id, copy in self._copies.items() if now < copy.asked + _REMEMBER}
         shelves.refresh(self._dashboard, ours.values())
         return {app_id: self._observation(app_id, jobs.get(app_id)) for app_id in app_ids}
 
@@ -169,12 +180,16 @@ class RayScheduler(Adapter):
                 raise ClusterUnreachable(f"the manifest of {job.id} cannot be read: {error}") from None
         return copy
 
-    def _read_ours(self, part: Slice) -> Chunk:
-        return shelves.read(self._dashboard, self._copies[part.app_id], part)
-
-    def _read_foreign(self, part: Slice) -> Chunk:
-        log = self._driver_logs.get(part.app_id)
-        return log.read(part) if log else Chunk(part.offset, b"", 0)
+    def _read(self, part: Slice) -> Chunk:
+        source = self._copies.get(part.app_id) or self._driver_logs.get(part.app_id)
+        if not (source and source.node):
+            return Chunk(part.offset, b"", 0)
+        try:
+            return shelves.read(self._dashboard, source, part) if isinstance(source, Copy) else source.read(part)
+        except ClusterUnreachable:
+            if self._dashboard.is_alive(source.node):
+                raise
+            return shelves.missing(part)
 
 
 @contextmanager
@@ -210,6 +225,12 @@ def _word_of_ours(job: RayJob, copy: Copy) -> Word:
 
 
 def _with_notice(record: Record | None, gone: bool) -> Record | None:
-    if not (record and gone):
-        return record
-    return Record(**{**record, "events": [*record["events"], Event(time=time.time(), text=shelves.MISSING)]})
+    """Add to the job's story what a dead node took with it."""
+    if not record:
+        return None
+    error, notices = record["error"], []
+    if error and error["kind"] == "node_failure":
+        notices.append(f"Any output that {error['host']} had not sent yet is missing")
+    if gone:
+        notices.append(shelves.MISSING)
+    return Record(**{**record, "events": [*record["events"], *(Event(time=time.time(), text=n) for n in notices)]})

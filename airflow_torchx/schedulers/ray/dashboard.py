@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import ssl
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import httpx
 
+from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.node.text import Redactor
+from airflow_torchx.schedulers import sharing
 from airflow_torchx.schedulers.ray.address import Address
+
+T = TypeVar("T")
 
 LARGEST_PACKAGE = 100 << 20
 #: Ray's older log API puts a byte of its own before each block of this size.
@@ -35,7 +39,8 @@ class RayJob(NamedTuple):
 
 
 class Dashboard:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, cluster: Cluster, address: Address) -> None:
+        self._cluster = cluster
         self._where = f"Ray's dashboard at {address.url}"
         self._has_token = "authorization" in map(str.lower, address.headers)
         self._redact = Redactor([value.removeprefix("Bearer ") for value in address.headers.values() if value]).text
@@ -47,12 +52,12 @@ class Dashboard:
 
     def jobs(self, ids: Sequence[str] | None = None) -> dict[str, RayJob]:
         """Return those of the jobs that Ray knows, or all, in one request."""
-        alone = ids[0] if ids and len(ids) == 1 and ids[0].strip(".") else ""
-        response = self._call("GET", f"api/jobs/{quote(alone, safe='')}", unless="does not exist")
-        with self._parsing():
-            entries = [] if response.is_error else [response.json()] if alone else list(response.json())
-            jobs = {alone or job.id: job for job in map(_job, entries)}
-        return jobs if ids is None else {each: jobs[each] for each in ids if each in jobs}
+        if ids and len(ids) == 1 and ids[0].strip(".") and not sharing.is_on():
+            response = self._call("GET", f"api/jobs/{quote(ids[0], safe='')}", unless="does not exist")
+            with self._parsing():
+                return {ids[0]: _job(response.json())} if response.is_success else {}
+        jobs = self._shared("jobs", self._all_jobs, suits=lambda jobs: all(each in jobs for each in ids or ()))
+        return {each: RayJob(*jobs[each]) for each in (jobs if ids is None else ids) if each in jobs}
 
     def submit(self, submission: Mapping[str, Any]) -> bool:
         """Return False if the id is taken."""
@@ -83,9 +88,13 @@ class Dashboard:
 
     def names(self, node: str, pattern: str) -> list[str]:
         """List files in a node's log folder."""
-        response = self._call("GET", "api/v0/logs", params={"node_id": node, "glob": pattern, "timeout": 10})
-        with self._parsing():
-            return [name for names in response.json()["data"]["result"].values() for name in names]
+
+        def ask() -> list[str]:
+            response = self._call("GET", "api/v0/logs", params={"node_id": node, "glob": pattern, "timeout": 10})
+            with self._parsing():
+                return [name for names in response.json()["data"]["result"].values() for name in names]
+
+        return self._shared(f"{pattern} on {node}", ask, suits=lambda _: True)
 
     def file(self, node: str, name: str, lines: int = -1) -> bytes | None:
         """Return a file in a node's log folder, or its last lines, or None if it is not there."""
@@ -101,6 +110,14 @@ class Dashboard:
         if not all(block.startswith(b"1") for block in blocks):
             raise ClusterUnreachable(f"{self._where} broke off in the middle of {name}")
         return b"".join(block[1:] for block in blocks)
+
+    def _all_jobs(self) -> dict[str, RayJob]:
+        response = self._call("GET", "api/jobs/")
+        with self._parsing():
+            return {job.id: job for job in map(_job, response.json()[:])}
+
+    def _shared(self, question: str, ask: Callable[[], T], suits: Callable[[T], bool]) -> T:
+        return sharing.shared(self._cluster, f"{question} of {self._cluster.identity}", ask, suits)
 
     def _fetch(self, node: str, name: str, lines: int) -> httpx.Response:
         wanted = {"node_id": node, "filename": name, "lines": lines}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+
 from airflow_torchx.node import record
 from airflow_torchx.node.record import Manifest, ReplicaRecord
 from airflow_torchx.schedulers.backend import Chunk, Slice
@@ -30,13 +32,19 @@ class DriverLog:
     """Ray sends a file's last lines, but not where they start. The last bytes that we have seen tell that."""
 
     def __init__(self, dashboard: Dashboard, node: str, job_id: str) -> None:
-        self._dashboard, self._node, self._name = dashboard, node, f"job-driver-{job_id}.log"
+        self.node = node
+        self._dashboard, self._name = dashboard, f"job-driver-{job_id}.log"
+        self._lock = threading.Lock()
         #: The end of the log, from ``_start`` on: a little that was read already, and all that was not.
         self._start, self._known = 0, b""
 
     def read(self, part: Slice) -> Chunk:
         if part.stream == "metrics":
             return Chunk(part.offset, b"", 0)
+        with self._lock:
+            return self._read(part)
+
+    def _read(self, part: Slice) -> Chunk:
         if part.offset < self._start or not self._known:
             self._start, self._known = 0, self._fetch(-1)
         elif part.newest or part.offset + part.limit > self._start + len(self._known):
@@ -63,4 +71,4 @@ class DriverLog:
             lines *= 4
 
     def _fetch(self, lines: int) -> bytes:
-        return self._dashboard.file(self._node, self._name, lines) or b""
+        return self._dashboard.file(self.node, self._name, lines) or b""

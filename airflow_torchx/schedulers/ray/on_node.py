@@ -37,6 +37,8 @@ class PlacementGroupAllocation(Allocation):
         self._parcel = address
         self._gang = gang_of(self.plan)
         self._notes: list[str] = []
+        #: The id of each seat's node.
+        self._nodes: dict[int, str] = {}
         self._running: dict[Any, int] = {}
         self._trouble: str | None = None
         self._next_drain_check = 0.0
@@ -65,7 +67,7 @@ class PlacementGroupAllocation(Allocation):
 
     def lost_host(self) -> str | None:
         """Return a host of ours that has gone down."""
-        ours = getattr(self, "_nodes", {}).values()
+        ours = self._nodes.values()
         return next((n["NodeManagerHostname"] for n in ray.nodes() if n["NodeID"] in ours and not n["Alive"]), None)
 
     def addresses(self) -> list[str]:
@@ -93,8 +95,10 @@ class PlacementGroupAllocation(Allocation):
         self._notes.clear()
         if time.monotonic() >= self._next_drain_check and not gang.winding_down:
             self._next_drain_check = time.monotonic() + _DRAIN_CHECKS
-            draining = ray._private.state.state.get_draining_nodes()
-            for host in {self._hosts[seat] for seat, node in self._nodes.items() if node in draining}:
+            draining = _draining_nodes()
+            seats = (replica.seat for replica in gang.replicas if replica.state == "RUNNING")
+            host = next((seat.host for seat in seats if self._nodes[seat.number] in draining), None)
+            if host:
                 error = failure("preempted", "Ray is draining the node, which is about to be taken away", host=host)
                 gang.interrupt(error, "stop", grace=self.plan["grace"])
 
@@ -156,6 +160,13 @@ def drive(address: str, parcel: Parcel, shelf: Shelf) -> int:
         )
         return 1
     return lead(allocation)
+
+
+def _draining_nodes() -> set[str]:
+    try:
+        return set(ray._private.state.state.get_draining_nodes())
+    except Exception:  # Ray has no public call for this. Without it, a preemption shows as a node failure.
+        return set()
 
 
 def _last_line(text: str) -> str:

@@ -45,6 +45,10 @@ class Request:
 def make_request(job: JobSpec, key: str, handle: str, job_root: str, options: RayOptions) -> Request:
     if job.directives is not None:
         raise InvalidJob("script is for sbatch and bsub scripts; on Ray, name the program as entrypoint")
+    if options.container_runtime and any(role.image for role in job.app.roles):
+        raise InvalidJob('a container cannot be started on Ray; run Ray in that image, or use cfg["requirements"]')
+    if any(role.mounts for role in job.app.roles):
+        raise InvalidJob("mounts cannot be honoured on Ray; mount the storage on Ray's nodes, and use its path")
     root = JobRoot(posixpath.normpath(job_root if job_root.startswith("~") else posixpath.join("~", job_root)))
     plan = make_plan(job, key, handle, root, options)
     plan["relay"], plan["scheduler"] = True, dict(_gang(job, options))

@@ -12,6 +12,7 @@ from typing import TypeVar
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.node import record
 from airflow_torchx.node.record import Manifest, replica_name
+from airflow_torchx.schedulers import sharing
 from airflow_torchx.schedulers.backend import Chunk, Slice
 from airflow_torchx.schedulers.ray.dashboard import Dashboard
 from airflow_torchx.schedulers.ray.on_node_shelf import MARKS, PAGE, STATE, State, job_file, stream_name
@@ -37,7 +38,9 @@ class Copy:
     state: State | None = None
     revision: int = 0
     sizes: dict[str, int] = field(default_factory=dict)
+    #: When the shelf was last read, and when the job was last asked about.
     looked: float = 0.0
+    asked: float = field(default_factory=time.monotonic)
     #: It was read after the driver ended, and will never change.
     final: bool = False
     #: It went down with its node, or with Ray's memory of the job.
@@ -67,10 +70,17 @@ def refresh(dashboard: Dashboard, copies: Iterable[Copy], *, unless_fresh: bool 
                 copy.gone, copy.fault = not alive, str(problem) if alive else None
 
 
+def missing(part: Slice) -> Chunk:
+    """Stand in for a log that is gone. One who has read a part of it learns of that from the job's events."""
+    notice = f"[{MISSING}]\n".encode() if not part.offset and part.stream != "metrics" else b""
+    return Chunk(part.offset, notice, part.offset + len(notice))
+
+
 def read(dashboard: Dashboard, copy: Copy, part: Slice) -> Chunk:
-    if copy.gone or not copy.node or part.replica not in copy.numbers:
-        notice = f"[{MISSING}]\n".encode() if copy.gone and not part.offset and part.stream != "metrics" else b""
-        return Chunk(part.offset, notice, part.offset + len(notice))
+    if copy.gone:
+        return missing(part)
+    if not copy.node or part.replica not in copy.numbers:
+        return Chunk(part.offset, b"", 0)
     if part.stream != "combined" and not copy.final:  # Only the combined logs have marks.
         _fetch_state(dashboard, copy)
     name = stream_name(copy.numbers[part.replica], part.stream)
@@ -96,13 +106,14 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 
 def _refresh_node(dashboard: Dashboard, node: str, copies: list[Copy]) -> None:
+    running = [copy for copy in copies if not copy.ended]
+    whose = running[0].app_id if len(running) == 1 and not sharing.is_on() else "*"
     marks: dict[str, dict[str, int]] = defaultdict(dict)
-    for name in dashboard.names(node, f"{MARKS}/{copies[0].app_id if len(copies) == 1 else '*'}@*@*"):
+    for name in dashboard.names(node, f"{MARKS}/{whose}@*@*") if running else ():
         app_id, what, number = name.rpartition("/")[2].split("@")
         marks[app_id][what] = max(int(number), marks[app_id].get(what, 0))  # A new mark is made before the old goes.
-    revisions = {copy.app_id: marks[copy.app_id].pop(STATE, 0) for copy in copies}
-    # A driver that was killed leaves no new revision behind its last logs.
-    changed = [copy for copy in copies if revisions[copy.app_id] > (0 if copy.ended else copy.revision)]
+    revisions = {copy.app_id: max(copy.revision, marks[copy.app_id].pop(STATE, 0)) for copy in copies}
+    changed = [copy for copy in copies if copy.ended or revisions[copy.app_id] > copy.revision]
     for copy in copies:
         copy.fault = None
     in_parallel(lambda copy: _fetch_state(dashboard, copy), changed)
