@@ -117,7 +117,7 @@ def _env_bytes(field: str, env: Mapping[str, str], of_role: str = "") -> int:
 def _word_bytes(field: str, word: object, prefix: int = 0) -> int:
     """Return what a word costs on a command line. It may be a secret, so no message shows it."""
     if not isinstance(word, str):
-        raise InvalidJob(f"{field} is a {type(word).__name__}; write a string")
+        raise InvalidJob(f"{field} is {typed.kind_of(word)}; write a string")
     if "\0" in word:
         raise InvalidJob(f"{field} holds a NUL character, which no program can be given; encode it, in base64 say")
     try:

@@ -42,7 +42,7 @@ def mapping(value: object) -> dict[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
-        raise ValueError(f'is a {type(value).__name__}; write a dict, such as {{"key": "value"}}')
+        raise ValueError(f'is {typed.kind_of(value)}; write a dict, such as {{"key": "value"}}')
     return {str(key): item for key, item in value.items()}
 
 
@@ -104,7 +104,7 @@ def argument(value: object) -> str:
             raise ValueError("has a key that JSON cannot hold; use strings as keys") from None
     if value is None:
         raise ValueError('has no value; pass "" for an empty one, or check the task or template that it comes from')
-    raise ValueError(f"is a {type(value).__name__}; pass a string, a number, a path, a dict or a list")
+    raise ValueError(f"is {typed.kind_of(value)}; pass a string, a number, a path, a dict or a list")
 
 
 def check_nesting(value: object) -> None:

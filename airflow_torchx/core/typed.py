@@ -63,6 +63,12 @@ def shown(value: object) -> str:
         return "..."
 
 
+def kind_of(value: object) -> str:
+    """Return the value's type for a message: ``a list``, ``an int``."""
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return the remedy for an unknown name: the nearest known one, or else all of them."""
     names = {name.lower(): name for name in known}
@@ -78,7 +84,7 @@ def is_blank(value: object) -> bool:
 def text(value: object) -> str:
     """Read a name or a path."""
     if isinstance(value, bool) or not isinstance(value, (str, os.PathLike, numbers.Number)):
-        raise ValueError(f"is a {type(value).__name__}; write a string")
+        raise ValueError(f"is {kind_of(value)}; write a string")
     result = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
     if "\0" in result:
         raise ValueError("holds a NUL character; remove it")

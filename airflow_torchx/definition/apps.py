@@ -9,7 +9,7 @@ from typing import Any
 
 from torchx.specs import AppDef, Role
 
-from airflow_torchx.core import structured, typed
+from airflow_torchx.core import limits, structured, typed
 from airflow_torchx.core.job import RESTART_POLICY
 from airflow_torchx.definition import roles
 from airflow_torchx.definition.mounts import mounts
@@ -39,12 +39,14 @@ _PARSERS: Mapping[str, Callable[[object], object]] = {
 def read_app(value: object, default_name: str, field: str = "app") -> AppDef:
     """Return a copy that can be changed without touching the caller's."""
     if not isinstance(value, (AppDef, Mapping, str)):
-        raise InvalidJob(f"{field} is a {type(value).__name__}; pass an AppDef, or a dict with a name and roles")
+        raise InvalidJob(f"{field} is {typed.kind_of(value)}; pass an AppDef, or a dict with a name and roles")
     given = _fields(field, value, AppDef)
     typed.parse(field, given, structured.check_nesting, secret=True)
     listed = structured.sequence(given.get("roles", []))
     if listed is None:
-        raise InvalidJob(f'{field}["roles"] is a {type(given["roles"]).__name__}; write a list of roles')
+        raise InvalidJob(f'{field}["roles"] is {typed.kind_of(given["roles"])}; write a list of roles')
+    if len(listed) > limits.REPLICAS:
+        raise InvalidJob(f"{field} has {len(listed):,} roles, over the limit of {limits.REPLICAS:,} replicas; split it")
     return AppDef(
         name=typed.parse(f'{field}["name"]', given.get("name", default_name), typed.text),
         roles=[_role(f'{field}["roles"][{index}]', role) for index, role in enumerate(listed)],

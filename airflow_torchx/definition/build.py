@@ -105,7 +105,7 @@ def _component(params: JobParams, config: TorchXConfig, folder: Path | None, def
     name = params.read("component", typed.text) or config.run_default("component") or ""
     app = call_component(name, params.component_args, config.component_defaults(name), folder)
     if not isinstance(app, AppDef):
-        raise InvalidJob(f"component={name!r} returned a {type(app).__name__}; have it return an AppDef")
+        raise InvalidJob(f"component={name!r} returned {typed.kind_of(app)}; have it return an AppDef")
     return read_app(app, default_name, field=f"{name}(...)")
 
 

@@ -38,7 +38,7 @@ def mounts(value: object) -> list[Mount]:
             kind = next(name for cls, name in _KINDS.items() if isinstance(item, cls))
             described.append({"type": kind, **_options(asdict(item))})
         else:
-            raise ValueError(f"holds a {type(item).__name__}; write a BindMount, or {_EXAMPLE}")
+            raise ValueError(f"holds {typed.kind_of(item)}; write a BindMount, or {_EXAMPLE}")
     return [_mount(options) for options in described]
 
 

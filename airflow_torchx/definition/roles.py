@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from torchx import specs
 from torchx.specs import Resource, RetryPolicy, Role
 
-from airflow_torchx.core import structured, typed
+from airflow_torchx.core import limits, structured, typed
 from airflow_torchx.core.job import RESTART_POLICY
 from airflow_torchx.exceptions import InvalidJob
 
@@ -28,13 +28,15 @@ def arguments(field: str, value: object) -> list[str]:
     items = structured.sequence(value)
     if items is None:
         if isinstance(value, (Mapping, set, frozenset)) or (isinstance(value, str) and _has_words(value)):
-            raise InvalidJob(f'{field} is a {type(value).__name__}; write a list, such as ["--epochs", "10"]')
+            raise InvalidJob(f'{field} is {typed.kind_of(value)}; write a list, such as ["--epochs", "10"]')
         items = [value]
+    _refuse_at_a_glance(field, items)
     return [_argument(f"{field}[{index}]", item) for index, item in enumerate(items)]
 
 
 def environment(field: str, value: object) -> dict[str, str]:
     variables = typed.parse(field, value, structured.mapping, secret=True)
+    _refuse_at_a_glance(field, variables.values())
     return {name: _argument(f'{field}["{name.partition("=")[0]}"]', item) for name, item in variables.items()}
 
 
@@ -95,6 +97,15 @@ def _named_resource(field: str, name: str) -> Resource:
 
 def _argument(field: str, value: object) -> str:
     return typed.parse(field, value, structured.argument, secret=True)
+
+
+def _refuse_at_a_glance(field: str, words: Collection[object]) -> None:
+    """Spend no time on what is far past the limit. ``appdef.check`` has the exact count."""
+    if sum(9 + (len(word) if isinstance(word, str) else 0) for word in words) > 2 * limits.COMMAND_BYTES:
+        raise InvalidJob(
+            f"{field} is over the limit of {limits.size_text(limits.COMMAND_BYTES)}; "
+            "put the data in a file, and pass its path"
+        )
 
 
 def _has_words(text: str) -> bool:

@@ -146,3 +146,13 @@ def test_two_ddp_jobs_share_a_host(tmp_path):
     finally:
         for job in jobs:
             job.cancel()
+
+
+@pytest.mark.filterwarnings("ignore:.*Deprecated")
+def test_ddp_meets_on_the_jobs_own_port_unless_one_is_named(build):
+    def command(**more):
+        job = build(component="dist.ddp", component_args={"j": "2x1", "script": "a.py", **more})
+        return " ".join(job.app.roles[0].args)
+
+    assert ":=localhost}:$${TORCHX_RANK0_PORT} " in command()
+    assert ":=localhost}:1234 " in command(rdzv_port=1234)
