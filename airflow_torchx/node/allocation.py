@@ -54,6 +54,10 @@ class Allocation:
     def ask_to_save(self, name: str) -> None:
         """Send the checkpoint signal to the job's trainers that run below no supervisor."""
 
+    def grace_after(self, name: str) -> float | None:
+        """Return the seconds from this signal until we send SIGKILL, or None to leave that to the scheduler."""
+        return None if self.enforces_limits else self.plan["grace"]
+
     def warning_seconds(self) -> float:
         """Return how long before the time limit the scheduler may send its first signal."""
         return 0.0

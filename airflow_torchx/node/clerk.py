@@ -57,7 +57,7 @@ def run(command: list[str], stdin: str, timeout: float, environment: Environment
         process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=pipe, env=variables(environment), cwd="/", start_new_session=True
         )
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return Completed(code=127, stdout="", stderr=f"{command[0]}: command not found")
     with process:
         try:

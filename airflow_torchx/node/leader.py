@@ -148,7 +148,7 @@ class Leader:
             if self._loop.now > self._limit - self._allocation.warning_seconds() - 1:
                 kind = "time_limit"
             error = failure(kind, f"the job was ended from outside, with {name}")
-            self._gang.interrupt(error, "stop", grace=None if self._allocation.enforces_limits else self._plan["grace"])
+            self._gang.interrupt(error, "stop", grace=self._allocation.grace_after(name))
 
     def _halt_if_withdrawn(self) -> bool:
         with contextlib.suppress(OSError):

@@ -19,6 +19,8 @@ from airflow_torchx.node.run import Exit, Run
 from airflow_torchx.node.text import Redactor, storable
 
 _CONNECT_SECONDS = 60
+# A scheduler may suspend with SIGTSTP, which the kernel drops for a program in a session of its own.
+_PAUSES: dict[int, int] = {signal.SIGTSTP: signal.SIGSTOP, signal.SIGCONT: signal.SIGCONT}
 # Below the range from which the kernel draws ports for outgoing connections, which could take ours meanwhile.
 _PORTS = range(20000, 32000)
 
@@ -27,7 +29,7 @@ class Supervisor:
     def __init__(self, folder: JobFolder, plan: Plan, seat: int) -> None:
         self._folder, self._plan, self._seat = folder, plan, seat
         self._role = [role for role in plan["roles"] for _ in range(role["seats"])][seat]
-        self._loop = Loop(ENDING_SIGNALS + USER_SIGNALS, self._on_signal)
+        self._loop = Loop((*ENDING_SIGNALS, *USER_SIGNALS, *_PAUSES), self._on_signal)
         self._run: Run | None = None
         self._dismissed = False
         self._alive = False
@@ -72,6 +74,9 @@ class Supervisor:
             self._write("stderr", stall.show_stacks(run.program.family()))
 
     def _on_signal(self, number: int) -> None:
+        if number in _PAUSES:
+            processes.send(processes.descendants(), _PAUSES[number])
+            return
         self._link.send("signalled", signal=signal.Signals(number).name)
         if self._run and number in ENDING_SIGNALS:
             self._run.stop(None)
