@@ -48,15 +48,15 @@ clean: ## Remove all that the other targets made in this folder
 	@"$(BIN)/python" -m pip install --quiet --disable-pip-version-check uv
 
 .venv/.package: pyproject.toml | .venv/bin/uv
-	$(INSTALL) --editable .
+	@$(INSTALL) --editable .
 	@touch $@
 
 .venv/.test: .venv/.package
-	$(INSTALL) --editable ".[lint,test]"
+	@$(INSTALL) --editable ".[lint,test]"
 	@touch $@
 
 # torch goes through pip, which finds a CPU build if pip's configuration offers one.
 .venv/.labs: .venv/.test
 	"$(BIN)/python" -c "import torch" 2>/dev/null || "$(BIN)/python" -m pip install --quiet "$(TORCH)"
-	$(INSTALL) --editable ".[labs]"
+	@$(INSTALL) --editable ".[labs]"
 	@touch $@

@@ -8,7 +8,7 @@ AIRFLOW__CORE__DAGS_FOLDER=$(cd "$(dirname "$0")" && pwd)
 export AIRFLOW_HOME AIRFLOW__CORE__DAGS_FOLDER
 export AIRFLOW__CORE__LOAD_EXAMPLES=False
 export AIRFLOW__LOGGING__LOGGING_LEVEL=WARNING
-export AIRFLOW__LOGGING__NAMESPACE_LEVELS="airflow_torchx=INFO airflow.task.operators.airflow_torchx=INFO"
+export AIRFLOW__LOGGING__NAMESPACE_LEVELS="py.warnings=ERROR airflow_torchx=INFO airflow.task.operators.airflow_torchx=INFO"
 export AIRFLOW__LOGGING__LOG_FORMAT="%(message)s"
 
 echo "Starting Airflow in $AIRFLOW_HOME"
