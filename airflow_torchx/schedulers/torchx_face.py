@@ -5,24 +5,28 @@ from __future__ import annotations
 import builtins
 import json
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler, Stream
 from torchx.specs import NONE, AppDef, AppDryRunInfo, AppState, ReplicaStatus, Role, RoleStatus, runopts
+from torchx.workspace.api import WorkspaceMixin
 
-from airflow_torchx.core import appdef
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.handle import SESSION, new_key
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.options import Options
 from airflow_torchx.core.status import JobStatus, headline
+from airflow_torchx.core.workspace import snapshot
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.node.record import replica_name
 from airflow_torchx.schedulers.backend import Backend
+
+_WORKSPACE = "airflow_torchx.workspace"
 
 
 class _Request(NamedTuple):
@@ -31,13 +35,15 @@ class _Request(NamedTuple):
     key: str
 
 
-class TorchXFace(Backend, Scheduler):  # type: ignore[type-arg]
+class TorchXFace(Backend, WorkspaceMixin[None], Scheduler):  # type: ignore[type-arg]
     options_type: ClassVar[type[Options]]
 
     @abstractmethod
     def __init__(self, cluster: Cluster) -> None:
         Scheduler.__init__(self, cluster.scheduler, SESSION)
         self.cluster = cluster
+        #: Makes a job of a Runner's AppDef. The hook puts its own here, which checks it and adds the defaults.
+        self.define: Callable[[AppDef], JobSpec] = JobSpec
 
     def describe(self, app_id: str) -> DescribeAppResponse | None:
         return self.describe_many([app_id])[app_id]
@@ -67,14 +73,20 @@ class TorchXFace(Backend, Scheduler):  # type: ignore[type-arg]
         stream = Stream(streams or Stream.COMBINED).value
         return self.lines(app_id, replica_name(role_name, k), stream, regex=regex, follow=should_tail)
 
+    def build_workspace_and_update_role(self, role: Role, workspace: str, cfg: Mapping[str, Any]) -> None:
+        """No image is built: the folder travels with the job."""
+        role.metadata[_WORKSPACE] = workspace.removeprefix("file://")
+
     def schedule(self, dryrun_info: AppDryRunInfo[_Request]) -> str:
         backend, job, key = dryrun_info.request
         return backend.start(job, key).app_id
 
     def _submit_dryrun(self, app: AppDef, cfg: Mapping[str, Any]) -> AppDryRunInfo[_Request]:
         backend = type(self)(replace(self.cluster, options=self.cluster.options.updated(cfg)))
-        request = _Request(backend, JobSpec(appdef.with_free_port(app)), new_key(app.name))
-        appdef.check(request.job)
+        job = self.define(app)
+        if not job.workspace and _WORKSPACE in app.roles[0].metadata:
+            job = replace(job, workspace=snapshot(Path(app.roles[0].metadata[_WORKSPACE]).absolute()))
+        request = _Request(backend, job, new_key(app.name))
         text = backend.preview(request.job, request.key)
         return AppDryRunInfo(request, lambda _: text)
 
