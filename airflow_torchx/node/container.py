@@ -12,11 +12,11 @@ import signal
 import subprocess
 
 from airflow_torchx.node import clerk, container_host, processes, record
-from airflow_torchx.node.container_command import ENGINES, Container, command_line
+from airflow_torchx.node.container_command import ENGINES, command_line
 from airflow_torchx.node.launch import Launch, exports, shipped
 from airflow_torchx.node.processes import Process
 from airflow_torchx.node.program import CannotStart, Program
-from airflow_torchx.node.record import Plan
+from airflow_torchx.node.record import Plan, RolePlan
 
 _MARK = "TORCHX_CONTAINER"
 #: Seconds for the runtime to clean up after its container, before it is killed too.
@@ -24,11 +24,10 @@ _CLEAN_UP = 10
 
 
 class Contained(Program):
-    def __init__(self, launch: Launch, plan: Plan, container: Container, gpus: int, stdout: int, stderr: int) -> None:
-        container, instance = (
-            container_host.on_this_host(container, launch, plan),
-            container_host.new_instance(plan, gpus),
-        )
+    def __init__(self, launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> None:
+        assert role["container"]
+        container = container_host.on_this_host(role["container"], launch, plan)
+        instance = container_host.new_instance(plan, role)
         self._runtime, self._name = container["runtime"], instance.name
         self._terminating = self._killed = False
         script, variables = f"{launch.folder}/container.sh", f"{launch.folder}/container-env.sh"
@@ -46,12 +45,12 @@ class Contained(Program):
 
     def reap(self) -> None:
         super().reap()
-        if self._terminating and self.exit_code is None and not self._killed:
+        if self.exit_code is None and (self._terminating or os.path.exists(self._hold)):
             inside = self._inside()
-            if not self._told:  # The container was still starting.
+            if not inside:
+                self._release()
+            elif self._terminating and not self._told:  # The container was still starting.
                 self._terminate(inside)
-            elif not inside:
-                clerk.remove([self._hold])
 
     def family(self) -> list[Process]:
         return self._inside() or ([] if self.exit_code is None else super().family())
@@ -78,9 +77,12 @@ class Contained(Program):
                 record.write(self._hold, b"")
             self._send_sigterm(family)
 
-    def _end_container(self) -> None:
+    def _release(self) -> None:
         with contextlib.suppress(OSError):
-            clerk.remove([self._hold])
+            os.unlink(self._hold)
+
+    def _end_container(self) -> None:
+        self._release()
         processes.send(self._inside(), signal.SIGKILL)
         if self._process.stdin:
             self._process.stdin.close()

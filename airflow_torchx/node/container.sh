@@ -2,7 +2,8 @@
 # Arguments: ENV_FILE HOLD_FILE FOLDER PROGRAM [ARG...]
 
 # The supervisor signals the program itself. Were we to die of a scheduler's signal, the container would end at once.
-trap : HUP INT TERM USR1 USR2
+trap : HUP INT USR1 USR2
+trap ': >"$2"' TERM
 
 # The supervisor holds our input open. When it is killed, nobody else would stop a container that a daemon owns.
 exec 3<&0 </dev/null
@@ -33,7 +34,8 @@ exec 3<&-
 )
 code=$?
 
-# A shell around the trainers dies of SIGTERM at once. The container must last until they have saved.
+# A shell around the trainers dies of SIGTERM at once. The container must last until they have saved,
+# and the supervisor has taken this file away.
 while [ -e "$2" ] && sleep 1; do :; done
 kill -KILL "$lifeline"
 exit "$code"

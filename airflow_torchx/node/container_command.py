@@ -42,11 +42,12 @@ class Instance(NamedTuple):
     """What only the node knows about one run of a container."""
 
     name: str
-    host: str
     uid: int
     #: The user's own group first.
     groups: list[int]
     gpus: list[str]
+    #: On Slurm, the options that put a step where the supervisor is.
+    place: list[str]
 
 
 def command_line(container: Container, instance: Instance, script: list[str]) -> list[str]:
@@ -110,7 +111,7 @@ def _pyxis(container: Container, instance: Instance, script: list[str]) -> list[
         f"{each['source']}:{each['target']}{'' if 'w' in each['access'] else ':ro'}" for each in container["mounts"]
     ]
     return [
-        *("srun", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={instance.host}", "--cpu-bind=none"),
+        *("srun", "--overlap", "--nodes=1", "--ntasks=1", *instance.place, "--cpu-bind=none"),
         *("--export=ALL", "--quiet", f"--container-image={image}", f"--container-mounts={','.join(mounts)}"),
         *("--container-env=NVIDIA_VISIBLE_DEVICES", "--no-container-entrypoint", "/bin/sh", *script),
     ]

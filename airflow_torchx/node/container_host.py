@@ -8,7 +8,7 @@ import re
 from airflow_torchx.node import clerk
 from airflow_torchx.node.container_command import ENGINES, Container, Instance, Mount, is_file
 from airflow_torchx.node.launch import Launch
-from airflow_torchx.node.record import Plan
+from airflow_torchx.node.record import Plan, RolePlan
 
 #: Who and where a replica is. The host's paths would be wrong in an image.
 _INHERITED = ["USER", "LOGNAME", "TZ", "SLURM_*", "SLURMD_NODENAME", "LSB_*"]
@@ -45,10 +45,10 @@ def on_this_host(container: Container, launch: Launch, plan: Plan) -> Container:
     return here
 
 
-def new_instance(plan: Plan, gpus: int) -> Instance:
+def new_instance(plan: Plan, role: RolePlan) -> Instance:
     groups = list(dict.fromkeys([os.getgid(), *os.getgroups()]))
     name = f"torchx-{plan['app_id']}-{os.urandom(4).hex()}"
-    return Instance(name, os.environ.get("SLURMD_NODENAME", ""), os.getuid(), groups, _gpus(plan, gpus))
+    return Instance(name, os.getuid(), groups, _gpus(plan, role["gpus"]), _place(plan, role))
 
 
 def outer_variables(container: Container, instance: Instance) -> dict[str, str]:
@@ -72,6 +72,17 @@ def inner_variables(container: Container, instance: Instance, launch: Launch) ->
     else:  # Enroot shows only the given ones, and numbers them anew.
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(instance.gpus))))
     return {**{name: value for name, value in env.items() if name.isidentifier()}, **launch.env}
+
+
+def _place(plan: Plan, role: RolePlan) -> list[str]:
+    place = [f"--nodelist={os.environ.get('SLURMD_NODENAME')}"]
+    parts = [number for number, step in enumerate(plan["scheduler"].get("steps", ())) for _ in range(step["tasks"])]
+    if any(parts):  # Roles of several sizes make a heterogeneous job.
+        place.append(f"--het-group={parts[sum(each['seats'] for each in plan['roles'][: plan['roles'].index(role)])]}")
+    on_host = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
+    if 0 < role["gpus"] < on_host:  # Or each replica's step would get the host's first share, and not its own.
+        place.append(f"--gpus-per-task={on_host}")
+    return place
 
 
 def _gpus(plan: Plan, asked: int) -> list[str]:

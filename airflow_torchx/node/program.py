@@ -90,7 +90,7 @@ def start(launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) 
         return Program(launch, plan, stdout, stderr)
     from airflow_torchx.node.container import Contained
 
-    return Contained(launch, plan, role["container"], role["gpus"], stdout, stderr)
+    return Contained(launch, plan, role, stdout, stderr)
 
 
 def _find(program: str, cwd: str, path: str, prefer_cwd: bool) -> str:

@@ -97,12 +97,13 @@ class _Doorman(asyncssh.SSHClient):
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._source, self._known_hosts = ("", None) if host.no_host_key_check else _trusted(host)
+        self._source, self._known_hosts = (
+            ("known_hosts", asyncssh.SSHKnownHosts()) if host.no_host_key_check else _trusted(host)
+        )
         self._listed = False
         self._stranger: asyncssh.SSHKey | None = None
 
     def look_up(self, name: str, address: str, port: int | None) -> Any:
-        assert self._known_hosts
         keys, authorities, revoked, *_ = self._known_hosts.match(name, address, port)
         self._listed = bool(keys)
         return keys, authorities, revoked
@@ -113,7 +114,7 @@ class _Doorman(asyncssh.SSHClient):
 
     def objection(self, error: Exception) -> str:
         if not self._stranger:
-            return f"the host key of {self._host} cannot be trusted ({error}); check {self._source or 'known_hosts'}"
+            return f"the host key of {self._host} cannot be trusted ({error}); check {self._source}"
         key = f"{self._stranger.get_algorithm()} {self._stranger.get_fingerprint()}"
         if self._listed:
             remedy = "someone may be posing as the host, so ask the site before you replace it"
