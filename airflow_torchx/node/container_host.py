@@ -81,7 +81,7 @@ def _place(plan: Plan, role: RolePlan) -> list[str]:
         place.append(f"--het-group={parts[sum(each['seats'] for each in plan['roles'][: plan['roles'].index(role)])]}")
     on_host = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
     if 0 < role["gpus"] < on_host:  # Or each replica's step would get the host's first share, and not its own.
-        place.append(f"--gpus-per-task={on_host}")
+        place.append(f"--gres=gpu:{on_host}")
     return place
 
 
