@@ -81,8 +81,11 @@ class RayScheduler(Adapter):
         started = {app_id for app_id in app_ids if app_id in self._copies and self._copies[app_id].node}
         if unknown := app_ids - started - self._driver_logs.keys():
             self._observe(list(unknown))
-        copies = [self._copies[app_id] for app_id in app_ids if app_id in self._copies]
-        shelves.refresh(self._dashboard, copies, unless_fresh=True)
+        copies = {app_id: self._copies[app_id] for app_id in app_ids if app_id in self._copies}
+        for part in slices:
+            if part.stream != "combined" and part.app_id in copies:  # Only the state has the other streams' sizes.
+                copies[part.app_id].outdated = True
+        shelves.refresh(self._dashboard, copies.values(), unless_fresh=True)
         return shelves.in_parallel(self._read, slices)
 
     def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:

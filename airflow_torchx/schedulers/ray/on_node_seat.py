@@ -81,8 +81,6 @@ def admit_actor() -> None:
     """Give a worker of the program's own the job's env and workspace. Through ``runtime_env``, Ray would list them."""
     import tempfile
 
-    import ray
-
     plan = fetch(os.environ[_PARCEL])["plan"]
     role = [role for role in plan["roles"] for _ in range(role["seats"])][int(os.environ[_SEAT])]
     plan["setup"] = None
@@ -90,7 +88,8 @@ def admit_actor() -> None:
         nobody = launch.Assignment(replica=0, rank0_host="", rank0_port=0, restarts=0)
         prepared = launch.prepare(JobFolder(scratch), plan, role, nobody)
     os.environ.update({name: value for name, value in prepared.env.items() if not name.startswith(_NOT_FOR_ACTORS)})
-    if os.path.isdir(prepared.cwd) and not ray.get_runtime_context().runtime_env.get("working_dir"):
+    # The program may have chosen a working_dir. Only the path tells: Ray crashes if asked before the first task.
+    if os.path.isdir(prepared.cwd) and "working_dir_files" not in os.getcwd():
         os.chdir(prepared.cwd)
         sys.path[:0] = [prepared.cwd, *filter(None, prepared.env.get("PYTHONPATH", "").split(os.pathsep))]
 

@@ -41,6 +41,8 @@ class Copy:
     #: When the shelf was last read, and when the job was last asked about.
     looked: float = 0.0
     asked: float = field(default_factory=time.monotonic)
+    #: The state is to be fetched, whatever the marks say.
+    outdated: bool = False
     #: It was read after the driver ended, and will never change.
     final: bool = False
     #: It went down with its node, or with Ray's memory of the job.
@@ -59,7 +61,8 @@ class Copy:
 def refresh(dashboard: Dashboard, copies: Iterable[Copy], *, unless_fresh: bool = False) -> None:
     by_node = defaultdict(list)
     for copy in copies:
-        if copy.node and not (copy.final or copy.gone or (unless_fresh and time.monotonic() < copy.looked + _FRESH)):
+        fresh = unless_fresh and not copy.outdated and time.monotonic() < copy.looked + _FRESH
+        if copy.node and not (copy.final or copy.gone or fresh):
             by_node[copy.node].append(copy)
     for node, here in by_node.items():
         try:
@@ -81,8 +84,6 @@ def read(dashboard: Dashboard, copy: Copy, part: Slice) -> Chunk:
         return missing(part)
     if not copy.node or part.replica not in copy.numbers:
         return Chunk(part.offset, b"", 0)
-    if part.stream != "combined" and not copy.final:  # Only the combined logs have marks.
-        _fetch_state(dashboard, copy)
     name = stream_name(copy.numbers[part.replica], part.stream)
     size = copy.sizes.get(name, 0)
     start = max(part.offset, size - part.limit) if part.newest else part.offset
@@ -113,9 +114,9 @@ def _refresh_node(dashboard: Dashboard, node: str, copies: list[Copy]) -> None:
         app_id, what, number = name.rpartition("/")[2].split("@")
         marks[app_id][what] = max(int(number), marks[app_id].get(what, 0))  # A new mark is made before the old goes.
     revisions = {copy.app_id: max(copy.revision, marks[copy.app_id].pop(STATE, 0)) for copy in copies}
-    changed = [copy for copy in copies if copy.ended or revisions[copy.app_id] > copy.revision]
+    changed = [copy for copy in copies if copy.ended or copy.outdated or revisions[copy.app_id] > copy.revision]
     for copy in copies:
-        copy.fault = None
+        copy.fault, copy.outdated = None, False
     in_parallel(lambda copy: _fetch_state(dashboard, copy), changed)
     for copy in copies:
         copy.grow((stream_name(int(replica), "combined"), size) for replica, size in marks[copy.app_id].items())
