@@ -1,0 +1,101 @@
+"""Real Apptainer, run by an ordinary user who logs in over SSH, on an image that has no Python."""
+
+import os
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+from torchx.specs import AppState, BindMount, DeviceMount
+
+from airflow_torchx.core.workspace import snapshot
+from airflow_torchx.node.macros import escape
+from airflow_torchx.schedulers import backend_for
+from tests.bare import cluster, finish, role, shell, submit, wait_for_line
+from tests.labs import run
+from tests.labs.sshd import NOBODY, start_sshd
+
+pytestmark = [pytest.mark.apptainer, pytest.mark.ssh, pytest.mark.slow]
+
+ODD = "a,b=c 'single' \"double\" $(touch evaluated) `touch evaluated` $HOME \\n\nsecond line: ü; *\n"
+TRAINER = {"trainer.sh": Path(__file__).with_name("trainer.sh").read_text()}
+
+
+@pytest.fixture(scope="module")
+def site():
+    with start_sshd() as sshd:
+        image = sshd.state / "image"
+        for name in ("sh", "bash", "cat", "sleep", "touch", "id"):
+            program = shutil.which(name, path="/bin")
+            for path in (program, *re.findall(r"/\S+", run("ldd", program))):
+                (image / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, image / path[1:])
+        for name in ("app", "dev", "etc", "proc", "sys", "tmp", "var/tmp"):
+            (image / name).mkdir(parents=True)
+        (image / "etc/image").write_text("the image")
+        (sshd.home("bash") / ".profile").write_text(
+            f"export PATH=$PATH:{Path(shutil.which('apptainer')).resolve().parent}"
+        )
+        yield sshd
+
+
+def apptainer(site, **cfg):
+    return backend_for(replace(cluster("local", container_runtime="apptainer", **cfg), endpoint=site.endpoint()))
+
+
+def inside(site, worker):
+    return replace(worker, image=str(site.state / "image"))
+
+
+def test_two_replicas_with_a_read_only_mount_and_odd_values(site, tmp_path):
+    data = site.state / 'odd, "data": set'
+    data.mkdir()
+    (data / "rows").write_text("rows")
+    os.chown(data, NOBODY, NOBODY)
+    (tmp_path / "train").write_text(
+        """#!/bin/sh
+        echo "$(id -u) in $(cat /etc/image), $(cat /data/rows), setup in $FROM_SETUP, GPUs '$CUDA_VISIBLE_DEVICES'"
+        command -v python3 || echo no python
+        touch /data/new 2>/dev/null || echo read-only
+        [ -c /efa ] && echo device
+        printf '%s|' "$ODD" "$SECRET" "$1" >"$TORCHX_CHECKPOINT_DIR/$TORCHX_REPLICA_ID"
+        echo '{"done": true}' >"$TORCHX_RESULT_FILE"
+        """
+    )
+    (tmp_path / "train").chmod(0o755)
+    mounts = [BindMount(str(data), "/data", read_only=True), DeviceMount("/dev/zero", "/efa")]
+    worker = inside(site, role("train", ODD, replicas=2, env={"ODD": escape(ODD)}, mounts=mounts))
+    backend = apptainer(site, setup="export FROM_SETUP=$(cat /etc/image) ODD=overridden")
+    job, status = finish(backend, worker, workspace=snapshot(tmp_path), secret_env={"SECRET": f"s{ODD}"})
+    assert (status.state, status.result) == (AppState.SUCCEEDED, {"done": True}), status.error
+    for replica in (0, 1):
+        assert list(job.logs("worker", replica, stream="stdout")) == [
+            f"{NOBODY} in the image, rows, setup in the image, GPUs ''",
+            *("no python", "read-only", "device"),
+        ]
+        assert Path(status.checkpoint_dir, str(replica)).read_text() == f"{ODD}|s{ODD}|{ODD}|"
+    assert not list(site.state.rglob("evaluated"))
+
+
+def test_signals_reach_a_trainer_behind_a_shell_and_a_cancelled_job_leaves_nothing(site):
+    worker = inside(site, shell("sh ${TRAINER}; echo not reached", env={"TRAINER": "${torchx_files}/trainer.sh"}))
+    worker.env["PRIVATE"] = "on-no-command-line"
+    job = submit(apptainer(site), worker, files=TRAINER)
+    wait_for_line(job, "training as")
+    trainer = psutil.Process(int(next(job.logs(regex="training as")).split()[-1]))
+    lineage = [trainer, *(each for each in trainer.parents() if each.uids().real == NOBODY)]
+    assert not any("on-no-command-line" in " ".join(each.cmdline()) for each in lineage)
+    job.cancel()
+    assert job.status().state == AppState.CANCELLED
+    assert list(job.logs(stream="stdout"))[1:] == ["saved after SIGTERM"]
+    psutil.wait_procs(lineage, timeout=60)
+    assert not [each for each in lineage if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_a_missing_entrypoint_and_a_missing_workdir_are_named(site):
+    _, status = finish(apptainer(site), inside(site, role("python3")), workdir="/app")
+    assert "'python3' was not found in the image" in status.error["message"]
+    _, status = finish(apptainer(site), inside(site, role("id")), workdir="/nowhere")
+    assert "workdir='/nowhere' is not a folder in the container" in status.error["message"]
