@@ -1,0 +1,160 @@
+"""One task instance as Airflow treats it. Each try is a process that runs the real `Lifecycle` and `Ending`."""
+
+from airflow.sdk.exceptions import AirflowTaskTimeout
+
+from airflow_torchx import Recovery
+from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.tasks.ending import Ending
+from airflow_torchx.tasks.kill import Killed, KillSwitch
+from airflow_torchx.tasks.ledger import Place, Turn
+from airflow_torchx.tasks.lifecycle import Lifecycle
+from tests.bare import role, spec
+
+PLACE = Place(conn_id=None, scheduler="slurm", cfg={})
+RECOVERY = Recovery(preempted=1, node_failure=1, lost=1)
+JOB = spec(role("train"), recovery=RECOVERY)
+
+
+class TaskInstance:
+    def __init__(self, world, connect, retries, deferrable):
+        self.world, self.connect, self.deferrable = world, connect, deferrable
+        self.turn = Turn(try_number=0, max_tries=retries, retries=retries)
+        self.state = self.worker = self.stored = None
+        self.log = []
+        #: The try whose calls Airflow still serves.
+        self.served = None
+        #: The handle of the job whose success the task reported.
+        self.reported = None
+        #: It ended in one of the ways in which Airflow runs none of its code.
+        self.unattended = False
+
+    @property
+    def final(self):
+        return self.state in ("success", "failed")
+
+    @property
+    def busy(self):
+        return bool(self.worker and not self.worker.process.dead)
+
+    def schedule(self):
+        if self.state in (None, "up_for_retry") and not self.busy:
+            self.turn = self.turn.but(try_number=self.turn.try_number + 1)
+            self.state, self.unattended = "running", False
+            self.worker = self.served = Try(self)
+
+    def fail(self):
+        self.state, self.served = "failed" if self.turn.is_last else "up_for_retry", None
+
+    def lose_worker(self, *, dead):
+        """The worker gets SIGKILL, or only misses its heartbeats and carries on beside the next try."""
+        worker, self.worker, self.unattended = self.worker, None, True
+        if dead:
+            worker.process.crash()
+        if self.state == "running":
+            self.fail()
+
+    def mark_failed(self):
+        self.unattended = not (self.busy and self.worker.attending)
+        self.state = "failed"
+        self.terminate()
+
+    def clear(self):
+        turn = self.turn
+        self.turn = turn.but(max_tries=turn.try_number + turn.retries, clears=turn.clears + 1)
+        self.state = self.served = self.reported = None
+        self.terminate()
+
+    def terminate(self):
+        if self.busy:
+            self.worker.process.signal(self.worker.switch.pull)
+
+
+class Try:
+    """What `Instance` is on a real worker."""
+
+    name = "train"
+
+    def __init__(self, ti):
+        self.ti, self.turn, self.switch = ti, ti.turn, KillSwitch()
+        self.attending = True
+        self._backend = ti.connect()
+        self.process = ti.world.spawn(self._run)
+        self.process.switch()
+
+    def load(self):
+        with self.switch.armed(False):
+            self._call_airflow()
+            return self.ti.stored
+
+    def save(self, ledger):
+        with self.switch.armed(False):
+            self._call_airflow()
+            self.ti.stored = ledger
+
+    def say(self, line):
+        self.ti.log.append(line)
+
+    def announce(self, handle):
+        self._handle = handle
+
+    def backend(self, place):
+        return self._backend
+
+    def will_retry(self, error):
+        return not self.turn.is_last
+
+    def time_out(self):
+        if self.attending:
+            raise AirflowTaskTimeout
+
+    def _call_airflow(self):
+        self.ti.world.step()
+        if self.ti.served is not self:
+            raise TorchXError("Airflow does not know this try any more")
+
+    def _run(self):
+        ti, self._life, succeeded = self.ti, None, False
+        try:
+            try:
+                self._life = Lifecycle(self)
+                with self.switch.armed():
+                    self._execute()
+                succeeded = True
+            finally:
+                self.attending = False
+        except Killed:
+            self._ending().after_kill()
+        except (TorchXError, AirflowTaskTimeout) as error:
+            ti.unattended |= ti.final and self.will_retry(error)  # It was marked just as it left its job to a retry.
+            self._ending().after_failure(error)
+        ti.world.step()
+        if ti.served is self and ti.state == "running":
+            if succeeded:
+                ti.state, ti.reported = "success", self._handle
+            else:
+                ti.fail()
+
+    def _execute(self):
+        while True:
+            self._life.submit_or_adopt(PLACE, self._backend, lambda: JOB)
+            status = self._watch()
+            if not self._life.settle(status, RECOVERY):
+                break
+        if status.error:
+            raise TorchXError(status.error["message"])
+
+    def _watch(self):
+        if not self.ti.deferrable:
+            return self._life.watch()
+        cursor = self._life.pause()
+        seen = self._life.watch()
+        # A new worker takes over. It has the ledger and the trigger's word, and nothing else.
+        self._backend = self.ti.connect()
+        with self.switch.armed(False):
+            self._life = Lifecycle(self)
+        self._life.resume(cursor)
+        status = self._life.confirm(seen.state, seen.error)
+        return status if status.ended else self._watch()
+
+    def _ending(self):
+        return Ending(self, self._life, owns_job=True, report=lambda: None)
