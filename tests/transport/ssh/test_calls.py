@@ -93,7 +93,7 @@ def test_a_call_that_hangs_ends_at_its_timeout_and_the_next_one_works(ssh, sshd)
 
 
 def test_keep_alives_notice_a_network_that_went_silent(ssh, relay):
-    transport = ssh(keepalive_interval=0.5, cmd_timeout=600)
+    transport = ssh(keepalive_interval=2, cmd_timeout=600)
     wait_until(lambda: answers(transport))
     relay.silent = True
     with pytest.raises(ClusterUnreachable, match="keepalive"):
