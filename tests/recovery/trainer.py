@@ -1,4 +1,4 @@
-"""DDP training that is the same whenever it is resumed. With a folder as its argument, it waits there for its faults."""
+"""DDP training that is the same wherever it resumes. Given a folder, it waits there for its faults."""
 
 import hashlib
 import json
