@@ -23,7 +23,7 @@ class Settings:
 
 
 def shipped(*names: str) -> dict[str, str]:
-    """Return files of ``shipped/``, as ``JobSpec.files`` takes them."""
+    """Return files of ``shipped/``, as ``JobSpec.files`` takes them. They run on the node, and need only Python 3.8."""
     return {name: (resources.files(__package__) / "shipped" / name).read_text("utf-8") for name in names}
 
 

@@ -28,12 +28,12 @@ def test_two_private_clusters_share_two_nodes_and_each_returns_its_own_exit_code
         size = {"cpu": cpu, "memMB": "1G"}
         return submit(slurm.connection, cfg, launcher=launcher, args=[exit_code, tmp_path], **size, **DRIVER)
 
-    jobs = start("one", 0, 1, gcs_server_port=16379, dashboard_port="18265"), start("two", 42, 2)
+    jobs = start("one", 0, 1, gcs_server_port=6379, dashboard_port="8265"), start("two", 42, 2)
     first, second = outcome(jobs[0]), outcome(jobs[1], "FAILED")
 
     assert (second["error"]["exit_code"], second["error"]["replica"]) == (42, 0)
-    assert first["result"]["address"].endswith(":16379")
-    assert first["result"]["dashboard"] == ["http://127.0.0.1:18265", 401]
+    assert first["result"]["address"].endswith(":6379")
+    assert first["result"]["dashboard"] == ["http://127.0.0.1:8265", 401]
     for pushed, greeting, cpus in ((first, "one", 2), (second, "two", 4)):
         seen = pushed["result"]
         assert seen["nodes"] == [[host, greeting, str(Path.home())] for host in ("n1", "n2")]

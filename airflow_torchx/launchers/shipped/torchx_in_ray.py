@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,17 @@ def prepare() -> None:
     # Unless its home has a ray_bootstrap_config.yaml, the dashboard asks three clouds' metadata services where it is.
     if sys.argv[0].endswith("/dashboard.py"):
         os.environ["HOME"] = os.environ["TORCHX_RAY_FOLDER"]
+    elif sys.argv[0].endswith("/dashboard/agent.py"):
+        _announce_port(dict(argument.partition("=")[::2] for argument in sys.argv))
+
+
+def _announce_port(options: dict[str, str]) -> None:
+    """The raylet aborts unless its agent does this within 15 seconds, which a slow disk can spend on imports alone."""
+    with contextlib.suppress(KeyError, OSError):
+        path = f"{options['--session-dir']}/dashboard_agent_listen_port_{options['--node-id']}"
+        with open(f"{path}.draft", "w") as file:
+            file.write(options["--listen-port"])
+        os.rename(f"{path}.draft", path)
 
 
 class _AddressPinner:

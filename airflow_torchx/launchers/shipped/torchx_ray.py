@@ -28,11 +28,27 @@ from torchx_commands import FILES, address_towards, endpoint, fail, program, run
 
 _PR_SET_CHILD_SUBREAPER = 36
 _HEAD_PORTS = ("--port", "--dashboard-port", "--ray-client-server-port")
+# Left to choose these itself, Ray gives its agents only 15 seconds to start.
+_AGENT_PORTS = (
+    "--dashboard-agent-listen-port",
+    "--dashboard-agent-grpc-port",
+    "--runtime-env-agent-port",
+    "--metrics-export-port",
+)
+# Below the ports that the kernel hands out, and those of the supervisors.
+_FREE_PORTS = range(10000, 20000)
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG)
 _PRIVATE = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",  # It would report that they are disabled.
+}
+# Ray's own limits would come before ours.
+_PATIENT = {
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "3600",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "3600",
+    "RAY_agent_register_timeout_ms": "3600000",
+    "RAY_worker_register_timeout_seconds": "600",
 }
 
 
@@ -46,9 +62,21 @@ class Node:
         with open(f"{self._folder}/ray_bootstrap_config.yaml", "w") as file:
             file.write("{}")
         own = {"TORCHX_RAY_ADDRESS": self.address, "TORCHX_RAY_FOLDER": self._folder}
-        self.env = with_sitecustomize({**os.environ, **_PRIVATE, **own})
+        self.env = with_sitecustomize({**_PATIENT, **os.environ, **_PRIVATE, **own})
         self.env.pop("RAY_ADDRESS", None)
         self._starter: subprocess.Popen[bytes] | None = None
+        self._claims = contextlib.ExitStack()
+
+    def free_port(self) -> str:
+        """Ray binds its ports many seconds later. Until then, a socket named after each keeps other clusters off it."""
+        while True:
+            port, claim = random.choice(_FREE_PORTS), self._claims.enter_context(socket.socket(socket.AF_UNIX))
+            with socket.socket() as probe, contextlib.suppress(OSError):
+                if sys.platform == "linux":
+                    claim.bind(f"\0torchx-ray-port-{port}")
+                probe.bind(("", port))
+                if str(port) not in self.options.values():
+                    return str(port)
 
     def start(self, arguments: list[str], limit: float, limit_name: str) -> None:
         """Return once this node is part of the cluster."""
@@ -57,7 +85,7 @@ class Node:
             "--temp-dir": self._folder,
             "--min-worker-port": "0",
             "--max-worker-port": "0",
-            "--dashboard-agent-listen-port": _free_port(),
+            **{name: self.free_port() for name in _AGENT_PORTS},
             **self.options,
         }
         command = [self._ray, "start", *arguments, *(f"{name}={value}" for name, value in options.items())]
@@ -86,7 +114,7 @@ def lead(node: Node, port: int, workers: int, limits: tuple[float, float], comma
     family = socket.AF_INET6 if dual else socket.AF_INET
     listener = socket.create_server(("", port), family=family, dualstack_ipv6=dual, backlog=4096)
     for name in _HEAD_PORTS:
-        node.options.setdefault(name, _free_port())
+        node.options.setdefault(name, node.free_port())
     node.start(["--head", "--disable-usage-stats", "--dashboard-host=127.0.0.1"], limits[0], "head_init_wait_time")
 
     joined = threading.Semaphore(0)
@@ -146,15 +174,6 @@ def _connect(host: str, port: int, limit: float) -> socket.socket:
 
 def _proof() -> bytes:
     return hashlib.sha256(os.environ["RAY_AUTH_TOKEN"].encode()).digest()
-
-
-def _free_port() -> str:
-    """Pick below the range that the kernel draws from, or another program may be given the port meanwhile."""
-    while True:
-        port = random.randrange(20000, 32000)
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("", port))
-            return str(port)
 
 
 @contextlib.contextmanager

@@ -56,8 +56,10 @@ class SlurmAllocation(Allocation):
     def ask_to_save(self, name: str) -> None:
         if not self.plan["scheduler"]["steps"]:
             hosts = os.environ["SLURM_JOB_NUM_NODES"]
-            everywhere = ["--overlap", f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1", "--gres=none"]
-            self.spawn([*_SRUN, *everywhere, sys.executable, "-IS", sys.argv[0], f"{__name__}_save", name])
+            everywhere = [f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
+            # The script's own steps may hold all that the job has.
+            beside = ["--overlap", "--mem=0", "--gres=none"]
+            self.spawn([*_SRUN, *everywhere, *beside, sys.executable, "-IS", sys.argv[0], f"{__name__}_save", name])
 
     def warning_seconds(self) -> float:
         return float(self.plan["scheduler"]["warning"])
