@@ -7,8 +7,7 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from airflow.sdk.exceptions import AirflowNotFoundException
-from tabulate import tabulate
+from tabulate import tabulate  # type: ignore[import-untyped, unused-ignore]
 
 from airflow_torchx.core.handle import Handle
 from airflow_torchx.exceptions import InvalidJob
@@ -21,10 +20,7 @@ def backend_of(args: Namespace, **overrides: object) -> Backend:
     """Return the cluster that the arguments name. ``overrides`` are options laid over ``--cfg``."""
     handle = Handle.parse(args.handle) if "handle" in args else None
     hook = TorchXHook(args.conn_id, args.scheduler, {**_cfg(args.cfg), **overrides}, folder=Path.cwd())
-    try:
-        return (hook._holding(str(handle)) if handle else hook)._backend
-    except AirflowNotFoundException:
-        raise InvalidJob(f"--conn-id={args.conn_id!r} is not a connection; see `airflow connections list`") from None
+    return (hook._holding(str(handle)) if handle else hook)._backend
 
 
 def print_json(value: object) -> None:

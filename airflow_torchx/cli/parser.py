@@ -1,5 +1,8 @@
 """The commands and their arguments. Every ``airflow`` command loads this module, so the work is imported late."""
 
+# Airflow leaves `Arg` without annotations.
+# mypy: allow-untyped-calls
+
 from __future__ import annotations
 
 import os

@@ -63,6 +63,7 @@ def delete(adapter: BatchAdapter, garbage: Garbage, age: float) -> bool:
 
 def _ended(adapter: BatchAdapter, jobs: list[StoredJob]) -> list[StoredJob]:
     """Take both the job's word and the scheduler's: clusters may share a root, and not know each other's jobs."""
+    jobs = [job for job in jobs if job["scheduler"] in (None, adapter.cluster.scheduler)]
     jobs = [job for job in jobs if job["over"] and is_ours(job["app_id"]) and job["path"].endswith(job["app_id"])]
     statuses = adapter.statuses([job["app_id"] for job in jobs])
     return [job for job in jobs if statuses[job["app_id"]].ended or not statuses[job["app_id"]].exists]

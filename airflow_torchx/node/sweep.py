@@ -16,6 +16,8 @@ from airflow_torchx.node.record import JobFolder
 class StoredJob(TypedDict):
     app_id: str
     path: str
+    #: None if it was never submitted.
+    scheduler: str | None
     #: The links to it from other roots.
     links: list[str]
     #: Whether its own files say that the program does not run, whatever a scheduler may think.
@@ -82,7 +84,7 @@ def discard(path: str, links: list[str], idle: float) -> bool:
 
 def _job(app_id: str, path: str) -> StoredJob:
     folder = JobFolder(path)
-    job = StoredJob(app_id=app_id, path=path, links=[], over=False, uses=None, named=None)
+    job = StoredJob(app_id=app_id, path=path, scheduler=None, links=[], over=False, uses=None, named=None)
     with contextlib.suppress(OSError, ValueError):
         manifest, status = (text and record.decode(text) for text in map(record.read, (folder.manifest, folder.record)))
         uses = [os.path.realpath(used) for used in manifest["uses"]] if manifest else []
@@ -90,6 +92,7 @@ def _job(app_id: str, path: str) -> StoredJob:
         if manifest and checkpoints and checkpoints not in (f"{used}/checkpoints" for used in manifest["uses"]):
             # A relative one starts where the job does, which may be in its task's folder.
             job["named"] = os.path.realpath(os.path.join(path, os.path.expanduser(checkpoints)))
+        job["scheduler"] = manifest["scheduler"] if manifest else None
         job["over"] = not manifest or bool(status and status["ended"]) or os.path.exists(folder.withdrawn)
         job["uses"] = uses
     return job

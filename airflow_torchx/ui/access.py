@@ -80,7 +80,7 @@ class ViewedJob(NamedTuple):
 
 
 async def viewed_job(viewer: ViewerDep, seen: SightingDep, attempt: AttemptNumber = None) -> ViewedJob:
-    app_id = seen.app_id(seen.index(attempt)) if seen.jobs else None
+    app_id = seen.app_id(seen.chosen(attempt)) if seen.jobs else None
     if not app_id:
         raise HTTPException(404, "The task has no such job on its cluster.")
     board = await to_thread(seen.board)

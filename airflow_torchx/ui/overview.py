@@ -30,7 +30,7 @@ async def overview(viewer: Viewer, seen: Sighting, attempt: int | None) -> dict[
     page: dict[str, Any] = {"task_state": seen.row.state, "notice": None, "attempt": None, "job": None, "jobs": []}
     if not seen.jobs:
         return page
-    index = seen.index(attempt)
+    index = seen.chosen(attempt)
     try:
         live = await _ask_cluster(viewer, seen, index)
         problem = "The cluster no longer knows this job, or the API server cannot see its folder"

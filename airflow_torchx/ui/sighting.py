@@ -6,7 +6,6 @@ import json
 import threading
 from typing import NamedTuple
 
-from airflow.sdk.exceptions import AirflowNotFoundException
 from cachetools import LRUCache, TTLCache, cached
 
 from airflow_torchx.core.cluster import Cluster
@@ -45,7 +44,7 @@ class Sighting(NamedTuple):
     def place(self) -> Place | None:
         return self.row.ledger.job.place if self.row.ledger and self.row.ledger.job else None
 
-    def index(self, attempt: int | None) -> int:
+    def chosen(self, attempt: int | None) -> int:
         """Return the place of the job that a page asks for. By default, and past the end, it is the latest."""
         return len(self.jobs) - 1 if attempt is None else min(attempt, len(self.jobs) - 1)
 
@@ -65,10 +64,7 @@ class Sighting(NamedTuple):
 def _cluster(place: Place) -> Cluster:
     if place.conn_id:
         place = place.but(cfg={key: value for key, value in place.cfg.items() if key not in _NOT_WITH_CREDENTIALS})
-    try:
-        return hook_at(place)._cluster
-    except AirflowNotFoundException:
-        raise ClusterUnreachable(f"the API server has no connection {place.conn_id!r}") from None
+    return hook_at(place)._cluster
 
 
 @cached(LRUCache(32), key=lambda cluster: cluster.identity, lock=threading.Lock())

@@ -96,11 +96,13 @@ def test_a_named_checkpoint_dir_is_never_deleted(site, where):
     assert Path(named, "last").exists()
 
 
-@pytest.mark.parametrize("doubt", ["no ending on record", "a newer format"])
+@pytest.mark.parametrize("doubt", ["no ending on record", "a newer format", "another scheduler"])
 def test_a_job_in_doubt_stays_with_all_it_uses(site, doubt):
     folder = Path(site.finish().job_dir)
     if doubt == "a newer format":
         (folder / "manifest.json").write_text('{"version": 99}')
+    elif doubt == "another scheduler":
+        (folder / "manifest.json").write_text((folder / "manifest.json").read_text().replace('"local"', '"slurm"'))
     else:  # As a job looks that waits in the queue of another cluster with the same disk.
         (folder / "status.json").unlink()
     site.age()

@@ -33,6 +33,7 @@ export class Log {
       this.#scrollTop = scrollTop;
       if (leftTheEnd && isPressed(this.#follow)) this.#pause();
     });
+    new ResizeObserver(() => isPressed(this.#follow) && this.#scrollToEnd()).observe(this.#view);
   }
 
   /** Show a log from the cluster. `key` tells it from every other. */
@@ -42,13 +43,14 @@ export class Log {
     if (this.#switchTo(key, source) || resumed) this.#tail();
   }
 
-  /** Show lines that need no cluster. */
-  showText(text, note) {
-    if (!this.#switchTo(note + text, null)) return;
+  /** Show the lines that XCom holds, or else why there are none. */
+  showText(text = "", otherwise = "No log to show") {
+    if (!this.#switchTo(`xcom:${text || otherwise}`, null)) return;
     this.#poller.stop();
     fill(this.#lines, ...(text ? text.split("\n") : []).map((line) => el("div", {}, line)));
-    this.#view.scrollTop = this.#view.scrollHeight;
-    say(this.#note, note);
+    this.#scrollToEnd();
+    say(this.#note, text && "The last lines, as XCom holds them");
+    say($("#no-lines"), text ? "" : otherwise);
   }
 
   #switchTo(key, source) {
@@ -69,6 +71,11 @@ export class Log {
     $("#earlier").hidden = $("#later").hidden = true;
   }
 
+  #scrollToEnd() {
+    this.#view.scrollTop = this.#view.scrollHeight;
+    this.#scrollTop = this.#view.scrollTop;
+  }
+
   #pause() {
     if (!this.#source) return;
     this.#poller.stop();
@@ -84,7 +91,7 @@ export class Log {
       const window = await this.#fetch("newest", offset, signal);
       if (window.start !== offset) this.#clear();
       this.#add(window, "after");
-      this.#view.scrollTop = this.#view.scrollHeight;
+      this.#scrollToEnd();
       return last ? undefined : 1500;
     });
   }
@@ -132,7 +139,8 @@ export class Log {
     $("#earlier").hidden = !first;
     $("#later").hidden = isPressed(this.#follow) || (whole && this.#ended);
     const part = first || !whole ? `Showing ${bytes(last - first)} of ` : "";
-    say(this.#note, size ? part + bytes(size) : `No output${this.#ended ? "" : " yet"}.`);
+    say(this.#note, part + bytes(size));
+    say($("#no-lines"), size ? "" : `No output${this.#ended ? "" : " yet"}`);
   }
 
   #dropFarFrom(side) {

@@ -17,6 +17,7 @@ const FINISHED = ["success", "failed", "skipped", "upstream_failed", "removed"];
 /** What the reader chose. Until then: the task's latest job, and its culprit or its first replica. */
 const chosen = { attempt: undefined, replica: undefined };
 let overview;
+let lastLive;
 
 const poller = new Poller((problem) => {
   say($("#notice"), problem);
@@ -60,7 +61,9 @@ function draw() {
   drawTimeline(jobs);
   drawFacts({ Handle: job.handle, "Job folder": job.job_dir, Checkpoints: job.checkpoint_dir });
   request.open(job.handle, { attempt });
-  return drawReplica(job, attempt);
+  if (job.live) lastLive = job;
+  // A running job has next to nothing in XCom, so through an outage its panels keep what they had.
+  return drawReplica(!job.replicas.length && lastLive?.handle === job.handle ? lastLive : job, attempt);
 }
 
 function drawReplica(job, attempt) {
@@ -70,19 +73,19 @@ function drawReplica(job, attempt) {
   replicas.draw(job.replicas, replica, culprit);
   drawReplicaMenu(names);
   if ($("#log-replica").value !== replica) $("#log-replica").value = replica;
-  if (job.live && replica) {
+  const queued = job.state === "PENDING" && job.replicas.every(({ host }) => !host);
+  if (job.live && replica && !queued) {
     const source = { attempt, replica, stream: $("#log-stream").value };
     log.open(JSON.stringify([job.handle, source]), source, job.ended);
     metrics.open(job.handle, { attempt, replica }, job.ended);
   } else {
-    const tail = job.logs[replica];
-    log.showText(tail, tail ? "The last lines, as XCom holds them." : "There is no log to show.");
+    log.showText(job.logs[replica], queued ? "No output yet" : undefined);
     metrics.close();
   }
 }
 
 function attemptLabel({ state }, index, jobs) {
-  return `Job ${index + 1} of ${jobs.length}: ${words(state)}`;
+  return `Attempt ${index + 1} of ${jobs.length}: ${words(state)}`;
 }
 
 function drawEmpty(state) {
@@ -93,7 +96,7 @@ function drawEmpty(state) {
       : ["No TorchX job yet", "If this task submits one, it will appear here."];
   say($("#empty h1"), title);
   say($("#empty p"), text);
-  log.showText("", "");
+  log.showText();
   metrics.close();
 }
 

@@ -39,7 +39,7 @@ export function drawPlot(area, traces, logScale) {
     hovermode: "x unified",
     hoverlabel: { bgcolor: panel, bordercolor: rule },
     xaxis: { ...axis, showgrid: false, nticks: 6, spikecolor: text, spikethickness: -2 },
-    yaxis: { ...axis, type: logScale ? "log" : "linear", nticks: 5, exponentformat: "e" },
+    yaxis: { ...axis, type: logScale ? "log" : "linear", nticks: 5, exponentformat: "e", minorloglabels: "complete" },
     uirevision: String(logScale), // New points leave the reader's zoom alone.
   };
   window.Plotly.react(area, traces.map(line).reverse(), layout, CONFIG);

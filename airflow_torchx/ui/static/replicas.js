@@ -36,7 +36,7 @@ export class Replicas {
     replicas.forEach((replica, index) => drawCell(this.#grid.children[index], replica, culprit, many));
     const cell = this.#grid.children[names.indexOf(chosen)];
     choose(this.#grid, cell);
-    this.#caption.textContent = replicas.length ? ((many && cell?.title) || "") : "The scheduler names none.";
+    this.#caption.textContent = replicas.length ? ((many && cell?.title) || "") : "None are known.";
     $("#tally").textContent = tally(replicas);
   }
 }
@@ -54,7 +54,7 @@ function drawCell(cell, replica, culprit, many) {
     cell,
     el("b", {}, name),
     el("span", { class: "muted grow" }, replica.host),
-    name === culprit && el("span", { class: "badge", "data-state": "FAILED" }, "First"),
+    name === culprit && el("span", { class: "badge", "data-state": "FAILED" }, "Culprit"),
     el("span", {}, outcome(replica)),
   );
 }

@@ -10,8 +10,8 @@ export const drawSummary = whenChanged((state, reason, handle, schedulerId, repl
     el("span", { class: "badge", "data-state": state }, words(state)),
     el("h1", {}, `${schedulerName(handle)} job ${schedulerId ?? ""}`),
     el("span", { class: "muted" }, parts.filter(Boolean).join(" · ")),
-    reason && el("span", { id: "reason" }, state === "PENDING" && el("b", {}, "Waiting for: "), reason),
   );
+  fill($("#reason"), state === "PENDING" && el("b", {}, "Why it waits: "), reason).hidden = !reason;
 });
 
 export const drawFailure = whenChanged((error, headline) => {

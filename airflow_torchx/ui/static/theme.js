@@ -2,7 +2,7 @@
 
 // Each is `--chakra-NAME` there and `--NAME` here. page.css has values for when the page stands alone.
 const TOKENS = [
-  ...["bg", "bg-panel", "bg-subtle", "bg-muted", "fg", "fg-muted", "fg-error", "fg-warning"],
+  ...["bg", "bg-panel", "bg-muted", "fg", "fg-muted", "fg-error", "fg-warning"],
   ...["border", "border-emphasized", "brand-solid", "brand-contrast", "brand-fg"],
   ...["success", "failed", "running", "queued"].flatMap((state) => [`${state}-solid`, `${state}-contrast`]),
 ]

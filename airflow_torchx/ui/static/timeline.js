@@ -25,8 +25,11 @@ function entry(text, { time, state, detail }) {
   return el(
     "li",
     state ? { "data-state": state } : {},
-    el(state ? "b" : "span", {}, text),
-    detail && el("span", {}, detail),
+    state ? el("b", {}, text) : brief(text),
+    detail && brief(detail),
     time && el("time", { class: "muted", datetime: new Date(time * 1000).toISOString() }, moment(time)),
   );
 }
+
+/** The column is narrow, so a deep path keeps only its last part. The tooltip has the whole text. */
+const brief = (text) => el("span", { title: text }, text.replace(/(?<=\s)(\/[^\s/]+){3,}(?=\/)/g, "…"));

@@ -1,0 +1,102 @@
+"""`status`, `logs`, `cancel`, `list` and `gc`, on real local jobs."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from torchx.specs import AppDef, Role
+
+from airflow_torchx.hooks import TorchXHook
+
+FAILS = """
+import sys, time
+print("out ${replica_id}", flush=True)
+print("err ${replica_id}", file=sys.stderr, flush=True)
+if ${replica_id} == 1:
+    raise ValueError("bad batch")
+time.sleep(600)
+"""
+
+
+def submit(code, replicas=1):
+    role = Role("worker", image="", entrypoint=sys.executable, args=["-c", code], num_replicas=replicas)
+    return TorchXHook("cluster").submit(AppDef("cli", [role]))
+
+
+def test_a_failed_job_shows_its_cause_and_each_replicas_streams(torchx):
+    job = submit(FAILS, replicas=2)
+    job.wait(120)
+    shown = torchx("status", job.handle)
+    assert shown.error is None
+    assert "State:        FAILED\nCause:        worker/1 on " in shown.out
+    assert shown.out.endswith("ValueError: bad batch\n")
+    assert torchx("status", job.handle, "-o", "json").json["error"]["replica"] == 1
+    assert torchx("logs", job.handle, "--replica", "1", "--stream", "stdout").out == "out 1\n"
+    assert torchx("logs", job.handle, "--role", "worker", "--replica", "1", "--regex", "^err").out == "err 1\n"
+    assert "has no replica worker/2" in torchx("logs", job.handle, "--replica", "2").error
+    assert "is not a regular expression" in torchx("logs", job.handle, "--regex", "(").error
+    assert torchx("cancel", job.handle).out.endswith("had already ended: FAILED\n")
+
+
+def test_following_goes_on_until_the_job_ends(torchx):
+    job = submit("import time; print('first', flush=True); time.sleep(1.5); print('last')")
+    assert torchx("logs", job.handle, "--follow").out == "first\nlast\n"
+
+
+def test_a_job_is_listed_cancelled_and_only_then_collected(torchx):
+    assert torchx("list").out == "No jobs.\n"
+    job = submit("import time; time.sleep(600)")
+    folder = Path(job.status().job_dir)
+    (listed,) = torchx("list", "-o", "json").json
+    assert (listed["handle"], listed["state"], listed["dag_id"]) == (job.handle, "RUNNING", None)
+    assert torchx("list", "--orphans").out == "No orphans.\n"
+    assert torchx("gc", "--older-than", "0.001s", "--delete", "-o", "json").json == []
+
+    assert torchx("cancel", job.handle).out == f"{job.handle} has ended: CANCELLED\n"
+    assert torchx("gc").out == "Nothing has been unused for 30d.\n"
+    shown = torchx("gc", "--older-than", "0.001s").out
+    assert str(folder) in shown
+    assert "Nothing was deleted" in shown
+    assert folder.exists()
+    assert "Deleted" in torchx("gc", "--older-than", "0.001s", "--delete").out
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("command", ["status", "logs", "cancel"])
+@pytest.mark.parametrize(
+    ("handle", "complaint"),
+    [
+        ("nonsense\nin two lines", "is not a job handle"),
+        ("local://airflow/job-tx0123456789abcdef0123", "is not known to local"),
+        ("local://airflow/..", "is not known to local"),
+        ("slrum://airflow/1", "slrum"),
+    ],
+)
+def test_a_bad_handle_gets_one_line(torchx, tmp_path, command, handle, complaint):
+    done = torchx(command, handle)
+    assert complaint in done.error
+    assert "\n" not in done.error
+    assert not done.out
+    assert not (tmp_path / "root").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["list", "--conn-id", "missing"], "'missing' is not defined"),
+        (["list", "--cfg", "job_root"], "write KEY=VALUE"),
+        (["list", "--cfg", "job_rot=/x"], "job_root"),
+        (["gc", "--older-than", "30"], "has no unit"),
+        (["gc", "--older-than", "soon"], "is not a duration"),
+    ],
+)
+def test_a_bad_option_is_refused(torchx, words, complaint):
+    assert complaint in torchx(*words).error
+
+
+@pytest.mark.slow
+def test_the_real_command_exits_non_zero_without_a_traceback():
+    done = subprocess.run(["airflow", "torchx", "status", "nonsense"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr == "Error: handle='nonsense' is not a job handle; it looks like 'slurm://airflow/APP_ID'\n"
