@@ -16,7 +16,6 @@ def get_provider_info() -> dict[str, Any]:
         "connection-types": [_connection_type()],
         "task-decorators": [{"name": "torchx", "class-name": "airflow_torchx.decorators.torchx_task"}],
         "extra-links": ["airflow_torchx.links.TorchXJobLink"],
-        "plugins": [{"name": "torchx", "plugin-class": "airflow_torchx.ui.plugin.TorchXPlugin"}],
         "cli": ["airflow_torchx.cli.commands"],
     }
 
@@ -40,6 +39,7 @@ def _connection_type() -> dict[str, Any]:
             "private_key": _field("SSH private key", "The text of a private key", format="password"),
             "host_key": _field("SSH host key", "The login node's public key, as in `ssh-ed25519 AAAA...`"),
             "known_hosts": _field("SSH known hosts", "The path of a known_hosts file, if not ~/.ssh/known_hosts"),
+            "jump_hosts": _field("SSH jump hosts", "On the way to the login node, as in `user@host:port,...`"),
         },
     }
 

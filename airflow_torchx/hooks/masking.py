@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 # The SDK exports no way to ask which values are masked.
 from airflow.sdk._shared.secrets_masker import _secrets_masker
+from airflow.sdk.log import mask_secret
 
 from airflow_torchx.core.job import JobSpec
 
@@ -19,6 +23,14 @@ def with_masked_values(job: JobSpec) -> JobSpec:
     return replace(job, secrets=(*job.secrets, *long_enough))
 
 
+def mask_credentials(extra: str | None) -> None:
+    """Have Airflow mask the keys and passwords among a connection's extras."""
+    with suppress(ValueError, AttributeError):  # Extras that are no JSON object are refused where they are read.
+        credentials = {key: value for key, value in json.loads(extra or "{}").items() if key not in ("cfg", "env")}
+        if credentials.keys() - {"scheduler"}:
+            mask_secret(credentials)
+
+
 def _texts(job: JobSpec) -> Iterator[tuple[str, str]]:
     for role in job.app.roles:
         for name, text in (*role.env.items(), *(("", arg) for arg in (role.entrypoint, *role.args))):
@@ -28,7 +40,10 @@ def _texts(job: JobSpec) -> Iterator[tuple[str, str]]:
 
 def _masked(name: str, text: str) -> Iterator[str]:
     masker = _secrets_masker()
-    if masker.should_hide_value_for_key(name):
+    # Airflow matches any part of a name. Redacting TOKENIZER_PATH or MAX_TOKENS would spoil logs and results.
+    words = "|".join(map(re.escape, masker.sensitive_variables_fields))
+    named = masker.should_hide_value_for_key(name) and re.search(f"(?:{words})(?![a-z])", name.lower())
+    if named and text.lower() != "false":
         yield text
     if masker.replacer:
         yield from (match[0] for match in masker.replacer.finditer(text))

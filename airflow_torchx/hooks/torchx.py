@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
@@ -19,7 +19,7 @@ from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import JobStatus
 from airflow_torchx.definition import ConnectionFields, JobParams, build_job, resolve_cluster
 from airflow_torchx.exceptions import InvalidJob, TorchXError
-from airflow_torchx.hooks.masking import with_masked_values
+from airflow_torchx.hooks.masking import mask_credentials, with_masked_values
 from airflow_torchx.jobs.job import Job, statuses
 from airflow_torchx.schedulers import OURS, backend_for, canonical_name
 from airflow_torchx.schedulers.backend import Backend
@@ -27,6 +27,8 @@ from airflow_torchx.schedulers.backend import Backend
 if TYPE_CHECKING:
     from torchx.runner import Runner
     from torchx.specs import AppDef
+
+    from airflow_torchx.schedulers.adapter import Adapter
 
 JOB_ARGUMENTS = tuple(field.name for field in fields(JobParams) if field.name not in ("files", "defaulted"))
 
@@ -100,7 +102,10 @@ class TorchXHook(BaseHook):
         from torchx.schedulers import get_scheduler_factories
 
         def ours(scheduler: str, session_name: str, **_: object) -> Any:
-            return self._on(scheduler)._backend
+            hook = self._on(scheduler)
+            adapter = cast("Adapter", hook._backend)
+            adapter.define = lambda app: hook._build(app, {})
+            return adapter
 
         factories: dict[str, Any] = {name: partial(ours, name) for name in (*OURS, "local_cwd")}
         return Runner(SESSION, {**get_scheduler_factories(), **factories})
@@ -145,6 +150,7 @@ class TorchXHook(BaseHook):
 
     def _fields_of(self, conn_id: str) -> ConnectionFields:
         found = self.get_connection(conn_id)
+        mask_credentials(found.extra)
         return ConnectionFields(conn_id, found.host, found.port, found.login, found.password, found.schema, found.extra)
 
     def _build(self, app: AppDef | Mapping[str, Any] | None, params: Mapping[str, Any]) -> JobSpec:

@@ -146,6 +146,7 @@ class TorchXOperator(WatchingOperator):
                     life.glance()
                     return self._returned(outputs(life, self._log_lines))
             while life.settle(self._watch(life), self._recovery):
+                self._keep_to_deadline(life)
                 self._submit_or_adopt(life, context)
             return self._report(life)
 

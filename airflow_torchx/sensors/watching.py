@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import signal
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
@@ -13,36 +14,34 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
 from airflow.sdk import conf
 from airflow.sdk.exceptions import (
     AirflowRescheduleException,
-    AirflowTaskTerminated,
     AirflowTaskTimeout,
     TaskDeferred,
 )
 from torchx.specs import AppState
 
-from airflow_torchx import exceptions
 from airflow_torchx.core import typed
 from airflow_torchx.core.status import JobStatus, exception_for
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.links import TorchXJobLink
 from airflow_torchx.tasks.decisions import killed_on_purpose
-from airflow_torchx.tasks.instance import Instance, InvalidJob, state_of
+from airflow_torchx.tasks.ending import Ending
+from airflow_torchx.tasks.instance import Instance, as_raised, state_of
 from airflow_torchx.tasks.kill import Killed, KillSwitch
 from airflow_torchx.tasks.lifecycle import Lifecycle
 from airflow_torchx.tasks.operator import TemplatedOperator
 from airflow_torchx.tasks.outputs import history, no_outputs, outputs
 from airflow_torchx.tasks.veil import unveiled
-from airflow_torchx.triggers.bookmark import take_bookmark
+from airflow_torchx.triggers.bookmark import leave_bookmark, take_bookmark
+from airflow_torchx.triggers.log_file import set_aside_trigger_logs
 from airflow_torchx.triggers.torchx import Outcome, TorchXTrigger
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
+    from airflow.sdk import BaseOperatorLink, Context
 
 POLL_INTERVAL = 10.0
 #: Seconds past the deadline at which Airflow's scheduler wakes the task, if no triggerer has.
 _BACKSTOP = 30.0
-#: A killed task has five seconds, and Airflow only takes a clear for one if the task has ended by then.
-_WAIT_WHEN_CLEARED = 2.0
 
 
 class Deadline(NamedTuple):
@@ -53,7 +52,7 @@ class Deadline(NamedTuple):
 
 class WatchingOperator(TemplatedOperator):
     template_fields: Sequence[str] = ("torchx_conn_id", "scheduler", "cfg")
-    operator_extra_links = (TorchXJobLink(),)
+    operator_extra_links: Collection[BaseOperatorLink] = (TorchXJobLink(),)
     ui_color = "#fbe3dd"
 
     #: The one output that the task returns, if not all of them.
@@ -103,17 +102,19 @@ class WatchingOperator(TemplatedOperator):
             with self._switch.armed():
                 yield life
         except (TaskDeferred, AirflowRescheduleException):
+            # The link is pushed already. Airflow would do it again while the task may be due on another worker.
+            self.operator_extra_links = ()
             raise
         except Killed:
-            assert life
-            self._after_kill(life)
+            raise self._ending(life).after_kill() from None
         except BaseException as error:
-            refused = isinstance(error, exceptions.InvalidJob)
-            final = InvalidJob(*error.args) if refused else error
-            self._after_failure(life, final)
-            if refused:
-                raise final from None
-            raise
+            if self.execution_timeout:  # Airflow's alarm must not cut short the cancelling of the job.
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            final = as_raised(error, has_job=bool(life and life.ledger.job and life.job.key))
+            self._ending(life).after_failure(final)
+            if final is error:
+                raise
+            raise final from None
 
     def _watch(self, life: Lifecycle) -> JobStatus:
         """Return the job's last status. A deferrable task whose job goes on comes back here with the event."""
@@ -156,6 +157,15 @@ class WatchingOperator(TemplatedOperator):
             error = AirflowTaskTimeout(f"The task ran past its execution_timeout of {seconds:g} s")
             yield Deadline(life.ledger.started + seconds, error)
 
+    def _keep_to_deadline(self, life: Lifecycle) -> None:
+        """Bring Airflow's alarm forward to the try's deadline, for work that does not watch the clock itself."""
+        if deadline := self._deadline(life):
+            remaining = deadline.at - time.time()
+            if remaining <= 0:
+                raise deadline.error
+            if remaining < signal.getitimer(signal.ITIMER_REAL)[0]:
+                signal.setitimer(signal.ITIMER_REAL, remaining)
+
     def _defer(self, life: Lifecycle, deadline: Deadline | None) -> NoReturn:
         trigger = TorchXTrigger(
             handle=str(life.job.handle),
@@ -166,12 +176,18 @@ class WatchingOperator(TemplatedOperator):
             deadline=deadline and deadline.at,
             owns_job=self._owns_job,
         )
+        set_aside_trigger_logs(self._instance.ti)
+        with self._instance.undisturbed():
+            leave_bookmark(self._instance.ti, trigger.deferred_at, trigger.cursor)
+            # A kill only reaches the worker with its next heartbeat, and a task that was killed gets no trigger.
+            if killed_on_purpose(state_of(self._instance.ti)):
+                self.on_kill()
         timeout = deadline and timedelta(seconds=deadline.at - time.time() + _BACKSTOP)
         self.defer(trigger=trigger, method_name="execute_complete", timeout=timeout)
 
     def _take_over(self, life: Lifecycle, event: Mapping[str, Any], deadline: Deadline | None) -> JobStatus | None:
         with self._instance.undisturbed():
-            bookmark = take_bookmark(self._instance.ti)
+            bookmark = take_bookmark(self._instance.ti, read=not event)
         life.resume(event.get("cursor") or bookmark)
         if not event:
             return None
@@ -182,44 +198,12 @@ class WatchingOperator(TemplatedOperator):
             raise deadline.error
         return life.confirm(AppState[outcome.state], outcome.error)
 
-    def _after_kill(self, life: Lifecycle) -> NoReturn:
-        evicted = TorchXError("The worker was told to stop")
-        state: str | None = "running"
-        with suppress(Exception):  # Airflow also stops a worker that cannot reach it.
-            state = state_of(self._instance.ti)
-        if not killed_on_purpose(state):
-            self._after_failure(life, evicted)
-            raise evicted from None
-        cleared = state not in ("failed", "success", "skipped")
-        why = "the task was cleared" if cleared else f"the task was marked {state}"
-        with suppress(Exception):  # Airflow takes no more notes from a try that was cleared.
-            if life.may_be_running and self._owns_job:
-                life.stop(why, _WAIT_WHEN_CLEARED if cleared else None)
-            if not cleared:
-                self._push_failure(life)
-        raise AirflowTaskTerminated(why.capitalize()) from None
-
-    def _after_failure(self, life: Lifecycle | None, error: BaseException) -> None:
-        try:
-            if life and life.may_be_running and self._owns_job:
-                self._leave_or_cancel(life, error)
-            self._push_failure(life)
-        except Exception as problem:
-            self.log.warning("Could not finish up after the task's failure: %s", problem)
-
-    def _leave_or_cancel(self, life: Lifecycle, error: BaseException) -> None:
-        if isinstance(error, AirflowTaskTimeout):
-            with suppress(Exception):
-                life.condemn()
-            life.stop("the task has run out of time")
-        elif self._instance.will_retry(error):
-            self.log.info("Leaving %s to the next try", life.job.name)
-        else:
-            life.stop("the task has no try left")
+    def _ending(self, life: Lifecycle | None) -> Ending:
+        return Ending(self._instance, life, owns_job=self._owns_job, report=lambda: self._push_failure(life))
 
     def _push_failure(self, life: Lifecycle | None) -> None:
         values = no_outputs()
-        with suppress(exceptions.InvalidJob):
+        with suppress(TorchXError):
             values = outputs(life, self._log_lines) if life else values
         # Airflow pushes a return value only on success.
         self._instance.push(values if self._returned_key else {**values, "return_value": values})

@@ -29,6 +29,7 @@ def was_cleared(before: Turn, now: Turn) -> bool:
     """Tell a clear from a retry. A clear keeps the state store, but sets ``max_tries`` to the try plus ``retries``."""
     return (
         now.max_tries != before.max_tries
+        or now.try_number < before.try_number
         or (before.is_last and now.try_number > before.try_number)
         # With fewer retries in the DAG's new version, the sum can come out the same.
         or (now.retries != before.retries and now.clears != before.clears)
@@ -92,6 +93,11 @@ def trigger_killed_on_purpose(task_state: str | None) -> bool:
     After a clear, a task that is running or deferred again is a new try, which cancels the old job itself.
     """
     return task_state not in ("deferred", "running", "up_for_retry")
+
+
+def why_killed(task_state: str | None) -> str:
+    marked = task_state in ("failed", "success", "skipped")
+    return f"the task was marked {task_state}" if marked else "the task was cleared"
 
 
 def with_verdict(fresh: JobStatus, state: AppState, error: Failure | None) -> JobStatus:

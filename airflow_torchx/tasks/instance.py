@@ -18,8 +18,10 @@ from airflow_torchx.core.job import JobSpec
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.hooks.masking import with_masked_values
 from airflow_torchx.schedulers.backend import Backend
+from airflow_torchx.schedulers.commands import CommandMissing
 from airflow_torchx.tasks.kill import KillSwitch
 from airflow_torchx.tasks.ledger import STORE_KEY, Place, Turn
+from airflow_torchx.transport.refusal import LoginRefused
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
@@ -29,6 +31,13 @@ _LABELS = ("dag_id", "task_id", "run_id", "map_index", "try_number")
 
 class InvalidJob(exceptions.InvalidJob, AirflowFailException):
     """A refusal, as a task raises it: Airflow does not retry it."""
+
+
+def as_raised(error: BaseException, *, has_job: bool) -> BaseException:
+    """Return the exception with which a task fails, which tells Airflow whether to retry it."""
+    if has_job and isinstance(error, LoginRefused | CommandMissing):  # It has worked before, so it may again.
+        return exceptions.ClusterUnreachable(*error.args)
+    return InvalidJob(*error.args) if isinstance(error, exceptions.InvalidJob) else error
 
 
 def hook_at(place: Place) -> TorchXHook:

@@ -25,6 +25,7 @@ from airflow_torchx.tasks import decisions
 from airflow_torchx.tasks.decisions import Step
 from airflow_torchx.tasks.ledger import Entry, Ledger, Place, Turn, decode, encode
 
+IF_IT_RUNS_ON = "If it runs on, the next try or `airflow torchx list --orphans` finds it"
 #: Seconds beyond its grace period for which a task that is giving up waits to see its job end.
 _LAST_WAIT = 30.0
 
@@ -150,8 +151,9 @@ class Lifecycle:
         status = self._try_to_cancel(timeout=timeout)
         if status:
             self.status = status
-            self.watch(0)
             self._task.say(f"Saw {self.job.name} end")
+            with suppress(ClusterUnreachable):
+                self.watch(0)
             self._keep(decisions.after_ending(self.ledger, status))
 
     def _submit(self, place: Place, backend: Backend, spec: JobSpec) -> bool:
@@ -212,8 +214,7 @@ class Lifecycle:
             timeout = min(options.outage_limit, options.grace_period + _LAST_WAIT) if timeout is None else timeout
             return cancel(self.backend, self._app_id, ended=ended, timeout=timeout)
         except Exception as problem:  # The caller has an outcome of its own to report, which this must not hide.
-            remedy = "If it runs on, the next try or `airflow torchx list --orphans` finds it"
-            self._task.say(f"Did not see {self.job.name} end: {problem}. {remedy}")
+            self._task.say(f"Did not see {self.job.name} end: {problem}. {IF_IT_RUNS_ON}")
             return None
 
     @property

@@ -74,13 +74,16 @@ class Bookmark:
         return None
 
 
-def take_bookmark(ti: Any) -> dict[str, Any] | None:
-    """On a worker: return the cursor that a trigger stored last, and remove it from the task's XComs."""
-    stored = getattr(task_runner.SUPERVISOR_COMMS.send(GetXCom(**_address(ti))), "value", None)
-    if not isinstance(stored, dict):
-        return None
+def leave_bookmark(ti: Any, deferral: float, cursor: dict[str, Any]) -> None:
+    """On a worker, as it defers. A triggerer logs an error for each XCom that it asks for in vain."""
+    task_runner.SUPERVISOR_COMMS.send(SetXCom(**_address(ti), value={"deferral": deferral, "cursor": cursor}))
+
+
+def take_bookmark(ti: Any, *, read: bool) -> dict[str, Any] | None:
+    """On a worker, as it resumes: remove the bookmark from the task's XComs. With ``read``, return its cursor."""
+    stored = getattr(task_runner.SUPERVISOR_COMMS.send(GetXCom(**_address(ti))), "value", None) if read else None
     task_runner.SUPERVISOR_COMMS.send(DeleteXCom(**_address(ti)))
-    return stored.get("cursor")
+    return stored.get("cursor") if isinstance(stored, dict) else None
 
 
 def _address(ti: Any) -> dict[str, Any]:

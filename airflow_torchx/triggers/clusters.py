@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from functools import lru_cache
+from typing import Any
 
 from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.jobs.poller import follow_async
+from airflow_torchx.jobs.watcher import Watch
 from airflow_torchx.schedulers.backend import Backend
 from airflow_torchx.schedulers.outage import Outage
 from airflow_torchx.tasks.instance import hook_at
@@ -17,19 +22,27 @@ from airflow_torchx.tasks.ledger import Place
 _FRESH = 10
 
 _stoppers = ThreadPoolExecutor(8, thread_name_prefix="torchx-stop")
-_stopping: set[asyncio.Task[None]] = set()
+_background: set[asyncio.Task[None]] = set()
 
 
 async def backend_at(place: Place) -> Backend:
     return await asyncio.to_thread(lambda: _backend(place.model_dump_json(), time.monotonic() // _FRESH))
 
 
-async def stop(backend: Backend, app_id: str) -> None:
-    """Ask the cluster to stop a job. Airflow gives ``on_kill`` 30 s; this carries on after that, through an outage."""
-    task = asyncio.create_task(_stop(backend, app_id))
-    _stopping.add(task)
-    task.add_done_callback(_stopping.discard)
-    await asyncio.shield(task)
+def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Start work that outlives its trigger."""
+    task = asyncio.create_task(work)
+    _background.add(task)
+    task.add_done_callback(_background.discard)
+    return task
+
+
+async def cancel(backend: Backend, app_id: str) -> None:
+    """Stop a job and see it end, as ``jobs.job.cancel`` does, but in the shared poll and with no thread held."""
+    await _stop(backend, app_id)
+    async with aclosing(follow_async(backend.cluster, Watch(app_id, logs=False, interval=2))) as updates:
+        async for _ in updates:
+            pass
 
 
 @lru_cache(maxsize=64)

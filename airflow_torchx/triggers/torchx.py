@@ -15,9 +15,10 @@ from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.jobs.poller import follow_async
 from airflow_torchx.jobs.watcher import Watch
 from airflow_torchx.schedulers.backend import Backend
-from airflow_torchx.tasks.decisions import trigger_killed_on_purpose
+from airflow_torchx.tasks.decisions import trigger_killed_on_purpose, why_killed
 from airflow_torchx.tasks.instance import state_of
 from airflow_torchx.tasks.ledger import Place, Stored
+from airflow_torchx.tasks.lifecycle import IF_IT_RUNS_ON
 from airflow_torchx.triggers import clusters
 from airflow_torchx.triggers.bookmark import Bookmark
 
@@ -28,7 +29,7 @@ _SHORTEST_DEFERRAL = 10.0
 #: The triggerer reads 4 KiB of log records per turn of its loop, so a burst goes in few records.
 _FEW_LINES, _LINES_PER_RECORD = 10, 200
 _LONGEST_MESSAGE = 1000
-_STOP_WAIT = 5.0
+_KILL_WAIT = 30.0
 
 
 class Outcome(Stored):
@@ -71,6 +72,7 @@ class TorchXTrigger(BaseTrigger):
         self.deferred_at, self.deadline, self.owns_job, self.version = deferred_at, deadline, owns_job, version
         self._app_id = Handle.parse(handle).app_id
         self._bookmark = Bookmark(None, deferred_at, cursor)
+        self._killing: asyncio.Task[None] | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         names = ("handle", "place", "cursor", "interval", "deferred_at", "deadline", "owns_job", "version")
@@ -80,14 +82,12 @@ class TorchXTrigger(BaseTrigger):
         if self.version > VERSION:
             raise TorchXError("A newer airflow-provider-torchx deferred this task; upgrade the triggerer")
         self._bookmark = Bookmark(self.task_instance, self.deferred_at, self.cursor)
-        await self._bookmark.open()
         try:
             outcome = await asyncio.wait_for(self._follow(), self.deadline and self.deadline - time.time())
         except asyncio.TimeoutError:
             outcome = Outcome(why="deadline", cursor=self._bookmark.cursor)
             if self.owns_job:  # Here and now, as the task may wait long for a worker. That worker makes sure.
-                with suppress(asyncio.TimeoutError, TorchXError):
-                    await asyncio.wait_for(self._stop("the task has run out of time"), _STOP_WAIT)
+                await asyncio.wait([clusters.in_background(self._cancel("the task has run out of time"))], timeout=1)
         except ClusterUnreachable as problem:
             outcome = Outcome(why="unreachable", cursor=self._bookmark.cursor, problem=str(problem))
         if self.task_instance:
@@ -97,23 +97,42 @@ class TorchXTrigger(BaseTrigger):
 
     async def on_kill(self) -> None:
         self._bookmark.drop()
-        if not self.owns_job:
-            return
-        state = await asyncio.to_thread(state_of, self.task_instance)
-        if not trigger_killed_on_purpose(state):
-            self.log.info("Leaving %s to the triggerer or the try that has the task now", self.handle)
-            return
-        await self._stop(f"the task is {state}" if state in ("failed", "success", "skipped") else "it was cleared")
-        watch = Watch(self._app_id, logs=False, interval=1)
-        async with aclosing(follow_async((await self._backend()).cluster, watch)) as updates:
-            async for _ in updates:
-                pass
-        self.log.info("Saw %s end", self.handle)
+        if self.owns_job:
+            # Airflow cancels a trigger anew each second, which would end this before the job.
+            self._killing = clusters.in_background(self._cancel_if_meant())
+            await asyncio.shield(self._killing)
 
     async def cleanup(self) -> None:
         await self._bookmark.close()
+        # Stay a while, as the task log closes with the trigger.
+        limit = time.monotonic() + _KILL_WAIT
+        while self._killing and not self._killing.done() and time.monotonic() < limit:
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([self._killing], timeout=1)
+
+    async def _cancel_if_meant(self) -> None:
+        try:
+            state = await asyncio.to_thread(state_of, self.task_instance)
+            if trigger_killed_on_purpose(state):
+                await self._cancel(why_killed(state))
+            else:
+                self.log.info("Leaving %s to the triggerer or the try that has the task now", self.handle)
+        except Exception as problem:
+            self.log.warning(
+                "Could not ask Airflow why the trigger was stopped, so %s runs on: %s", self.handle, problem
+            )
+
+    async def _cancel(self, why: str) -> None:
+        self.log.info("Cancelling %s: %s", self.handle, why)
+        try:
+            await clusters.cancel(await self._backend(), self._app_id)
+        except TorchXError as problem:
+            self.log.warning("Did not see %s end: %s. %s", self.handle, problem, IF_IT_RUNS_ON)
+        else:
+            self.log.info("Saw %s end", self.handle)
 
     async def _follow(self) -> Outcome:
+        await self._bookmark.open()
         watch = Watch(self._app_id, self._bookmark.cursor, interval=self.interval)
         async with aclosing(follow_async((await self._backend()).cluster, watch)) as updates:
             while True:
@@ -129,10 +148,6 @@ class TorchXTrigger(BaseTrigger):
             "traceback": None,
         }
         return Outcome(why="ended", cursor=self._bookmark.cursor, state=status.state.name, error=error)
-
-    async def _stop(self, why: str) -> None:
-        self.log.info("Cancelling %s: %s", self.handle, why)
-        await clusters.stop(await self._backend(), self._app_id)
 
     async def _backend(self) -> Backend:
         return await clusters.backend_at(Place.model_validate(self.place))

@@ -52,7 +52,7 @@ with DAG("good", params={"word": "rendered", "n": 2}, default_args={"entrypoint"
     Job(
         task_id="text",
         args=["job.py", "a\r\nb\n", "{{ params.word }}\r\n${#A[@]}\n", literal("{{ kept }}"), "$$ $(id)", up["text"]],
-        env={"PLAIN": "visible-{{ params.word }}", "HF_TOKEN": "masked-by-name"},
+        env={"PLAIN": "visible-{{ params.word }}", "HF_TOKEN": "masked-by-name", "TOKENIZER": "llama-3"},
         secret_env={"KEY": up["secret"]},
     )
     Job(task_id="app", app=app_of("{{ params.word }}", up["text"], INSIDE="app-value"))
@@ -129,11 +129,12 @@ def test_text_stays_text(good):
 
 def test_secrets_are_redacted_and_other_values_are_not(good):
     env = good["text"].xcom["result"]["env"]
-    assert (env["PLAIN"], env["HF_TOKEN"], env["KEY"]) == ("visible-rendered", "***", "***")
+    assert (env["PLAIN"], env["TOKENIZER"]) == ("visible-rendered", "llama-3")
+    assert (env["HF_TOKEN"], env["KEY"]) == ("***", "***")
 
 
 def test_rendered_fields_name_the_variables_and_hide_their_values(good):
-    assert good["text"].rendered["env"] == {"PLAIN": "***", "HF_TOKEN": "***"}
+    assert good["text"].rendered["env"] == {"PLAIN": "***", "HF_TOKEN": "***", "TOKENIZER": "***"}
     assert good["app"].rendered["app"]["roles"][0]["env"] == {"INSIDE": "***"}
     assert "from-upstream" not in json.dumps(good["text"].rendered)
 

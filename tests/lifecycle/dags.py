@@ -1,0 +1,46 @@
+"""The DAGs of the life-cycle tests. A run's conf names its cluster, its job and the folder that steers the job."""
+
+from datetime import timedelta
+
+from airflow.sdk import DAG
+
+from airflow_torchx import Recovery
+from airflow_torchx.operators import TorchXOperator, TorchXSensor
+
+WHERE = {"torchx_conn_id": "{{ dag_run.conf.conn }}", "cfg": {"outage_limit": "{{ dag_run.conf.outage_limit }}"}}
+JOB = {**WHERE, "entrypoint": "{{ dag_run.conf.job }}", "name": "{{ dag_run.conf.name }}", "poll_interval": 2}
+FOLDER = "{{ dag_run.conf.folder }}"
+RETRY = {"retries": 1, "retry_delay": timedelta(0)}
+VARIANTS = {
+    "plain": {},
+    "retrying": RETRY,
+    "timed": {"execution_timeout": timedelta(seconds=45)},
+    "recovering": {"recovery": Recovery(lost=1, node_failure=0, preempted=0, stalled=0)},
+    "secret": {"secret_env": {"TOKEN": "{{ conn.vault.password }}"}},
+}
+SENSORS = {
+    "poke": {"poke_interval": 2},
+    # On a busy machine, Airflow fails a task that is due again before its last worker has ended.
+    "reschedule": {"poke_interval": 20, "mode": "reschedule"},
+    "deferred": {"poke_interval": 2, "deferrable": True},
+}
+
+for mode, deferrable in {"blocking": False, "deferred": True}.items():
+    for variant, more in VARIANTS.items():
+        with DAG(f"{variant}_{mode}"):
+            TorchXOperator(task_id="job", args=[FOLDER], deferrable=deferrable, **JOB, **more)
+
+    with DAG(f"mapped_{mode}"):
+        TorchXOperator.partial(task_id="job", deferrable=deferrable, **JOB, **RETRY).expand(
+            args=[[f"{FOLDER}/0"], [f"{FOLDER}/1"]]
+        )
+
+with DAG("hurried_deferred", dagrun_timeout=timedelta(hours=1)):
+    TorchXOperator(task_id="job", args=[FOLDER], deferrable=True, **JOB)
+
+for mode, more in SENSORS.items():
+    for variant, cancels in {"watching": False, "owning": True}.items():
+        with DAG(f"{variant}_{mode}"):
+            submit = TorchXOperator(task_id="submit", args=[FOLDER], wait_for_completion=False, **JOB)
+            handle = submit.output["handle"]
+            TorchXSensor(task_id="job", handle=handle, cancel_on_kill=cancels, **WHERE, **more)

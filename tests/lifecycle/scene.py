@@ -1,0 +1,140 @@
+"""One job of one DAG run, as a test sees it: from Airflow, from Slurm, and by the job's own marks."""
+
+import re
+from pathlib import Path
+from uuid import uuid4
+
+from tests.labs import wait_until
+from tests.labs.services import Task
+
+JOB = Path(__file__).with_name("job.sh")
+PATIENCE = 400
+WAITING = {"blocking": "running", "poke": "running", "deferred": "deferred", "reschedule": "up_for_reschedule"}
+
+#: Runs in place of sbatch. A file in FAULTS that bears a job's name is run once, in place of that job's submission.
+SBATCH = """
+script=$(cat)
+submit() { printf '%s\\n' "$script" | "$REAL" "$@"; }
+for fault in FAULTS/*; do
+    case $script in *"${fault##*/}"*) mv "$fault" FAULTS/.$$ && . FAULTS/.$$ ;; esac
+done
+submit "$@"
+"""
+#: Runs in place of scancel, and dawdles over the job that is named in SLOW.
+SCANCEL = """
+case "$*" in *"$(cat SLOW)"*) sleep 8 ;; esac
+exec "$REAL" "$@"
+"""
+#: Runs in place of squeue and sacct, and leaves out the jobs that are listed in HIDDEN.
+FORGETFUL = """
+rows=$("$REAL" "$@") || exit
+printf '%s\\n' "$rows" | grep -v -F -f HIDDEN
+exit 0
+"""
+
+
+def until(condition, what=""):
+    return wait_until(condition, what, timeout=PATIENCE, interval=1)
+
+
+class WatchedTask(Task):
+    """Waiting reads the database and the log files: a dozen tests that poll the API would starve the workers."""
+
+    @property
+    def info(self):
+        columns = ("state", "try_number", "pid")
+        rows = self.run.lab.sql(
+            f"select {', '.join(columns)} from task_instance where (dag_id, run_id, task_id, map_index) = %s",
+            (self.run.dag_id, self.run.run_id, self.task_id, self.map_index),
+        )
+        return dict(zip(columns, rows[0], strict=True)) if rows else {}
+
+    def written(self, try_number):
+        folder = self.run.lab.state / f"logs/dag_id={self.run.dag_id}/run_id={self.run.run_id}/task_id={self.task_id}"
+        return "".join(path.read_text() for path in folder.glob(f"attempt={try_number}.log*"))
+
+
+class Program:
+    """The far side of job.sh."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "marks").touch()
+        self.print_up_to(1)
+
+    def print_up_to(self, line):
+        self._write("lines", line)
+
+    def exit(self, code=0):
+        self._write("exit", code)
+
+    @property
+    def marks(self):
+        return [line.split() for line in (self.folder / "marks").read_text().splitlines()]
+
+    @property
+    def runs(self):
+        """The checkpoint folder of each run of the program."""
+        return [mark[2] for mark in self.marks if mark[0] == "start"]
+
+    def wait_for_run(self, number=1):
+        until(lambda: len(self.runs) >= number, f"run {number} of {self.folder}")
+
+    def _write(self, name, value):
+        (self.folder / "next").write_text(f"{value}\n")
+        (self.folder / "next").rename(self.folder / name)
+
+
+class Scene(Program):
+    def __init__(self, airflow, slurm, root):
+        self.airflow, self.slurm, self.root = airflow, slurm, root
+        self.name = f"job{uuid4().hex[:8]}"
+        super().__init__(root / self.name)
+
+    def trigger(self, variant, mode, conn="slurm", outage_limit=1800):
+        conf = {"conn": conn, "job": str(JOB), "name": self.name, "folder": str(self.folder)}
+        self.mode = mode
+        self.run = self.airflow.trigger(f"{variant}_{mode}", {**conf, "outage_limit": outage_limit})
+        self.task = WatchedTask(self.run, "job", -1)
+        return self
+
+    def start(self, variant, mode, **conf):
+        """Run a DAG up to where its task is watching the running job."""
+        self.trigger(variant, mode, **conf)
+        self.wait_until_watched()
+        return self
+
+    def wait_until_watched(self, try_number=1, run=1):
+        self.wait_for_run(run)
+        self.task.wait(WAITING[self.mode], try_number=try_number, timeout=PATIENCE)
+        self.wait_for_log("trigger .* starting" if self.mode == "deferred" else r"line 1\.", try_number)
+
+    def wait_for_log(self, pattern, try_number=1):
+        until(lambda: re.search(pattern, self.task.written(try_number)), f"{pattern!r} in the log of {self.task}")
+
+    def outcome(self, try_number=1):
+        return self.task.wait(try_number=try_number, timeout=PATIENCE)
+
+    def shown(self, try_number=1):
+        """The numbers of the job's lines in the task log, in their order there."""
+        return [int(number) for number in re.findall(r"\[worker/0\] line (\d+)\.", self.task.log(try_number))]
+
+    def jobs(self):
+        """The id and state of each Slurm job that the task has submitted, oldest first."""
+        rows = [row.split() for row in self.slurm.queue("--states=all", fields="%i %T %j")]
+        return sorted((int(number), state) for number, state, name in rows if name.startswith(self.name))
+
+    def states(self):
+        return [state for _, state in self.jobs()]
+
+    def wait_until_cancelled(self):
+        until(lambda: self.states() == ["CANCELLED"], f"{self.name} to be cancelled")
+
+    def spoil_sbatch(self, script):
+        (self.root / "faults" / self.name).write_text(script)
+
+    def hide(self, job_id):
+        """Have squeue and sacct forget the first job, which runs on."""
+        with (self.root / "hidden").open("a") as hidden:
+            print(self.slurm.run("squeue", "--noheader", "--format=%j", f"--jobs={job_id}"), file=hidden)

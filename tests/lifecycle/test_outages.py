@@ -1,0 +1,75 @@
+"""Jobs run on while the triggerer or the cluster is away. These faults touch every task, so they come one by one."""
+
+import signal
+
+import pytest
+
+from tests.lifecycle.scene import until
+
+pytestmark = [pytest.mark.services, pytest.mark.slurm, pytest.mark.ssh, pytest.mark.slow]
+
+
+def show_up_to(scene, line):
+    scene.print_up_to(line)
+    scene.wait_for_log(rf"line {line}\.")
+
+
+def bookmarked(scene):
+    """Whether the triggerer has stored a cursor that is past every line printed so far."""
+    printed = sum(len(f"line {number}.\n") for number in set(scene.shown()))
+    bookmark = scene.task.xcom("_torchx_cursor")
+    return bookmark and bookmark["cursor"]["offsets"].get("worker/0") == printed
+
+
+def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_scene):
+    scene = new_scene().start("plain", "deferred")
+    airflow = scene.airflow
+    show_up_to(scene, 200)
+    until(lambda: bookmarked(scene))
+    airflow.restart("triggerer")
+    show_up_to(scene, 400)
+    until(lambda: bookmarked(scene))
+
+    # Its event loop, that is. The parent could be stopped with rows locked, and no other would ever take over.
+    stalled = airflow.process("triggerer").children()
+    try:
+        for process in stalled:
+            process.send_signal(signal.SIGSTOP)
+        airflow.start("triggerer-2")
+        show_up_to(scene, 600)
+    finally:
+        for process in stalled:
+            process.send_signal(signal.SIGCONT)
+    scene.wait_for_log("Leaving .* to the triggerer")
+
+    scene.print_up_to(1000)
+    scene.exit()
+    assert scene.outcome() == "success"
+    assert scene.states() == ["COMPLETED"]
+    shown = scene.shown()
+    assert list(dict.fromkeys(shown)) == [*range(1, 1001)]
+    # The stalled triggerer may say its piece once more as it wakes. The restart repeats nothing.
+    assert [line for line in shown if line <= 400 or line > 600] == [*range(1, 401), *range(601, 1001)]
+    assert scene.task.xcom("_torchx_cursor") is None
+
+
+def test_an_outage_is_waited_out_up_to_its_limit_and_then_a_retry_adopts_the_job(new_scene):
+    patient = [new_scene().trigger("plain", "blocking"), new_scene().trigger("plain", "deferred", conn="ssh")]
+    impatient = new_scene().trigger("retrying", "deferred", conn="ssh", outage_limit=20)
+    everyone, slurm = [*patient, impatient], impatient.slurm
+    for scene in everyone:
+        scene.wait_until_watched()
+
+    with slurm.stopped("controller"):
+        with slurm.stopped("login"):
+            for scene in everyone:
+                scene.wait_for_log("No answer from the cluster")
+        # From here on, the login node answers and its scheduler does not.
+        impatient.wait_for_log("Leaving slurm job .* to the next try")
+        assert [scene.task.state for scene in patient] == ["running", "deferred"]
+
+    impatient.wait_for_log(r"Adopted slurm job \d+ from try 1", 2)
+    for scene in everyone:
+        scene.exit()
+    assert [scene.outcome() for scene in everyone] == ["success"] * 3
+    assert [len(scene.runs) for scene in everyone] == [1] * 3

@@ -1,0 +1,254 @@
+"""What happens to a job when something happens to its task, or to it. The slowest tests come first."""
+
+import json
+import os
+import stat
+from pathlib import Path
+from uuid import uuid4
+
+import psutil
+import pytest
+
+from tests.lifecycle.scene import Program, until
+
+pytestmark = [pytest.mark.services, pytest.mark.slurm, pytest.mark.slow]
+
+both_modes = pytest.mark.parametrize("mode", ["blocking", "deferred"])
+TIMED_OUT = 'echo "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation" >&2; exit 1'
+
+
+def test_a_forgotten_job_is_cancelled_before_a_new_one_takes_its_place(scene):
+    scene.start("recovering", "deferred")
+    scene.print_up_to(300)
+    scene.wait_for_log(r"line 300\.")
+    ((first, _),) = scene.jobs()
+    scene.hide(first)
+    scene.wait_for_run(2)
+    scene.wait_for_log(r"(?s)trigger \S+ \(ID \d+\) starting.*trigger \S+ \(ID \d+\) starting")
+    scene.exit()
+    assert scene.outcome() == "success"
+    assert scene.states() == ["CANCELLED", "COMPLETED"]
+    assert [mark[0] for mark in scene.marks] == ["start", "end", "start", "end"]
+    assert [attempt["kind"] for attempt in scene.task.xcom("attempts")] == ["lost", None]
+    assert len(set(scene.runs)) == 1
+    assert scene.shown() == [*range(1, 301)] * 2
+
+
+def test_a_run_that_times_out_cancels_its_job(scene):
+    scene.start("hurried", "deferred")
+    scene.airflow.sql("update dag_run set start_date = now() - interval '2 hours' where run_id = %s", scene.run.run_id)
+    assert scene.run.wait() == "failed"
+    scene.wait_until_cancelled()
+
+
+@both_modes
+def test_execution_timeout_cancels_the_job_and_fails_the_task(scene, mode):
+    scene.trigger("timed", mode)
+    assert scene.outcome() == "failed"
+    assert "AirflowTaskTimeout" in scene.task.log()
+    assert scene.states() == ["CANCELLED"]
+    assert scene.task.xcom("state") == "CANCELLED"
+
+
+@both_modes
+def test_clearing_cancels_the_job_and_submits_a_new_one(scene, mode):
+    scene.start("retrying", mode)
+    scene.task.clear()
+    scene.wait_for_run(2)
+    scene.exit()
+    assert scene.outcome(2) == "success"
+    assert scene.states() == ["CANCELLED", "COMPLETED"]
+    assert [mark[0] for mark in scene.marks] == ["start", "end", "start", "end"]
+    assert len(set(scene.runs)) == 2
+
+
+def test_clearing_a_finished_task_runs_it_afresh(scene):
+    scene.exit()
+    assert scene.trigger("plain", "blocking").outcome() == "success"
+    scene.exit()
+    scene.task.clear()
+    assert scene.outcome(2) == "success"
+    assert len(set(scene.runs)) == 2
+    assert len(scene.task.xcom("attempts")) == 1
+
+
+@pytest.mark.parametrize(("how", "conn"), [("kill", "slurm"), ("terminate", "slurm"), ("kill", "local")])
+def test_a_retry_adopts_the_job_of_a_worker_that_was_killed_or_evicted(scene, how, conn):
+    scene.start("retrying", "blocking", conn=conn)
+    scheduler_id = scene.airflow.api("GET", f"{scene.task.path}/state-store/torchx")["value"]["job"]["scheduler_id"]
+    getattr(scene.task.process(), how)()
+    scene.wait_for_log(f"Adopted {conn} job {scheduler_id} from try 1", 2)
+    scene.exit()
+    assert scene.outcome(2) == "success"
+    assert len(scene.runs) == 1
+    assert scene.shown(2) == [1]
+
+
+def test_a_retry_collects_the_outcome_of_a_job_that_ended_unwatched(scene):
+    scene.start("retrying", "blocking")
+    worker = scene.task.process()
+    worker.suspend()
+    scene.exit()
+    until(lambda: scene.states() == ["COMPLETED"])
+    worker.kill()
+    assert scene.outcome(2) == "success"
+    assert (len(scene.runs), scene.task.xcom("result")) == (1, "done")
+
+
+@both_modes
+def test_a_crash_between_submitting_and_recording_makes_one_job(scene, mode):
+    scene.spoil_sbatch(f'submit "$@" >/dev/null; while [ ! -e {scene.folder}/go ]; do sleep 1; done; exit 1')
+    scene.trigger("retrying", mode).wait_for_run()
+    scene.task.process().kill()
+    (scene.folder / "go").touch()
+    scene.wait_for_log(r"Adopted slurm job \d+ from try 1", 2)
+    scene.exit()
+    assert scene.outcome(2) == "success"
+    assert scene.states() == ["COMPLETED"]
+
+
+@pytest.mark.parametrize("first", ["", 'submit "$@" >/dev/null;'], ids=["before_queueing", "after_queueing"])
+def test_sbatch_timing_out_makes_one_job(scene, first):
+    scene.spoil_sbatch(f"{first} {TIMED_OUT}")
+    scene.exit()
+    assert scene.trigger("plain", "blocking").outcome() == "success"
+    assert scene.states() == ["COMPLETED"]
+
+
+def test_eviction_on_the_last_try_cancels_the_job(scene):
+    scene.start("plain", "blocking")
+    scene.task.process().terminate()
+    assert scene.outcome() == "failed"
+    assert scene.states() == ["CANCELLED"]
+    assert "the task has no try left" in scene.task.log()
+
+
+@both_modes
+@pytest.mark.parametrize(("what", "state"), [("task", "failed"), ("task", "success"), ("run", "failed")])
+def test_marking_cancels_the_job_although_a_retry_remains(scene, mode, what, state):
+    scene.start("retrying", mode)
+    getattr(scene, what).mark(state)
+    scene.wait_until_cancelled()
+    assert scene.task.state == state
+
+
+def test_a_job_is_cancelled_although_the_scheduler_is_slower_than_airflows_sigkill(scene):
+    scene.start("retrying", "blocking")
+    (scene.root / "slow").write_text(scene.name)
+    scene.task.mark("failed")
+    scene.wait_until_cancelled()
+
+
+@both_modes
+def test_a_failed_mapped_job_is_retried_alone_with_its_checkpoint_folder(scene, mode):
+    failing, other = Program(scene.folder / "0"), Program(scene.folder / "1")
+    failing.exit(3)
+    scene.trigger("mapped", mode)
+    failing.wait_for_run(2)
+    other.wait_for_run()
+    scene.run["job", 1].mark("failed")
+    until(lambda: "CANCELLED" in scene.states())
+    failing.exit()
+    assert scene.run["job", 0].wait(try_number=2) == "success"
+    assert sorted(scene.states()) == ["CANCELLED", "COMPLETED", "FAILED"]
+    assert failing.runs[0] == failing.runs[1] != other.runs[0]
+
+
+def test_a_job_that_is_suspended_and_requeued_keeps_its_handle_and_its_logs(scene):
+    scene.start("plain", "deferred")
+    ((job_id, _),) = scene.jobs()
+    handle = scene.task.xcom("handle")
+    scene.slurm.run("scontrol", "suspend", job_id)
+    scene.wait_for_log("SUSPENDED")
+    scene.slurm.run("scontrol", "resume", job_id)
+    scene.slurm.run("scontrol", "requeue", job_id)
+    until(lambda: scene.states() == ["PENDING"])
+    scene.slurm.run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+    scene.wait_for_run(2)
+    scene.exit()
+    assert scene.outcome() == "success"
+    assert (scene.task.xcom("handle"), scene.shown(), scene.states()) == (handle, [1, 1], ["COMPLETED"])
+
+
+def test_the_outcome_of_a_forgotten_job_comes_from_its_record(scene):
+    scene.start("plain", "deferred")
+    scene.hide(scene.jobs()[0][0])
+    scene.exit(3)
+    assert scene.outcome() == "failed"
+    assert scene.task.xcom("error")["exit_code"] == 3
+
+
+@pytest.mark.parametrize(("when", "code"), [("at_once", 0), ("at_once", 3), ("while_deferring", 0)])
+def test_a_short_deferred_job_gets_its_own_outcome(scene, when, code):
+    if when == "at_once":
+        scene.exit(code)
+    scene.trigger("plain", "deferred")
+    if when == "while_deferring":
+        scene.wait_for_log("Submitted")
+        scene.exit(code)
+    assert scene.outcome() == ("failed" if code else "success")
+    assert scene.task.xcom("replicas")[0]["exit_code"] == code
+    assert scene.shown() == [1]
+
+
+@pytest.mark.parametrize("mode", ["poke", "reschedule", "deferred"])
+def test_a_sensor_shows_each_line_once_and_pushes_the_outcome(scene, mode):
+    scene.start("watching", mode)
+    scene.print_up_to(500)
+    scene.wait_for_log(r"line 500\.")
+    scene.print_up_to(1000)
+    scene.exit()
+    assert scene.outcome() == "success"
+    assert scene.shown() == [*range(1, 1001)]
+    assert scene.task.xcom("result") == "done"
+
+
+@pytest.mark.parametrize("mode", ["poke", "deferred"])
+def test_a_sensor_with_cancel_on_kill_cancels_its_job(scene, mode):
+    scene.start("owning", mode)
+    scene.task.mark("failed")
+    scene.wait_until_cancelled()
+
+
+def test_any_other_sensor_leaves_its_job(scene):
+    scene.start("watching", "deferred")
+    scene.task.mark("failed")
+    scene.wait_for_log("trigger completed")
+    scene.exit()
+    until(lambda: scene.states() == ["COMPLETED"])
+
+
+def test_a_secret_reaches_the_job_and_shows_nowhere_else(scene):
+    secret = f"s3cret{uuid4().hex}"
+    scene.airflow.add_connection("vault", {"conn_type": "generic", "password": secret})
+    scene.start("secret", "deferred")
+    ((job_id, _),) = scene.jobs()
+    processes = list(psutil.process_iter(["cmdline", "environ"]))
+    assert any((process.info["environ"] or {}).get("TOKEN") == secret for process in processes)
+    seen = {
+        "process list": json.dumps([process.info["cmdline"] for process in processes]),
+        "scontrol": scene.slurm.run("scontrol", "show", "job", "--details", job_id),
+        "batch script": scene.slurm.run("scontrol", "write", "batch_script", job_id, "-"),
+        "database while deferred": dump(scene.airflow),
+    }
+    scene.exit()
+    assert scene.outcome() == "success"
+    assert "the token is ***" in scene.task.log()
+    seen["sacct"] = scene.slurm.run("sacct", "--format=ALL", "--parsable", f"--jobs={job_id}")
+    seen["database"] = dump(scene.airflow)
+    logs = [*(scene.airflow.state / "logs").rglob("*.log"), *(scene.airflow.state / "run").glob("*.log")]
+    job_dir = Path(scene.task.xcom("job_dir"))
+    files = [path for path in job_dir.rglob("*") if path.is_file() and (path.suffix == ".log" or others_read(path))]
+    seen.update({str(path): path.read_text(errors="replace") for path in (*logs, *files)})
+    assert [place for place, text in seen.items() if secret in text] == []
+
+
+def dump(airflow):
+    """Every row of every table, but for the connection that the secret comes from."""
+    tables = airflow.sql("select tablename from pg_tables where schemaname = 'public' and tablename != 'connection'")
+    query = " union all ".join(f'select t::text from "{table}" t' for (table,) in tables)
+    return json.dumps(airflow.sql(query))
+
+
+def others_read(path):
+    return os.stat(path).st_mode & (stat.S_IRGRP | stat.S_IROTH)
