@@ -18,7 +18,7 @@ JOBS = 1000
 def commands_per_round(lab: LsfLab) -> list[list[str]]:
     """Poll 1,000 jobs, of which 200 were killed and half of those have left bjobs. Then again, with a foreign job."""
     root = lab.folder / "sweep"
-    cluster = Cluster("lsf", LsfOptions(job_root=str(root)), index_root=str(root))
+    cluster = Cluster("lsf", LsfOptions.parse({"job_root": root}), index_root=str(root))
     job = JobSpec(AppDef("sweep", [Role("worker", "", entrypoint="true")]))
     names = [app_id_of(new_key("sweep")) for _ in range(JOBS - 1)]
     rounds = []
@@ -33,7 +33,7 @@ def commands_per_round(lab: LsfLab) -> list[list[str]]:
             lab.terminate(job_id, "TERM_OWNER")
         for job_id in ids[:100]:
             lab.forget(job_id)
-        for foreign in ([], ids[:1]):
+        for foreign in (ids[:0], ids[:1]):
             with lab.counting() as calls:
                 statuses = LsfScheduler(cluster).statuses([*foreign, first.app_id, *names])
             expected = [AppState.CANCELLED] * (len(foreign) + 200) + [AppState.PENDING] * 800

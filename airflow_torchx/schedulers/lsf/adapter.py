@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import re
 import shlex
 import time
@@ -80,7 +81,7 @@ class LsfScheduler(BatchAdapter):
         """Return the layout, and the hosts to keep off. LSF would queue a job that can never fit, and say nothing."""
         parts = request.parts()
         avoid = list(filter(_HOST.fullmatch, staged.job.avoid_hosts)) if request.is_plain else []
-        hosts = self._hosts(request) if avoid or not fits(parts, [float("inf")]) else {}
+        hosts = self._hosts(request) if avoid or not fits(parts, [math.inf]) else {}
         while avoid:
             others = [slots for host, slots in hosts.items() if host not in avoid]
             # Sharing hosts is no way around a bad one: their memory and GPUs may not suffice.
@@ -93,7 +94,7 @@ class LsfScheduler(BatchAdapter):
         return request.parts(len(hosts)), avoid
 
     def _hosts(self, request: Request) -> dict[str, float]:
-        """Return the slots of each host that the job could use. It is empty if LSF does not tell."""
+        """Return the slots of each host that the job may use, be it down. It is empty if LSF does not tell."""
         with suppress(CommandMissing):
             queue = (request.flags.get("-q") or "").split()[:1]
             names = re.findall(r"(?<!\S)[\w.-]+", request.flags.get("-m") or "")

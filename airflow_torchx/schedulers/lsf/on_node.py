@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 import sys
 from collections import Counter
 from typing import ClassVar
@@ -42,6 +43,10 @@ class LsfAllocation(Allocation):
             first_slot += slots
             taken[host] += gpus[seat]
 
+    def grace_after(self, name: str) -> float | None:
+        """LSF would let a job that is past its run limit hold its hosts for ten more minutes."""
+        return self.plan["grace"] if name == "SIGUSR2" else None
+
     def seconds_left(self) -> float | None:
         """The limit is in whole minutes, and may be the queue's own or a script's."""
         minutes = self.plan["scheduler"]["minutes"]
@@ -61,4 +66,6 @@ def slot_hosts() -> list[str]:
 def main(arguments: list[str]) -> int:
     folder = JobFolder(arguments[0])
     os.environ["TORCHX_HOST_NAME"] = slot_hosts()[0]
+    # LSF suspends a parallel job with SIGTSTP, which may not stop us. Our clocks must not run meanwhile.
+    signal.signal(signal.SIGTSTP, lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
     return lead(LsfAllocation(folder, record.read_plan(folder), os.environ["LSB_JOBID"]))

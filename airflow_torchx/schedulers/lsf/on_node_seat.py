@@ -9,6 +9,8 @@ def main(arguments: list[str]) -> int:
     """Arguments: HOST SHARE COMMAND..., where SHARE is ``all`` or a slice of the host's GPUs, such as ``2:4``."""
     host, share, *command = arguments
     os.environ["TORCHX_HOST_NAME"] = host
+    # Otherwise torchrun catches LSF's SIGINT, and ends its ranks with that ahead of our SIGTERM.
+    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGHUP,SIGQUIT")
     if share != "all" and "CUDA_VISIBLE_DEVICES" in os.environ:
         first, end = map(int, share.split(":"))
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[first:end])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Iterator
 
@@ -44,6 +43,7 @@ _KINDS = {
 }
 _KIND_OF = {f"TERM_{reason}": kind for kind, reasons in _KINDS.items() for reason in reasons.split()}
 
+_USABLE = ("ok", "closed_Full", "closed_Excl", "closed_Busy", "closed_Wind")
 _NO_ANSWER = re.compile(
     r"LSF is down|Cannot connect to LSF|LSF is processing your request|not responding|Connection refused|LIM is down"
     r"|Failed in (an LSF library call|sending/receiving)|Timeout on connect|Communication time out|try later"
@@ -112,9 +112,9 @@ def queue_hosts(text: str) -> list[str]:
 
 
 def bhosts(text: str) -> dict[str, float]:
-    """Read ``bhosts -w``: the slots of each host that takes jobs, be it full just now."""
-    rows = re.findall(r"^(\S+) +(?:ok|closed_(?:Full|Excl|Busy|Wind)) +\S+ +(\d+|-) ", text, re.MULTILINE)
-    return {host: math.inf if slots == "-" else int(slots) for host, slots in rows}
+    """Read ``bhosts -w``: each host's slots. One that is down or closed has none; one that is only full has them."""
+    rows = re.findall(r"^(\S+) +(ok|un[a-z]+|closed\w*) +\S+ +(\d+|-) ", text, re.MULTILINE)
+    return {host: float(slots.replace("-", "inf")) if status in _USABLE else 0 for host, status, slots in rows}
 
 
 def _records(text: str) -> list[dict[str, str]] | None:

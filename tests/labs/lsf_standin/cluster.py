@@ -77,6 +77,10 @@ class Job:
         return self.options.get("-q", DEFAULT_QUEUE)
 
     @property
+    def parallel(self):
+        return sum(share.slots for share in self.shares) > 1
+
+    @property
     def finished(self):
         return self.state in ("DONE", "EXIT")
 
@@ -234,7 +238,7 @@ class Cluster:
         signals = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
         if reason == "TERM_RUNLIMIT":
             signals = [signal.SIGUSR2, *signals]
-        elif self.site.kill_parallel_jobs_at_once and sum(share.slots for share in job.shares) > 1:
+        elif self.site.kill_parallel_jobs_at_once and job.parallel:
             signals = [signal.SIGKILL]
         job.signal(signal.SIGCONT)
         return self._escalate(job, next(iter(job.tasks)), signals)

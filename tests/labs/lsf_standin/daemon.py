@@ -49,12 +49,13 @@ class Controls:
             del self._cluster.jobs[int(job_id)]
 
     def terminate(self, job_id, reason):
-        self._cluster.terminate(self._job(job_id), reason)
+        if not self._job(job_id).finished:
+            self._cluster.terminate(self._job(job_id), reason)
 
     def suspend(self, job_id, state):
         job = self._job(job_id)
         job.state = state
-        job.signal(signal.SIGSTOP)
+        job.signal(signal.SIGTSTP if job.parallel else signal.SIGSTOP)
         job.log("Suspended:  Job was preempted by a higher priority job")
 
     def resume(self, job_id):

@@ -108,7 +108,7 @@ c          closed_Adm      -     32      0      0      0      0      0
 d          unavail         -      1      0      0      0      0      0
 e          ok              -      -      0      0      0      0      0
 """
-    assert parsing.bhosts(text) == {"a-1.site": 32, "b": 8, "e": math.inf}
+    assert parsing.bhosts(text) == {"a-1.site": 32, "b": 8, "c": 0, "d": 0, "e": math.inf}
 
 
 def test_a_queues_hosts_lose_their_preferences():

@@ -19,6 +19,7 @@ def options_for(*roles, directives=None, **cfg):
     ("roles", "cfg", "expected"),
     [
         ([role()], {}, "-n 1 -R 'span[hosts=1]'"),
+        ([role()], {"time": "UNLIMITED", "queue": "short"}, "-q short -n 1 -R 'span[hosts=1]'"),
         ([role(num_replicas=40)], {}, "-n 40"),
         ([role(num_replicas=2)], {"exclusive": True}, "-x -n 2 -R 'span[ptile=1]'"),
         ([role(num_replicas=2, memory=100)], {}, "-n 2 -R 'rusage[mem=100] span[ptile=1]'"),

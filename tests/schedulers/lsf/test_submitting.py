@@ -156,6 +156,13 @@ def test_failed_hosts_are_avoided_as_far_as_the_job_still_fits(lsf, replicas, cf
     assert [share["host"] for share in job.queued[0]["shares"]] == hosts
 
 
+def test_a_host_that_is_down_for_now_does_not_make_replicas_share(lsf):
+    with lsf.lab.host_down("lsf3"):
+        job = lsf.submit(role(num_replicas=3, gpu=8))
+        assert job.status().state == AppState.PENDING
+    assert job.wait().state == AppState.SUCCEEDED
+
+
 def test_a_batch_script_is_sized_by_its_directives_and_fans_out_itself(lsf):
     directives = ("-q", "gpu", "-n", "2", "-R", "span[ptile=1]", "-W", "5")
     job = lsf.submit(role("blaunch hostname | sort"), directives=directives, cfg={"lsf_queue": "short"})

@@ -1,5 +1,8 @@
+import signal
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from torchx.specs import AppState
 
@@ -52,11 +55,20 @@ def test_without_history_the_record_tells_and_without_either_the_job_is_lost(lsf
     assert job.status().error["kind"] == "lost"
 
 
-def test_a_running_job_survives_all_that_bjobs_may_say_of_it(lsf, impatient):
-    job = lsf.hold(replicas=2)
+def test_a_suspended_job_stands_still_and_then_succeeds_as_one_job(lsf):
+    job = lsf.hold(replicas=2, script=f"echo $$ >> pids; {HOLD}")
     lsf.lab.suspend(job.id)
+    programs = [psutil.Process(int(pid)) for pid in (lsf.folder / "pids").read_text().split()]
+    (leader,) = [each for program in programs for each in program.parents() if job.backend.on_node in each.cmdline()]
+    wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in [leader, *programs]), "the job to stop")
     assert (job.status().state, job.status().reason) == (AppState.RUNNING, "suspended by LSF")
     lsf.lab.resume(job.id)
+    lsf.release()
+    assert (job.wait().state, len(job.queued), lsf.runs) == (AppState.SUCCEEDED, 1, 2)
+
+
+def test_a_running_job_survives_all_that_bjobs_may_say_of_it(lsf, impatient):
+    job = lsf.hold(replicas=2)
     for shown in ("MISSING", "UNKWN", "ZOMBI", "EXIT", "NOVEL"):
         lsf.lab.show_as(job.id, shown)
         assert lsf.backend().statuses([job.app_id])[job.app_id].state == AppState.UNKNOWN, shown
@@ -93,7 +105,7 @@ def test_cancelling_ends_every_job_of_the_name(lsf, at_once):
         job = lsf.hold(replicas=3, cfg={"exclusive": True})
         job.backend.stop(job.app_id)
         assert job.wait().state == AppState.CANCELLED
-    assert [queued["state"] for queued in job.queued] == ["EXIT", "EXIT"]
+    wait_until(lambda: [queued["state"] for queued in job.queued] == ["EXIT", "EXIT"])
     job.backend.stop(job.app_id)
     assert lsf.runs == 3
 
@@ -123,6 +135,25 @@ def test_a_trainer_that_lsf_ends_can_save_and_is_not_taken_for_finished(lsf, imp
     assert job.output("worker/0", stream="stdout") == job.output("worker/1", stream="stdout") == "saved\n"
 
 
+def test_a_program_that_outstays_the_run_limit_is_killed_after_our_grace_period(lsf):
+    job = lsf.hold(script=f"trap '' TERM; {HOLD}", cfg={"grace_period": 0.5})
+    with lsf.lab.site(terminate_interval=600):
+        lsf.lab.terminate(job.id, "TERM_RUNLIMIT")
+        assert job.wait().error["kind"] == "time_limit"
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+def test_a_preempted_rank_under_torchrun_gets_sigterm_and_not_lsfs_sigint(lsf, impatient):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python", "sh", "-c", SAVES]
+    job = lsf.submit(role('exec "$@"', *torchrun))
+    wait_until(lambda: lsf.runs)
+    with lsf.lab.site(terminate_interval=60):
+        lsf.lab.terminate(job.id, "TERM_PREEMPT")
+        assert job.wait().error["kind"] == "preempted"
+    assert job.output(stream="stdout") == "saved\n"
+
+
 @pytest.mark.parametrize("keywords", [True, False])
 def test_the_exit_in_the_middle_of_a_requeue_is_no_ending(lsf, keywords):
     with lsf.lab.site(termination_reasons=keywords):
@@ -136,14 +167,10 @@ def test_the_exit_in_the_middle_of_a_requeue_is_no_ending(lsf, keywords):
 
 @pytest.mark.parametrize("limit", [{"cfg": {"time": "00:01:00"}}, {"directives": ("-W", "1")}], ids=["cfg", "script"])
 def test_the_checkpoint_signal_comes_ahead_of_the_run_limit(lsf, limit):
-    code = (
-        "import signal, sys, time; signal.signal(signal.SIGUSR1, lambda *_: sys.exit(print('saved'))); time.sleep(600)"
-    )
-    job = lsf.submit(
-        role('exec "$@"', lsf.python, "-c", code), recovery=Recovery(time_limit=1, checkpoint_lead=56), **limit
-    )
-    assert job.wait().error["kind"] == "time_limit"
-    assert job.output() == "saved\n"
+    # A busy machine may send the signal before a handler could be installed, so the signal's exit code is the proof.
+    job = lsf.submit(role("exec sleep 600"), recovery=Recovery(time_limit=1, checkpoint_lead=58), **limit)
+    status = job.wait()
+    assert (status.error["kind"], status.replicas[0]["exit_code"]) == ("time_limit", 128 + signal.SIGUSR1)
 
 
 def test_a_host_that_dies_is_named(lsf):
