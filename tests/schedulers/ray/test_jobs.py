@@ -23,7 +23,8 @@ def leaks(lab):
     texts = [lab.api(path).raise_for_status().text for path in listings]
     texts += [lab.run(node, "ps", "-eww", "-o", "args") for node in ("head", "worker")]
     found = [value for value in (SECRET, PLAIN) if any(value in text for text in texts)]
-    search = ["find", lab.state / "head", lab.state / "worker", "-type", "f", "-perm", "-o=r", "-size", "-9M"]
+    open_to_others = ["!", "-perm", "-o=r", "-prune", "-o", "-type", "f", "-size", "-9M"]
+    search = ["find", lab.state / "head", lab.state / "worker", *open_to_others]
     return found + lab.run("client", *search, "-exec", "grep", "-lF", SECRET, "{}", "+", check=False).split()
 
 
