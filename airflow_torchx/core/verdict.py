@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torchx.specs import AppState
 
 from airflow_torchx.core.status import ENDED, JobStatus
+from airflow_torchx.node.cause import is_echo
 from airflow_torchx.node.record import CANCELLED, Failure, Manifest, Record, ReplicaRecord, failure
 
 #: Seconds for which a missing job or record may still turn up: NFS hides new files, and schedulers drop a live job.
@@ -138,9 +139,19 @@ def _ended_by_scheduler(word: Word, kind: str, record: Record | None) -> Failure
         return own
     if own and kind == "out_of_memory":
         return Failure(**{**own, "kind": kind, "message": f"out of memory: {own['message']}"})
-    # A leader that outlives a dead host names it. If none is named, the leader's own host died.
-    host = word.host or (record["host"] if record and kind == "node_failure" else None)
+    if own and own["role"] and own["traceback"] and not is_echo(own) and kind in ("preempted", "time_limit"):
+        return own  # The program had raised, and its peers were still being stopped. A bug is never resubmitted.
+    host = word.host or (_dead_host(record) if record and kind == "node_failure" else None)
     return failure(kind, word.reason or kind, host=host, exit_code=word.exit_code)
+
+
+def _dead_host(record: Record) -> str:
+    """Name the host of a replica that never reported its exit. If the leader's own may be that one, it is."""
+    silent = [each for each in record["replicas"] if each["exit_code"] is None]
+    vanished = [each["host"] for each in silent if each["state"] == AppState.FAILED.name]
+    outlived = len(silent) < len(record["replicas"])
+    suspects = [host for host in vanished or [each["host"] for each in silent if outlived] if host]
+    return suspects[0] if suspects and record["host"] not in suspects else record["host"]
 
 
 def _failed(error: Failure, patience: float = 0.0) -> _Ruling:

@@ -125,8 +125,7 @@ class Gang:
 
     def interrupt(self, error: Failure, topic: str, **fields: Any) -> None:
         """Note that the allocation is ending, and tell the replicas. They exit in their own time, and never restart."""
-        if not (self._interrupted or self._failures):
-            self._interrupted = error
+        self._interrupted = self._interrupted or error
         self.tell(topic, **fields)
         self._advance()
 
@@ -135,7 +134,7 @@ class Gang:
 
     def _failed(self, replica: Replica, error: Failure) -> None:
         replica.seat.failures += not cause.is_echo(error)
-        if self._halted or self._interrupted:
+        if self._halted or (self._interrupted and not self._failures):
             return
         self._failures.append((replica, replica.blamed_for(error)))
         policy = replica.role["policy"]
@@ -158,8 +157,7 @@ class Gang:
             self.ended, self.error = True, self._outcome()
 
     def _restart(self, affected: list[Replica]) -> bool:
-        error = cause.culprit([error for _, error in self._failures])
-        replica = next(replica for replica, each in self._failures if each is error)
+        replica, error = self._culprit()
         # A late echo of a failure that was already paid for is free.
         free = cause.is_echo(error) and replica.generation < self.restarts
         if self._halted or self._interrupted or not (free or self._has_budget(replica)):
@@ -177,6 +175,10 @@ class Gang:
         self._failures, self._affected = [], set()
         self._start(affected)
         return True
+
+    def _culprit(self) -> tuple[Replica, Failure]:
+        error = cause.culprit([error for _, error in self._failures])
+        return next(pair for pair in self._failures if pair[1] is error)
 
     def _find_seats(self, affected: list[Replica], culprit: Replica) -> dict[Replica, Seat] | None:
         """Give spares to those who lost their seats, then to the culprit. Return None if there are too few."""
@@ -200,7 +202,11 @@ class Gang:
 
     def _outcome(self) -> Failure | None:
         if self._failures:
-            return cause.culprit([error for _, error in self._failures])
+            replica, error = self._culprit()
+            # An echo may be the interruption's own, and a failure with a restart left was not the job's end.
+            passing = error["kind"] == "application" and (cause.is_echo(error) or self._has_budget(replica))
+            if not (self._interrupted and passing):
+                return error
         finished = self.result and all(replica.exit_code == 0 for replica in self.replicas)
         if self._interrupted and not finished and not (self._halted and self._halted["kind"] == "cancelled"):
             return self._interrupted

@@ -7,7 +7,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.core.verdict import Observation, Word, judge
 from airflow_torchx.node.record import CANCELLED, REVOKED, failure
-from airflow_torchx.schedulers.slurm.parsing import squeue
+from airflow_torchx.schedulers.slurm.parsing import sacct, squeue
 
 
 def slurm(state):
@@ -63,6 +63,33 @@ def test_a_disk_that_cannot_be_read_is_no_outcome():
 
 def test_the_leaders_own_host_is_blamed_when_it_could_not_name_another():
     assert judge("h", Observation(word=slurm("NODE_FAIL"), record=RUNNING)).status.error["host"] == "n1"
+
+
+@pytest.mark.parametrize(
+    ("replicas", "host"),
+    [
+        ([("RUNNING", None), ("RUNNING", None)], "n1"),
+        ([("FAILED", 143), ("RUNNING", None)], "n2"),
+        ([("RUNNING", None), ("FAILED", None)], "n2"),
+    ],
+)
+def test_a_leader_that_outlived_a_host_is_not_blamed_for_it(replicas, host):
+    rows = [{"host": f"n{n}", "state": state, "exit_code": code} for n, (state, code) in enumerate(replicas, 1)]
+    assert (
+        judge("h", Observation(slurm("NODE_FAIL"), record={**RUNNING, "replicas": rows})).status.error["host"] == host
+    )
+
+
+@pytest.mark.parametrize("state", ["PREEMPTED", "TIMEOUT"])
+@pytest.mark.parametrize(("message", "is_cause"), [("ValueError: bad batch", True), ("OSError: Broken pipe", False)])
+def test_a_bug_stays_the_cause_when_the_scheduler_ends_the_job_during_its_grace_period(state, message, is_cause):
+    error = {**failure("application", message, traceback="Traceback"), "role": "worker", "replica": 1}
+    assert (judge("h", Observation(slurm(state), record={**BUG, "error": error})).status.error == error) is is_cause
+
+
+def test_an_ending_from_the_accounts_is_believed_at_first_sight():
+    words = [word for _, word in sacct("7|PREEMPTED|n1|0:0|a\n8|NODE_FAIL|n1|0:9|b\n9|NODE_FAIL|n1|3:0|c")]
+    assert [(judge("h", Observation(word)).patience, word.exit_code) for word in words] == [(0, None), (0, 137), (0, 3)]
 
 
 def test_of_two_jobs_with_one_name_the_claim_decides():

@@ -165,3 +165,21 @@ def test_any_history_ends_with_no_replica_run_twice_at_once_and_no_false_success
     assert not running
     assert gang.restarts <= 2 * budget
     assert gang.error or all(last_run[replica.number] == "done" for replica in gang.replicas)
+
+
+@pytest.mark.parametrize(("message", "max_restarts"), [(BUG, 1), (ECHO, 0), (ECHO, 1)])
+def test_an_interruption_forestalls_a_restart_and_explains_an_echo(message, max_restarts):
+    gang = started(role(max_restarts=max_restarts))
+    exits(gang, 0, 1, message)
+    gang.interrupt(failure("preempted", "gone"), "stop", grace=None)
+    exits(gang, 1, 143)
+    assert (blamed(gang), gang.restarts) == (("preempted", None, None), 0)
+
+
+def test_a_role_that_saved_while_another_was_restarting_has_not_finished():
+    gang = started(role("reader", policy="ROLE", max_restarts=1), role(seats=1))
+    exits(gang, 0, 1, BUG)
+    gang.interrupt(failure("time_limit", "near"), "save", signal="SIGUSR1")
+    exits(gang, 2)
+    exits(gang, 1, 143)
+    assert blamed(gang) == ("time_limit", None, None)

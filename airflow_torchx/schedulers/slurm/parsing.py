@@ -39,10 +39,9 @@ def squeue(text: str) -> Iterator[tuple[str, Word]]:
 
 
 def sacct(text: str) -> Iterator[tuple[str, Word]]:
+    """Yield each job's name and word. The controller has dropped these jobs, so no requeue can follow."""
     for job_id, state, _hosts, exit_code, name in _rows(text):
-        code, _, signal = exit_code.partition(":")
-        number = int(code) or (128 + int(signal) if int(signal) else 0) if re.fullmatch(r"\d+:\d+", exit_code) else 0
-        yield name, _word(job_id, state, "", None, number or None)
+        yield name, _word(job_id, state, "", None, _exit_code(exit_code))._replace(settle=0.0)
 
 
 def job_id(text: str) -> str | None:
@@ -58,6 +57,13 @@ def _rows(text: str) -> Iterator[list[str]]:
         if len(row) == 5 and row[0][:1].isdecimal() and row[0].partition("+")[2] in ("", "0"):
             row[0] = row[0].partition("+")[0]
             yield row
+
+
+def _exit_code(text: str) -> int | None:
+    """Read ``code:signal`` as a shell would report it. ``0:0`` says nothing."""
+    match = re.fullmatch(r"(\d+):(\d+)", text)
+    code, signal = map(int, match.groups()) if match else (0, 0)
+    return code or (128 + signal if signal else None)
 
 
 def _word(job_id: str, state: str, reason: str, host: str | None, exit_code: int | None) -> Word:
