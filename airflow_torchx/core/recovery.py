@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from airflow_torchx.core import typed
+from airflow_torchx.core import structured, typed
 
 if TYPE_CHECKING:
     from airflow_torchx.core.status import Attempt
@@ -43,6 +43,10 @@ class Recovery:
     avoid_failed_nodes: bool = True
 
     def __post_init__(self) -> None:
+        self._parse(rendered=False)
+
+    def _parse(self, *, rendered: bool) -> None:
+        """Read the fields. One that holds a template or an XComArg has no value until it is rendered."""
         parsers = {
             **dict.fromkeys(_KINDS, typed.count),
             "checkpoint_signal": _signal_name,
@@ -51,7 +55,22 @@ class Recovery:
             "avoid_failed_nodes": typed.boolean,
         }
         for name, parser in parsers.items():
-            object.__setattr__(self, name, typed.parse(f"Recovery.{name}", getattr(self, name), parser))
+            value = getattr(self, name)
+            if rendered or not _is_late(value):
+                object.__setattr__(self, name, typed.parse(f"Recovery.{name}", value, parser))
+
+
+def read_recovery(value: object) -> Recovery:
+    """Read a rendered ``Recovery``, or the same as a dict, which is all that a DAG made from YAML can hold."""
+    if not isinstance(value, (Recovery, Mapping, str)):
+        raise ValueError("is not a Recovery; write Recovery(), with any budgets as keywords")
+    given = vars(value) if isinstance(value, Recovery) else structured.mapping(value)
+    names = [field.name for field in fields(Recovery)]
+    for key in given.keys() - set(names):
+        raise ValueError(f"has the unknown key {key!r}; {typed.suggestion(key, names)}")
+    recovery = Recovery(**given)
+    recovery._parse(rendered=True)
+    return recovery
 
 
 def budget(recovery: Recovery | None, kind: str | None) -> int:
@@ -73,8 +92,12 @@ def hosts_to_avoid(recovery: Recovery | None, attempts: Sequence[Attempt]) -> tu
     return tuple(dict.fromkeys(host for host in hosts if host))
 
 
+def _is_late(value: object) -> bool:
+    return ("{{" in value or "{%" in value) if isinstance(value, str) else hasattr(value, "iter_references")
+
+
 def _optional_seconds(value: object) -> float | None:
-    return None if value is None else typed.seconds(value)
+    return None if typed.is_blank(value) else typed.seconds(value)
 
 
 def _signal_name(value: object) -> str:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 from torchx.specs import AppDef, Role
 from torchx.version import TORCHX_IMAGE
 
-from airflow_torchx.core import appdef, structured, typed
+from airflow_torchx.core import appdef, typed
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec, restart_policy
-from airflow_torchx.core.recovery import Recovery
+from airflow_torchx.core.recovery import read_recovery
 from airflow_torchx.core.workspace import snapshot
 from airflow_torchx.definition import roles
 from airflow_torchx.definition.apps import read_app
@@ -47,7 +47,7 @@ def build_job(params: JobParams, cluster: Cluster, *, folder: Path | None, defau
         dag_folder=str(folder) if folder else None,
         checkpoint_dir=params.read("checkpoint_dir", typed.text),
         files=params.files or {},
-        recovery=params.read("recovery", _recovery),
+        recovery=params.read("recovery", read_recovery),
     )
     workspace = _workspace(params, config, folder)
     if form == "entrypoint":
@@ -157,13 +157,4 @@ def _escaped(env: Mapping[str, str]) -> dict[str, str]:
     return {name: macros.escape(value) for name, value in env.items()}
 
 
-def _recovery(value: object) -> Recovery:
-    """Read a ``Recovery``, or the same as a dict, which is all that a DAG made from YAML can hold."""
-    if isinstance(value, Recovery):
-        return value
-    if not isinstance(value, (Mapping, str)):
-        raise ValueError("is not a Recovery; write Recovery(), with any budgets as keywords")
-    given, names = structured.mapping(value), [field.name for field in fields(Recovery)]
-    for key in given.keys() - set(names):
-        raise ValueError(f"has the unknown key {key!r}; {typed.suggestion(key, names)}")
-    return Recovery(**given)
+_recovery = read_recovery

@@ -3,12 +3,14 @@
 import signal
 from datetime import timedelta
 
+import jinja2
 import pytest
 
 from airflow_torchx import Recovery
 from airflow_torchx.core.handle import app_id_of, is_ours
-from airflow_torchx.core.recovery import hosts_to_avoid, may_resubmit
+from airflow_torchx.core.recovery import hosts_to_avoid, may_resubmit, read_recovery
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.tasks.templating import rendered
 
 
 def attempts(*kinds):
@@ -50,6 +52,14 @@ def test_values_are_read_as_people_type_them():
 def test_a_wrong_value_is_refused_by_name(wrong):
     with pytest.raises(InvalidJob, match=f"Recovery.{next(iter(wrong))}="):
         Recovery(**wrong)
+
+
+def test_a_template_is_read_once_it_is_rendered():
+    late = Recovery(time_limit="{{ n }}", stall_timeout="{{ none }}")
+    assert read_recovery(rendered(late, {"n": 5}, jinja2.Environment())) == Recovery(time_limit=5)
+    for wrong in late, rendered(late, {"n": -1}, jinja2.Environment()):
+        with pytest.raises(InvalidJob, match=r"Recovery\.time_limit="):
+            read_recovery(wrong)
 
 
 def test_a_key_keeps_its_app_id_in_every_release():
