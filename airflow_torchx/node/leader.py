@@ -7,13 +7,14 @@ import functools
 import hmac
 import json
 import math
+import resource
 import signal
 import socket
 import sys
 import time
 from typing import Any
 
-from airflow_torchx.node import processes, record
+from airflow_torchx.node import clerk, processes, record
 from airflow_torchx.node.allocation import LOOPBACK, Allocation
 from airflow_torchx.node.gang import Gang
 from airflow_torchx.node.link import Link
@@ -21,12 +22,17 @@ from airflow_torchx.node.loop import ENDING_SIGNALS, USER_SIGNALS, Loop
 from airflow_torchx.node.output import LogFiles
 from airflow_torchx.node.place import starting_folder
 from airflow_torchx.node.record import Event, Record, failure
-from airflow_torchx.node.supervisor import host_name
+from airflow_torchx.node.supervisor import host_name, look_interval
+from airflow_torchx.node.text import readable
 
 #: Seconds for all supervisors to join, for a stalled program to print its stacks, and for supervisors to leave.
 _JOIN, _STACKS, _LEAVE = 600, 2, 5
 _HEARTBEAT = 60
 _DEFAULT_CHECKPOINT_LEAD = 120
+#: Seconds after which a host that has not acknowledged an order is dead. Keep-alives pause while one is on its way.
+_UNACKNOWLEDGED = 35
+#: Descriptors that the leader needs besides one for each seat.
+_OWN_FILES = 256
 _LONGEST_HELLO = 4096
 _MOST_EVENTS = 1000
 
@@ -82,22 +88,27 @@ class Leader:
         if earlier:
             self._events = record.decode(earlier)["events"]
             self._gang.notes.append("The scheduler requeued the job, and it runs again")
-        left = self._allocation.seconds_left()
-        if left:
-            self._limit = left
-            if self._plan["checkpoint_signal"]:
-                self._save_at = left - (self._plan["checkpoint_lead"] or min(_DEFAULT_CHECKPOINT_LEAD, left / 4))
+        left, began = self._allocation.seconds_left(), time.monotonic()
         cwd, what = starting_folder(self._plan)
+        if left:
+            # Unpacking a workspace can take minutes, which the loop's clock would take for a suspension.
+            self._limit = left - (time.monotonic() - began)
+            if self._plan["checkpoint_signal"]:
+                self._save_at = self._limit - (self._plan["checkpoint_lead"] or min(_DEFAULT_CHECKPOINT_LEAD, left / 4))
         self._gang.notes.append(f"The job starts in {cwd} ({what})")
         listener = _listen(self._allocation.addresses(), self._plan["leader_port"])
         self._loop.watch(listener.fileno(), functools.partial(self._accept, listener))
         if not self._allocation.enforces_limits:
             processes.adopt_orphans()
         self._allocation.start_supervisors(listener.getsockname()[1])
+        _allow_open_files(self._allocation.seats + _OWN_FILES)  # Only now, so that the replicas keep the site's limit.
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
             link = Link(listener.accept()[0])
+            if sys.platform == "linux":
+                with contextlib.suppress(OSError):
+                    link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED * 1000)
             self._loop.watch(link.socket.fileno(), functools.partial(self._listen_to, link))
 
     def _listen_to(self, link: Link) -> None:
@@ -162,9 +173,8 @@ class Leader:
         if now < self._next_chores or gang.ended:
             return
         self._next_chores = now + 0.5
-        if (
-            now >= self._next_look
-        ):  # Where there is a scheduler, its signal tells sooner, and the shared disk is spared.
+        if now >= self._next_look:
+            # Where there is a scheduler, its signal tells sooner, and the shared disk is spared.
             self._next_look = now + (5 if self._allocation.enforces_limits else 0)
             self._halt_if_withdrawn()
         self._allocation.brief(gang)
@@ -183,15 +193,22 @@ class Leader:
     def _check_joining(self) -> None:
         trouble = self._allocation.trouble()
         if trouble:
-            said = (record.read(self._folder.scheduler_log) or "").strip()[-2000:]
+            said = self._scheduler_said()
             first_line = said.partition("\n")[0]
             message = f"the replicas could not be started: {first_line or trouble}"
             self._gang.halt(failure("application", message, traceback=said or None))
         elif self._allocation.enforces_limits and self._loop.now > self._alive_at + _JOIN:
-            self._gang.halt(failure("node_failure", f"some hosts did not start their replicas in {_JOIN} s"))
+            message = f"some hosts did not start their replicas in {_JOIN} s"
+            self._gang.halt(failure("node_failure", message, traceback=self._scheduler_said() or None))
+
+    def _scheduler_said(self) -> str:
+        """Return the end of the log in which the starters, and supervisors that could not join, say why."""
+        ((_, data, _),) = clerk.read([(self._folder.scheduler_log, 0, 2000, True)])
+        return readable(data).strip()
 
     def _check_stall(self, timeout: float) -> None:
-        if self._loop.now > self._alive_at + timeout + 1 and not self._gang.winding_down:
+        # A metric or a checkpoint is only noticed at a supervisor's next look.
+        if self._loop.now > self._alive_at + timeout + look_interval(timeout) + 1 and not self._gang.winding_down:
             self._stalled_at = self._loop.now
             message = f"no replica wrote output, a metric or a checkpoint for {timeout:g} s"
             self._gang.notes.append(f"Stalled: {message}. Python stacks follow, where they can be had")
@@ -243,6 +260,13 @@ class Leader:
             self._loop.turn(0.1)
         if not self._allocation.enforces_limits:  # A supervisor that was killed left its program to us.
             processes.kill_descendants()
+
+
+def _allow_open_files(needed: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < needed:  # No limit is -1.
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard) if hard >= 0 else needed, hard))
 
 
 def _listen(addresses: list[str], port: int) -> socket.socket:

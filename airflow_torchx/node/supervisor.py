@@ -129,12 +129,17 @@ class Supervisor:
         if not self._alive and self._loop.now >= self._next_look:
             from airflow_torchx.node import stall
 
-            self._next_look = self._loop.now + min(stall_timeout / 8, 60)
-            now = stall.fingerprint(run.launch.metrics_file, os.path.expanduser(self._plan["checkpoint_dir"]))
+            self._next_look = self._loop.now + look_interval(stall_timeout)
+            now = stall.fingerprint(run.launch.metrics_file, run.launch.checkpoint_dir)
             self._alive, self._fingerprint = self._fingerprint not in (None, now), now
         if self._alive:
             self._alive = False
             self._link.send("alive")
+
+
+def look_interval(stall_timeout: float) -> float:
+    """Return the seconds between two looks for a silent replica's metrics and checkpoints."""
+    return min(stall_timeout / 8, 60)
 
 
 def host_name() -> str:

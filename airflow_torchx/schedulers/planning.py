@@ -16,7 +16,7 @@ from airflow_torchx.core.handle import Handle, app_id_of
 from airflow_torchx.core.job import JobSpec, restart_policy, running_replicas
 from airflow_torchx.core.options import Options
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.node import record
+from airflow_torchx.node import macros, record
 from airflow_torchx.node.record import Manifest, Plan, ReplicaRecord, RolePlan, WorkspacePlan
 from airflow_torchx.node.text import MASK, Redactor
 from airflow_torchx.transport.runtime import runtime
@@ -62,6 +62,9 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         workspace = WorkspacePlan(
             archive=root.workspace(snapshot.digest), copy=f"{task}/workspace-{snapshot.digest[:12]}"
         )
+    workdir = job.workdir and _anchored(job.workdir, workspace["copy"] if workspace else "~")
+    # Never inside the copy of the workspace, which a clear or an edit replaces.
+    beside = job.workdir if job.workdir and not _is_relative(job.workdir) else "~"
     return Plan(
         version=record.VERSION,
         app_id=app_id_of(key),
@@ -73,11 +76,11 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         secrets=job.all_secrets,
         setup=options.setup,
         files=dict(job.files),
-        workdir=job.workdir,
+        workdir=workdir,
         workspace=workspace,
         dag_folder=job.dag_folder,
         private_dir=f"{task}/work",
-        checkpoint_dir=job.checkpoint_dir or f"{task}/checkpoints",
+        checkpoint_dir=_anchored(job.checkpoint_dir, beside) if job.checkpoint_dir else f"{task}/checkpoints",
         prepend_cwd=False,
         relay=False,
         grace=options.grace_period,
@@ -116,7 +119,18 @@ def show(request: str, plan: Plan) -> str:
     shown["files"] = {name: "..." if _OUR_FILES.match(name) else text for name, text in plan["files"].items()}
     shown["secret_env"] = dict.fromkeys(plan["secret_env"], MASK)
     text = f"{request.rstrip()}\n\n# The plan that the job reads\n{json.dumps(shown, indent=2, ensure_ascii=False)}\n"
-    return Redactor(plan["secrets"]).text(text)
+    # In a command, a secret has its dollars doubled. Here, JSON leaves its other letters as they are.
+    spellings = [form for secret in plan["secrets"] for form in (secret, macros.escape(secret))]
+    return Redactor([*spellings, *(json.dumps(form, ensure_ascii=False)[1:-1] for form in spellings)]).text(text)
+
+
+def _is_relative(path: str) -> bool:
+    return not path.startswith(("/", "~"))
+
+
+def _anchored(path: str, start: str) -> str:
+    """Give a relative path its start. The leader, a supervisor and the program each have another current folder."""
+    return posixpath.join(start, path) if _is_relative(path) else path
 
 
 def _role_plan(role: Role) -> RolePlan:

@@ -11,7 +11,8 @@ import pytest
 from torchx.specs import AppState
 
 from airflow_torchx import Recovery
-from tests.bare import backend, finish, python, role, shell, submit, wait_for_line
+from airflow_torchx.core.workspace import snapshot
+from tests.bare import backend, finish, python, role, shell, spec, submit, wait_for_line
 from tests.labs import wait_until
 
 
@@ -61,6 +62,24 @@ def test_a_program_that_cannot_start_says_why(local, cfg, entrypoint, more, word
     _, status = finish(local(**cfg), role(entrypoint), **more)
     assert (status.state, status.error["replica"]) == (AppState.FAILED, 0)
     assert words in status.error["message"]
+
+
+def test_a_relative_workdir_starts_in_the_workspace_and_relative_checkpoints_in_the_workdir(local, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/here").write_text("in the workspace")
+    job, _ = finish(local(), role("cat", "here"), workspace=snapshot(tmp_path), workdir="src")
+    assert list(job.logs()) == ["in the workspace"]
+    saves = shell('cd / && touch "$TORCHX_CHECKPOINT_DIR/model"')
+    _, status = finish(local(), saves, workdir=str(tmp_path), checkpoint_dir="saved")
+    assert list(Path(status.checkpoint_dir).iterdir()) == [tmp_path / "saved/model"]
+
+
+def test_a_job_may_have_more_replicas_than_the_leader_had_file_descriptors(local, node_python, tmp_path):
+    cramped = tmp_path / "python"
+    cramped.write_text(f'#!/bin/sh\nulimit -Sn 20\nexec {node_python} "$@"')
+    cramped.chmod(0o755)
+    job, status = finish(local(python=str(cramped)), shell("ulimit -Sn", replicas=12))
+    assert (status.state, list(job.logs())) == (AppState.SUCCEEDED, ["20"])
 
 
 def test_no_descendant_outlives_its_replica(local):
@@ -119,6 +138,12 @@ def test_secrets_reach_the_program_and_no_log_error_or_result(local):
     assert (status.error["message"], status.result) == ("ValueError: ***", ["***"])
     assert "16 ***" in status.to_dict()["logs"]["worker/0"]
     assert not any(b"hunter2" in path.read_bytes() for path in Path(status.job_dir).rglob("*.log"))
+
+
+@pytest.mark.parametrize("secret", ["hunter2$$x", 'hunter2é"', "hunter2$é\n"])
+def test_a_dry_run_masks_a_secret_among_the_args_however_the_plan_spells_it(local, secret):
+    request = local().preview(spec(role("true", f"--token={secret}"), secrets=(secret,)), "key")
+    assert '"--token=***"' in request
 
 
 def test_a_huge_line_and_odd_bytes_are_kept_whole(local):
