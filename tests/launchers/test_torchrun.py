@@ -1,6 +1,5 @@
 """Real torchrun and ft_launcher. Starting torch is costly, so each job answers several questions."""
 
-
 import pytest
 
 from airflow_torchx import Recovery

@@ -62,6 +62,10 @@ def address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
+def is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"
+
+
 def endpoint(host: str, port: int | str) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

@@ -11,7 +11,16 @@ import os
 import shutil
 import sys
 
-from torchx_commands import address_towards, become, endpoint, for_python, program, split, with_sitecustomize
+from torchx_commands import (
+    address_towards,
+    become,
+    endpoint,
+    for_python,
+    is_loopback,
+    program,
+    split,
+    with_sitecustomize,
+)
 
 _PACKAGES = {"torchrun": "torch", "ft_launcher": "nvidia-resiliency-ext"}
 # These count replicas. Lightning, Accelerate and many scripts would take them for ranks.
@@ -28,7 +37,8 @@ def main() -> None:
     if "--rdzv_backend=c10d" in options:
         # Left to itself, it compares host names, which fails on hosts with several addresses.
         options.append(f"--rdzv_conf=is_host={int(replica == '0')},read_timeout=600")
-        os.environ.setdefault("PET_LOCAL_ADDR", address_towards(host))
+        address = address_towards(host)
+        os.environ.setdefault("PET_LOCAL_ADDR", host if is_loopback(address) else address)
 
     ranks = for_python(command)
     if not ranks:

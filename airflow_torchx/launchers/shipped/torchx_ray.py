@@ -1,6 +1,6 @@
 """One node of a private Ray cluster. Replica 0 is its head, and runs the command once the others have joined.
 
-Each worker keeps a connection to the head's starter: it learns the head's port, says when it has joined, and leaves
+Each worker keeps a connection to the head's starter: it learns the head's address, says when it has joined, and leaves
 when the connection closes.
 
 Arguments: REPLICA REPLICAS HOST_VARIABLE HEAD_SECONDS WORKER_SECONDS SHOW_GPUS [OPTION...] -- COMMAND...
@@ -20,11 +20,20 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 
-from torchx_commands import FILES, address_towards, endpoint, fail, program, runnable, split, with_sitecustomize
+from torchx_commands import (
+    FILES,
+    address_towards,
+    endpoint,
+    fail,
+    is_loopback,
+    program,
+    runnable,
+    split,
+    with_sitecustomize,
+)
 
 _PR_SET_CHILD_SUBREAPER = 36
 _HEAD_PORTS = ("--port", "--dashboard-port", "--ray-client-server-port")
@@ -55,14 +64,13 @@ _PATIENT = {
 class Node:
     """Ray's daemons on this replica."""
 
-    def __init__(self, head: str, options: dict[str, str]) -> None:
-        self.address, self.options = address_towards(head), options
+    def __init__(self, options: dict[str, str]) -> None:
+        self.options = options
         self._ray = program("ray", "ray[default]")
         self._folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")  # It holds sockets, whose paths end at 107 bytes.
         with open(f"{self._folder}/ray_bootstrap_config.yaml", "w") as file:
             file.write("{}")
-        own = {"TORCHX_RAY_ADDRESS": self.address, "TORCHX_RAY_FOLDER": self._folder}
-        self.env = with_sitecustomize({**_PATIENT, **os.environ, **_PRIVATE, **own})
+        self.env = with_sitecustomize({**_PATIENT, **os.environ, **_PRIVATE, "TORCHX_RAY_FOLDER": self._folder})
         self.env.pop("RAY_ADDRESS", None)
         self._starter: subprocess.Popen[bytes] | None = None
         self._claims = contextlib.ExitStack()
@@ -78,10 +86,11 @@ class Node:
                 if str(port) not in self.options.values():
                     return str(port)
 
-    def start(self, arguments: list[str], limit: float, limit_name: str) -> None:
+    def start(self, address: str, arguments: list[str], limit: float, limit_name: str) -> None:
         """Return once this node is part of the cluster."""
+        self.env["TORCHX_RAY_ADDRESS"] = address
         options = {
-            "--node-ip-address": self.address,
+            "--node-ip-address": address,
             "--temp-dir": self._folder,
             "--min-worker-port": "0",
             "--max-worker-port": "0",
@@ -109,24 +118,32 @@ class Node:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def lead(node: Node, port: int, workers: int, limits: tuple[float, float], command: list[str]) -> int:
-    dual = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if dual else socket.AF_INET
-    listener = socket.create_server(("", port), family=family, dualstack_ipv6=dual, backlog=4096)
+def lead(node: Node, host: str, port: int, workers: int, limits: tuple[float, float], command: list[str]) -> int:
+    late = f"Ray's workers did not all join in {limits[1]:g} s; raise SlurmRay.worker_init_wait_time"
+    try:
+        links = _gather(port, workers, time.monotonic() + limits[1])
+    except socket.timeout:
+        fail(late, 1)
+    # On its own host, the head's name may stand for loopback. The workers know better.
+    called = [link.getsockname()[0].replace("::ffff:", "") for link in links]
+    address = min(called, key=is_loopback, default=address_towards(host))
     for name in _HEAD_PORTS:
         node.options.setdefault(name, node.free_port())
-    node.start(["--head", "--disable-usage-stats", "--dashboard-host=127.0.0.1"], limits[0], "head_init_wait_time")
+    head = ["--head", "--disable-usage-stats", "--dashboard-host=127.0.0.1"]
+    node.start(address, head, limits[0], "head_init_wait_time")
 
-    joined = threading.Semaphore(0)
-    threading.Thread(target=_admit, args=(listener, node.options["--port"], joined), daemon=True).start()
     deadline = time.monotonic() + limits[1]
-    for count in range(workers):
-        if not joined.acquire(timeout=max(deadline - time.monotonic(), 0)):
-            fail(f"{count} of {workers} Ray workers joined in {limits[1]:g} s; raise SlurmRay.worker_init_wait_time", 1)
+    try:
+        for link in links:
+            link.sendall(f"{address} {node.options['--port']}\n".encode())
+        for link in links:
+            _until(deadline, link).recv(1)
+    except socket.timeout:
+        fail(late, 1)
 
     dashboard = f"http://127.0.0.1:{node.options['--dashboard-port']}"
     print(f"Ray is up on {workers + 1} replicas. Its dashboard is {dashboard} on {socket.gethostname()}", flush=True)
-    found_at = {"RAY_ADDRESS": endpoint(node.address, node.options["--port"]), "RAY_API_SERVER_ADDRESS": dashboard}
+    found_at = {"RAY_ADDRESS": endpoint(address, node.options["--port"]), "RAY_API_SERVER_ADDRESS": dashboard}
     driver = subprocess.Popen(command, env={**node.env, **found_at})
     for number in _SIGNALS:
         signal.signal(number, lambda received, _: driver.send_signal(received))
@@ -139,9 +156,10 @@ def follow(node: Node, head: str, port: int, limits: tuple[float, float]) -> int
     # A head that hangs up has ended, and reports why itself.
     with _connect(head, port, sum(limits)) as link, contextlib.suppress(ConnectionError):
         link.sendall(_proof())
-        gcs_port = link.makefile().readline().strip()
+        address, _, gcs_port = link.makefile().readline().strip().partition(" ")
         if gcs_port:
-            node.start([f"--address={endpoint(head, gcs_port)}"], limits[1], "worker_init_wait_time")
+            joining = [f"--address={endpoint(address, gcs_port)}"]
+            node.start(address_towards(address), joining, limits[1], "worker_init_wait_time")
             for number in _SIGNALS:  # The command may need this node in order to save.
                 signal.signal(number, signal.SIG_IGN)
             link.sendall(b"\n")
@@ -149,16 +167,24 @@ def follow(node: Node, head: str, port: int, limits: tuple[float, float]) -> int
     return 0
 
 
-def _admit(listener: socket.socket, gcs_port: str, joined: threading.Semaphore) -> None:
-    def serve(link: socket.socket) -> None:
-        with link, contextlib.suppress(OSError):
-            if hmac.compare_digest(link.recv(len(_proof()), socket.MSG_WAITALL), _proof()):
-                link.sendall(f"{gcs_port}\n".encode())
-                while link.recv(1):
-                    joined.release()
+def _gather(port: int, count: int, deadline: float) -> list[socket.socket]:
+    """Wait for this many workers to connect, and to show that they know the token."""
+    links: list[socket.socket] = []
+    dual = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual else socket.AF_INET
+    with socket.create_server(("", port), family=family, dualstack_ipv6=dual, backlog=4096) as listener:
+        while len(links) < count:
+            link, _ = _until(deadline, listener).accept()
+            with contextlib.suppress(OSError):
+                link.settimeout(30)
+                if hmac.compare_digest(link.recv(len(_proof())), _proof()):
+                    links.append(link)
+    return links
 
-    while True:
-        threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
+
+def _until(deadline: float, link: socket.socket) -> socket.socket:
+    link.settimeout(max(deadline - time.monotonic(), 0.001))
+    return link
 
 
 def _connect(host: str, port: int, limit: float) -> socket.socket:
@@ -199,8 +225,10 @@ def main() -> int:
             subprocess.run(["nvidia-smi"])
         else:
             print("nvidia-smi was not found on PATH", flush=True)
-    with _running(Node(head, dict(option.split("=", 1) for option in options))) as node:
-        code = lead(node, port, int(replicas) - 1, limits, command) if command else follow(node, head, port, limits)
+    with _running(Node(dict(option.split("=", 1) for option in options))) as node:
+        if not command:
+            return follow(node, head, port, limits)
+        code = lead(node, head, port, int(replicas) - 1, limits, command)
     return code if code >= 0 else 128 - code
 
 

@@ -62,6 +62,8 @@ def parse(script: str, name: str, options: Options) -> Header:
             header.options.append(_with_gpu_type(written, options.gpu_type))
     if options.exclusive:
         header.options.append("--exclusive")
+    if getattr(options, "srun_args", None):
+        log.warning('cfg["srun_args"] is skipped: the script calls srun itself')
     header.env = assignments(ours.get("export", "").split(","))
     header.scheduler_env = {"SLURM_JOB_NAME": ours.get("job-name", name)}
     header.chdir, header.stdin, header.stdout, header.stderr = (
