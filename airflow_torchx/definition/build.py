@@ -155,6 +155,3 @@ def _fit(role: Role, cluster: Cluster) -> None:
 
 def _escaped(env: Mapping[str, str]) -> dict[str, str]:
     return {name: macros.escape(value) for name, value in env.items()}
-
-
-_recovery = read_recovery

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -111,6 +112,30 @@ def test_a_killed_supervisor_is_a_node_failure_and_leaves_no_process(local):
     os.kill(int(supervisor), signal.SIGKILL)
     error = job.wait(60).error
     assert (error["kind"], error["replica"], alive(program)) == ("node_failure", 1, False)
+
+
+def test_a_spare_does_not_share_its_replica_with_the_program_of_a_killed_supervisor(local):
+    job = submit(
+        local(), shell("echo $$ $PPID ready; sleep 600", replicas=2, min_replicas=1, policy="HOT_SPARE", max_retries=1)
+    )
+    wait_for_line(job, "ready")
+    program, supervisor, _ = next(job.logs()).split()
+    os.kill(int(supervisor), signal.SIGKILL)
+    wait_for_line(job, "ready", times=2)
+    wait_until(lambda: not alive(program))
+    assert alive(list(job.logs())[1].split()[0])
+    job.cancel()
+
+
+def test_a_second_leader_gives_way_and_watchers_do_not_take_each_other_for_the_job(local):
+    cluster = local()
+    job = submit(cluster, shell("echo ready; sleep 600"), key="once")
+    wait_for_line(job, "ready")
+    assert cluster._enqueue(spec(shell("echo again")), "once") == job.status().scheduler_id
+    job.cancel()
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: job.status().state, range(500))) == {AppState.CANCELLED}
+    assert list(job.logs()) == ["ready"]
 
 
 def test_a_stranger_at_the_leaders_port_changes_nothing(local, tmp_path):

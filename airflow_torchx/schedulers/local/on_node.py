@@ -6,11 +6,16 @@ import contextlib
 import fcntl
 import itertools
 import os
-from typing import ClassVar
+import signal
+import time
+from typing import TYPE_CHECKING, ClassVar
 
-from airflow_torchx.node import clerk, record
+from airflow_torchx.node import clerk, processes, record
 from airflow_torchx.node.allocation import Allocation
 from airflow_torchx.node.record import JobFolder
+
+if TYPE_CHECKING:
+    from airflow_torchx.node.gang import Gang
 
 
 def detach(leader: list[str], path: str, more_path: str | None) -> str:
@@ -26,11 +31,11 @@ def running(roots: list[str], app_ids: list[str]) -> dict[str, str]:
     pids = {}
     for app_id in app_ids:
         path = clerk.find(roots, app_id)
-        with contextlib.suppress(FileNotFoundError), open(_lock(path) if path else "", "r+") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                pids[app_id] = record.read(JobFolder(path or "").claim) or lock.read().strip()
+        if path:
+            with contextlib.suppress(FileNotFoundError), open(_lock(path)) as lock:
+                # A shared lock, so that two who look at once do not take each other for the job.
+                if not _took(lock.fileno(), fcntl.LOCK_SH):
+                    pids[app_id] = record.read(JobFolder(path).claim) or lock.read().strip()
     return pids
 
 
@@ -38,6 +43,7 @@ class Machine(Allocation):
     enforces_limits = False
     interruptions: ClassVar[dict[str, str]] = {"SIGTERM": "lost", "SIGHUP": "lost", "SIGINT": "cancelled"}
     lock: int
+    _dead_supervisors = 0
 
     def start_supervisors(self, port: int) -> None:
         shares = [role["gpus"] for role in self.plan["roles"] for _ in range(role["seats"])]
@@ -46,6 +52,20 @@ class Machine(Allocation):
             env = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(itertools.islice(gpus, share))} if gpus else None
             self.spawn(self.supervisor_command(port, seat), env, keep=[self.lock])
 
+    def brief(self, gang: Gang) -> None:
+        """End what a killed supervisor left running, as a spare may be taking over its replica."""
+        alive = [starter.pid for starter in self._starters if starter.poll() is None]
+        dead = len(self._starters) - len(alive)
+        if dead > self._dead_supervisors:
+            family, supervised = processes.descendants(), set(alive)
+            for process in family:
+                if process.parent in supervised:
+                    supervised.add(process.pid)
+            orphans = [process for process in family if process.pid not in supervised]
+            processes.send(orphans, signal.SIGKILL)
+            if not orphans:
+                self._dead_supervisors = dead
+
 
 def main(arguments: list[str]) -> int:
     from airflow_torchx.node.leader import lead
@@ -53,7 +73,12 @@ def main(arguments: list[str]) -> int:
     folder = JobFolder(arguments[0])
     plan = record.read_plan(folder)
     lock = os.open(_lock(folder.path), os.O_RDWR | os.O_CREAT, 0o600)
-    fcntl.flock(lock, fcntl.LOCK_SH)
+    while not _took(lock, fcntl.LOCK_EX):
+        if not _took(lock, fcntl.LOCK_SH) and (holder := record.read(folder.claim)):  # The key has its job already.
+            print(holder)
+            return 0
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        time.sleep(0.01)
     # An orphan is out of reach of whatever ends the worker and its children.
     pid = os.fork()
     if pid:
@@ -71,6 +96,14 @@ def main(arguments: list[str]) -> int:
 
 def _lock(path: str) -> str:
     return f"{path}/running.lock"
+
+
+def _took(lock: int, mode: int) -> bool:
+    try:
+        fcntl.flock(lock, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _gpus(needed: int) -> list[str]:
