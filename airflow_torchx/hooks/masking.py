@@ -12,13 +12,16 @@ from dataclasses import replace
 from airflow.sdk._shared.secrets_masker import _secrets_masker
 from airflow.sdk.log import mask_secret
 
+from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
 
 
-def with_masked_values(job: JobSpec) -> JobSpec:
+def with_masked_values(job: JobSpec, cluster: Cluster | None = None) -> JobSpec:
     """Return the job with every value of its own that Airflow masks among its ``secrets``."""
     masker = _secrets_masker()
-    found = {secret for name, text in _texts(job) for secret in _masked(name, text)}
+    setup = cluster.options.setup if cluster else None
+    texts = [*_texts(job), ("", setup or "")]
+    found = {secret for name, text in texts for secret in _masked(name, text)}
     long_enough = sorted(secret for secret in found if len(secret) >= masker.min_length_to_mask)
     return replace(job, secrets=(*job.secrets, *long_enough))
 

@@ -157,7 +157,7 @@ class TorchXHook(BaseHook):
         for name in params.keys() - set(JOB_ARGUMENTS):
             raise InvalidJob(f"{name} is not an argument of a job; {typed.suggestion(name, JOB_ARGUMENTS)}")
         job = build_job(JobParams(app=app, **params), self._cluster, folder=self.folder, default_name="job")
-        return with_masked_values(job)
+        return with_masked_values(job, self._cluster)
 
     def _holding(self, handle: str) -> TorchXHook:
         """Return the hook for a handle's scheduler, so that the handle and the connection are enough."""

@@ -14,9 +14,8 @@ from airflow_torchx.core import typed
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.handle import new_key
 from airflow_torchx.core.job import JobSpec
-from airflow_torchx.core.recovery import Recovery
+from airflow_torchx.core.recovery import Recovery, read_recovery
 from airflow_torchx.definition import JobParams, build_job
-from airflow_torchx.definition.build import _recovery
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks.torchx import JOB_ARGUMENTS
 from airflow_torchx.sensors.watching import POLL_INTERVAL, WatchingOperator
@@ -171,7 +170,7 @@ class TorchXOperator(WatchingOperator):
     def _build(self, context: Context, cluster: Cluster) -> JobSpec:
         with self._instance.undisturbed():
             job = build_job(self._job_params(context), cluster, folder=self._folder, default_name=self.task_id)
-            job = self._instance.stamped(job)
+            job = self._instance.stamped(job, cluster)
         if self._waits:
             return job
         if job.recovery:
@@ -184,4 +183,4 @@ class TorchXOperator(WatchingOperator):
 
     @property
     def _recovery(self) -> Recovery | None:
-        return JobParams(recovery=self.recovery).read("recovery", _recovery)
+        return JobParams(recovery=self.recovery).read("recovery", read_recovery)

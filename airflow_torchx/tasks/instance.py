@@ -14,6 +14,7 @@ from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.sdk.log import mask_secret
 
 from airflow_torchx import exceptions
+from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.hooks.masking import with_masked_values
@@ -92,13 +93,13 @@ class Instance:
         }
         self.push({"handle": handle, **links})
 
-    def stamped(self, job: JobSpec) -> JobSpec:
+    def stamped(self, job: JobSpec, cluster: Cluster) -> JobSpec:
         """Return the job with what only Airflow knows: who asked, its context's variables, and what is secret."""
         variables = context_to_airflow_vars(self._context, in_env_var_format=True)
         escaped = {name: value.replace("$", "$$") for name, value in variables.items()}
         roles = [replace(role, env={**escaped, **role.env}) for role in job.app.roles]
         labels = {name: str(getattr(self.ti, name)) for name in _LABELS}
-        job = with_masked_values(replace(job, app=replace(job.app, roles=roles), labels=labels))
+        job = with_masked_values(replace(job, app=replace(job.app, roles=roles), labels=labels), cluster)
         for secret in job.all_secrets:
             mask_secret(secret)
         return job

@@ -50,6 +50,12 @@ def test_a_handle_is_enough_and_masked_values_are_redacted(connect):
     assert hook.statuses([handle])[handle].state == AppState.SUCCEEDED
 
 
+def test_a_masked_value_in_setup_is_not_in_a_dry_run():
+    mask_secret("only-airflow-knows")
+    request = TorchXHook(scheduler="local", cfg={"setup": "export KEY=only-airflow-knows"}).dryrun(echo())
+    assert "export KEY=***" in request
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [

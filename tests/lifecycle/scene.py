@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from threading import Lock
 from uuid import uuid4
 
 from tests.labs import wait_until
@@ -10,6 +11,8 @@ from tests.labs.services import Task
 JOB = Path(__file__).with_name("job.sh")
 PATIENCE = 400
 WAITING = {"blocking": "running", "poke": "running", "deferred": "deferred", "reschedule": "up_for_reschedule"}
+#: Airflow's API can fail when two requests are the first to load a DAG.
+_ONE_AT_A_TIME = Lock()
 
 #: Runs in place of sbatch. A file in FAULTS that bears a job's name is run once, in place of that job's submission.
 SBATCH = """
@@ -95,7 +98,8 @@ class Scene(Program):
     def trigger(self, variant, mode, conn="slurm", outage_limit=1800):
         conf = {"conn": conn, "job": str(JOB), "name": self.name, "folder": str(self.folder)}
         self.mode = mode
-        self.run = self.airflow.trigger(f"{variant}_{mode}", {**conf, "outage_limit": outage_limit})
+        with _ONE_AT_A_TIME:
+            self.run = self.airflow.trigger(f"{variant}_{mode}", {**conf, "outage_limit": outage_limit})
         self.task = WatchedTask(self.run, "job", -1)
         return self
 

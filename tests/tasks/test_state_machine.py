@@ -194,7 +194,8 @@ class OneTask(RuleBasedStateMachine):
         for job in self.cluster.jobs:
             if job.running and job.exit_code is None and job.name == self.named():
                 job.exit_code = exit_code
-            self.move(job)
+            if job.state or (self.task.final and not self.task.busy):  # A late submission lands at the worst time.
+                self.move(job)
         self.world.pass_time(15)
         self.the_promises_hold()
 
@@ -207,6 +208,18 @@ def search(root, runs, **more):
 
 def test_no_order_of_faults_breaks_a_promise(tmp_path):
     search(tmp_path, RUNS)
+
+
+def test_a_submission_that_lands_after_its_task_has_failed_runs_nothing(tmp_path):
+    machine = OneTask(tmp_path)
+    try:
+        machine.define(retries=0, deferrable=False, timeouts=["late"])
+        machine.time_passes(10)
+        machine.a_job_is(steps=0, which=0, fate="cancelled")
+        machine.the_promises_hold()
+    finally:
+        machine.teardown()
+    assert [(job.late, job.ran) for job in machine.cluster.jobs] == [(True, False), (False, False)]
 
 
 def no_claim(patch):

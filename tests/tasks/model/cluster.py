@@ -100,7 +100,8 @@ class Program:
 
     def _record(self, ended, error=None):
         outcome = {"ended": ended, "error": error, "has_result": False, "result": None}
-        rest = {"host": "n1", "replicas": [], "restarts": 0, "events": []}
+        replica = {"role": "worker", "replica": 0, "host": "n1", "state": "RUNNING", "exit_code": None}
+        rest = {"host": "n1", "replicas": [replica], "restarts": 0, "events": []}
         status = Record(version=record.VERSION, scheduler_id=self._job.scheduler_id, **outcome, **rest)
         record.write(self._job.folder.record, json.dumps(status).encode())
 

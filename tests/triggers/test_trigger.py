@@ -1,0 +1,67 @@
+"""The trigger by itself, on the local scheduler. Only Airflow's answer about the task's state is made up."""
+
+import asyncio
+import json
+import threading
+import time
+
+import pytest
+from torchx.specs import AppState
+
+from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.hooks import TorchXHook
+from airflow_torchx.triggers import TorchXTrigger
+
+PLACE = {"conn_id": None, "scheduler": "local", "cfg": {}}
+
+
+@pytest.fixture
+def submit():
+    jobs = []
+
+    def start(command):
+        jobs.append(TorchXHook(scheduler="local").submit(entrypoint="sh", args=["-c", command], env={"A": "a value"}))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.cancel()
+
+
+def trigger_for(handle, **changes):
+    kwargs = {"place": PLACE, "cursor": {}, "interval": 0.3, "deferred_at": time.time(), "deadline": None}
+    _, stored = TorchXTrigger(handle=handle, **{**kwargs, "owns_job": True, **changes}).serialize()
+    return TorchXTrigger(**json.loads(json.dumps(stored)))
+
+
+async def event_of(trigger):
+    return (await anext(trigger.run())).payload
+
+
+def test_the_event_is_small_and_holds_neither_the_result_nor_the_environment(submit):
+    job = submit("""python3 -c "print('\\"' + 'x' * 100000 + '\\"')" >"$TORCHX_RESULT_FILE"; echo "$A" """)
+    event = asyncio.run(event_of(trigger_for(job.handle)))
+    assert (event["version"], event["why"], event["state"]) == (1, "ended", "SUCCEEDED")
+    assert len(json.dumps(event)) < 500
+    assert "a value" not in json.dumps(event)
+
+
+@pytest.mark.parametrize(("state", "ending"), [("failed", AppState.CANCELLED), ("deferred", AppState.RUNNING)])
+def test_on_kill_is_seen_through_although_airflow_cancels_it(submit, monkeypatch, state, ending):
+    job, answer = submit("exec sleep 300"), threading.Event()
+    monkeypatch.setattr("airflow_torchx.triggers.torchx.state_of", lambda ti: answer.wait() and state)
+
+    async def kill():
+        trigger = trigger_for(job.handle)
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(trigger.on_kill(), 0.1)
+        answer.set()
+        await trigger.cleanup()
+
+    asyncio.run(kill())
+    assert job.status().state == ending
+
+
+def test_a_deferral_by_a_newer_release_is_handed_back_to_a_worker():
+    with pytest.raises(TorchXError, match="upgrade the triggerer"):
+        asyncio.run(event_of(trigger_for("local://airflow/job", version=2)))
