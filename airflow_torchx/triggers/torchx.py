@@ -50,7 +50,7 @@ class TorchXTrigger(BaseTrigger):
     :param place: The connection's id, the scheduler, and the ``cfg`` that it takes to find the job.
     :param cursor: How far the worker has shown the log.
     :param interval: The longest pause between polls.
-    :param deferred_at: In seconds since the epoch.
+    :param deferred_at: In seconds since the epoch. It tells this deferral's stored cursor from an earlier one's.
     :param deadline: When the try runs out of time, in seconds since the epoch.
     :param owns_job: Whether the job ends with its task.
     """
@@ -81,6 +81,7 @@ class TorchXTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         if self.version > VERSION:
             raise TorchXError("A newer airflow-provider-torchx deferred this task; upgrade the triggerer")
+        not_before = time.monotonic() + _SHORTEST_DEFERRAL
         self._bookmark = Bookmark(self.task_instance, self.deferred_at, self.cursor)
         try:
             outcome = await asyncio.wait_for(self._follow(), self.deadline and self.deadline - time.time())
@@ -91,7 +92,7 @@ class TorchXTrigger(BaseTrigger):
         except ClusterUnreachable as problem:
             outcome = Outcome(why="unreachable", cursor=self._bookmark.cursor, problem=str(problem))
         if self.task_instance:
-            await asyncio.sleep(min(self.deferred_at + _SHORTEST_DEFERRAL - time.time(), _SHORTEST_DEFERRAL))
+            await asyncio.sleep(not_before - time.monotonic())
         self._bookmark.drop()
         yield TriggerEvent(outcome.model_dump(mode="json"))
 
