@@ -77,8 +77,8 @@ class Leader:
                 if order.seat in self._links:
                     self._links[order.seat].send(order.topic, **order.fields)
             gang.orders.clear()
-        if gang.result and gang.result["nulled"]:
-            gang.notes.append("The result holds NaN or an infinity, which JSON lacks; each became null")
+        if gang.result:
+            gang.notes += gang.result["notices"]
         self._save()
         self._dismiss()
         return gang.error

@@ -13,22 +13,29 @@ from airflow_torchx.node.text import storable
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 # Airflow takes a dict with one of these for an object that it must import.
-_RESERVED_KEYS = ("__classname__", "__id__")
+_RESERVED_KEYS = ("__classname__", "__id__", "__var")
+# What a task sends to Airflow is packed as MessagePack.
+_INTEGERS = range(-(2**63), 2**64)
 
 
 class Result(TypedDict):
     value: Any
     #: Why the file cannot be used.
     problem: str | None
-    #: NaN and the infinities, which JSON lacks, became null.
-    nulled: bool
+    #: What had to be changed in the value, for the task log.
+    notices: list[str]
 
 
 def read(path: str, redact: Callable[[str], str]) -> Result | None:
     """Return None if the job wrote no result."""
     if not os.path.lexists(path):
         return None
-    result = Result(value=None, problem=None, nulled=False)
+    result = Result(value=None, problem=None, notices=[])
+
+    def changed(value: Any, notice: str) -> Any:
+        if notice not in result["notices"]:
+            result["notices"].append(notice)
+        return value
 
     def plain(value: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
@@ -41,8 +48,9 @@ def read(path: str, redact: Callable[[str], str]) -> Result | None:
         if isinstance(value, list):
             return [plain(item, depth + 1) for item in value]
         if isinstance(value, float) and not math.isfinite(value):
-            result["nulled"] = True
-            return None
+            return changed(None, "The result holds NaN or an infinity, which JSON lacks; each became null")
+        if isinstance(value, int) and value not in _INTEGERS:
+            return changed(str(value), "The result holds integers over 64 bits, which XCom lacks; each became a string")
         return redact(storable(value)) if isinstance(value, str) else value
 
     try:

@@ -8,7 +8,7 @@ from airflow_torchx.node.gang import Gang
 from airflow_torchx.node.record import failure
 
 BUG, ECHO = "ValueError: bad batch", "RuntimeError: Connection closed by peer"
-RESULT = {"value": 1, "problem": None, "nulled": False}
+RESULT = {"value": 1, "problem": None, "notices": []}
 
 
 def role(name="worker", seats=2, replicas=None, quorum=None, policy="APPLICATION", max_restarts=0):

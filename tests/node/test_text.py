@@ -59,7 +59,14 @@ def test_a_result_is_read_as_editors_save_it(read, encoding):
 
 def test_a_result_holds_nothing_that_breaks_xcom_or_is_secret(read):
     found = read(rb'{"loss": NaN, "big": 1e999, "text": "\u0000\ud800 hunter2"}')
-    assert found == {"value": {"loss": None, "big": None, "text": "\ufffd\ufffd ***"}, "problem": None, "nulled": True}
+    assert found["value"] == {"loss": None, "big": None, "text": "\ufffd\ufffd ***"}
+    assert ["NaN" in notice for notice in found["notices"]] == [True]
+
+
+def test_an_integer_that_airflow_cannot_pack_keeps_its_digits(read):
+    found = read(str([2**64 - 1, -(2**63), 2**127]).encode())
+    assert found["value"] == [2**64 - 1, -(2**63), str(2**127)]
+    assert "64 bits" in found["notices"][0]
 
 
 @pytest.mark.parametrize(
@@ -71,9 +78,10 @@ def test_a_result_holds_nothing_that_breaks_xcom_or_is_secret(read):
         (b"[" * 100 + b"]" * 100, "deeper than 64"),
         (b"[" * 500_000, "deeper than 64"),
         (b'{"a": {"__classname__": "x"}}', "__classname__"),
+        (b'{"__type": "dict", "__var": 1}', "__var"),
         (b'"' + b"x" * 5_000_000 + b'"', "5,000,002 bytes, over the limit of 1 MiB"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_result_that_cannot_be_pushed_says_why(read, data, problem):
     assert problem in read(data)["problem"]
