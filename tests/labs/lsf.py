@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -45,14 +46,18 @@ class LsfLab:
 
     @classmethod
     @contextlib.contextmanager
-    def running(cls):
-        """Start the stand-in and put its commands first on PATH. Without root, it uses a user namespace."""
+    def running(cls, uid=0):
+        """Start the stand-in and put its commands first on PATH. Without root, it uses a user namespace.
+
+        With the ``uid`` of another user, who may be unable to read this checkout, it is theirs and not on our PATH.
+        """
         with state_dir("lsf") as folder, pytest.MonkeyPatch.context() as patch:
             lab = cls(folder)
-            lab._install_commands()
-            patch.setenv("PATH", str(lab.bin), prepend=os.pathsep)
+            lab._install_commands("/usr/bin/python3" if uid else sys.executable)
+            if not uid:
+                patch.setenv("PATH", str(lab.bin), prepend=os.pathsep)
             namespaces = ["--net", "--mount", "--uts", *(["--map-root-user"] if os.geteuid() else [])]
-            command = ["unshare", *namespaces, sys.executable, "-m", "lsf_standin.daemon", folder]
+            command = ["unshare", *namespaces, sys.executable, "-m", "lsf_standin.daemon", folder, str(uid)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             with subprocess.Popen(command, cwd=LABS, start_new_session=True, **pipes) as daemon:
                 if not daemon.stdout.readline():
@@ -61,9 +66,10 @@ class LsfLab:
                     )
                 yield lab
 
-    def _install_commands(self):
+    def _install_commands(self, python):
         self.bin.mkdir()
-        client = shlex.join([sys.executable, "-IS", str(LABS / "lsf_standin/client.py"), str(self.folder / "socket")])
+        source = shutil.copy(LABS / "lsf_standin/client.py", self.folder)
+        client = shlex.join([python, "-IS", source, str(self.folder / "socket")])
         for name in COMMANDS:
             (self.bin / name).write_text(f'#!/bin/sh\nexec {client} {name} "$@"\n')
             (self.bin / name).chmod(0o755)

@@ -32,6 +32,7 @@ class Site:
     kill_parallel_jobs_at_once: bool = False  # Jobs of several slots get SIGKILL alone.
     termination_reasons: bool = True  # False: no TERM_ keyword anywhere, as on volclava.
     not_found_exit: int = 255  # LSB_BJOBS_CONSISTENT_EXIT_CODE makes it 0.
+    condensed: tuple = ()  # Hosts in a group with CONDENSE=Y, for which bhosts prints one line.
     notice: str = ""  # Printed on stdout before every answer.
     dispatch: bool = True  # False: every job stays pending.
     down: bool = False  # mbatchd refuses connections.
@@ -95,8 +96,9 @@ class Job:
 
 
 class Cluster:
-    def __init__(self, spool: Path):
+    def __init__(self, spool: Path, uid: int):
         self.spool = spool
+        self.uid = uid  # The one user who submits and runs jobs.
         self.site = Site()
         self.jobs: dict[int, Job] = {}
         self.dead_hosts = set()
@@ -149,6 +151,7 @@ class Cluster:
         script, hostfile, output = (self.spool / f"{job.id}.{suffix}" for suffix in ("shell", "hostfile", "out"))
         script.write_text(job.script if job.script.startswith("#!") else f"#!/bin/sh\n{job.script}")
         script.chmod(0o700)
+        os.chown(script, self.uid, -1)
         hostfile.write_text("".join(f"{host}\n" for host in slots))
         env = job.env | {
             "LSB_JOBID": str(job.id),
@@ -176,7 +179,7 @@ class Cluster:
         if gpus := [gpu for share in job.shares if share.host == host for gpu in share.gpus]:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
         task = subprocess.Popen(
-            [sys.executable, "-IS", res.__file__, host, *command],
+            [sys.executable, "-IS", res.__file__, host, str(self.uid), *command],
             env=env,
             cwd=cwd if os.path.isdir(cwd) else "/tmp",
             **dict(zip(("stdin", "stdout", "stderr"), streams, strict=True)),

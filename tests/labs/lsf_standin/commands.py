@@ -212,7 +212,7 @@ def bkill(cluster, call):
 
 
 def bhosts(cluster, call):
-    options, names = _options(call, {"-w"}, {"-R"})
+    options, names = _options(call, {"-w", "-X"}, {"-R"})
     try:
         (term,) = request.terms({"-R": [options.get("-R", "")]}, cluster.site)
     except request.Refused as refusal:
@@ -220,7 +220,10 @@ def bhosts(cluster, call):
     if not _reach_daemon(cluster, call):
         return 255
     call.out("HOST_NAME          STATUS          JL/U    MAX  NJOBS    RUN  SSUSP  USUSP    RSV ")
-    for host in sorted(set(names or HOSTS) & set(term.only or HOSTS) - term.without):
+    condensed = set() if "-X" in options else set(cluster.site.condensed)
+    if condensed:
+        call.out(f"{'rack':<18} {f'ok({len(condensed)}/0/0/0)':<15} -    {SLOTS * len(condensed):>6}" + "      0" * 5)
+    for host in sorted(set(names or HOSTS) & set(term.only or HOSTS) - term.without - condensed):
         call.out(f"{host:<18} {'unavail' if host in cluster.dead_hosts else 'ok':<15} -    {SLOTS:>6}" + "      0" * 5)
     return 0
 

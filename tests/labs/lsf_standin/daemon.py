@@ -1,4 +1,4 @@
-"""``python -m lsf_standin.daemon FOLDER`` serves the commands and the tests' controls until its stdin closes.
+"""``python -m lsf_standin.daemon FOLDER UID`` serves the commands and the tests' controls until its stdin closes.
 
 It runs in namespaces of its own, where the hosts' names resolve and the only network is loopback.
 """
@@ -147,11 +147,13 @@ def name_the_hosts(folder):
     subprocess.run(["sh", "-ec", script, folder / "hosts"], check=True, env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"})
 
 
-def main(folder):
+def main(folder, uid):
     name_the_hosts(folder)
     (folder / "spool").mkdir(mode=0o700)
     with Server(str(folder / "socket"), Call) as server:
-        server.cluster = Cluster(folder / "spool")
+        for name in ("spool", "socket"):
+            os.chown(folder / name, uid, -1)
+        server.cluster = Cluster(folder / "spool", uid)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         print("ready", flush=True)
         sys.stdin.read()
@@ -161,4 +163,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,4 +1,4 @@
-"""``res.py HOST COMMAND...`` runs one task under a host's name, and adopts whatever the task leaves behind."""
+"""``res.py HOST UID COMMAND...`` runs one task under a host's name, and adopts whatever the task leaves behind."""
 
 import contextlib
 import ctypes
@@ -31,11 +31,15 @@ def signal_below(root, number):
             os.kill(pid, number)
 
 
-def main(host, *command):
+def main(host, uid, *command):
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.unshare(CLONE_NEWUTS) or libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot give the task a host of its own")
     socket.sethostname(host)
+    if int(uid) != os.getuid():
+        os.setgroups([])
+        os.setgid(int(uid))
+        os.setuid(int(uid))
     task = os.posix_spawnp(command[0], command, os.environ, setsid=True, setsigdef=signal.valid_signals())
     while (ended := os.wait())[0] != task:
         pass
