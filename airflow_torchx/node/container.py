@@ -15,7 +15,7 @@ from airflow_torchx.node import clerk, container_host, processes, record
 from airflow_torchx.node.container_command import ENGINES, command_line
 from airflow_torchx.node.launch import Launch, exports, shipped
 from airflow_torchx.node.processes import Process
-from airflow_torchx.node.program import CannotStart, Program
+from airflow_torchx.node.program import CannotStart, Program, ignored_signals
 from airflow_torchx.node.record import Plan, RolePlan
 
 _MARK = "TORCHX_CONTAINER"
@@ -34,7 +34,9 @@ class Contained(Program):
         self._hold = f"{launch.folder}/{self._name}.hold"
         env = {**container_host.inner_variables(container, instance, launch), _MARK: self._name}
         record.write(script, shipped("container.sh"))
-        record.write(variables, exports(env))
+        # A runtime does not pass on which signals it was started to ignore.
+        traps = b"".join(b"trap '' %d\n" % number for number in ignored_signals(plan))
+        record.write(variables, traps + exports(env))
         arguments = [script, variables, self._hold, container["workdir"] or launch.cwd, *launch.command]
         command = command_line(container, instance, arguments)
         if not shutil.which(command[0]):

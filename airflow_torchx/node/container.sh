@@ -35,7 +35,8 @@ exec 3<&-
 code=$?
 
 # A shell around the trainers dies of SIGTERM at once. The container must last until they have saved,
-# and the supervisor has taken this file away.
+# and the supervisor has taken this file away. A scheduler's next signal must not end the wait.
+trap '' HUP INT TERM USR1 USR2
 while [ -e "$2" ] && sleep 1; do :; done
 kill -KILL "$lifeline"
 exit "$code"

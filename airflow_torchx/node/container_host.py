@@ -10,8 +10,8 @@ from airflow_torchx.node.container_command import ENGINES, Container, Instance, 
 from airflow_torchx.node.launch import Launch
 from airflow_torchx.node.record import Plan, RolePlan
 
-#: Who and where a replica is. The host's paths would be wrong in an image.
-_INHERITED = ["USER", "LOGNAME", "TZ", "SLURM_*", "SLURMD_NODENAME", "LSB_*"]
+#: Who and where a replica is, and which signals are torchrun's. The host's paths would be wrong in an image.
+_INHERITED = ["USER", "LOGNAME", "TZ", "SLURM_*", "SLURMD_NODENAME", "LSB_*", "PET_SIGNALS_TO_HANDLE"]
 #: As a ``workdir``, these mean the image's folder, though the host has one of that name.
 _IN_EVERY_IMAGE = re.compile(r"/[^/]*$|/(usr|etc|lib|bin)/")
 

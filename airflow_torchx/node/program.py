@@ -65,8 +65,7 @@ class Program:
             os.killpg(self._process.pid, signal.SIGKILL)
 
     def _spawn(self, command: list[str], env: dict[str, str], cwd: str, plan: Plan, streams: tuple[int, ...]) -> None:
-        # Some schedulers send these to every process. The supervisor alone is to hear them, and to send SIGTERM.
-        ignored = [signal.Signals[name] for name in plan["scheduler"].get("ignored_signals", ())]
+        ignored = ignored_signals(plan)
         self._process = subprocess.Popen(
             [to_bytes(part) for part in command],
             env={to_bytes(name): to_bytes(value) for name, value in env.items()},
@@ -91,6 +90,11 @@ def start(launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) 
     from airflow_torchx.node.container import Contained
 
     return Contained(launch, plan, role, stdout, stderr)
+
+
+def ignored_signals(plan: Plan) -> list[signal.Signals]:
+    """Some schedulers send these to every process. The supervisor alone is to hear them, and to send SIGTERM."""
+    return [signal.Signals[name] for name in plan["scheduler"].get("ignored_signals", ())]
 
 
 def _find(program: str, cwd: str, path: str, prefer_cwd: bool) -> str:

@@ -10,11 +10,13 @@ import psutil
 import pytest
 from torchx.specs import AppState, BindMount, DeviceMount
 
+from airflow_torchx.core.handle import Handle
 from airflow_torchx.core.workspace import snapshot
 from airflow_torchx.node.macros import escape
 from airflow_torchx.schedulers import backend_for
 from tests.bare import cluster, finish, role, shell, submit, wait_for_line
 from tests.labs import run
+from tests.labs.lsf import LsfLab
 from tests.labs.sshd import NOBODY, start_sshd
 
 pytestmark = [pytest.mark.apptainer, pytest.mark.ssh, pytest.mark.slow]
@@ -41,8 +43,16 @@ def site():
         yield sshd
 
 
-def apptainer(site, **cfg):
-    return backend_for(replace(cluster("local", container_runtime="apptainer", **cfg), endpoint=site.endpoint()))
+@pytest.fixture(scope="module")
+def lsf(site):
+    """The LSF stand-in, whose commands only the login has."""
+    with LsfLab.running(NOBODY) as lab:
+        (site.state / "bin").symlink_to(lab.bin)
+        yield lab
+
+
+def apptainer(site, scheduler="local", **cfg):
+    return backend_for(replace(cluster(scheduler, container_runtime="apptainer", **cfg), endpoint=site.endpoint()))
 
 
 def inside(site, worker):
@@ -92,6 +102,52 @@ def test_signals_reach_a_trainer_behind_a_shell_and_a_cancelled_job_leaves_nothi
     assert list(job.logs(stream="stdout"))[1:] == ["saved after SIGTERM"]
     psutil.wait_procs(lineage, timeout=60)
     assert not [each for each in lineage if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.lsf
+def test_at_lsfs_run_limit_the_trainers_on_every_host_get_sigterm_and_can_save(site, lsf):
+    script = 'echo "$PET_SIGNALS_TO_HANDLE"; sh ${TRAINER}; echo not reached'
+    worker = inside(site, shell(script, replicas=2, cpu=2, env={"TRAINER": "${torchx_files}/trainer.sh"}))
+    job = submit(apptainer(site, "lsf", grace_period=120), worker, files=TRAINER)
+    for replica in (0, 1):
+        wait_for_line(job, "training as", replica=replica)
+    (queued,) = lsf.jobs(Handle.parse(job.handle).app_id)
+    with lsf.site(terminate_interval=120):
+        lsf.terminate(queued["id"], "TERM_RUNLIMIT")
+        assert job.wait(180).error["kind"] == "time_limit"
+    for replica in (0, 1):
+        for_torchrun, _, *ending = job.logs("worker", replica, stream="stdout")
+        assert (for_torchrun, ending) == ("SIGTERM,SIGHUP,SIGQUIT", ["saved after SIGTERM"])
+
+
+@pytest.mark.lsf
+def test_a_task_with_an_image_and_mounts_runs_on_lsf_over_ssh(site, lsf, dag_test):
+    (site.state / "rows").write_text("rows")
+    dag = f"""
+        from airflow.sdk import DAG
+        from airflow_torchx.operators import TorchXOperator
+
+        with DAG("contained"):
+            TorchXOperator(
+                task_id="train",
+                image="{site.state}/image",
+                mounts=["type=bind,src={site.state}/rows,dst=/data/rows,readonly"],
+                entrypoint="sh",
+                args=["train.sh", "{{{{ task.task_id }}}}"],
+                workspace="trainer",
+                num_replicas=2,
+                cpu=2,
+            )
+    """
+    script = 'echo "$1 in $(cat /etc/image): $(cat /data/rows)"; touch /data/rows 2>/dev/null || echo read-only'
+    login = site.endpoint()
+    connection = {"conn_type": "torchx", "host": login.host, "port": login.port, "login": login.login}
+    connection["extra"] = {**login.extra, "scheduler": "lsf", "cfg": {"container_runtime": "apptainer"}}
+    task = dag_test(dag, files={"trainer/train.sh": script}, connections={"torchx_default": connection})["train"]
+    assert task.state == "success", task.error
+    assert [replica["host"] for replica in task.xcom["replicas"]] == ["lsf1", "lsf2"]
+    for name in ("worker/0", "worker/1"):
+        assert "train in the image: rows\nread-only" in task.xcom["logs"][name]
 
 
 def test_a_missing_entrypoint_and_a_missing_workdir_are_named(site):
