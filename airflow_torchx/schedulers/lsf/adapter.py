@@ -100,7 +100,9 @@ class LsfScheduler(BatchAdapter):
             names = re.findall(r"(?<!\S)[\w.-]+", request.flags.get("-m") or "")
             names = names or parsing.queue_hosts(self._ask("bqueues", "-l", *queue))
             selection = ["-R", f"select[{request.selection}]"] if request.selection else []
-            return parsing.bhosts(self._ask("bhosts", "-w", *selection, *names))
+            # Without -X, a condensed group hides its hosts. LSF's relatives have neither.
+            listing = self._ask("bhosts", "-w", "-X", *selection, *names)
+            return parsing.bhosts(listing) or parsing.bhosts(self._ask("bhosts", "-w", *selection, *names))
         return {}
 
     def _words(self, app_ids: Sequence[str]) -> Mapping[str, Sequence[Word]]:
@@ -140,24 +142,27 @@ class LsfScheduler(BatchAdapter):
 
     def _observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
         observations = super()._observe(app_ids)
-        unexplained = []
+        unexplained, names = [], {}
         for app_id, seen in observations.items():
             job_id = seen.word.scheduler_id if seen.word else app_id if seen.foreign else seen.scheduler_id
             exited = seen.word and seen.word.state == AppState.FAILED and not seen.word.kind
-            if (exited or not (seen.word or seen.fault or seen.settled)) and job_id and _JOB_ID.fullmatch(job_id):
+            dropped = not (seen.word or seen.fault or seen.settled)
+            if (exited or dropped) and job_id and _JOB_ID.fullmatch(job_id):
                 unexplained.append((job_id, seen))
+                if not seen.foreign:
+                    names[job_id] = app_id
         if unexplained:
-            self._explain_endings(unexplained)
+            self._explain_endings(unexplained, names)
         return observations
 
-    def _explain_endings(self, unexplained: Sequence[tuple[str, Observation]]) -> None:
+    def _explain_endings(self, unexplained: Sequence[tuple[str, Observation]], names: Mapping[str, str]) -> None:
         """Ask bhist about jobs that exited, as bjobs does not say why, and about those that bjobs has dropped."""
         # A large site has a great many old event logs, so they are searched only for a dropped job.
         logs = [] if all(seen.word for _, seen in unexplained) else ["-n", "0"]
         history, fault = {}, None
         try:
             done = self._commands.run("bhist", *logs, "-l", *dict(unexplained))
-            history = parsing.bhist(done["stdout"])
+            history = parsing.bhist(done["stdout"], names)
             if done["code"] and not history and not parsing.found_none(done["stdout"] + done["stderr"]):
                 fault = f"bhist: {said(done)}"
         except ClusterUnreachable as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torchx.specs import AppState
 
@@ -92,10 +92,15 @@ def pending_reasons(text: str) -> dict[str, str]:
     return {number: " ".join(reasons[1].split()).rstrip(";") for number, reasons in blocks if reasons}
 
 
-def bhist(text: str) -> dict[str, Word]:
-    """Read ``bhist -l``: how each job's last run ended. One that has not ended is UNKNOWN."""
+def bhist(text: str, names: Mapping[str, str] | None = None) -> dict[str, Word]:
+    """Read ``bhist -l``: how each job's last run ended. One that has not ended is UNKNOWN.
+
+    LSF uses an id again after a million jobs or so. An id that is in ``names`` counts only under that name.
+    """
     words: dict[str, Word] = {}
     for number, block in _blocks(text):
+        if names and number in names and f"JobName<{names[number]}>" not in "".join(block.split()):
+            continue
         # An array has a block for each element, and is done only if all are.
         if number not in words or words[number].state == AppState.SUCCEEDED:
             words[number] = _ending(number, _EVENT.findall(block))

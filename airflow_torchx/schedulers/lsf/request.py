@@ -18,6 +18,9 @@ from airflow_torchx.schedulers.lsf.options import LsfOptions
 _OURS = re.compile(r"-(J|K|I[pSsX]*|oo?|eo?|i|is|env|pack|json|yaml|jsdl)")
 _SIZING = {"-n": "cpu and num_replicas", "-nnodes": "num_replicas", "-W": 'cfg["time"]'}
 _SECTION = re.compile(r"(select|order|rusage|span|same|cu|affinity)\s*\[((?:[^\[\]]|\[[^\]]*\])*)\]")
+# A value may touch its option, as in -n4 and -R"select[mem>1000] rusage[mem=1000]", or follow it after a space.
+_OPTION = re.compile(r"(-R|-[A-Za-z_]+(?= |$)|-[A-Za-z])(.*)", re.DOTALL)
+_SWITCHES = ("-ar", "-B", "-H", "-N", "-Ne", "-r", "-rn", "-ul", "-x")
 _JOINERS = {"select": " && ", "rusage": ":"}
 _MEGABYTES = {"KB": 1 / 1024, "MB": 1, "GB": 1024, "TB": 1024**2}
 
@@ -143,13 +146,12 @@ class Request:
 
 
 def _pairs(arguments: Sequence[str]) -> list[tuple[str, str | None]]:
-    """Pair each option with its value. An option may share a string with its value, as in ``"-G research"``."""
+    """Pair each option with its value."""
     pairs: list[tuple[str, str | None]] = []
     for argument in arguments:
-        if re.match(r"-[A-Za-z]", argument):
-            flag, _, value = argument.partition(" ")
-            pairs.append((flag, re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip()) or None))
-        elif pairs and pairs[-1][1] is None:
+        if option := _OPTION.match(argument):
+            pairs.append((option[1], re.sub(r"""^(["'])(.*)\1$""", r"\2", option[2].strip()) or None))
+        elif pairs and pairs[-1][1] is None and pairs[-1][0] not in _SWITCHES:
             pairs[-1] = (pairs[-1][0], argument)
         else:  # bsub would run it in place of our script.
             raise InvalidJob(

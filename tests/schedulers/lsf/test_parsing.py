@@ -8,10 +8,10 @@ from airflow_torchx.schedulers.lsf import parsing
 EMPTY = '{\n\t"COMMAND":\t"bjobs",\n\t"JOBS":\t0,\n\t"RECORDS":\t[]\n}'
 
 
-def history(*events, job="7"):
+def history(*events, job="7", name="Exited with exit code 9"):
     """``bhist -l`` for a job whose own text looks like an ending."""
     lines = [
-        f"Job <{job}>, Job Name <Exited with exit code 9>, User <ann>, Command <echo TERM_OWNER>",
+        f"Job <{job}>, Job Name <{name}>, User <ann>, Command <echo TERM_OWNER>",
         "Fri Dec  4 08:25:10: Submitted from host <login>, CWD </requeue/TERM_PREEMPT>;",
         *(f"Fri Dec  4 08:25:12 2026: {event};" for event in events),
     ]
@@ -98,6 +98,14 @@ def test_an_array_is_done_only_if_every_element_is():
     endings = ("Done successfully.", "Exited with exit code 2.", "Done successfully.")
     text = "".join(history(ending, job=f"7[{index}]") for index, ending in enumerate(endings, 1))
     assert parsing.bhist(text)["7"].exit_code == 2
+
+
+def test_an_older_job_of_the_same_id_does_not_speak_for_ours():
+    older = history("Exited with exit code 130.", "Completed <exit>; TERM_OWNER: why")
+    ours = history("Exited with exit code 140.", "Completed <exit>; TERM_RUNLIMIT: why", name="train-tx" + "0" * 20)
+    names = {"7": "train-tx" + "0" * 20}
+    assert parsing.bhist(older + ours, names)["7"].kind == "time_limit"
+    assert parsing.bhist(older, names) == {}
 
 
 def test_hosts_count_while_they_are_only_full():

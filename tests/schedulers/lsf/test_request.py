@@ -51,6 +51,13 @@ def test_the_request(roles, cfg, expected):
     assert options_for(*roles, **cfg) == expected
 
 
+def test_a_value_may_touch_its_option():
+    requirement = "select[mem>1000] rusage[mem=1000]"
+    expected = f"-M 1000 -n 1 -R '{requirement} span[hosts=1]'"
+    assert options_for(role(), bsub_args=f'-R"{requirement}" -M1000') == expected
+    assert options_for(role(), directives=(f"-R{requirement}",)) == f"-R '{requirement}'"
+
+
 def test_a_scripts_compound_requirement_is_left_alone():
     directives = ("-R", "1*{select[big]} + 4*{span[ptile=2]}")
     assert options_for(role(), directives=directives) == shlex.join(directives)
@@ -64,6 +71,8 @@ def test_a_scripts_compound_requirement_is_left_alone():
         ({"bsub_args": ["-n", "4"]}, "use cpu and num_replicas"),
         ({"bsub_args": ["-R", "span[hosts=1]"]}, "replicas_per_host"),
         ({"bsub_args": ["-G", "group", "reboot"]}, "'reboot' among the bsub options"),
+        ({"bsub_args": "-x true"}, "'true' among the bsub options"),
+        ({"bsub_args": "-n4"}, "use cpu and num_replicas"),
         ({"gpu_type": "a:num=8"}, "is not a model"),
         ({"job_root": "/a\n#BSUB -q other"}, "holds a line break"),
         ({"time": "1:30"}, "ambiguous on LSF"),

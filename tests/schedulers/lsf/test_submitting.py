@@ -163,6 +163,12 @@ def test_a_host_that_is_down_for_now_does_not_make_replicas_share(lsf):
     assert job.wait().state == AppState.SUCCEEDED
 
 
+def test_hosts_in_a_condensed_group_are_counted(lsf):
+    with lsf.lab.site(condensed=("lsf2", "lsf3")):
+        job = lsf.submit(role(num_replicas=3, cpu=2))
+    assert [share["host"] for share in job.queued[0]["shares"]] == ["lsf1", "lsf2", "lsf3"]
+
+
 def test_a_batch_script_is_sized_by_its_directives_and_fans_out_itself(lsf):
     directives = ("-q", "gpu", "-n", "2", "-R", "span[ptile=1]", "-W", "5")
     job = lsf.submit(role("blaunch hostname | sort"), directives=directives, cfg={"lsf_queue": "short"})
