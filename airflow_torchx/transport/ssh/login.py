@@ -65,7 +65,7 @@ async def _connect(host: Host, tunnel: asyncssh.SSHClientConnection | None) -> a
 
 
 def _credentials(host: Host) -> dict[str, Any]:
-    passphrase = host.private_key_passphrase or host.password
+    passphrase = host.private_key_passphrase
     keys: list[Any] = []
     try:
         if host.key_file:
@@ -80,7 +80,7 @@ def _credentials(host: Host) -> dict[str, Any]:
     if keys or not host.look_for_keys:  # Each key of an agent would use up one of the few tries that a server gives.
         return {"password": host.password, "client_keys": keys or None, "agent_path": None}
     order = ("password", "keyboard-interactive", "publickey") if host.password else ()
-    return {"password": host.password, "passphrase": host.private_key_passphrase, "preferred_auth": order}
+    return {"password": host.password, "passphrase": passphrase, "preferred_auth": order}
 
 
 def _not_authenticated(host: Host) -> NotAuthenticated:

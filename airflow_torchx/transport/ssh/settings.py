@@ -76,6 +76,8 @@ def _read(fields: Mapping[str, Any], defaults: Host) -> Host:
         else:
             guesses = difflib.get_close_matches(key, [*_PARSERS, "jump_hosts"], n=1)
             log.warning("SSH does not use the extra %r%s", key, f"; did you mean {guesses[0]!r}?" if guesses else "")
+    if values["password"] and values.keys() & {"key_file", "private_key"}:
+        values.setdefault("private_key_passphrase", values["password"])  # Jump hosts get it along with the key.
     if values.get("no_host_key_check") and "host_key" in values:
         raise InvalidJob("the connection has both host_key and no_host_key_check; remove one of them")
     return replace(defaults, **values)

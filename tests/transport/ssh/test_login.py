@@ -34,6 +34,7 @@ def test_private_key_pasted_on_one_line_with_its_passphrase(ssh, sshd, tmp_path)
     run("ssh-keygen", "-p", "-a", "1", "-N", "open sesame", "-f", key)
     pasted = key.read_text().replace("\n", "\\n")
     assert home(ssh(key_file=None, private_key=pasted, private_key_passphrase="open sesame"))
+    assert home(ssh(key_file=str(key), password="open sesame", jump_hosts=f"dash@127.0.0.1:{sshd.port}"))
     message = refusal(ssh(key_file=None, private_key=pasted))
     assert "private_key_passphrase" in message
     assert pasted[50:70] not in message
