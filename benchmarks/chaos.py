@@ -1,0 +1,207 @@
+"""Many tasks through real Airflow and real Slurm while things break, for us and for stock TorchX in a PythonOperator.
+
+The seed gives each task its job and its faults, the same for both: sbatch times out before it queues, after, or lands
+late; the worker gets SIGKILL inside sbatch, or at a random moment. The triggerer is killed now and then, and the
+controller is stopped for a while. A tenth of the jobs fail, and a few run until their task's `execution_timeout`.
+
+All is counted from the marks that the jobs leave. CHAOS_TASKS and CHAOS_SEED choose another run.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from random import Random
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.stack import Stack, start_stack
+from benchmarks.table import Row
+from tests.labs import wait_until
+from tests.labs.services import FINAL
+
+HARMS = ("duplicates", "orphans", "wrong outcomes", "lost log lines")
+SBATCH_FAULTS = ("never", "queued", "late", "killed")
+TIMEOUT, OUTAGE, FOR_EVER = 30, 20, 100_000
+
+
+class Case(NamedTuple):
+    name: str
+    seconds: int
+    code: int
+    sbatch_fault: str | None
+    #: Seconds from the task's start until its worker is killed: then, or as soon as it has one again.
+    kill_after: float | None
+
+
+#: The cases of each mapped task, by its id.
+Plan = dict[str, list[Case]]
+
+
+def make_plan(tasks: int, seed: int) -> Plan:
+    """Deal each fault to a fixed share of the tasks, so that the smallest run has them all."""
+    random = Random(seed)
+
+    def deal(share: float, cards: tuple[object, ...]) -> list:
+        hand = [*cards] * max(1, round(tasks * share / len(cards)))
+        return random.sample(hand + [None] * (tasks - len(hand)), tasks)
+
+    plan: Plan = defaultdict(list)
+    faults = zip(deal(0.1, (1,)), deal(0.2, SBATCH_FAULTS), deal(0.15, (True, True)), strict=True)
+    for number, (code, sbatch_fault, killed) in enumerate(faults):
+        endless = number < max(2, tasks // 20)
+        group = ("endless_" if endless else "") + ("deferred" if number % 2 else "blocking")
+        seconds = FOR_EVER if endless else random.randrange(7)
+        plan[group].append(Case(f"task{number:04}", seconds, code or 0, sbatch_fault, killed and random.uniform(0, 8)))
+    return plan
+
+
+class Trial:
+    """One rival's DAG run, with the plan's faults."""
+
+    def __init__(self, stack: Stack, plan: Plan, rival: str) -> None:
+        self._airflow, self._slurm, self._rival = stack.airflow, stack.slurm, rival
+        self._marks, self._faults = stack.folder / rival, stack.folder / f"{rival}-faults"
+        self._sbatch = f"FAULTS={self._faults}\n{(stack.folder / 'chaos_sbatch.sh').read_text()}"
+        self._cases = {(group, index): case for group, cases in plan.items() for index, case in enumerate(cases)}
+        self._kill_at: dict[str, float] = {}
+        self._states: dict[tuple[str, int], str | None] = {}
+        self._over = False
+        #: The faults that did strike.
+        self.struck: Counter[str] = Counter()
+
+    def run(self) -> dict[str, list[str]]:
+        """Return each harm's victims."""
+        self._marks.mkdir()
+        self._faults.mkdir()
+        for case in self._cases.values():
+            (self._marks / case.name).touch()
+            if case.sbatch_fault:
+                (self._faults / case.name).write_text(case.sbatch_fault)
+        with self._slurm.wrapped("sbatch", self._sbatch), ThreadPoolExecutor() as pool:
+            self._airflow.trigger(self._rival)
+            outages = [pool.submit(self._kill_triggerers), pool.submit(self._stop_controller)]
+            try:
+                wait_until(self._kill_workers, "the tasks to end", timeout=600 + 6 * len(self._cases), interval=0.5)
+            finally:
+                self._over = True
+            for outage in outages:
+                outage.result()
+        spoilt = [case for case in self._cases.values() if case.sbatch_fault]
+        self.struck["sbatch faults"] = sum(not (self._faults / case.name).exists() for case in spoilt)
+        harms = self._count()
+        self._slurm.cancel_all()
+        return harms
+
+    def _kill_workers(self) -> bool:
+        """Kill those that are due, and tell whether all tasks have ended."""
+        query = "select task_id, map_index, state, pid from task_instance where dag_id = %s and map_index >= 0"
+        rows = self._airflow.sql(query, self._rival)
+        self._states = {(group, index): state for group, index, state, _ in rows}
+        for group, index, state, pid in rows:
+            case = self._cases[group, index]
+            if state != "running":
+                continue
+            waiting = self._faults / f"{case.name}.waiting"
+            if waiting.exists():
+                self._kill(pid)
+                waiting.unlink()
+            elif case.kill_after and self._kill_at.setdefault(case.name, time.time() + case.kill_after) <= time.time():
+                self._kill(pid)
+                self._kill_at[case.name] = float("inf")
+        return sum(state in FINAL for state in self._states.values()) == len(self._cases)
+
+    def _kill(self, pid: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            worker = psutil.Process(pid)
+            if self._airflow.process("scheduler") in worker.parents():
+                worker.kill()
+                self.struck["workers killed"] += 1
+
+    def _kill_triggerers(self) -> None:
+        kills = 1 + len(self._cases) // 60
+        for number in range(kills):
+            self._wait_for_progress(number / kills)
+            wait_until(lambda: self._over or self._triggerer_has_work(), timeout=3600, interval=1)
+            if not self._over:
+                self._airflow.restart("triggerer", "KILL")
+                self.struck["triggerers killed"] += 1
+
+    def _triggerer_has_work(self) -> bool:
+        query = "select 1 from trigger t join job j on j.id = t.triggerer_id where j.start_date > to_timestamp(%s)"
+        return bool(self._airflow.sql(query, self._airflow.process("triggerer").create_time()))
+
+    def _stop_controller(self) -> None:
+        self._wait_for_progress(0.5)
+        with self._slurm.stopped("controller"):
+            time.sleep(OUTAGE)
+        self.struck["controller outages"] += 1
+
+    def _wait_for_progress(self, share: float) -> None:
+        def reached() -> bool:
+            return sum(bool(marks.stat().st_size) for marks in self._marks.iterdir()) >= share * len(self._cases)
+
+        wait_until(lambda: self._over or reached(), timeout=3600, interval=1)
+
+    def _count(self) -> dict[str, list[str]]:
+        live = set(self._slurm.queue())
+        harms: dict[str, list[str]] = {harm: [] for harm in HARMS}
+        for (group, index), case in self._cases.items():
+            marks = [line.split() for line in (self._marks / case.name).read_text().splitlines()]
+            running: set[str] = set()
+            runs = 0
+            for what, where in marks:
+                job_id = where.partition(".")[0]
+                if what == "start":
+                    # If a worker is killed as it cancels a job that is out of time, the retry rightly starts anew.
+                    harms["duplicates"] += [case.name] * bool(running or (runs and case.seconds != FOR_EVER))
+                    running.add(job_id)
+                    runs += 1
+                elif what == "end":
+                    running.discard(job_id)
+            harms["orphans"] += [case.name] * len(running & live)
+            state = self._states[group, index]
+            if case.seconds == FOR_EVER:
+                is_right = state == "failed"
+            else:
+                is_right = runs > 0 and state == ("failed" if case.code else "success")
+            harms["wrong outcomes"] += [case.name] * (not is_right)
+            printed = {where for what, where in marks if what == "printed"}
+            harms["lost log lines"] += [case.name] * len(printed - self._shown(group, index))
+        return harms
+
+    def _shown(self, group: str, index: int) -> set[str]:
+        logs = self._airflow.state.glob(f"logs/dag_id={self._rival}/*/task_id={group}/map_index={index}/*")
+        return {line for log in logs for line in re.findall(r"line ([\d.]+);", log.read_text())}
+
+
+def add_plan(stack: Stack, plan: Plan) -> None:
+    groups = {group: [case._asdict() for case in cases] for group, cases in plan.items()}
+    stack.add_dags("chaos", {"folder": str(stack.folder), "timeout": TIMEOUT, "groups": groups})
+
+
+def measure() -> list[Row]:
+    tasks, seed = int(os.environ.get("CHAOS_TASKS", "200")), int(os.environ.get("CHAOS_SEED", "1"))
+    plan, harms = make_plan(tasks, seed), {}
+    with start_stack() as stack:
+        add_plan(stack, plan)
+        for rival in "ours", "stock":
+            trial, started = Trial(stack, plan, rival), time.monotonic()
+            harms[rival] = trial.run()
+            victims = {harm: sorted(set(names)) for harm, names in harms[rival].items() if names}
+            print(f"{rival}: {time.monotonic() - started:.0f} s, {dict(trial.struck)}, {victims}", file=sys.stderr)
+    return [
+        Row(
+            f"Chaos run of {tasks} tasks: {harm}",
+            f"{len(harms['ours'][harm])} (stock TorchX: {len(harms['stock'][harm])})",
+            "0",
+            not harms["ours"][harm],
+        )
+        for harm in HARMS
+    ]

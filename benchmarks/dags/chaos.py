@@ -1,0 +1,68 @@
+"""The same jobs through this provider and through stock TorchX. Both retry all but a job's failure and a timeout."""
+
+import json
+import os
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+from airflow.providers.standard.operators.python import PythonOperator
+from airflow.sdk import DAG, ExceptionRetryPolicy, RetryAction, RetryRule
+from airflow.sdk.exceptions import AirflowTaskTimeout
+from torchx.specs import AppDef, AppState, Resource, Role
+
+from airflow_torchx.exceptions import ApplicationFailed
+from airflow_torchx.operators import TorchXOperator
+
+PLAN = json.loads(Path(__file__).with_suffix(".json").read_text())
+FOLDER = Path(PLAN["folder"])
+FINAL = RetryRule(exception=[ApplicationFailed, AirflowTaskTimeout], action=RetryAction.FAIL)
+RETRIES = {"retries": 10, "retry_delay": timedelta(seconds=2), "retry_policy": ExceptionRetryPolicy(rules=[FINAL])}
+
+
+def run_with_stock_torchx(name, args):
+    from torchx.runner import get_runner
+    from torchx.schedulers.api import Stream
+
+    os.chdir(FOLDER)  # Its logs go to the current folder.
+    role = Role(name, "", entrypoint="sh", args=args, resource=Resource(cpu=1, gpu=0, memMB=100))
+    runner = get_runner()
+    handle = runner.run(AppDef(name, [role]), "slurm")
+    try:
+        status = runner.wait(handle, wait_interval=2)
+    except BaseException:
+        runner.cancel(handle)
+        raise
+    finally:
+        with suppress(OSError):
+            print(*runner.log_lines(handle, name, streams=Stream.STDOUT))
+    if status.state != AppState.SUCCEEDED:
+        raise ApplicationFailed(str(status))
+
+
+def jobs(rival, group):
+    for job in PLAN["groups"][group]:
+        args = [FOLDER / "chaos_job.sh", FOLDER / rival / job["name"], job["seconds"], job["code"]]
+        yield {"name": job["name"], "args": [str(arg) for arg in args]}
+
+
+def limit(group):
+    return timedelta(seconds=PLAN["timeout"]) if "endless" in group else None
+
+
+with DAG("ours", default_args=RETRIES):
+    for group in PLAN["groups"]:
+        TorchXOperator.partial(
+            task_id=group,
+            torchx_conn_id="cluster",
+            entrypoint="sh",
+            poll_interval=2,
+            deferrable="deferred" in group,
+            execution_timeout=limit(group),
+        ).expand_kwargs(list(jobs("ours", group)))
+
+with DAG("stock", default_args=RETRIES):
+    for group in PLAN["groups"]:
+        PythonOperator.partial(
+            task_id=group, python_callable=run_with_stock_torchx, execution_timeout=limit(group)
+        ).expand(op_kwargs=list(jobs("stock", group)))

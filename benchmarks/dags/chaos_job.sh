@@ -1,0 +1,18 @@
+#!/bin/sh
+# chaos_job.sh MARKS SECONDS CODE: print a few lines a second, mark each in the file MARKS, and exit with CODE.
+mark() { echo "$1 $SLURM_JOB_ID.$line" >>"$marks"; }
+marks=$1 line=0
+mark start
+trap 'mark end' EXIT
+trap 'exit 143' TERM
+second=0
+while :; do
+    [ "$second" -gt 8 ] || for _ in 1 2 3; do
+        line=$((line + 1))
+        echo "line $SLURM_JOB_ID.$line;"
+        mark printed
+    done
+    [ "$second" -lt "$2" ] || exit "$3"
+    second=$((second + 1))
+    sleep 1
+done

@@ -1,0 +1,20 @@
+"""The chaos benchmark at its smallest."""
+
+import pytest
+
+from benchmarks.chaos import HARMS, Trial, add_plan, make_plan
+from benchmarks.stack import start_stack
+
+
+@pytest.mark.services
+@pytest.mark.slurm
+@pytest.mark.slow
+def test_no_job_is_run_twice_left_behind_or_misreported_while_things_break():
+    plan = make_plan(tasks=8, seed=1)
+    with start_stack() as stack:
+        add_plan(stack, plan)
+        trial = Trial(stack, plan, "ours")
+        assert trial.run() == {harm: [] for harm in HARMS}
+    assert trial.struck["workers killed"] > 0
+    assert trial.struck["sbatch faults"] > 0
+    assert trial.struck["controller outages"] == 1
