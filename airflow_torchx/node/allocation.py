@@ -54,6 +54,10 @@ class Allocation:
     def ask_to_save(self, name: str) -> None:
         """Send the checkpoint signal to the job's trainers that run below no supervisor."""
 
+    def signals_programs(self) -> bool:
+        """Tell whether a signal that the scheduler sends to a supervisor reaches its program too."""
+        return True
+
     def grace_after(self, name: str) -> float | None:
         """Return the seconds from this signal until we send SIGKILL, or None to leave that to the scheduler."""
         return None if self.enforces_limits else self.plan["grace"]

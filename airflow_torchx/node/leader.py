@@ -54,7 +54,7 @@ class Leader:
     def __init__(self, allocation: Allocation) -> None:
         self._allocation, self._folder, self._plan = allocation, allocation.folder, allocation.plan
         self._gang = Gang(self._plan["roles"], self._plan["grace"])
-        self._loop = Loop(ENDING_SIGNALS + USER_SIGNALS, lambda n: self._on_signal(signal.Signals(n).name, own=True))
+        self._loop = Loop(ENDING_SIGNALS + USER_SIGNALS, lambda n: self._on_signal(signal.Signals(n).name))
         self._links: dict[int, Link] = {}
         self._seats: dict[Link, int] = {}
         self._events: list[Event] = []
@@ -145,16 +145,19 @@ class Leader:
         if message["topic"] == "exit":
             self._gang.exited(seat, message["exit"], message["port"])
         elif message["topic"] == "signalled":
-            self._on_signal(message["signal"], own=False)
+            self._on_signal(message["signal"], seat)
         elif message["topic"] == "output":
             with contextlib.suppress(OSError):
                 LogFiles(self._folder, message["replica"]).write(message["stream"], message["data"])
 
-    def _on_signal(self, name: str, *, own: bool) -> None:
+    def _on_signal(self, name: str, seat: int | None = None) -> None:
+        """Take a signal that reached the leader itself, or the supervisor on ``seat``."""
         kind = self._allocation.interruptions.get(name)
         if kind is None:
-            if own:  # A scheduler that signals a supervisor signals its program too.
+            if seat is None:
                 self._gang.tell("forward", signal=name)
+            elif not self._allocation.signals_programs():
+                self._links[seat].send("forward", signal=name)
         elif not self._halt_if_withdrawn():
             if self._loop.now > self._limit - self._allocation.warning_seconds() - 1:
                 kind = "time_limit"
@@ -180,8 +183,8 @@ class Leader:
         self._allocation.brief(gang)
         if not gang.started:
             self._check_joining()
-        elif now >= self._save_at:
-            self._save_at, name = math.inf, self._plan["checkpoint_signal"]
+        elif now >= self._save_at and (name := self._plan["checkpoint_signal"]):
+            self._save_at = math.inf
             gang.notes.append(f"The time limit is near: sent {name} to the training processes")
             gang.interrupt(failure("time_limit", "the job was stopped ahead of its time limit"), "save", signal=name)
             self._allocation.ask_to_save(name)

@@ -114,8 +114,15 @@ class BatchAdapter(Adapter):
 
     @cached_property
     def _root(self) -> JobRoot:
-        expand = partial(self.call, clerk.expand, self.cluster.job_root)
-        return JobRoot(patiently(expand, self.cluster.options.outage_limit, first_contact=True))
+        return JobRoot(self._expanded(self.cluster.job_root))
+
+    @cached_property
+    def _python(self) -> str:
+        python = self.cluster.options.python or self._default_python()
+        return self._expanded(python) if python.startswith("~") else python
+
+    def _expanded(self, path: str) -> str:
+        return patiently(partial(self.call, clerk.expand, path), self.cluster.options.outage_limit, first_contact=True)
 
     def _stream_path(self, part: Slice) -> str | None:
         known = self._known.get(part.app_id)
@@ -126,7 +133,7 @@ class BatchAdapter(Adapter):
         plan = make_plan(job, key, self.handle(app_id_of(key)), root, options)
         for role, planned in zip(job.app.roles, plan["roles"], strict=True):
             planned["container"] = plan_container(role, job, self.cluster.scheduler, options)
-        leader = [options.python or self._default_python(), "-IS", root.runtime, self.on_node, path]
+        leader = [self._python, "-IS", root.runtime, self.on_node, path]
         return Staged(job, plan, JobFolder(path), leader)
 
     def _default_python(self) -> str:

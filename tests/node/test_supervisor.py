@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -81,6 +82,12 @@ def test_a_job_may_have_more_replicas_than_the_leader_had_file_descriptors(local
     cramped.chmod(0o755)
     job, status = finish(local(python=str(cramped)), shell("ulimit -Sn", replicas=12))
     assert (status.state, list(job.logs())) == (AppState.SUCCEEDED, ["20"])
+
+
+def test_the_supervisors_python_may_be_named_from_home(local, node_python, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "python").symlink_to(shutil.which(node_python))
+    assert finish(local(python="~/python"), role("true"))[1].state == AppState.SUCCEEDED
 
 
 def test_no_descendant_outlives_its_replica(local):

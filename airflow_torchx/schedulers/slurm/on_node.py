@@ -29,6 +29,8 @@ def is_outage(complaint: str) -> bool:
 
 
 class SlurmAllocation(Allocation):
+    _config: str | None = None
+
     def addresses(self) -> list[str]:
         return own_names(os.environ.get("SLURMD_NODENAME"))[::-1]
 
@@ -60,6 +62,12 @@ class SlurmAllocation(Allocation):
             # The script's own steps may hold all that the job has.
             beside = ["--overlap", "--mem=0", "--gres=none"]
             self.spawn([*_SRUN, *everywhere, *beside, sys.executable, "-IS", sys.argv[0], f"{__name__}_save", name])
+
+    def signals_programs(self) -> bool:
+        """With cgroups, as at most sites, Slurm signals only its tasks, which are the supervisors."""
+        if self._config is None:
+            self._config = clerk.run(["scontrol", "show", "config"], "", 10, {})["stdout"]
+        return re.search(r"proctrack/linuxproc|SignalChildrenProcesses *= *yes", self._config) is not None
 
     def warning_seconds(self) -> float:
         return float(self.plan["scheduler"]["warning"])
