@@ -87,6 +87,9 @@ class Digest:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._start_over()
+
+    def _start_over(self) -> None:
         self._curves: dict[str, Curve] = {}
         self._read = self._lines = self._skipped = 0
         self._crowded = False
@@ -98,6 +101,9 @@ class Digest:
         with self._lock:
             while True:
                 chunk = file.read(self._read, _PAGE)
+                if chunk.size < self._read:  # A restarted program opened the file for writing, not appending.
+                    self._start_over()
+                    continue
                 behind = bool(chunk.data) and chunk.end < chunk.size
                 self._take(chunk.data, last=ended and not behind)
                 if not behind or time.monotonic() >= deadline:

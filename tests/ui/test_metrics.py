@@ -91,3 +91,9 @@ def test_a_curve_does_not_depend_on_how_its_points_arrive(batches, seed):
         start += size
     assert pieces.plot() == whole.plot()
     assert {min(values), max(values), values[0], values[-1]} <= set(whole.plot()["y"])
+
+
+def test_a_file_that_was_started_afresh_is_plotted_afresh(plots_of, finished):
+    plots_of('{"loss": 3}\n{"loss": 2}\n')
+    finished[1].write_bytes(b"")
+    assert plots_of('{"loss": 9}\n')["curves"]["loss"]["y"] == [9]

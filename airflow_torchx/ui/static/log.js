@@ -47,7 +47,7 @@ export class Log {
   showText(text = "", otherwise = "No log to show") {
     if (!this.#switchTo(`xcom:${text || otherwise}`, null)) return;
     this.#poller.stop();
-    fill(this.#lines, ...(text ? text.split("\n") : []).map((line) => el("div", {}, line)));
+    fill(this.#lines, text && el("div", {}, el("div", {}, text)));
     this.#scrollToEnd();
     say(this.#note, text && "The last lines, as XCom holds them");
     say($("#no-lines"), text ? "" : otherwise);

@@ -1,0 +1,240 @@
+"""The tab in Chromium, on a real API server with logins, for jobs on a real Slurm. All share one DAG run."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.labs import wait_until
+from tests.ui.site import install_dags, large, signed_in, start_server
+
+pytestmark = pytest.mark.browser
+
+MARKUP = "<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
+ASSETS = ["/static/main.js", "/plotly.js"]
+ROUTES = ["/", "/api/overview", "/api/request", "/api/log", "/api/log/search", "/api/log/download", "/api/metrics"]
+QUERY = {"replica": "worker/0", "text": "loss"}
+
+
+@pytest.fixture(scope="module")
+def run(airflow_lab, slurm_lab):
+    install_dags(airflow_lab, slurm_lab)
+    run = airflow_lab.trigger("training")
+    yield run
+    run.mark("failed")
+    slurm_lab.cancel_all()
+
+
+@pytest.fixture(scope="module")
+def server(airflow_lab, run):
+    with start_server(airflow_lab) as server:
+        run["crash"].wait("failed", try_number=2)
+        wait_until(lambda: run["train"].xcom("handle") and run["held"].xcom("handle"), timeout=300, interval=1)
+        yield server
+
+
+@pytest.fixture(scope="module")
+def browser(server):
+    with signed_in(server) as context:
+        yield context
+
+
+@pytest.fixture
+def page(browser):
+    page, errors = browser.new_page(), []
+    page.on("pageerror", lambda error: errors.append(error) if "/torchx/" in (error.stack or "") else None)
+    yield page
+    page.close()
+    assert errors == []
+
+
+@pytest.fixture
+def show(page, server):
+    """Open a task's page by itself, which spares loading Airflow's own."""
+
+    def open_page(task):
+        page.goto(str(server.get("/", task).url))
+        return page
+
+    return open_page
+
+
+def last_step(tab):
+    return int(tab.locator("#lines > div:last-child > div:last-child").inner_text().split()[3])
+
+
+def points(tab):
+    return tab.locator(".js-plotly-plot").first.evaluate("plot => plot.data.map(trace => trace.x.at(-1))")
+
+
+def test_the_link_leads_to_a_tab_with_growing_logs_and_a_moving_curve_in_airflows_theme(run, server, page):
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(f"{server.address(run['train'])}/details")
+    link = page.get_by_role("link", name="TorchX job").get_attribute("href")
+    assert link == server.address(run["train"]).partition("/airflow")[2] + "/plugin/torchx"
+    page.get_by_role("link", name="TorchX", exact=True).click()
+    tab = page.frame_locator("iframe[title=TorchX]")
+
+    expect(tab.locator("#summary")).to_contain_text(re.compile(r"RunningSlurm job \d+2 replicas"))
+    expect(tab.locator("#replicas > *")).to_have_text([re.compile(rf"worker/{n}n\dRunning") for n in (0, 1)])
+    expect(tab.locator("#legend > *")).to_have_text(["worker/0", "worker/1"])
+    expect(tab.locator("figcaption").first).to_contain_text("loss")
+    step, plotted = last_step(tab), points(tab)
+    wait_until(lambda: last_step(tab) > step and min(points(tab)) > max(plotted), "more lines and points")
+
+    for scheme in ("dark", "light"):
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator("html")).to_have_class(re.compile(scheme))
+        background = page.evaluate("getComputedStyle(document.documentElement).backgroundColor")
+        expect(tab.locator("body")).to_have_css("background-color", background)
+    assert [url for url in asked if not url.startswith((server.url, "blob:"))] == []
+
+
+def test_a_failed_job_shows_its_culprit_first_and_its_markup_as_text(run, show):
+    tab = show(run["crash"])
+    expect(tab.locator("main h2").first).to_have_text(
+        re.compile(rf"worker/1 on n\d: ValueError: bad batch {re.escape(MARKUP)}")
+    )
+    expect(tab.get_by_label("Traceback")).to_contain_text("in load_batch")
+    expect(tab.locator("#replicas [aria-selected=true]")).to_have_text(re.compile(r"worker/1n\dCulpritexit 1"))
+    expect(tab.get_by_role("log")).to_contain_text(MARKUP)
+    expect(tab.locator("figcaption span")).to_have_text(["loss", "weight", MARKUP])
+    expect(tab.locator("#metrics-note")).to_have_text(re.compile(r"\d broken or non-finite lines skipped"))
+    story = ["Submitted job", "Restarting", "Failed", "Try 2 submitted job", "Restarting", "Failed"]
+    expect(tab.locator("#timeline li")).to_contain_text(story)
+
+    tab.get_by_text("Submitted request").click()
+    expect(tab.locator("#request pre")).to_contain_text("#SBATCH")
+    assert "hunter2" not in tab.content()
+    assert tab.locator("main script, main img").count() == 0
+    assert tab.evaluate("window.hacked") is None
+
+    tab.get_by_label("Attempt").select_option("0")
+    expect(tab.locator("#facts")).to_contain_text(run["crash"].xcom("attempts")[0]["handle"])
+
+
+def test_the_keyboard_alone_chooses_a_replica_searches_its_log_and_downloads_it(run, show):
+    tab = show(run["train"])
+    expect(tab.get_by_role("log")).to_contain_text("replica 0 step 3 ")
+
+    def tab_to(selector):
+        for _ in range(30):
+            tab.keyboard.press("Tab")
+            if tab.evaluate("selector => document.activeElement.matches(selector)", selector):
+                return
+        raise AssertionError(f"The Tab key never reaches {selector}")
+
+    tab_to("#replicas > *")
+    tab.keyboard.press("ArrowDown")
+    expect(tab.get_by_role("log")).to_contain_text("replica 1 step 3 ")
+    tab.keyboard.type("/STEP 2 loss\n")
+    expect(tab.locator("#found-note")).to_have_text("1 matching line in the whole log")
+    tab_to("#download")
+    with tab.expect_download() as download:
+        tab.keyboard.press("Enter")
+    assert Path(download.value.path()).read_text().startswith("replica 1 step 1 loss")
+    tab_to("#matches > *")
+    tab.keyboard.press("Enter")
+    expect(tab.locator(".hit")).to_contain_text("replica 1 step 2 loss")
+    expect(tab.locator("#follow")).to_have_attribute("aria-pressed", "false")
+
+
+def test_a_pending_job_says_why_and_a_task_not_started_is_empty(run, show):
+    tab = show(run["held"])
+    expect(tab.locator("#summary")).to_contain_text("Pending")
+    expect(tab.locator("#reason")).to_contain_text("Why it waits: JobHeld")
+    expect(show(run["evaluate"]).locator("#empty")).to_contain_text("This task has not started")
+
+
+def test_without_its_cluster_the_page_shows_xcom_and_says_so(run, show, slurm_lab):
+    with slurm_lab.wrapped("squeue", 'echo "Unable to contact slurm controller (connect failure)" >&2; exit 1'):
+        tab = show(run["train"])
+        expect(tab.locator("#notice")).to_contain_text("cannot be reached: Unable to contact slurm controller")
+        expect(tab.locator("#facts")).to_contain_text(run["train"].xcom("handle"))
+    expect(tab.locator("#notice")).to_be_hidden()
+    expect(tab.get_by_role("log")).to_contain_text("replica 0 step")
+
+
+def test_a_job_whose_folder_is_gone_shows_its_cause_and_last_lines_from_xcom(run, show):
+    task = run["vanished"]
+    task.wait("failed")
+    folder = Path(task.xcom("job_dir"))
+    folder.rename(folder.parent.parent / folder.name)
+    tab = show(task)
+    expect(tab.locator("#notice")).to_contain_text("XCom")
+    expect(tab.locator("#failure h2")).to_contain_text("worker/0 on ")
+    expect(tab.locator("#replicas")).to_contain_text("exit 3")
+    expect(tab.get_by_role("log")).to_have_text("last words", use_inner_text=True)
+
+
+def test_every_route_refuses_without_a_login_or_permission_on_the_dags_logs(run, server):
+    from airflow_torchx.ui.app import app
+
+    assert {route.path.replace("{name}", "main.js") for route in app.routes} == {*ROUTES, *ASSETS}
+
+    def answers(user, routes):
+        return {server.get(route, run["train"], user, **QUERY).status_code for route in routes}
+
+    assert answers("viewer", ROUTES + ASSETS) == {200}
+    assert answers(None, ROUTES + ASSETS) == {401}
+    assert answers("outsider", ROUTES) == answers("no_logs", ROUTES) == {403}
+
+
+def test_a_sensor_shows_another_dags_job_only_to_those_who_may_read_both(run, server, airflow_lab):
+    run["sweep", 1].wait("success")
+    sensor = airflow_lab.trigger("watching", {"handle": run["sweep", 1].xcom("handle")})["wait"]
+    sensor.wait("success")
+    assert server.get("/api/log", sensor, **QUERY).json()["lines"] == ["second"]
+    assert server.get("/", sensor, "outsider").status_code == 200
+    assert {server.get(route, sensor, "outsider", **QUERY).status_code for route in ROUTES[1:]} == {403}
+
+
+def test_a_request_cannot_name_a_job_or_a_file(run, server):
+    train, other = run["train"], run["crash"].xcom("handle")
+    assert server.get("/api/overview", train, handle=other).json()["job"]["handle"] == train.xcom("handle")
+    assert server.get("/api/log", train, replica="../worker/0").status_code == 404
+    assert server.get("/api/log", train, replica="worker/0", stream="../plan.json").status_code == 422
+    assert server.get("/api/log", train, replica="worker/0", offset=-1).status_code == 422
+    assert server.get("/api/log", run["evaluate"], replica="worker/0").status_code == 404
+    assert server.get("/api/overview", run["no_such_task"]).status_code == 404
+    assert server.get("/static/..%2Fapp.py", train).status_code == 404
+
+
+def test_256_replicas_a_gigabyte_and_a_million_points_leave_the_page_small_and_the_server_flat(run, server, show):
+    task = run["sweep", 0]
+    task.wait("success")
+    large.enlarge(task.xcom("job_dir"), sparse=True)
+    before = server.process.memory_info().rss
+    tab = show(task)
+    expect(tab.locator("#replicas > *")).to_have_count(large.REPLICAS)
+    expect(tab.get_by_role("log")).to_contain_text("the last line")
+    expect(tab.locator(".plot")).to_have_attribute("aria-label", re.compile("1,000,000 points"))
+    for _ in range(6):
+        first = tab.locator("#lines > :first-child > :first-child")
+        text = first.inner_text()
+        tab.locator("#earlier").click()
+        expect(first).not_to_have_text(text)
+    assert tab.locator("#lines div div").count() <= 4000
+    assert tab.locator(".plot").evaluate("plot => plot.data[0].x.length") < 1100
+    assert server.process.memory_info().rss - before < 50 << 20
+
+    tab.locator("#replicas > *").first.press("End")
+    expect(tab.locator("#replica-caption")).to_have_text("worker/255 · gpu-31 · Succeeded · exit 0")
+
+
+def test_list_names_each_jobs_task_and_finds_the_one_that_outlived_it(run, server, airflow_lab):
+    def listed(*words):
+        return json.loads(airflow_lab.cli("torchx", "list", "--conn-id", "page_cluster", "-o", "json", *words))
+
+    run["held"].process().kill()  # No hook fires, and no try is left.
+    run["held"].wait("failed")
+    jobs = {job["task_id"]: job for job in listed() if job["run_id"] == run.run_id}
+    assert {task: job["orphan"] for task, job in jobs.items()} == {
+        "train": None,
+        "crash": None,
+        "held": "its task ended as failed",
+    }
+    assert [job for job in listed("--orphans") if job["dag_id"] == "training"] == [jobs["held"]]
