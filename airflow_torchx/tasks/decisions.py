@@ -82,6 +82,12 @@ def wants_resubmit(ledger: Ledger, recovery: Recovery | None) -> bool:
     return bool(of_this_try) and may_resubmit(recovery, of_this_try)
 
 
+def may_turn_up(status: JobStatus) -> bool:
+    """Tell whether a failed job's key could still run: it is lost, or is free for a submission that lands late."""
+    started = any(replica["host"] for replica in status.replicas)
+    return bool(status.error and (status.error["kind"] == "lost" or not started))
+
+
 def killed_on_purpose(task_state: str | None) -> bool:
     """Read a worker's SIGTERM. A task that Airflow still takes for running is only being evicted."""
     return task_state not in ("running", "up_for_retry")

@@ -129,17 +129,16 @@ class Lifecycle:
 
     def settle(self, status: JobStatus, recovery: Recovery | None = None) -> bool:
         """Note how the job ended, and tell whether another is to take its place in this try."""
-        self._keep(decisions.after_ending(self.ledger, status))
-        if not status.error:
-            return False
-        kind = status.error["kind"]
-        if decisions.wants_resubmit(self.ledger, recovery):
-            used = sum(attempt["kind"] == kind for attempt in self.ledger.attempts[self.ledger.inherited :])
-            self._task.say(f"Resubmitting ({kind}, {used} of {budget(recovery, kind)}): {headline(status.error)}")
-            return True
-        if kind == "lost" and self.job.key:  # It must not turn up again with nobody watching.
+        ledger = decisions.after_ending(self.ledger, status)
+        again = bool(status.error) and decisions.wants_resubmit(ledger, recovery)
+        if self.job.key and not again and decisions.may_turn_up(status):  # Nobody would be watching it.
             self._try_to_cancel(ended=True)
-        return False
+        self._keep(ledger)
+        if again and status.error:
+            kind = status.error["kind"]
+            used = sum(attempt["kind"] == kind for attempt in ledger.attempts[ledger.inherited :])
+            self._task.say(f"Resubmitting ({kind}, {used} of {budget(recovery, kind)}): {headline(status.error)}")
+        return again
 
     def condemn(self) -> None:
         """Bar later tries from adopting the job, in case this one dies before it has cancelled it."""

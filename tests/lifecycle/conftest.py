@@ -7,7 +7,7 @@ import pytest
 
 from tests.labs import state_dir
 from tests.labs.services import start_airflow
-from tests.lifecycle.scene import FORGETFUL, SBATCH, SCANCEL, Scene
+from tests.lifecycle.scene import FORGETFUL, SBATCH, Scene
 
 HERE = Path(__file__).parent
 AT_ONCE = 12
@@ -23,8 +23,7 @@ SETTINGS = {
 def new_scene(slurm_lab):
     with state_dir("life") as root, start_airflow(SETTINGS) as airflow:
         (root / "faults").mkdir()
-        for name in ("hidden", "slow"):
-            (root / name).write_text("no job has this name\n")
+        (root / "hidden").write_text("no job has this name\n")
         forgetful = FORGETFUL.replace("HIDDEN", str(root / "hidden"))
         airflow.add_commands(slurm_lab.bin)
         airflow.add_connection("slurm", slurm_lab.connection)
@@ -33,7 +32,6 @@ def new_scene(slurm_lab):
         airflow.add_dags("lifecycle", HERE / "dags.py")
         with (
             slurm_lab.wrapped("sbatch", SBATCH.replace("FAULTS", str(root / "faults"))),
-            slurm_lab.wrapped("scancel", SCANCEL.replace("SLOW", str(root / "slow"))),
             slurm_lab.wrapped("squeue", forgetful),
             slurm_lab.wrapped("sacct", forgetful),
         ):

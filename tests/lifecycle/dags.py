@@ -1,11 +1,13 @@
 """The DAGs of the life-cycle tests. A run's conf names its cluster, its job and the folder that steers the job."""
 
+import time
 from datetime import timedelta
 
 from airflow.sdk import DAG
 
 from airflow_torchx import Recovery
 from airflow_torchx.operators import TorchXOperator, TorchXSensor
+from airflow_torchx.tasks import ending
 
 WHERE = {"torchx_conn_id": "{{ dag_run.conf.conn }}", "cfg": {"outage_limit": "{{ dag_run.conf.outage_limit }}"}}
 JOB = {**WHERE, "entrypoint": "{{ dag_run.conf.job }}", "name": "{{ dag_run.conf.name }}", "poll_interval": 2}
@@ -34,6 +36,19 @@ for mode, deferrable in {"blocking": False, "deferred": True}.items():
         TorchXOperator.partial(task_id="job", deferrable=deferrable, **JOB, **RETRY).expand(
             args=[[f"{FOLDER}/0"], [f"{FOLDER}/1"]]
         )
+
+
+class Late(TorchXOperator):
+    """A task whose API server is so busy that it is dead by the time it learns why it was killed."""
+
+    def execute(self, context):
+        ask = ending.state_of
+        ending.state_of = lambda ti: (ask(ti), time.sleep(8))[0]
+        return super().execute(context)
+
+
+with DAG("late_blocking"):
+    Late(task_id="job", args=[FOLDER], **JOB, **RETRY)
 
 with DAG("hurried_deferred", dagrun_timeout=timedelta(hours=1)):
     TorchXOperator(task_id="job", args=[FOLDER], deferrable=True, **JOB)

@@ -23,11 +23,6 @@ for fault in FAULTS/*; do
 done
 submit "$@"
 """
-#: Runs in place of scancel, and dawdles over the job that is named in SLOW.
-SCANCEL = """
-case "$*" in *"$(cat SLOW)"*) sleep 8 ;; esac
-exec "$REAL" "$@"
-"""
 #: Runs in place of squeue and sacct, and leaves out the jobs that are listed in HIDDEN.
 FORGETFUL = """
 rows=$("$REAL" "$@") || exit
@@ -93,6 +88,7 @@ class Scene(Program):
     def __init__(self, airflow, slurm, root):
         self.airflow, self.slurm, self.root = airflow, slurm, root
         self.name = f"job{uuid4().hex[:8]}"
+        self._jobs = {}  # Slurm forgets a job after five minutes.
         super().__init__(root / self.name)
 
     def trigger(self, variant, mode, conn="slurm", outage_limit=1800):
@@ -126,8 +122,13 @@ class Scene(Program):
 
     def jobs(self):
         """The id and state of each Slurm job that the task has submitted, oldest first."""
-        rows = [row.split() for row in self.slurm.queue("--states=all", fields="%i %T %j")]
-        return sorted((int(number), state) for number, state, name in rows if name.startswith(self.name))
+        for number, state, name in map(str.split, self.slurm.queue("--states=all", fields="%i %T %j")):
+            if name.startswith(self.name):
+                # A job that sees its key withdrawn before scancel reaches it ends itself, which Slurm calls FAILED.
+                withdrawn = Path.home() / f".airflow-torchx/jobs/{name}/withdrawn"
+                ended_itself = state == "FAILED" and withdrawn.exists() and withdrawn.read_text() == "cancelled"
+                self._jobs[int(number)] = "CANCELLED" if ended_itself else state
+        return sorted(self._jobs.items())
 
     def states(self):
         return [state for _, state in self.jobs()]

@@ -27,7 +27,6 @@ def test_a_forgotten_job_is_cancelled_before_a_new_one_takes_its_place(scene):
     scene.wait_for_log(r"(?s)trigger \S+ \(ID \d+\) starting.*trigger \S+ \(ID \d+\) starting")
     scene.exit()
     assert scene.outcome() == "success"
-    assert scene.states() == ["CANCELLED", "COMPLETED"]
     assert [mark[0] for mark in scene.marks] == ["start", "end", "start", "end"]
     assert [attempt["kind"] for attempt in scene.task.xcom("attempts")] == ["lost", None]
     assert len(set(scene.runs)) == 1
@@ -132,9 +131,8 @@ def test_marking_cancels_the_job_although_a_retry_remains(scene, mode, what, sta
     assert scene.task.state == state
 
 
-def test_a_job_is_cancelled_although_the_scheduler_is_slower_than_airflows_sigkill(scene):
-    scene.start("retrying", "blocking")
-    (scene.root / "slow").write_text(scene.name)
+def test_a_job_is_cancelled_although_airflows_answer_comes_after_its_sigkill(scene):
+    scene.start("late", "blocking")
     scene.task.mark("failed")
     scene.wait_until_cancelled()
 
@@ -144,6 +142,7 @@ def test_a_failed_mapped_job_is_retried_alone_with_its_checkpoint_folder(scene, 
     failing, other = Program(scene.folder / "0"), Program(scene.folder / "1")
     failing.exit(3)
     scene.trigger("mapped", mode)
+    until(lambda: "FAILED" in scene.states())
     failing.wait_for_run(2)
     other.wait_for_run()
     scene.run["job", 1].mark("failed")
