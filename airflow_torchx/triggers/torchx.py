@@ -21,6 +21,7 @@ from airflow_torchx.tasks.ledger import Place, Stored
 from airflow_torchx.tasks.lifecycle import IF_IT_RUNS_ON
 from airflow_torchx.triggers import clusters
 from airflow_torchx.triggers.bookmark import Bookmark
+from airflow_torchx.triggers.log_file import set_aside_trigger_logs
 
 #: Of the kwargs and the event. Both wait in the database through upgrades.
 VERSION = 1
@@ -98,10 +99,9 @@ class TorchXTrigger(BaseTrigger):
 
     async def on_kill(self) -> None:
         self._bookmark.drop()
-        if self.owns_job:
-            # Airflow cancels a trigger anew each second, which would end this before the job.
-            self._killing = clusters.in_background(self._cancel_if_meant())
-            await asyncio.shield(self._killing)
+        # Airflow cancels a trigger anew each second, which would end this before the job.
+        self._killing = clusters.in_background(self._cancel_if_meant())
+        await asyncio.shield(self._killing)
 
     async def cleanup(self) -> None:
         await self._bookmark.close()
@@ -114,10 +114,14 @@ class TorchXTrigger(BaseTrigger):
     async def _cancel_if_meant(self) -> None:
         try:
             state = await asyncio.to_thread(state_of, self.task_instance)
-            if trigger_killed_on_purpose(state):
-                await self._cancel(why_killed(state))
-            else:
+            if not trigger_killed_on_purpose(state):
                 self.log.info("Leaving %s to the triggerer or the try that has the task now", self.handle)
+                # The task may come back to this triggerer.
+                await asyncio.to_thread(
+                    set_aside_trigger_logs, self.task_instance, getattr(self, "triggerer_job_id", 0)
+                )
+            elif self.owns_job:
+                await self._cancel(why_killed(state))
         except Exception as problem:
             self.log.warning(
                 "Could not ask Airflow why the trigger was stopped, so %s runs on: %s", self.handle, problem

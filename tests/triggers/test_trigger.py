@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from torchx.specs import AppState
@@ -60,6 +61,22 @@ def test_on_kill_is_seen_through_although_airflow_cancels_it(submit, monkeypatch
 
     asyncio.run(kill())
     assert job.status().state == ending
+
+
+def test_a_triggerer_that_hands_a_task_over_keeps_its_log_from_being_emptied(monkeypatch, tmp_path):
+    monkeypatch.setenv("AIRFLOW__LOGGING__BASE_LOG_FOLDER", str(tmp_path))
+    monkeypatch.setattr("airflow_torchx.triggers.torchx.state_of", lambda ti: "deferred")
+    folder = tmp_path / "dag_id=d/run_id=r/task_id=t"
+    folder.mkdir(parents=True)
+    ours, theirs = (folder / f"attempt=1.log.trigger.{number}.log" for number in (4, 5))
+    ours.write_text("shown")
+    theirs.write_text("live")
+    trigger = trigger_for("local://airflow/job")
+    trigger.task_instance = SimpleNamespace(dag_id="d", run_id="r", task_id="t", map_index=-1, try_number=1)
+    trigger.triggerer_job_id = 4
+    asyncio.run(trigger.on_kill())
+    assert (ours.exists(), theirs.exists()) == (False, True)
+    assert sorted(path.read_text() for path in folder.glob("attempt=1.log*")) == ["live", "shown"]
 
 
 def test_a_deferral_by_a_newer_release_is_handed_back_to_a_worker():
