@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -22,20 +21,20 @@ RETRIES = {"retries": 10, "retry_delay": timedelta(seconds=2), "retry_policy": E
 
 def run_with_stock_torchx(name, args):
     from torchx.runner import get_runner
-    from torchx.schedulers.api import Stream
 
     os.chdir(FOLDER)  # Its logs go to the current folder.
     role = Role(name, "", entrypoint="sh", args=args, resource=Resource(cpu=1, gpu=0, memMB=100))
     runner = get_runner()
     handle = runner.run(AppDef(name, [role]), "slurm")
+    status = None
     try:
         status = runner.wait(handle, wait_interval=2)
-    except BaseException:
-        runner.cancel(handle)
-        raise
     finally:
-        with suppress(OSError):
-            print(*runner.log_lines(handle, name, streams=Stream.STDOUT))
+        # Its `log_lines` waits for a running job, and raises on a cancelled one.
+        for log in FOLDER.glob(f"slurm-{handle.rpartition('/')[2]}-*.out"):
+            print(log.read_text())
+        if not status:
+            runner.cancel(handle)
     if status.state != AppState.SUCCEEDED:
         raise ApplicationFailed(str(status))
 
