@@ -121,7 +121,9 @@ class Session(asyncssh.SSHClientSession[bytes]):
         ready = self._waiting[_READY] = asyncio.get_running_loop().create_future()
         try:
             await self._hops[-1].create_session(lambda: self, _LOGIN_SHELL, encoding=None, request_pty=False)
-            python = shlex.quote(self._python).replace("!", "'\\!'")  # csh reads a ! even in quotes.
+            home = "~/" if self._python.startswith("~/") else ""
+            # csh reads a ! even in quotes.
+            python = home + shlex.quote(self._python.removeprefix(home)).replace("!", "'\\!'")
             self._write(_START.format(python=python, code=_CODE.format(size=len(self._boot))).encode())
             await ready
         finally:

@@ -135,6 +135,7 @@ def test_noisy_profile_of_any_shell_puts_python_and_commands_on_path(ssh, sshd, 
     (sshd.home(login) / profile).write_text(f"{noise}{add_to_path.format(tools)}\n")
     try:
         done = ssh(login, python="site python!").call(clerk.run, ["site-command", "$HOME"], "", 60, {})
+        assert ssh(login, python="~/tools/site python!").call(clerk.expand, "~") == str(sshd.home(login))
     finally:
         (sshd.home(login) / profile).unlink()
     assert done == {"code": 0, "stdout": "$HOME\n", "stderr": ""}
