@@ -66,7 +66,12 @@ class Adapter(TorchXFace):
         def submit_or_adopt() -> Submission:
             nonlocal sent
             with self._exclusively(app_id):
-                seen = self._look_up(app_id)
+                try:
+                    seen = self._look_up(app_id)
+                except InvalidJob as refusal:
+                    if sent:  # A refusal says that nothing was queued, and the last submission may have been.
+                        raise ClusterUnreachable(str(refusal)) from None
+                    raise
                 if seen.fault:
                     raise ClusterUnreachable(seen.fault)
                 scheduler_id = seen.word.scheduler_id if seen.word else seen.scheduler_id
