@@ -12,7 +12,7 @@ from airflow_torchx.operators import TorchXOperator
 
 SITE_TEMPLATE = """
 #!/bin/bash
-echo "Experiment {{ experiment | quote }} on $(hostname)"
+echo Experiment {{ experiment | quote }} on "$(hostname)"
 nice -n 5 {{ command }}
 """
 

@@ -43,7 +43,9 @@ class Nsys(Settings):
             ours.append(("--gpu-metrics-device", "--gpu-metrics-device", "all"))
         # nsys refuses an option that is given twice.
         options = [
-            f"{name}={value}" for name, short, value in ours if not any(e.startswith((name, short)) for e in extra)
+            f"{name}={value}"
+            for name, short, value in ours
+            if not any(e.partition("=")[0] == name or e.startswith(short) for e in extra)
         ]
         return [escape(word) for word in (self._read("folder", typed.text) or Nsys.folder, filename, *options, *extra)]
 

@@ -21,6 +21,7 @@ from airflow_torchx.node.macros import FILES
 log = logging.getLogger(__name__)
 
 _FANS_OUT = re.compile(r"^\s*(?:exec\s+)?(srun|blaunch)\s", re.MULTILINE)
+_READS_TWICE = re.compile(r"""(?:sh\s+(?:-\S+\s+)*-\w*c\s+"[^"]*|^\s*(?:eval|ssh)\s[^'\n]*)\{\{-?\s*command\b""", re.M)
 
 
 @dataclass
@@ -40,12 +41,18 @@ class SlurmTemplate(Launcher):
     template_vars: Mapping[str, Any] = field(default_factory=dict)
 
     def launch(self, role: Role, site: Site) -> Role:
-        # A word that needs quoting travels in a variable. No quotes of the template's own can then make code of it.
+        # A word that needs quoting travels in a variable. It stays text inside the template's own quotes.
         command = " ".join(
-            word if shlex.quote(word) == word else f'"$TORCHX_WORD_{number}"'
+            word if shlex.quote(word) == word else f'"${{TORCHX_WORD_{number}?}}"'
             for number, word in enumerate([role.entrypoint, *role.args])
         )
-        script = _render(self._source(site.folder), command, self._read("template_vars", _variables) or {})
+        source = self._source(site.folder)
+        if "TORCHX_WORD" in command and _READS_TWICE.search(source):
+            raise InvalidJob(
+                "SlurmTemplate's template has a second shell read {{ command }}, which would split and run the args; "
+                "write bash -c '{{ command }}', in single quotes"
+            )
+        script = _render(source, command, self._read("template_vars", _variables) or {})
         if directive := DIRECTIVE.search(script):
             log.warning("The template's %s lines have no effect; use script= to have them honoured", directive[1])
         if fans_out := _FANS_OUT.search(script):

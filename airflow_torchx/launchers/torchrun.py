@@ -134,7 +134,10 @@ class FaultTolerance(Torchrun):
 
 
 def _path(value: object) -> str:
-    return escape(typed.text(value))
+    path = typed.text(value)
+    if path.startswith("~"):
+        raise ValueError("starts with ~, which no shell expands here; write the whole path, or use ${checkpoint_dir}")
+    return escape(path)
 
 
 def _signal_name(value: object) -> str:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 from airflow_torchx.exceptions import InvalidJob
+
+log = logging.getLogger(__name__)
 
 _PIECE = re.compile(r"""\\(.)|"((?:[^"\\]|\\.)*)"|'([^']*)'|(\s+|#.*|$)|(["'])|([^\\"'\s#]+|\\)""")
 
@@ -52,7 +55,12 @@ def words(line: str) -> list[str]:
 
 def assignments(items: Iterable[str]) -> dict[str, str]:
     """Pick the ``NAME=value`` out of a list of variables to export. What the job inherits is the task's to say."""
-    pairs = (item.strip().partition("=") for item in items)
+    pairs = [item.strip().partition("=") for item in items]
+    for name, equals, _ in pairs:
+        if not equals and name.upper() not in ("", "ALL", "NONE", "NIL"):
+            log.warning(
+                'The script exports %s. For the worker\'s value to reach it, name it in cfg["inherit_env"]', name
+            )
     return {name: value for name, equals, value in pairs if equals and name}
 
 

@@ -37,6 +37,7 @@ def words(launcher, **params):
             {},
             "--metrics-export-port=1 --dashboard-agent-listen-port=2",
         ),
+        (Torchrun(nsys=Nsys(extra_args="--trace-fork-before-exec=true")), {}, "--trace=nvtx,cuda"),
         (SlurmRay(nsys=Nsys(gpu_metrics="True")), {}, "--trace=nvtx,cuda --gpu-metrics-device=all profile_%h_%p"),
     ],
 )
@@ -70,6 +71,7 @@ def test_each_ray_cluster_has_a_secret_token_of_its_own():
         (Torchrun(rdzv_backend="static"), "cannot honour min_replicas"),
         (Torchrun(nsys=True), r"write nsys=Nsys\(\)"),
         (Torchrun(nsys=Nsys(extra_args=["-o", "x"])), "use folder and filename"),
+        (FaultTolerance(cfg_path="~/ft.yaml"), "write the whole path"),
         (FaultTolerance(rdzv_backend="etcd"), "use one of c10d"),
         (FaultTolerance(rank_heartbeat_timeout="soon"), "rank_heartbeat_timeout='soon'"),
         (FaultTolerance(rank_termination_signal="SIGNOPE"), "is not a signal"),
@@ -105,3 +107,12 @@ def test_a_program_that_the_node_lacks_is_named(launcher, program, tmp_path):
         (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
     error = run(expected="FAILED", entrypoint="true", launcher=launcher, env={"PATH": tmp_path / "bin"})["error"]
     assert f"'{program}' was not found on PATH; install" in error["message"]
+
+
+def test_a_failed_run_marks_its_own_line_of_a_shared_results_file(tmp_path):
+    results = tmp_path / "results"
+    (tmp_path / "ft_launcher").write_text(f"#!/bin/sh\necho 'other X' >>{results}\nexit 1\n")
+    (tmp_path / "ft_launcher").chmod(0o755)
+    job = {"entrypoint": "true", "launcher": FaultTolerance(job_results_file=results)}
+    handle = run(cfg={"setup": f"PATH={tmp_path}:$PATH"}, expected="FAILED", **job)["handle"]
+    assert results.read_text() == f"{handle.rpartition('/')[2]} F\nother X\n"

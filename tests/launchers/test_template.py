@@ -1,16 +1,19 @@
+import pytest
+
+from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers import SlurmTemplate
 from tests.launchers.harness import HOSTILE, build, run
 
 REPORT = "import json, os, sys; json.dump([os.environ['NOTE'], *sys.argv[1:]], open('${result_file}', 'w'))"
 
 
-def test_the_command_arrives_word_for_word_and_no_quotes_of_the_template_make_code_of_it(tmp_path):
+def test_the_command_arrives_word_for_word_and_stays_text_in_the_templates_quotes(tmp_path):
     template = """#!/bin/bash
 set -eu -- other arguments
 list=(a b c)
 {# A comment. #}export NOTE={{ note | quote }}${#list[@]}
 echo "Running {{ command }}"
-launch() { {{ command }}; }
+launch() { bash -c '{{ command }}'; }
 launch
 """
     (tmp_path / "site.sh.j2").write_text(template, newline="\r\n")
@@ -39,3 +42,11 @@ def test_directives_and_srun_in_a_template_get_warnings_that_point_to_script(cap
         ("#SBATCH", True),
         ("srun", True),
     ]
+
+
+@pytest.mark.parametrize(
+    "template", ['srun bash -lc "cd x; {{ command }}"', "eval {{ command }}", "ssh n1 {{ command }}"]
+)
+def test_a_template_whose_second_shell_would_run_the_args_is_refused(template):
+    with pytest.raises(InvalidJob, match="in single quotes"):
+        build(entrypoint="echo", args=["$(date)"], launcher=SlurmTemplate(template_inline=template))

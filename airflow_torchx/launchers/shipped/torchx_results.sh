@@ -7,5 +7,7 @@ mkdir -p -- "$(dirname -- "$file")" && echo "$job X" >>"$file" || exit
 "$@"
 code=$?
 [ $code = 0 ] && outcome=S || outcome=F
-lines=$(sed "\$s/X\$/$outcome/" <"$file") && printf '%s\n' "$lines" >"$file"
+# Other jobs may share the file, so only this one byte is written.
+line=$(grep -bxF -- "$job X" "$file" | tail -n 1)
+[ -z "$line" ] || printf $outcome | dd of="$file" bs=1 seek=$((${line%%:*} + ${#job} + 1)) conv=notrunc 2>/dev/null
 exit $code
