@@ -12,12 +12,16 @@ import fnmatch
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import time
 from typing import TypedDict
 
 from airflow_torchx.node import record
 from airflow_torchx.node.record import JobFolder
+
+#: Faults of one file. Any other is the disk's, and so an outage.
+_NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENXIO)
 
 _locks: dict[str, int] = {}
 
@@ -157,18 +161,10 @@ def survey(roots: list[str], jobs: dict[str, str | None]) -> dict[str, Files]:
 def read(slices: list[tuple[str, int, int, bool]]) -> list[tuple[int, bytes, int]]:
     """For each (path, offset, limit, newest), return (start, data, size).
 
-    With ``newest``, and more than ``limit`` bytes after the offset, the last ones are read. A missing file is empty.
+    With ``newest``, and more than ``limit`` bytes after the offset, the last ones are read. A missing file is empty,
+    and so is one that the job has made unreadable, or has replaced with a link, a pipe or a folder.
     """
-    chunks = []
-    for path, offset, limit, newest in slices:
-        try:
-            with open(path, "rb", buffering=0) as file:
-                size = os.fstat(file.fileno()).st_size
-                start = max(offset, size - limit) if newest else offset
-                chunks.append((start, os.pread(file.fileno(), max(0, min(limit, size - start)), start), size))
-        except FileNotFoundError:
-            chunks.append((offset, b"", 0))
-    return chunks
+    return [_read(*each) for each in slices]
 
 
 def find(roots: list[str], app_id: str) -> str | None:
@@ -178,6 +174,24 @@ def find(roots: list[str], app_id: str) -> str | None:
         if os.path.lexists(path):
             return os.readlink(path) if os.path.islink(path) else path
     return None
+
+
+def _read(path: str, offset: int, limit: int, newest: bool) -> tuple[int, bytes, int]:
+    # This may run inside Airflow, where a link would show Airflow's own files, and a pipe would hold up every job.
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        if error.errno not in _NO_FILE:
+            raise
+        return offset, b"", 0
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            return offset, b"", 0
+        start = max(offset, status.st_size - limit) if newest else offset
+        return start, os.pread(descriptor, max(0, min(limit, status.st_size - start)), start), status.st_size
+    finally:
+        os.close(descriptor)
 
 
 def _survey(roots: list[str], app_id: str, known: str | None) -> Files:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.handle import SESSION, Handle
@@ -15,8 +16,13 @@ from airflow_torchx.core.status import JobStatus
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.node.record import Manifest
 from airflow_torchx.node.text import readable
+from airflow_torchx.schedulers.outage import patiently
+
+T = TypeVar("T")
 
 _PAGE = 1 << 20
+#: A followed log is read each second. The scheduler is asked ever less often, down to once in this many.
+_LONGEST_POLL = 10.0
 
 
 class Submission(NamedTuple):
@@ -52,7 +58,7 @@ class Chunk(NamedTuple):
 
 
 class Backend(ABC):
-    """Every method may raise ``ClusterUnreachable``. Only ``start`` waits an outage out by itself."""
+    """Every method may raise ``ClusterUnreachable``. Only ``start`` and following ``lines`` wait an outage out."""
 
     cluster: Cluster
 
@@ -105,9 +111,13 @@ class Backend(ABC):
         return filter(wanted.search, map(readable, self._raw_lines(app_id, replica, stream, follow)))
 
     def _raw_lines(self, app_id: str, replica: str, stream: str, follow: bool) -> Iterator[bytes]:
+        def ask(question: Callable[[], T]) -> T:
+            return patiently(question, self.cluster.options.outage_limit) if follow else question()
+
         offset, unfinished = 0, b""
+        began = next_poll = time.monotonic()
         while True:
-            (chunk,) = self.read([Slice(app_id, replica, offset, _PAGE, stream)])
+            (chunk,) = ask(partial(self.read, [Slice(app_id, replica, offset, _PAGE, stream)]))
             offset = chunk.end
             *whole, unfinished = (unfinished + chunk.data).split(b"\n")
             yield from (line + b"\n" for line in whole)
@@ -119,5 +129,7 @@ class Backend(ABC):
                 return
             if drained:
                 time.sleep(1)
-                status = self.statuses([app_id])[app_id]
+            if drained and (now := time.monotonic()) >= next_poll:
+                next_poll = now + min((now - began) / 4, _LONGEST_POLL)
+                status = ask(partial(self.statuses, [app_id]))[app_id]
                 follow = status.exists and not status.ended  # Once it has ended, one more read has the rest.
