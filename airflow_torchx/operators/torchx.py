@@ -158,7 +158,8 @@ class TorchXOperator(WatchingOperator):
 
     def _submit_or_adopt(self, life: Lifecycle, context: Context) -> None:
         hook = self._hook(self.scheduler)
-        life.submit_or_adopt(self._instance.locate(hook), hook._backend, lambda: self._build(context, hook._cluster))
+        place = self._instance.locate(hook, has_job=life.may_be_running)
+        life.submit_or_adopt(place, hook._backend, lambda: self._build(context, hook._cluster))
 
     def _dry_run(self, context: Context) -> Any:
         hook = self._hook(self.scheduler)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseSensorOperator
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
-from torchx.specs import AppState
 
 from airflow_torchx.core import typed
 from airflow_torchx.core.status import exception_for
@@ -79,10 +78,7 @@ class TorchXSensor(WatchingOperator, BaseSensorOperator):
         return self._watch(self._life).ended
 
     def _poke_once(self, life: Lifecycle) -> bool:
-        status = self._look(life, 0)
-        # An ending in doubt is only believed by a process that has kept looking.
-        while status and status.state == AppState.UNKNOWN:
-            status = self._look(life, self._interval)
+        status = self._past_doubt(life, self._look(life, 0))
         life.pause()
         return bool(status and status.ended)
 
@@ -91,7 +87,8 @@ class TorchXSensor(WatchingOperator, BaseSensorOperator):
             with self._attending(context) as life:
                 if self._event is None:
                     hook = self._hook(self.scheduler)._holding(self.handle)  # type: ignore[arg-type]
-                    life.attach(self._instance.locate(hook), str(self.handle).strip())
+                    place = self._instance.locate(hook, has_job=life.may_be_running)
+                    life.attach(place, str(self.handle).strip())
                 self._life = life
                 BaseSensorOperator.execute(self, context)
                 assert life.status

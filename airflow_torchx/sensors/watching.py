@@ -136,6 +136,12 @@ class WatchingOperator(TemplatedOperator):
             raise deadline.error
         return status
 
+    def _past_doubt(self, life: Lifecycle, status: JobStatus | None) -> JobStatus | None:
+        """Wait out an ending in doubt. Only a process that has kept looking comes to believe it."""
+        while status and status.state == AppState.UNKNOWN:
+            status = self._look(life, self._interval)
+        return status
+
     def _report(self, life: Lifecycle) -> Any:
         """Raise the job's failure, or return the task's value."""
         status = life.status
@@ -196,7 +202,7 @@ class WatchingOperator(TemplatedOperator):
             raise ClusterUnreachable(outcome.problem)
         if outcome.why == "deadline" and deadline:
             raise deadline.error
-        return life.confirm(AppState[outcome.state], outcome.error)
+        return self._past_doubt(life, life.confirm(AppState[outcome.state], outcome.error))
 
     def _ending(self, life: Lifecycle | None) -> Ending:
         return Ending(self._instance, life, owns_job=self._owns_job, report=lambda: self._push_failure(life))

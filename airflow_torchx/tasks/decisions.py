@@ -89,8 +89,8 @@ def may_turn_up(status: JobStatus) -> bool:
 
 
 def killed_on_purpose(task_state: str | None) -> bool:
-    """Read a worker's SIGTERM. A task that Airflow still takes for running is only being evicted."""
-    return task_state not in ("running", "up_for_retry")
+    """Read a worker's SIGTERM. A task that is still running is being evicted; one that waits again has a later try."""
+    return task_state not in ("running", "up_for_retry", "scheduled", "queued", "deferred", "up_for_reschedule")
 
 
 def trigger_killed_on_purpose(task_state: str | None) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.hooks.masking import with_masked_values
+from airflow_torchx.schedulers import OURS
 from airflow_torchx.schedulers.backend import Backend
 from airflow_torchx.schedulers.commands import CommandMissing
 from airflow_torchx.tasks.kill import KillSwitch
@@ -110,27 +111,34 @@ class Instance:
                 for key, value in values.items():
                     self.ti.xcom_push(key, value)
 
-    def locate(self, hook: TorchXHook) -> Place:
+    def locate(self, hook: TorchXHook, *, has_job: bool) -> Place:
         """Return the place of a hook's cluster, and use that hook for it from now on."""
-        with self.undisturbed():
+        with self._finding_cluster(has_job):
             cluster, connection = hook._cluster, hook._connection
-        conn_id = connection.conn_id if connection else None
-        place = Place(conn_id=conn_id, scheduler=cluster.scheduler, cfg=cluster.options.whereabouts())
+        cfg = cluster.options.whereabouts()
+        if cluster.scheduler in OURS and "job_root" in cluster.options.locating:
+            cfg["job_root"] = cluster.job_root  # Also the default, as the connection may gain another.
+        place = Place(conn_id=connection.conn_id if connection else None, scheduler=cluster.scheduler, cfg=cfg)
         self._backends[place.model_dump_json()] = hook._backend
         return place
 
     def backend(self, place: Place) -> Backend:
         key = place.model_dump_json()
         if key not in self._backends:
-            try:
-                with self.undisturbed():
-                    self._backends[key] = hook_at(place)._backend
-            except exceptions.InvalidJob as error:
-                # Airflow also says that a connection does not exist when its own API is down. That deserves a retry.
-                raise exceptions.ClusterUnreachable(
-                    f"the cluster of this task's job cannot be found: {error}"
-                ) from None
+            with self._finding_cluster(has_job=True):
+                self._backends[key] = hook_at(place)._backend
         return self._backends[key]
+
+    @contextmanager
+    def _finding_cluster(self, has_job: bool) -> Iterator[None]:
+        try:
+            with self.undisturbed():
+                yield
+        except exceptions.InvalidJob as error:
+            if not has_job:
+                raise
+            # Airflow also says that a connection does not exist when its own API is down. That deserves a retry.
+            raise exceptions.ClusterUnreachable(f"the cluster of this task's job cannot be found: {error}") from None
 
     def will_retry(self, error: BaseException) -> bool:
         """Foresee whether Airflow gives the task another try after this error."""

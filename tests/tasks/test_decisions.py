@@ -96,7 +96,8 @@ def test_an_ending_counts_once_and_each_try_has_its_own_budget():
         ("success", True, True),
         ("restarting", True, True),
         (None, True, True),
-        ("deferred", True, False),
+        ("deferred", False, False),
+        ("queued", False, True),
     ],
 )
 def test_a_persons_kill_is_told_from_an_eviction_or_a_hand_over(state, worker, trigger):
