@@ -81,7 +81,10 @@ def admit_actor() -> None:
     """Give a worker of the program's own the job's env and workspace. Through ``runtime_env``, Ray would list them."""
     import tempfile
 
-    plan = fetch(os.environ[_PARCEL])["plan"]
+    try:
+        plan = fetch(os.environ[_PARCEL])["plan"]
+    except SystemExit:  # A detached actor, restarted after its job ended.
+        return
     role = [role for role in plan["roles"] for _ in range(role["seats"])][int(os.environ[_SEAT])]
     plan["setup"] = None
     with tempfile.TemporaryDirectory() as scratch:
