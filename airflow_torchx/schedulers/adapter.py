@@ -66,12 +66,7 @@ class Adapter(TorchXFace):
         def submit_or_adopt() -> Submission:
             nonlocal sent
             with self._exclusively(app_id):
-                try:
-                    seen = self._look_up(app_id)
-                except InvalidJob as refusal:
-                    if sent:  # A refusal says that nothing was queued, and the last submission may have been.
-                        raise ClusterUnreachable(str(refusal)) from None
-                    raise
+                seen = self._look_up(app_id)
                 if seen.fault:
                     raise ClusterUnreachable(seen.fault)
                 scheduler_id = seen.word.scheduler_id if seen.word else seen.scheduler_id
@@ -83,9 +78,18 @@ class Adapter(TorchXFace):
                 except InvalidJob:
                     if in_doubt:  # The submission that got no answer may land yet.
                         self._withdraw(app_id, REVOKED)
+                    sent = False
                     raise
 
-        return patiently(submit_or_adopt, self.cluster.options.outage_limit, first_contact=True)
+        def attempt() -> Submission:
+            try:
+                return submit_or_adopt()
+            except InvalidJob as refusal:
+                if sent:  # To the caller, a refusal means that nothing will run. That is not known yet.
+                    raise ClusterUnreachable(str(refusal)) from None
+                raise
+
+        return patiently(attempt, self.cluster.options.outage_limit, first_contact=True)
 
     def statuses(self, app_ids: Sequence[str]) -> dict[str, JobStatus]:
         if not app_ids:

@@ -3,8 +3,9 @@
 import json
 
 from airflow_torchx.core.handle import app_id_of
+from airflow_torchx.schedulers.ray.request import WITHDRAWN
 from tests.schedulers.ray.harness import scheduler
-from tests.schedulers.ray.test_connection import JOB, serving
+from tests.schedulers.ray.test_connection import JOB, refusal, serving
 
 
 def test_a_proxys_refusal_after_an_unanswered_submission_does_not_abandon_the_job():
@@ -23,3 +24,18 @@ def test_a_proxys_refusal_after_an_unanswered_submission_does_not_abandon_the_jo
     with serving(dashboard) as url:
         assert scheduler(url).start(JOB, "key").scheduler_id == app_id_of("key")
     assert (len(submissions), blips) == (1, [])
+
+
+def test_a_refusal_after_an_unanswered_submission_stands_once_the_key_is_withdrawn():
+    submissions = []
+    answers = iter([(504, "text/html", b""), (400, "text/plain", b"not like this"), (200, "application/json", b"{}")])
+
+    def dashboard(method, path, headers, body):
+        if method == "POST":
+            submissions.append(json.loads(body))
+            return next(answers)
+        return (200, "text/plain", b"") if "/packages/" in path else (404, "text/plain", b"Job does not exist")
+
+    with serving(dashboard) as url:
+        assert "not like this" in refusal(scheduler(url))
+    assert WITHDRAWN in submissions[-1]["metadata"]
