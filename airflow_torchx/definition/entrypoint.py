@@ -15,6 +15,7 @@ from airflow_torchx.definition import roles
 from airflow_torchx.definition.mounts import mounts
 from airflow_torchx.definition.params import JobParams, on_worker
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.launchers.shell import DIRECTIVE
 from airflow_torchx.node import macros
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def _program(value: object, source: Path | None) -> str:
     program = typed.parse("entrypoint", value, typed.text)
     if os.path.isfile(on_worker(program, source)):
         return program
-    if re.search(r"^#(SBATCH|BSUB)", program, re.MULTILINE):
+    if DIRECTIVE.search(program):
         raise InvalidJob("entrypoint holds a batch script; save it in a file, and pass that as script")
     if re.match(r"[^/\s]+\s|.*\s-", program):  # A folder on the cluster may well have a space in its name.
         raise InvalidJob(
@@ -60,8 +61,8 @@ def _warn_of_directives(word: str, source: Path | None) -> None:
         if (file := on_worker(word, source)).is_file():
             with file.open(errors="replace") as script:
                 text = script.read(64 * limits.KIB)
-    if found := re.search(r"^#(SBATCH|BSUB)\b", text, re.MULTILINE):
-        log.warning("The entrypoint's %s lines have no effect; pass it as script= to have them honoured", found[0])
+    if found := DIRECTIVE.search(text):
+        log.warning("The entrypoint's %s lines have no effect; pass it as script= to have them honoured", found[1])
 
 
 def _resource(params: JobParams) -> Resource:
