@@ -116,8 +116,12 @@ class RayScheduler(Adapter):
                 if not dashboard.hold(package):
                     dashboard.upload(package, pack(), "the workspace" if job.workspace else "the job")
             dashboard.upload(parcel, json.dumps(request.parcel).encode(), "the job")
-            if not dashboard.submit(request.submission):
+            try:
+                if not dashboard.submit(request.submission):
+                    self._let_expire(parcel)
+            except Refused:
                 self._let_expire(parcel)
+                raise
         return app_id_of(key)
 
     def _withdraw(self, app_id: str, why: str) -> None:
@@ -229,8 +233,8 @@ def _word_of_ours(job: RayJob, copy: Copy) -> Word:
 
 def _with_notice(record: Record | None, gone: bool) -> Record | None:
     """Add to the job's story what a dead node took with it."""
-    if not record:
-        return None
+    if not record or not (record["ended"] or gone):  # Readers count the events, so ours must come after the last.
+        return record
     error, notices = record["error"], []
     if error and error["kind"] == "node_failure":
         notices.append(f"Any output that {error['host']} had not sent yet is missing")

@@ -46,7 +46,8 @@ def _url(what: str, text: str, scheme: str | None = None, port: int | None = Non
         url = httpx.URL(f"{scheme if scheme == 'https' else 'http'}://{text}" if bare else text)
     except (httpx.InvalidURL, ValueError) as error:
         raise InvalidJob(f"{what}={text!r} is not a URL ({error}); {_EXAMPLE}") from None
-    port = url.port or port or (_DEFAULT_PORT if bare and url.scheme == "http" and not text.endswith(":80") else None)
+    says_80 = text.partition("/")[0].endswith(":80")  # httpx drops a scheme's own port.
+    port = url.port or port or (_DEFAULT_PORT if bare and url.scheme == "http" and not says_80 else None)
     if url.scheme not in ("http", "https") or not url.host or "%" in url.host or (port or 0) > 65535:
         raise InvalidJob(f"{what}={text!r} is not an http or https URL; {_EXAMPLE}")
     return url.copy_with(port=port)

@@ -136,6 +136,7 @@ def test_a_closed_port_is_an_outage_up_to_the_limit():
         (Endpoint("my-ray-head", 9000), "http://my-ray-head:9000"),
         (Endpoint("my-ray-head", schema="https"), "https://my-ray-head"),
         (Endpoint(" https://my-ray-head/a/b ", 8443), "https://my-ray-head:8443/a/b"),
+        (Endpoint("my-ray-head:80/team"), "http://my-ray-head/team"),
         (Endpoint("[::1]:8265"), "http://[::1]:8265"),
     ],
 )

@@ -3,7 +3,7 @@
 import json
 
 from airflow_torchx.core.handle import app_id_of
-from airflow_torchx.schedulers.ray.request import WITHDRAWN
+from airflow_torchx.schedulers.ray.request import PARCEL, WITHDRAWN
 from tests.schedulers.ray.harness import scheduler
 from tests.schedulers.ray.test_connection import JOB, refusal, serving
 
@@ -39,3 +39,19 @@ def test_a_refusal_after_an_unanswered_submission_stands_once_the_key_is_withdra
     with serving(dashboard) as url:
         assert "not like this" in refusal(scheduler(url))
     assert WITHDRAWN in submissions[-1]["metadata"]
+
+
+def test_a_refused_submission_leaves_its_secrets_for_ray_to_clear_away():
+    parcels, asked_for = [], []
+
+    def dashboard(method, path, headers, body):
+        if method == "POST":
+            parcels.append(json.loads(body)["metadata"][PARCEL])
+            return 400, "text/plain", b"not like this"
+        if method == "GET":
+            asked_for.append(path)
+        return (200, "text/plain", b"") if "/packages/" in path else (404, "text/plain", b"Job does not exist")
+
+    with serving(dashboard) as url:
+        refusal(scheduler(url))
+    assert asked_for[-1].endswith(parcels[0].removeprefix("gcs://"))
