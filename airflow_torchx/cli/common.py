@@ -16,10 +16,10 @@ from airflow_torchx.node.text import readable
 from airflow_torchx.schedulers.backend import Backend
 
 
-def backend_of(args: Namespace, **overrides: object) -> Backend:
-    """Return the cluster that the arguments name. ``overrides`` are options laid over ``--cfg``."""
+def backend_of(args: Namespace, **defaults: object) -> Backend:
+    """Return the cluster that the arguments name. ``--cfg`` is laid over ``defaults``."""
     handle = Handle.parse(args.handle) if "handle" in args else None
-    hook = TorchXHook(args.conn_id, args.scheduler, {**_cfg(args.cfg), **overrides}, folder=Path.cwd())
+    hook = TorchXHook(args.conn_id, args.scheduler, {**defaults, **_cfg(args.cfg)}, folder=Path.cwd())
     return (hook._holding(str(handle)) if handle else hook)._backend
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from argparse import Namespace
 from collections.abc import Sequence
 
@@ -16,6 +17,8 @@ from airflow_torchx.schedulers.batch import BatchAdapter
 def collect(args: Namespace) -> None:
     if args.older_than.strip().replace(".", "").isdecimal():
         raise InvalidJob(f"--older-than={args.older_than!r} has no unit; write, say, 12h or 30d")
+    if re.search(r"\d\s*m\b", args.older_than, re.IGNORECASE):
+        raise InvalidJob(f"--older-than={args.older_than!r} could mean minutes or months; write, say, 6min or 180d")
     age = typed.parse("--older-than", args.older_than, typed.seconds)
     backend = backend_of(args)
     if not isinstance(backend, BatchAdapter):

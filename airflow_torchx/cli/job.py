@@ -57,5 +57,8 @@ def _find(args: Namespace) -> tuple[Job, JobStatus]:
     found = job.status()
     if not found.exists:
         where = backend.cluster.endpoint.host or "this host"
-        raise InvalidJob(f"{job.handle} is not known to {backend.cluster.scheduler} on {where}; check it and --conn-id")
+        unknown = f"{job.handle} is not known to {backend.cluster.scheduler} on {where}"
+        # With no ending, the reason may be a folder that cannot be read, which is not the same as no job.
+        why = f" ({found.reason})" if found.reason and not found.ended else ""
+        raise InvalidJob(f"{unknown}{why}; check it and --conn-id")
     return job, found

@@ -19,8 +19,8 @@ from airflow_torchx.tasks.lookup import TaskKey, TaskRow
 from airflow_torchx.ui.board import Board
 
 # Whoever may edit a task instance may edit its state too. That must not choose the program that a connection's
-# login runs, nor the address that gets its token.
-_NOT_WITH_CREDENTIALS = ("python", "dashboard_address")
+# login runs, nor an address for this server to call.
+_NOT_FROM_A_TASK = ("python", "dashboard_address")
 
 
 class Sighting(NamedTuple):
@@ -62,9 +62,8 @@ class Sighting(NamedTuple):
 
 @cached(TTLCache(256, 30), key=lambda place: json.dumps(place.model_dump(), sort_keys=True), lock=threading.Lock())
 def _cluster(place: Place) -> Cluster:
-    if place.conn_id:
-        place = place.but(cfg={key: value for key, value in place.cfg.items() if key not in _NOT_WITH_CREDENTIALS})
-    return hook_at(place)._cluster
+    cfg = {key: value for key, value in place.cfg.items() if key not in _NOT_FROM_A_TASK}
+    return hook_at(place.but(cfg=cfg))._cluster
 
 
 @cached(LRUCache(32), key=lambda cluster: cluster.identity, lock=threading.Lock())

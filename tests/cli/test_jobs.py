@@ -88,6 +88,7 @@ def test_a_bad_handle_gets_one_line(torchx, tmp_path, command, handle, complaint
         (["list", "--cfg", "job_root"], "write KEY=VALUE"),
         (["list", "--cfg", "job_rot=/x"], "job_root"),
         (["gc", "--older-than", "30"], "has no unit"),
+        (["gc", "--older-than", "6m"], "minutes or months"),
         (["gc", "--older-than", "soon"], "is not a duration"),
     ],
 )
