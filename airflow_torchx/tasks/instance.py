@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 _LABELS = ("dag_id", "task_id", "run_id", "map_index", "try_number")
 
+_called: dict[tuple[object, int, str], BaseOperator] = {}
+
 
 class InvalidJob(exceptions.InvalidJob, AirflowFailException):
     """A refusal, as a task raises it: Airflow does not retry it."""
@@ -57,6 +59,15 @@ def state_of(ti: Any) -> str | None:
     return state and str(getattr(state, "value", state))
 
 
+def _store_key(operator: BaseOperator, ti: Any) -> str:
+    """Operators that another task calls share its store. Two of one name would take each other's job for their own."""
+    if operator.task_id == ti.task_id:
+        return STORE_KEY
+    if _called.setdefault((ti.id, ti.try_number, operator.task_id), operator) is not operator:
+        raise InvalidJob(f"task_id={operator.task_id!r} has already run a job in this task; give each operator its own")
+    return f"{STORE_KEY}:{operator.task_id}"
+
+
 class Instance:
     def __init__(self, operator: BaseOperator, context: Context, switch: KillSwitch) -> None:
         self._operator, self._context, self._switch = operator, context, switch
@@ -68,8 +79,7 @@ class Instance:
             retries=operator.retries or 0,
             clears=getattr(context.get("dag_run"), "clear_number", 0),
         )
-        # Operators that another task calls share its store.
-        self._key = STORE_KEY if operator.task_id == self.ti.task_id else f"{STORE_KEY}:{operator.task_id}"
+        self._key = _store_key(operator, self.ti)
         self._backends: dict[str, Backend] = {}
 
     def undisturbed(self) -> AbstractContextManager[None]:
