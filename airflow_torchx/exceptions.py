@@ -1,4 +1,4 @@
-"""Everything that this provider raises. Each kind of failure has a class, so that a retry policy can tell them apart."""
+"""Everything that this provider raises. Each kind of failure has a class, for a retry policy to tell apart."""
 
 from __future__ import annotations
 
