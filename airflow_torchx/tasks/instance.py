@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import NEVER_EXPIRE, RetryAction
+from airflow.sdk import NEVER_EXPIRE, RetryAction  # type: ignore[attr-defined]
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowSkipException
 from airflow.sdk.execution_time.context import context_to_airflow_vars
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance

@@ -35,7 +35,7 @@ class _Partial(OperatorPartial):
 
 class TemplatedOperator(BaseOperator):
     @classmethod
-    def partial(cls, **kwargs: Any) -> OperatorPartial:  # type: ignore[override]
+    def partial(cls, **kwargs: Any) -> OperatorPartial:
         plain = super().partial(**kwargs)
         plain._expand_called = True  # Or it warns that it was never mapped.
         return _Partial(operator_class=cls, kwargs=plain.kwargs, params=plain.params)

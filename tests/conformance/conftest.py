@@ -58,9 +58,7 @@ def bare_slurm_lab():
         yield lab
 
 
-@pytest.fixture(
-    scope="module", params=[parameter(each) for each in CLUSTERS]
-)
+@pytest.fixture(scope="module", params=[parameter(each) for each in CLUSTERS])
 def cluster(request, node_python):
     connection, env = request.param(request.getfixturevalue)
     extra = connection["extra"]
