@@ -93,6 +93,7 @@ def measure() -> list[Row]:
     with start_stack("SlurmdTimeout=15") as stack:
         times = {"poll": POLL, "stall_timeout": STALL_TIMEOUT, "timeout": max(1.25 * useful, 40)}
         stack.add_dags("recovery", {"folder": str(stack.folder), "steps": steps, **times})
+        stack.airflow.trigger("warm_up").wait()  # Airflow's services are slow with their first task and trigger.
         restart = restart_delay(stack)
         nights = {rival: run_night(stack, rival) for rival in ("blocking", "deferred", "retries")}
     print(nights, file=sys.stderr)

@@ -36,11 +36,11 @@ class Stack(NamedTuple):
 
 
 @contextmanager
-def start_stack(slurm_conf: str = "", **settings: str) -> Iterator[Stack]:
+def start_stack(slurm_conf: str = "") -> Iterator[Stack]:
     with (
         state_dir("bench") as folder,
         start_slurm(conf=slurm_conf) as slurm,
-        start_airflow({**SETTINGS, **settings}) as airflow,
+        start_airflow(SETTINGS) as airflow,
     ):
         extra = {"scheduler": "slurm", "cfg": {"job_root": str(folder / "root")}}
         airflow.add_commands(slurm.bin)

@@ -16,7 +16,6 @@ from typing import NamedTuple
 from uuid import uuid4
 
 import psutil
-from cryptography.fernet import Fernet
 
 from airflow_torchx.core.handle import new_key
 from benchmarks.stack import Stack, start_stack
@@ -59,14 +58,13 @@ def submit(stack: Stack, pipes: list[Path], queued: int) -> list[str]:
         return [cluster.handle(cluster.start(spec(program), new_key("bench")).app_id) for cluster, program in jobs]
 
 
-def copy_task(airflow: AirflowLab, fernet: Fernet, handles: list[str]) -> None:
+def copy_task(airflow: AirflowLab, handles: list[str]) -> None:
     """Give the one deferred task a copy for each handle. Its place in `handles` is its map index."""
-    ((first, sealed),) = airflow.sql("select id, kwargs from trigger")
-    kwargs = json.loads(fernet.decrypt(sealed))
+    ((first, kwargs),) = airflow.sql("select id, kwargs from trigger")
+    original = json.loads(kwargs)["handle"]
     triggers, tasks, cursors = [], [], []
     for index, handle in enumerate(handles):
-        sealed = fernet.encrypt(json.dumps({**kwargs, "handle": handle}).encode()).decode()
-        triggers.append({"id": first + 1 + index, "kwargs": sealed, "triggerer_id": None})
+        triggers.append({"id": first + 1 + index, "kwargs": kwargs.replace(original, handle), "triggerer_id": None})
         tasks.append({"id": str(uuid4()), "map_index": index, "trigger_id": first + 1 + index})
         cursors.append({"map_index": index})
     copies = f"{COPY.format('trigger')}; {COPY.format('task_instance')}; {COPY.format('xcom')} where key = %s"
@@ -98,8 +96,8 @@ def longest_wait_for_an_event(airflow: AirflowLab, pipes: list[Path]) -> float:
 
 
 def measure() -> list[Row]:
-    count, key = int(os.environ.get("TRIGGERER_JOBS", "1000")), Fernet.generate_key()
-    with start_stack(AIRFLOW__CORE__FERNET_KEY=key.decode()) as stack:
+    count = int(os.environ.get("TRIGGERER_JOBS", "1000"))
+    with start_stack() as stack:
         airflow, pipes = stack.airflow, [stack.folder / f"pipe{n}" for n in range(RUNNING)]
         for pipe in pipes:
             os.mkfifo(pipe)
@@ -114,7 +112,7 @@ def measure() -> list[Row]:
         alone, log = usage(airflow), airflow.state / "run/triggerer.log"
         warned_before = log.read_text().count(BLOCKED)
 
-        copy_task(airflow, Fernet(key), handles)
+        copy_task(airflow, handles)
         wait_until(lambda: len(trigger_logs(airflow)) == count, "all triggers", timeout=900, interval=5)
         time.sleep(4 * POLL)
         before = usage(airflow)

@@ -25,3 +25,6 @@ for rival, more in {"blocking": HEALING, "deferred": {**HEALING, "deferrable": T
             poll_interval=PLAN["poll"],
             **more,
         )
+
+with DAG("warm_up"):
+    TorchXOperator(task_id="nap", torchx_conn_id="cluster", entrypoint="sleep", args=[5], deferrable=True)
