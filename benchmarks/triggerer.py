@@ -11,6 +11,7 @@ import json
 import os
 import time
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from uuid import uuid4
@@ -109,6 +110,9 @@ def measure() -> list[Row]:
         airflow.stop("scheduler")
         airflow.stop("dag-processor")
         time.sleep(POLL)
+        # A triggerer loads Airflow's API for its first request, and does not beat until then.
+        beats = "select 1 from job where job_type = 'TriggererJob' and latest_heartbeat > to_timestamp(%s)"
+        wait_until(partial(airflow.sql, beats, time.time()), "the triggerer's next heartbeat")
         alone, log = usage(airflow), airflow.state / "run/triggerer.log"
         warned_before = log.read_text().count(BLOCKED)
 
