@@ -11,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+TESTED_ELSEWHERE = {"development.md", "pipelines.md"}
 # What a sample may leave unsaid.
 PREAMBLE = """
 import pendulum
@@ -34,7 +35,7 @@ def parameters(function):
     return set(inspect.signature(function).parameters) - {"self", "kwargs"}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page) and page != "development.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page) and page not in TESTED_ELSEWHERE])
 def test_a_pages_samples_run(page):
     names = {}
     exec(PREAMBLE, names)
