@@ -22,6 +22,7 @@ T = TypeVar("T")
 LARGEST_PACKAGE = 100 << 20
 #: Ray's older log API puts a byte of its own before each block of this size.
 _OLD_BLOCK = 1 << 16
+_NO_NODE = "0" * 56
 
 
 class Refused(ClusterUnreachable):
@@ -97,12 +98,13 @@ class Dashboard:
         return self._shared(f"{pattern} on {node}", ask, suits=lambda _: True)
 
     def file(self, node: str, name: str, lines: int = -1) -> bytes | None:
-        """Return a file in a node's log folder, or its last lines, or None if it is not there."""
-        response = self._fetch(node, name, lines)
+        """Return a file in a node's log folder, or its last lines, or None if it is empty or not there."""
+        wanted = {"node_id": node, "filename": name, "lines": lines}
+        response = self._call("GET", "api/v0/logs/file", params=wanted, unless="file is not found")
         body = response.content
-        if response.is_error:
+        if response.is_error or not body:  # At times, Ray loses the error and answers with nothing.
             return None
-        if not self._frames(node):
+        if not self._frames():
             return body
         if body.startswith(b"0") and b"file is not found" in body:
             return None
@@ -119,14 +121,10 @@ class Dashboard:
     def _shared(self, question: str, ask: Callable[[], T], suits: Callable[[T], bool]) -> T:
         return sharing.shared(self._cluster, f"{question} of {self._cluster.identity}", ask, suits)
 
-    def _fetch(self, node: str, name: str, lines: int) -> httpx.Response:
-        wanted = {"node_id": node, "filename": name, "lines": lines}
-        return self._call("GET", "api/v0/logs/file", params=wanted, unless="file is not found")
-
-    def _frames(self, node: str) -> bool:
-        """Older releases mark each block with 1, and an error with 0. A file that is not there tells which this is."""
+    def _frames(self) -> bool:
+        """Older releases mark each block with 1, and an error with 0. A node that is not there tells which this is."""
         if self._framed is None:
-            response = self._fetch(node, "torchx/none", 1)
+            response = self._call("GET", "api/v0/logs/file", params={"node_id": _NO_NODE, "filename": "-"}, unless=500)
             self._framed = response.is_success and response.content.startswith(b"0")
         return self._framed
 

@@ -19,7 +19,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from airflow_torchx.node import record
 from airflow_torchx.node.record import JobFolder, Manifest, Record
@@ -149,7 +149,7 @@ class Shelf:
         )
         if last or state != self._published:
             self.put("state.json", json.dumps(state).encode())
-            before: dict[str, Any] = {**(self._published or {}), "sizes": state["sizes"]}
+            before = self._published and {**self._published, "sizes": state["sizes"]}
             self._revision += last or before != state
             self._published = state
         sizes = {} if last else state["sizes"]
