@@ -25,7 +25,8 @@ from airflow_torchx.schedulers.ray.on_node_placement import CannotPlace, live_no
 from airflow_torchx.schedulers.ray.on_node_seat import Seat
 from airflow_torchx.schedulers.ray.on_node_shelf import Shelf
 
-_DRAIN_CHECKS = 5
+#: Seconds between two looks for nodes that Ray drains, and for nodes that died as the job started.
+_DRAIN_CHECKS, _HOST_CHECKS = 5, 2
 
 
 class PlacementGroupAllocation(Allocation):
@@ -62,7 +63,11 @@ class PlacementGroupAllocation(Allocation):
             ).remote()
             for seat, bundle in enumerate(self._gang["bundles"])
         ]
-        self._hosts = ray.get([actor.prepare.remote(self._parcel, seat) for seat, actor in enumerate(self._actors)])
+        preparing = [actor.prepare.remote(self._parcel, seat) for seat, actor in enumerate(self._actors)]
+        while ray.wait(preparing, num_returns=len(preparing), timeout=_HOST_CHECKS)[1]:
+            if self.lost_host():  # An actor that has not started yet would wait without end for another node.
+                raise CannotPlace("a host went down")
+        self._hosts = ray.get(preparing)
         self._check_checkpoint_dir()
 
     def lost_host(self) -> str | None:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
-from typing import Any
+from typing import Any, cast
 
-from airflow_torchx.node import launch, processes, record, supervisor
+from airflow_torchx.node import launch, processes, record
 from airflow_torchx.node.place import starting_folder
-from airflow_torchx.node.record import JobFolder
+from airflow_torchx.node.record import JobFolder, Plan
+from airflow_torchx.node.supervisor import Supervisor
 from airflow_torchx.schedulers.ray.on_node_parcel import fetch, gang_of, open_folder
 
 _PARCEL, _SEAT = "TORCHX_RAY_PARCEL", "TORCHX_RAY_SEAT"
@@ -22,11 +25,10 @@ _NOT_FOR_ACTORS = ("TORCHX_REPLICA_ID", "TORCHX_RANK0_", "TORCHX_RESULT_FILE", "
 
 class Seat:
     def prepare(self, parcel: str, number: int) -> str:
-        """Put the plan and the workspace on this node, and return its name."""
+        """Put the workspace on this node, and return its name."""
         self._address, self._number, self._parcel = parcel, number, fetch(parcel)
-        plan = self._parcel["plan"]
-        record.write(open_folder(self._parcel).plan, json.dumps(plan).encode(), replace=False)
-        starting_folder(plan)
+        open_folder(self._parcel)
+        starting_folder(self._parcel["plan"])
         return socket.gethostname()
 
     def touch(self, name: str) -> None:
@@ -49,7 +51,8 @@ class Seat:
             done = subprocess.run(
                 command,
                 env=self._environment(job_config),
-                stdin=subprocess.DEVNULL,
+                # The plan holds secrets, and all jobs run as one Unix user, so it stays off the disk.
+                input=json.dumps(self._parcel["plan"]).encode(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
             )
@@ -99,6 +102,8 @@ def admit_actor() -> None:
 
 def main(arguments: list[str]) -> int:
     """Run the supervisor out of reach of Ray, which would kill it with the actor and leave the program running."""
+    path, leader, port, seat = arguments
+    folder, plan = JobFolder(path), cast(Plan, record.decode(sys.stdin.buffer.read()))
     if os.fork():
         return 0
     os.setsid()
@@ -107,8 +112,17 @@ def main(arguments: list[str]) -> int:
     processes.adopt_orphans()
     pid = os.fork()
     if not pid:
-        return supervisor.main(arguments)
+        Supervisor(folder, plan, int(seat)).serve(leader.split(","), int(port))
+        _delete_variables(folder)
+        return 0
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.waitpid(pid, 0)
     processes.kill_descendants()  # A supervisor that was killed left its program to us.
     return 0
+
+
+def _delete_variables(folder: JobFolder) -> None:
+    """Delete the files through which the replicas of a job with ``setup`` got their variables."""
+    for path in glob.glob(f"{glob.escape(folder.path)}/replicas/*/env.sh"):
+        with contextlib.suppress(FileNotFoundError):  # Another seat on this disk came first.
+            os.unlink(path)

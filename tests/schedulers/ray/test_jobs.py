@@ -18,6 +18,10 @@ from tests.schedulers.ray.harness import PROGRAMS, app_id, events, recorded, she
 SECRET, PLAIN = "s3cret-of-the-job", "plain-value-of-the-job"
 
 
+def holds_secret(path):
+    return SECRET.encode() in path.read_bytes()
+
+
 def leaks(lab):
     listings = ("/api/jobs/", "/api/v0/runtime_envs", "/api/v0/actors?detail=1", "/api/v0/jobs?detail=1")
     texts = [lab.api(path).raise_for_status().text for path in listings]
@@ -39,7 +43,7 @@ def gang(ray, tmp_path_factory):
     job = ray.submit(
         shell(line, name="trainer", gpu=1, devices={"widget": 1}, memMB=256, **common),
         shell(line, name="reader", cpu=2, **common),
-        cfg={"job_root": ray.lab.own_disk / "root"},
+        cfg={"job_root": ray.lab.own_disk / "root", "setup": "true"},
         workspace=snapshot(PROGRAMS),
         secret_env={"TOKEN": SECRET},
     )
@@ -81,6 +85,8 @@ def test_no_env_value_shows_in_a_listing_and_the_plan_does_not_outlive_the_job(r
     assert PLAIN not in gang.request
     parcel = ray.lab.api(f"/api/jobs/{app_id(gang.job)}").json()["metadata"][PARCEL]
     assert not ray.backend()._dashboard.hold(parcel)
+    roots = [ray.lab.state / node / "root" for node in ("head", "worker")]
+    assert [path for root in roots for path in root.rglob("*") if path.is_file() and holds_secret(path)] == []
 
 
 def test_a_checkpoint_folder_on_a_nodes_own_disk_is_called_that(gang):
@@ -127,10 +133,13 @@ def test_a_followed_log_is_moved_once_and_a_quiet_poll_takes_two_requests(ray, g
     wait_for_line(job, "ready")
     backend, watch = ray.backend(), Watch(app_id(job), interval=1)
     responses, watches = recorded(backend), [watch, Watch(app_id(gang.job))]
-    poll(backend, watches)
-    responses.clear()
-    poll(backend, watches)
-    assert {response.url.path for response in responses} == {"/api/jobs/", "/api/v0/logs"}
+
+    def polls_quietly():
+        responses.clear()
+        poll(backend, watches)
+        return {response.url.path for response in responses} == {"/api/jobs/", "/api/v0/logs"}
+
+    wait_until(polls_quietly, "a poll that fetches no file")  # The record may still change after the first line.
     assert len(responses) <= 3
 
     (tmp_path / "talk").touch()
