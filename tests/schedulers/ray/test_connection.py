@@ -166,3 +166,16 @@ def test_a_bad_connection_is_refused_with_no_secret_in_the_message(endpoint, wor
 def test_a_connections_token_goes_to_no_other_host():
     assert address_of(Endpoint("head", password="token"), "other:8265").headers == {}
     assert address_of(Endpoint(password="token"), "other:8265").headers == {"Authorization": "Bearer token"}
+
+
+def test_an_older_rays_marks_are_taken_off_a_log_even_if_it_loses_an_error():
+    """Ray 2.30 puts 1 before data and 0 before an error. For a missing file, it at times sends nothing."""
+
+    def old_ray(method, path, headers, body):
+        if "node_id=head" not in path:
+            return 200, "text/plain", b"0Agent for node id doesn't exist."
+        return 200, "text/plain", b"1100 lines" if "filename=there" in path else b""
+
+    with serving(old_ray) as url:
+        dashboard = scheduler(url)._dashboard
+        assert [dashboard.file("head", name) for name in ("absent", "there")] == [None, b"100 lines"]
