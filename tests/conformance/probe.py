@@ -69,7 +69,7 @@ def on_request_to_stop(handler):
 
 
 def obey(*_):
-    mark("terminated")
+    mark(f"terminated.{REPLICA}")  # A scheduler that signals every process makes this happen twice.
     sys.exit(143)
 
 

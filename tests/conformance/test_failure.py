@@ -16,7 +16,8 @@ def test_the_error_names_the_replica_that_raised_and_its_peer_is_stopped(cluster
     assert error["host"] == pushed["replicas"][1]["host"] is not None
     assert "in fail_in_replica_1" in error["traceback"]
     assert next(iter(pushed["logs"])) == "worker/1"
-    assert (marks["terminated"], marks.survivors) == (1, False)
+    assert marks["terminated.0"]
+    assert not marks.survivors
 
 
 def test_a_missing_program_is_named(cluster):
@@ -45,7 +46,9 @@ def test_cancel_asks_first_and_leaves_no_survivor(cluster, marks):
     cluster.hook.job(job.handle).cancel()
     status = job.wait(timeout=300)
     assert (status.state, status.error["kind"]) == (AppState.CANCELLED, "cancelled")
-    assert (marks["terminated"], marks.survivors) == (2, False)
+    assert marks["terminated.0"]
+    assert marks["terminated.1"]
+    assert not marks.survivors
 
 
 def test_a_job_cancelled_at_once_ends_as_cancelled(cluster, marks):
