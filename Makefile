@@ -5,7 +5,8 @@ WORKERS ?= 4
 TORCH ?= torch==2.13.0
 
 BIN := $(CURDIR)/.venv/bin
-INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python"
+# Where PYTHONDONTWRITEBYTECODE is set, as in many images, Airflow would otherwise start three times slower.
+INSTALL := "$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/python"
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: help demo ui quick test lint bench labs clean
