@@ -26,7 +26,7 @@ class Site:
     def shell(self, script):
         venv = self.folder / "venv"
         env = {"PATH": f"{venv}/bin:{os.environ['PATH']}", "VIRTUAL_ENV": str(venv), "PYTHONPATH": ""}
-        return run("bash", "-ec", script, env=env, cwd=self.folder)
+        return run("bash", "-ec", script, env={**env, "PYTHONDONTWRITEBYTECODE": ""}, cwd=self.folder)
 
     def pins(self):
         return set(self.shell("uv pip freeze").splitlines())
