@@ -106,7 +106,7 @@ def measure() -> list[Row]:
         task = airflow.trigger("waiting")["job"]
         handles = submit(stack, pipes, count - 1 - RUNNING)
         task.wait("deferred")
-        wait_until(lambda: "starting" in "".join(trigger_logs(airflow)), "the first trigger")
+        wait_until(lambda: "starting" in "".join(trigger_logs(airflow)), "the first trigger", timeout=600)
         airflow.stop("scheduler")
         airflow.stop("dag-processor")
         time.sleep(POLL)

@@ -223,7 +223,7 @@ class WatchingOperator(TemplatedOperator):
 
     @property
     def _folder(self) -> Path | None:
-        return Path(self.dag.fileloc).absolute().parent if self.has_dag() else None
+        return Path(self.dag.fileloc).absolute().parent if self.has_dag() else None  # type: ignore[no-untyped-call]
 
     @property
     def _deferrable(self) -> bool:

@@ -68,7 +68,7 @@ class TorchXTrigger(BaseTrigger):
         owns_job: bool,
         version: int = VERSION,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.handle, self.place, self.cursor, self.interval = handle, place, cursor, interval
         self.deferred_at, self.deadline, self.owns_job, self.version = deferred_at, deadline, owns_job, version
         self._app_id = Handle.parse(handle).app_id
