@@ -23,15 +23,15 @@ def hosts(status):
 
 def test_a_dead_node_is_a_node_failure_unless_a_spare_takes_over(ray, tmp_path):
     plain = ray.submit(shell(HOLD, gpu=1))
-    os.mkfifo(tmp_path / "never-written")
-    starting = ray.submit(shell("true", gpu=1), cfg={"requirements": [f"-r {tmp_path}/never-written"]})
     # Both nodes have a seat. The replica leaves the head's at once, so it is on the worker when that dies.
     line = f"if [ `hostname` = ray-worker ]; then {HOLD}; else [ -e {ray.lab.state}/crashed ]; fi"
     spares = {"min_replicas": 1, "max_retries": 2, "metadata": {RESTART_POLICY: "HOT_SPARE"}}
     spared = ray.submit(shell(line, num_replicas=2, **spares), cfg={"exclusive": True})
     for job in (plain, spared):
         wait_for_line(job, "holding")
-    wait_until(lambda: "installing the requirements" in starting.status().reason, "pip to start")
+    os.mkfifo(tmp_path / "never-written")  # Reading it holds up every later job on the node, so this one comes last.
+    starting = ray.submit(shell("true", gpu=1), cfg={"requirements": [f"-r {tmp_path}/never-written"]})
+    wait_until(lambda: "installing the requirements" in starting.status().reason, "the installation")
     (ray.lab.state / "crashed").touch()
     with ray.lab.stopped("worker"):
         failed, healed = plain.wait(timeout=300), spared.wait(timeout=300)
