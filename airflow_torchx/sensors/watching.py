@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
+from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -88,8 +89,9 @@ class WatchingOperator(TemplatedOperator):
         self._event = event
         return self._run(context)
 
+    @abstractmethod
     def _run(self, context: Context) -> Any:
-        raise NotImplementedError
+        """Do the task's work, from its start or from a trigger's event."""
 
     @contextmanager
     def _attending(self, context: Context) -> Iterator[Lifecycle]:
