@@ -64,6 +64,7 @@ def test_clearing_cancels_the_job_and_submits_a_new_one(scene, mode):
 def test_clearing_a_finished_task_runs_it_afresh(scene):
     scene.exit()
     assert scene.trigger("plain", "blocking").outcome() == "success"
+    scene.run.wait()  # Airflow never runs a task that is cleared just as its run is being marked successful.
     scene.exit()
     scene.task.clear()
     assert scene.outcome(2) == "success"
