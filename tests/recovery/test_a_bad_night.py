@@ -1,5 +1,6 @@
 """Real 2-node DDP training through every fault of a real Slurm, in one Airflow try."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,7 +25,7 @@ common = dict(
     },
 )
 ddp = dict(entrypoint="trainer.py", launcher="torchrun", num_replicas=2, **common)
-recovery = Recovery(time_limit=3, stalled=2, stall_timeout=10, checkpoint_lead=225)
+recovery = Recovery(time_limit=3, stalled=2, stall_timeout=10, checkpoint_lead=200)
 
 with DAG("night"):
     TorchXOperator(task_id="calm", **ddp)
@@ -61,6 +62,6 @@ def test_a_run_that_meets_every_fault_ends_with_the_weights_of_a_calm_one(dag_te
     kinds = {attempt["kind"] for attempt in disturbed.xcom["attempts"]}
     assert kinds == {"preempted", "node_failure", "stalled", "time_limit", None}
     assert crashed not in [replica["host"] for replica in disturbed.xcom["replicas"]]
-    assert "in meet" in disturbed.log  # The stack of the hang.
+    assert re.search(r"in meet|meet \(trainer.py", disturbed.log)  # The hang's stack, by Python or by py-spy.
     assert "resuming at step 43" in disturbed.log  # Saved on the signal, between two regular checkpoints.
     assert (buggy.state, [attempt["kind"] for attempt in buggy.xcom["attempts"]]) == ("failed", ["application"])
