@@ -25,16 +25,14 @@ with DAG(
     TorchXOperator(
         task_id="torchrun",
         entrypoint="train_ddp.py",
-        launcher=Torchrun(nproc_per_node="{{ params.ranks }}"),
+        launcher=Torchrun(nproc_per_node="{{ params.ranks }}", nsys=Nsys(trace=["nvtx"])),
     )
 
     TorchXOperator(
         task_id="template",
         entrypoint="python3",
         args=["train.py"],
-        launcher=SlurmTemplate(
-            template_inline=SITE_TEMPLATE, template_vars={"experiment": "{{ run_id }}"}, nsys=Nsys(trace=["nvtx"])
-        ),
+        launcher=SlurmTemplate(template_inline=SITE_TEMPLATE, template_vars={"experiment": "{{ run_id }}"}),
     )
 
     TorchXOperator(task_id="script", script="trainer/train.sbatch")

@@ -39,6 +39,8 @@ class Nsys(Settings):
         extra = self._read("extra_args", _options) or []
         trace = ",".join(self._read("trace", structured.names) or ["none"])
         ours = [("--trace", "-t", trace), ("--sample", "-s", "none"), ("--force-overwrite", "-f", "true")]
+        # Tracing context switches can leave nsys spinning for minutes after the program has ended.
+        ours.append(("--cpuctxsw", "--cpuctxsw", "none"))
         if self._read("gpu_metrics", typed.boolean):
             ours.append(("--gpu-metrics-device", "--gpu-metrics-device", "all"))
         # nsys refuses an option that is given twice.

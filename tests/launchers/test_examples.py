@@ -17,10 +17,10 @@ def test_each_launcher_runs_its_task(dag_test, slurm_lab):
     run = dag_test(EXAMPLES / "launchers.py", connections={"slurm": slurm_lab.connection}, env=slurm_lab.env)
     assert run.state == "success", run.tasks
 
-    reports = Path(run["template"].xcom["job_dir"], "nsys_profile")
+    reports = Path(run["torchrun"].xcom["job_dir"], "nsys_profile")
     assert "Rank 1 of 2" in run["torchrun"].log
-    assert f"Nsight Systems writes its reports to {reports} " in run["template"].log
-    assert [report.stat().st_size > 1000 for report in reports.glob("profile_*")] == [True]
+    assert f"Nsight Systems writes its reports to {reports} " in run["torchrun"].log
+    assert [report.stat().st_size > 1000 for report in reports.glob("profile_*")] == [True, True]
 
     assert "Experiment manual__" in run["template"].log.replace("'", "")
     assert all(run[name].xcom["result"]["accuracy"] > 0.9 for name in ("template", "script"))
