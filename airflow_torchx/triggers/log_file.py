@@ -12,12 +12,15 @@ from airflow.sdk import conf
 from airflow.utils.helpers import log_filename_template_renderer
 
 
-def set_aside_trigger_logs(ti: Any, triggerer: object = "*") -> None:
-    """Rename the try's trigger logs, where this host sees them. Airflow shows all files that begin with the name."""
+def set_aside_trigger_logs(ti: Any) -> None:
+    """Rename the try's trigger logs, where this host sees them. Airflow shows all files that begin with the name.
+
+    A trigger is not told which file is its own. One that another triggerer has open goes on growing under its new name.
+    """
     if conf.getboolean("logging", "remote_logging", fallback=False):  # Uploads append, and go by the file's name.
         return
     with suppress(Exception):  # A site's own file names may need more than a worker knows. The job keeps its own logs.
         name = log_filename_template_renderer()(ti=ti, try_number=ti.try_number)
         log = Path(conf.get("logging", "base_log_folder") or "").expanduser() / name
-        for path in log.parent.glob(f"{glob.escape(log.name)}.trigger.{triggerer}.log"):
+        for path in log.parent.glob(f"{glob.escape(log.name)}.trigger.*.log"):
             path.rename(f"{path}.{time.time_ns()}")

@@ -117,9 +117,7 @@ class TorchXTrigger(BaseTrigger):
             if not trigger_killed_on_purpose(state):
                 self.log.info("Leaving %s to the triggerer or the try that has the task now", self.handle)
                 # The task may come back to this triggerer.
-                await asyncio.to_thread(
-                    set_aside_trigger_logs, self.task_instance, getattr(self, "triggerer_job_id", 0)
-                )
+                await asyncio.to_thread(set_aside_trigger_logs, self.task_instance)
             elif self.owns_job:
                 await self._cancel(why_killed(state))
         except Exception as problem:

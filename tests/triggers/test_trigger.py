@@ -73,9 +73,8 @@ def test_a_triggerer_that_hands_a_task_over_keeps_its_log_from_being_emptied(mon
     theirs.write_text("live")
     trigger = trigger_for("local://airflow/job")
     trigger.task_instance = SimpleNamespace(dag_id="d", run_id="r", task_id="t", map_index=-1, try_number=1)
-    trigger.triggerer_job_id = 4
     asyncio.run(trigger.on_kill())
-    assert (ours.exists(), theirs.exists()) == (False, True)
+    assert not ours.exists()
     assert sorted(path.read_text() for path in folder.glob("attempt=1.log*")) == ["live", "shown"]
 
 
