@@ -21,7 +21,11 @@ from tests.labs.slurm import SlurmLab, start_slurm
 def compare(lab: SlurmLab, jobs: dict[str, str]) -> dict[str, float]:
     """Time each way of learning the state of all `jobs`, given as app ids with Slurm's ids."""
     wait_until(
-        lambda: len(lab.run("sacct", "-nXP", "--format=JobID").split()) >= len(jobs), "the accounts", timeout=600
+        lambda: (
+            len(lab.run("sacct", "-nXP", "--format=JobID", f"--jobs={','.join(jobs.values())}").split()) >= len(jobs)
+        ),
+        "the accounts",
+        timeout=600,
     )
     ours, watches = backend("slurm"), [Watch(app_id) for app_id in jobs]
     submitit = SlurmInfoWatcher()
