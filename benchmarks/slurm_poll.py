@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import subprocess
+from functools import partial
 
 from submitit.slurm.slurm import SlurmInfoWatcher
 from torchx.schedulers.slurm_scheduler import create_scheduler
@@ -46,14 +47,19 @@ def compare(lab: SlurmLab, jobs: dict[str, str]) -> dict[str, float]:
     return {**medians(rivals, 15), "commands": len(calls), "memory": peak_bytes(by_us)}
 
 
-def by_stock(jobs: dict[str, str]) -> float:
+def by_stock(lab: SlurmLab, counts: tuple[int, ...]) -> dict[int, float]:
+    """Stock TorchX reads a role from a job's name, and raises on ours. So it gets as many jobs of its own."""
+    sbatch = ("sbatch", "--parsable", "--job-name=worker-0", "--begin=now+1days", "--wrap=true")
+    job_ids = [lab.run(*sbatch) for _ in range(max(counts))]
+    wait_until(lambda: lab.run("sacct", "-nXP", f"--jobs={job_ids[-1]}"), "the accounts")
     stock = create_scheduler("bench")
-    return seconds(lambda: [stock.describe(job_id) for job_id in jobs.values()])
+    each = [seconds(partial(stock.describe, job_id)) for job_id in job_ids]
+    return {count: sum(each[:count]) for count in counts}
 
 
 def measure() -> list[Row]:
     logging.disable(logging.INFO)
-    found, stock, jobs = {}, {}, {}
+    found, jobs = {}, {}
     with start_slurm() as lab, lab.activated():
         held = backend("slurm", sbatch_args=["--begin=now+1days"])
         for count in (100, 200, 1000):
@@ -61,7 +67,7 @@ def measure() -> list[Row]:
                 app_id, job_id, _ = held.start(spec(role("true")), new_key("bench"))
                 jobs[app_id] = job_id
             found[count] = compare(lab, jobs)
-            stock[count] = by_stock(jobs) if count > 100 else 0
+        stock = by_stock(lab, (200, 1000))
     small, large = found[100], found[1000]
     ours = large["ours"]
     rows = [
