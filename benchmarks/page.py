@@ -54,7 +54,7 @@ def at_scale(browser: BrowserContext, server: Server, small: Task, big: Task) ->
 
     def show(url: str) -> None:
         page.goto(url)
-        page.wait_for_function("document.querySelector('#lines').textContent.endsWith('the last line')")
+        page.wait_for_function("() => document.querySelector('#lines').textContent.endsWith('the last line')")
 
     def plot() -> None:
         show(urls["big"])
