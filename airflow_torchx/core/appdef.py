@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from torchx.specs import MISSING, AppDef, Role
 
 from airflow_torchx.core import limits, typed
-from airflow_torchx.core.job import JobSpec, restart_policy
+from airflow_torchx.core.job import JobSpec, restart_policy, spares
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.node.text import to_bytes
 
@@ -48,12 +48,13 @@ def check(job: JobSpec) -> None:
 def check_exportable(job: JobSpec) -> None:
     """Refuse the variables that bash, which runs ``cfg["setup"]``, cannot set after it."""
     for name in (*job.secret_env, *(name for role in job.app.roles for name in role.env)):
-        if not name.isidentifier():
+        if not is_shell_name(name):
             raise InvalidJob(f'env has the name {name!r}, which bash cannot set after cfg["setup"]; use underscores')
 
 
-def spares(role: Role) -> int:
-    return int(role.num_replicas - (role.min_replicas or role.num_replicas))
+def is_shell_name(name: str) -> bool:
+    """Tell whether a shell can set a variable of this name."""
+    return name.isascii() and name.isidentifier()
 
 
 def with_free_port(app: AppDef) -> AppDef:

@@ -48,6 +48,11 @@ def restart_policy(role: Role) -> str:
     return str(role.metadata.get(RESTART_POLICY, role.retry_policy.value))
 
 
+def spares(role: Role) -> int:
+    """Return how many of the role's replicas the job can do without."""
+    return max(int(role.num_replicas - (role.min_replicas or role.num_replicas)), 0)
+
+
 def running_replicas(role: Role) -> int:
     """Return how many of the role's replicas run at a time. The rest are spares."""
     quorum = role.min_replicas if restart_policy(role) == "HOT_SPARE" else None

@@ -21,7 +21,6 @@ _PARSERS: Mapping[object, Callable[[object], object]] = {
     int: typed.count,
     float: typed.number,
     tuple[str, ...]: structured.names,
-    dict[str, str]: structured.mapping,
 }
 
 
@@ -115,8 +114,6 @@ class Options(BaseModel):
             return structured.flags
         if key == "time":
             return partial(typed.time_limit, ambiguous_on=cls.time_is_ambiguous_on)
-        if kind is timedelta:
-            return typed.seconds
         if get_origin(kind) is Literal:
             return typed.choice(*get_args(kind))
         return _PARSERS.get(kind, lambda value: value)

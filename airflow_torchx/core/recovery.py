@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from airflow_torchx.core.status import Attempt
 
 _KINDS = ("preempted", "node_failure", "lost", "time_limit", "stalled")
-_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGURG)
+_SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGURG")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Recovery:
         """Read the fields. One that holds a template or an XComArg has no value until it is rendered."""
         parsers = {
             **dict.fromkeys(_KINDS, typed.count),
-            "checkpoint_signal": _signal_name,
+            "checkpoint_signal": _checkpoint_signal,
             "checkpoint_lead": _optional_seconds,
             "stall_timeout": _optional_seconds,
             "avoid_failed_nodes": typed.boolean,
@@ -93,15 +93,15 @@ def hosts_to_avoid(recovery: Recovery | None, attempts: Sequence[Attempt]) -> tu
 
 
 def _is_late(value: object) -> bool:
-    return ("{{" in value or "{%" in value) if isinstance(value, str) else hasattr(value, "iter_references")
+    return typed.is_template(value) if isinstance(value, str) else hasattr(value, "iter_references")
 
 
 def _optional_seconds(value: object) -> float | None:
     return None if typed.is_blank(value) else typed.seconds(value)
 
 
-def _signal_name(value: object) -> str:
-    for known in _SIGNALS:
-        if value == known or str(value).strip().upper().removeprefix("SIG") == known.name.removeprefix("SIG"):
-            return known.name
-    raise ValueError(f"is not a signal that a trainer can save on; use one of {', '.join(s.name for s in _SIGNALS)}")
+def _checkpoint_signal(value: object) -> str:
+    with suppress(ValueError):
+        if (name := typed.signal_name(value)) in _SIGNALS:
+            return name
+    raise ValueError(f"is not a signal that a trainer can save on; use one of {', '.join(_SIGNALS)}")

@@ -8,6 +8,7 @@ import numbers
 import os
 import re
 import reprlib
+import signal
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from enum import Enum
@@ -81,6 +82,11 @@ def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip() in ("", "None"))
 
 
+def is_template(text: str) -> bool:
+    """Tell the text that goes through Jinja."""
+    return "{{" in text or "{%" in text
+
+
 def text(value: object) -> str:
     """Read a name or a path."""
     if isinstance(value, bool) or not isinstance(value, (str, os.PathLike, numbers.Number)):
@@ -122,6 +128,15 @@ def boolean(value: object) -> bool:
     if _word(value) not in _BOOLEANS:
         raise ValueError("is not a boolean; write True or False")
     return _BOOLEANS[_word(value)]
+
+
+def signal_name(value: object) -> str:
+    """Read a signal: its name in any case, with or without SIG, or its number."""
+    word = _word(value.value if isinstance(value, Enum) else value).upper()
+    for known in signal.Signals:
+        if word in (known.name, known.name.removeprefix("SIG"), str(known.value)):
+            return known.name
+    raise ValueError('is not a signal; write its name, such as "SIGKILL"')
 
 
 def megabytes(value: object) -> int:

@@ -18,7 +18,7 @@ from uuid import UUID
 from torchx.specs import Role
 
 from airflow_torchx import launchers
-from airflow_torchx.core import limits, typed
+from airflow_torchx.core import limits
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.decorators.source import source_of
@@ -51,8 +51,7 @@ class Call(Launcher):
     strings: list[str] = field(default_factory=list, init=False, repr=False)
 
     def apply(self, job: JobSpec, cluster: Cluster, folder: Path | None) -> JobSpec:
-        job = super().apply(job, cluster, folder)
-        return job if typed.is_blank(self.launcher) else launchers.apply(self.launcher, job, cluster, folder)
+        return launchers.apply(self.launcher, super().apply(job, cluster, folder), cluster, folder)
 
     def launch(self, role: Role, site: Site) -> Role:
         site.files["torchx_call.json"] = self._document()

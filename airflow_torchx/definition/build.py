@@ -12,14 +12,15 @@ from torchx.version import TORCHX_IMAGE
 
 from airflow_torchx.core import appdef, typed
 from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.job import JobSpec, restart_policy
+from airflow_torchx.core.job import JobSpec, restart_policy, spares
+from airflow_torchx.core.paths import on_worker
 from airflow_torchx.core.recovery import read_recovery
 from airflow_torchx.core.workspace import snapshot
 from airflow_torchx.definition import roles
 from airflow_torchx.definition.apps import read_app
 from airflow_torchx.definition.components import call_component
 from airflow_torchx.definition.entrypoint import entrypoint_role
-from airflow_torchx.definition.params import ROLE_FIELDS, JobParams, on_worker
+from airflow_torchx.definition.params import ROLE_FIELDS, JobParams
 from airflow_torchx.definition.torchxconfig import TorchXConfig
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.node import macros
@@ -46,7 +47,6 @@ def build_job(params: JobParams, cluster: Cluster, *, folder: Path | None, defau
         workdir=params.read("workdir", typed.text),
         dag_folder=str(folder) if folder else None,
         checkpoint_dir=params.read("checkpoint_dir", typed.text),
-        files=params.files or {},
         recovery=params.read("recovery", read_recovery),
     )
     workspace = _workspace(params, config, folder)
@@ -140,7 +140,7 @@ def _set_restarts(role: Role, params: JobParams) -> None:
     if restarts is not None:
         role.max_retries = restarts
     elif restart_policy(role) == "HOT_SPARE":
-        role.max_retries = role.max_retries or max(appdef.spares(role), 0)
+        role.max_retries = role.max_retries or spares(role)
     elif policy and not role.max_retries:
         log.warning("restart_policy=%r restarts nothing of role %r until max_restarts is above 0", policy, role.name)
 

@@ -15,8 +15,8 @@ from importlib import import_module
 from pathlib import Path
 
 from airflow_torchx.core import typed
+from airflow_torchx.core.paths import on_worker
 from airflow_torchx.definition.component_args import bind
-from airflow_torchx.definition.params import on_worker
 from airflow_torchx.exceptions import InvalidJob
 
 Component = Callable[..., object]

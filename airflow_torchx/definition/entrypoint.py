@@ -11,9 +11,10 @@ from pathlib import Path
 from torchx.specs import Resource, Role
 
 from airflow_torchx.core import limits, structured, typed
+from airflow_torchx.core.paths import on_worker
 from airflow_torchx.definition import roles
 from airflow_torchx.definition.mounts import mounts
-from airflow_torchx.definition.params import JobParams, on_worker
+from airflow_torchx.definition.params import JobParams
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.shell import DIRECTIVE
 from airflow_torchx.node import macros

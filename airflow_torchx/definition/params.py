@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from airflow_torchx.core import typed
@@ -48,8 +46,6 @@ class JobParams:
     restart_policy: Any = None
     recovery: Any = None
 
-    #: See ``JobSpec.files``.
-    files: Mapping[str, str] | None = None
     #: The names of the arguments that came from ``default_args``.
     defaulted: frozenset[str] = frozenset()
 
@@ -63,8 +59,3 @@ class JobParams:
 
     def read(self, name: str, parser: Callable[[object], T]) -> T | None:
         return typed.parse(name, getattr(self, name), parser) if self.has(name) else None
-
-
-def on_worker(path: str, folder: Path | None) -> Path:
-    """Return the file that a task means by a path: a relative one starts at the DAG file's folder."""
-    return (folder or Path.cwd()) / os.path.expanduser(path.removeprefix("file://"))

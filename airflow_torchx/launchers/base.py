@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from importlib import resources
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,7 +15,7 @@ from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.nsys import Nsys
-from airflow_torchx.launchers.settings import Settings, shipped
+from airflow_torchx.launchers.settings import Settings
 from airflow_torchx.node.macros import FILES
 
 
@@ -63,6 +64,11 @@ class Launcher(Settings, ABC):
             role = run_by([*site.python("torchx_profile.py"), *self.nsys.arguments()], role)
         role = self.launch(role, site)
         return replace(job, app=replace(job.app, roles=[role]), files=site.files)
+
+
+def shipped(*names: str) -> dict[str, str]:
+    """Return files of ``shipped/``, as ``JobSpec.files`` takes them. They run on the node, and need only Python 3.8."""
+    return {name: (resources.files(__package__) / "shipped" / name).read_text("utf-8") for name in names}
 
 
 def run_by(starter: Sequence[str], role: Role) -> Role:

@@ -23,7 +23,7 @@ _BY_NAME: dict[str, type[Launcher]] = {
 
 def apply(launcher: object, job: JobSpec, cluster: Cluster, folder: Path | None) -> JobSpec:
     """Return the job with its one role started by ``launcher``. ``folder`` is the DAG file's."""
-    return job if launcher is None else _resolve(launcher).apply(job, cluster, folder)
+    return job if typed.is_blank(launcher) else _resolve(launcher).apply(job, cluster, folder)
 
 
 def _resolve(launcher: object) -> Launcher:

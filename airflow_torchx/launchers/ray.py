@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from typing import ClassVar
 from torchx.specs import Role, macros
 
 from airflow_torchx.core import structured, typed
+from airflow_torchx.core.appdef import is_shell_name
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import RESTART_POLICY, JobSpec, running_replicas
 from airflow_torchx.exceptions import InvalidJob
@@ -133,7 +133,7 @@ def _variables(variables: object) -> dict[str, str]:
     """Read ``env_vars``. No error shows a value, which may be a secret."""
     read = {}
     for name, value in typed.parse("SlurmRay.env_vars", variables, structured.mapping, secret=True).items():
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        if not is_shell_name(name):
             raise InvalidJob(f"SlurmRay.env_vars has {name.partition('=')[0]!r}; use letters, digits and _ in a name")
         read[name] = escape(typed.parse(f"SlurmRay.env_vars[{name!r}]", value, structured.argument, secret=True))
     return read

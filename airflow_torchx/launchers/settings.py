@@ -1,10 +1,9 @@
-"""What launchers and ``Nsys`` share: templated options, read once they are rendered, and files for the node."""
+"""What launchers and ``Nsys`` share: templated options, read once they are rendered."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib import resources
 from typing import ClassVar, TypeVar
 
 from airflow_torchx.core import typed
@@ -20,11 +19,6 @@ class Settings:
         """Return an option's value, or None if it is left out."""
         value = getattr(self, name)
         return None if typed.is_blank(value) else typed.parse(f"{type(self).__name__}.{name}", value, parser)
-
-
-def shipped(*names: str) -> dict[str, str]:
-    """Return files of ``shipped/``, as ``JobSpec.files`` takes them. They run on the node, and need only Python 3.8."""
-    return {name: (resources.files(__package__) / "shipped" / name).read_text("utf-8") for name in names}
 
 
 def port(value: object) -> int:

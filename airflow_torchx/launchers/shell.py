@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 from airflow_torchx.core import structured
+from airflow_torchx.core.paths import on_worker
 from airflow_torchx.exceptions import InvalidJob
 
 #: Slurm's own default limit for a batch script.
@@ -16,7 +17,7 @@ DIRECTIVE = re.compile(r"^[ \t]*(#SBATCH|#BSUB)[ \t]", re.MULTILINE)
 
 def read_script(field: str, path: str, folder: Path | None) -> str:
     """Return a script's text, with Unix line ends. A relative path starts at ``folder``."""
-    file = (folder or Path()) / Path(path).expanduser()
+    file = on_worker(path, folder)
     try:
         if not file.is_file():
             raise InvalidJob(f"{field}={path!r} is not a file: {file} was looked for, on the Airflow worker")

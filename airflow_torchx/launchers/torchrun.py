@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -121,7 +120,7 @@ class FaultTolerance(Torchrun):
             "ft-workload-check-interval": self._read("workload_check_interval", typed.seconds),
             "ft-initial-rank-heartbeat-timeout": self._read("initial_rank_heartbeat_timeout", typed.seconds),
             "ft-rank-heartbeat-timeout": self._read("rank_heartbeat_timeout", typed.seconds),
-            "ft-rank-termination-signal": self._read("rank_termination_signal", _signal_name),
+            "ft-rank-termination-signal": self._read("rank_termination_signal", typed.signal_name),
             "ft-log-level": self._read("log_level", typed.choice("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")),
         }
         if not any(ours.values()):  # It refuses to start with no setting at all.
@@ -138,13 +137,6 @@ def _path(value: object) -> str:
     if path.startswith("~"):
         raise ValueError("starts with ~, which no shell expands here; write the whole path, or use ${checkpoint_dir}")
     return escape(path)
-
-
-def _signal_name(value: object) -> str:
-    for known in signal.Signals:
-        if str(value).strip().upper() in (known.name, known.name.removeprefix("SIG"), str(known.value)):
-            return known.name
-    raise ValueError('is not a signal; write its name, such as "SIGKILL"')
 
 
 def _processes(value: object) -> str:

@@ -77,12 +77,16 @@ class Allocation:
     def supervisor_command(self, port: int, seat: int, rank_variable: str | None = None) -> list[str]:
         """Return the command for one seat, or for a run of seats that ``rank_variable`` counts from it."""
         arguments = [self.folder.path, ",".join(self.addresses()), str(port), str(seat)]
-        module = "airflow_torchx.node.supervisor"
-        return [sys.executable, "-IS", sys.argv[0], module, *arguments, *filter(None, [rank_variable])]
+        return module_command("airflow_torchx.node.supervisor", *arguments, *filter(None, [rank_variable]))
 
     def spawn(self, command: Sequence[str], env: Mapping[str, str] | None = None, keep: Sequence[int] = ()) -> None:
         """Run a command that lasts as long as the supervisors it starts. It inherits the descriptors in ``keep``."""
         self._starters.append(subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, pass_fds=keep))
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    """Return the command that runs a module's ``main``, with the leader's own Python and runtime."""
+    return [sys.executable, "-IS", sys.argv[0], module, *arguments]
 
 
 def own_names(scheduler_name: str | None = None) -> list[str]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-#: TorchX's four, our two, and the folder of ``JobSpec.files``, which is for launchers alone.
+#: TorchX's four, and our two.
 _PUBLIC = "app_id|replica_id|img_root|rank0_env|checkpoint_dir|result_file"
+#: The folder of ``JobSpec.files``, which is for launchers alone.
 FILES = "${torchx_files}"
 
 _MACRO = re.compile(rf"\$\$|\$\{{({_PUBLIC}|torchx_files)\}}")

@@ -7,6 +7,7 @@ import posixpath
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -101,14 +102,19 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
         name=job.app.name,
         created=time.time(),
         labels=dict(job.labels),
-        replicas=[
-            ReplicaRecord(role=role["name"], replica=number, host=None, state="PENDING", exit_code=None)
-            for role in plan["roles"]
-            for number in range(role["replicas"])
-        ],
+        replicas=pending_replicas({role["name"]: role["replicas"] for role in plan["roles"]}),
         checkpoint_dir=plan["checkpoint_dir"],
         uses=[root.runtime, posixpath.dirname(plan["private_dir"]), *workspace],
     )
+
+
+def pending_replicas(counts: Mapping[str, int]) -> list[ReplicaRecord]:
+    """Return a manifest's replicas, given how many each role has."""
+    return [
+        ReplicaRecord(role=role, replica=number, host=None, state="PENDING", exit_code=None)
+        for role, count in counts.items()
+        for number in range(count)
+    ]
 
 
 def show(request: str, plan: Plan) -> str:

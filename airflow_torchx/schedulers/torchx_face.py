@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler, Stream
@@ -20,6 +19,7 @@ from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.handle import SESSION, new_key
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.options import Options
+from airflow_torchx.core.paths import on_worker
 from airflow_torchx.core.status import JobStatus, headline
 from airflow_torchx.core.workspace import snapshot
 from airflow_torchx.exceptions import InvalidJob
@@ -75,7 +75,7 @@ class TorchXFace(Backend, WorkspaceMixin[None], Scheduler):  # type: ignore[type
 
     def build_workspace_and_update_role(self, role: Role, workspace: str, cfg: Mapping[str, Any]) -> None:
         """No image is built: the folder travels with the job."""
-        role.metadata[_WORKSPACE] = workspace.removeprefix("file://")
+        role.metadata[_WORKSPACE] = workspace
 
     def schedule(self, dryrun_info: AppDryRunInfo[_Request]) -> str:
         backend, job, key = dryrun_info.request
@@ -85,7 +85,7 @@ class TorchXFace(Backend, WorkspaceMixin[None], Scheduler):  # type: ignore[type
         backend = type(self)(replace(self.cluster, options=self.cluster.options.updated(cfg)))
         job = self.define(app)
         if not job.workspace and _WORKSPACE in app.roles[0].metadata:
-            job = replace(job, workspace=snapshot(Path(app.roles[0].metadata[_WORKSPACE]).absolute()))
+            job = replace(job, workspace=snapshot(on_worker(app.roles[0].metadata[_WORKSPACE], None)))
         request = _Request(backend, job, new_key(app.name))
         text = backend.preview(request.job, request.key)
         return AppDryRunInfo(request, lambda _: text)

@@ -14,10 +14,11 @@ import jinja2
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from jinja2.nativetypes import NativeEnvironment
 
+from airflow_torchx.core import limits, typed
+
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-MAX_DEPTH = 64
 
 #: Jinja would turn a CR into LF, and take bash's ``${#list[@]}`` for a comment. Unicode's noncharacters stand in.
 _STAND_INS = {"\r": "\ufdd0", "${#": "\ufdd1"}
@@ -49,7 +50,7 @@ def rendered(value: object, context: Context, environment: jinja2.Environment) -
     def render(leaf: object) -> object:
         if isinstance(leaf, ResolveMixin):
             return _eager(leaf.resolve(context))
-        if isinstance(leaf, str | PurePath) and ("{{" in str(leaf) or "{%" in str(leaf)):
+        if isinstance(leaf, str | PurePath) and typed.is_template(str(leaf)):
             return _render_text(str(leaf), context, environment)
         return leaf
 
@@ -58,8 +59,8 @@ def rendered(value: object, context: Context, environment: jinja2.Environment) -
 
 def rebuilt(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     """Return a copy with each leaf changed. The original is shared by the DAG's other tasks, and stays as it is."""
-    if depth > MAX_DEPTH:
-        raise TooDeep(f"is nested deeper than {MAX_DEPTH} levels, or holds itself; flatten it")
+    if depth > limits.NESTING:
+        raise TooDeep(f"is nested deeper than {limits.NESTING} levels, or holds itself; flatten it")
     if isinstance(value, ResolveMixin):
         return change(value)
     if isinstance(value, Mapping):

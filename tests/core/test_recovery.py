@@ -46,6 +46,10 @@ def test_values_are_read_as_people_type_them():
     assert typed == Recovery(lost=2, checkpoint_signal=signal.SIGTERM, stall_timeout=60, avoid_failed_nodes=False)
 
 
+def test_a_signal_may_be_the_number_that_a_template_printed():
+    assert Recovery(checkpoint_signal="15").checkpoint_signal == "SIGTERM"
+
+
 @pytest.mark.parametrize(
     "wrong", [{"preempted": -1}, {"checkpoint_signal": "SIGKILL"}, {"checkpoint_signal": "SAVE"}, {"stall_timeout": 0}]
 )

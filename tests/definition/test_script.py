@@ -97,6 +97,13 @@ def test_a_file_that_is_no_script_is_refused(tmp_path, content, complaint):
         build(SLURM, folder=tmp_path, script="job.sh")
 
 
+def test_a_scripts_path_is_read_as_a_workspaces_is(tmp_path):
+    (tmp_path / "job.sh").write_text(script("#SBATCH -N2"))
+    assert build(SLURM, script=f"file://{tmp_path}/job.sh").directives == ("--nodes=2",)
+    with pytest.raises(InvalidJob, match="is not a file"):
+        build(SLURM, folder=tmp_path, script="~no-such-user/job.sh")
+
+
 @pytest.mark.torch
 def test_a_script_with_windows_line_ends_runs_once_and_trains_on_two_nodes(slurm, tmp_path):
     text = TORCHRUN_ON_EACH_NODE.format(minutes=30, port=29601, program="all_reduce.py")

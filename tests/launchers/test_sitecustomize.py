@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from airflow_torchx.launchers.settings import shipped
+from airflow_torchx.launchers.base import shipped
 
 
 def test_rays_dashboard_alone_gets_the_home_that_keeps_it_from_probing_and_a_sites_own_hook_still_runs(

@@ -6,6 +6,7 @@ import re
 
 from torchx.specs import Role
 
+from airflow_torchx.core.appdef import is_shell_name
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.options import Options
 from airflow_torchx.exceptions import InvalidJob
@@ -26,7 +27,7 @@ def plan_container(role: Role, job: JobSpec, scheduler: str, options: Options) -
     _check_image(role.image, runtime)
     _check_shape(shape, job, runtime)
     for name in (*role.env, *job.secret_env):
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        if not is_shell_name(name):
             raise InvalidJob(f"the variable {name!r} cannot be set in a container; use letters, digits and _")
     for name, port in role.port_map.items():
         if not 0 < port < 1 << 16:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torchx.specs import Role
 
+from airflow_torchx.core.job import spares
 from airflow_torchx.schedulers.lsf.options import LsfOptions
 
 
@@ -44,8 +45,8 @@ def lay_out(roles: Sequence[Role], options: LsfOptions, hosts: int | None = None
         whole = _total(sizes)
         return [Part(whole.slots, whole)]
     # A spare is of most use on another host.
-    spares = any((role.min_replicas or math.inf) < role.num_replicas for role in roles)
-    anywhere = len(set(sizes)) == 1 and not (options.exclusive or options.replicas_per_host or spares)
+    has_spares = any(map(spares, roles))
+    anywhere = len(set(sizes)) == 1 and not (options.exclusive or options.replicas_per_host or has_spares)
     parts = []
     for size, alike in groupby(sizes):
         count = len(list(alike))

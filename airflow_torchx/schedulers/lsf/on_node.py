@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import re
 import signal
-import sys
 from collections import Counter
 from typing import ClassVar
 
 from airflow_torchx.node import clerk, record
-from airflow_torchx.node.allocation import Allocation, own_names
+from airflow_torchx.node.allocation import Allocation, module_command, own_names
 from airflow_torchx.node.leader import lead
 from airflow_torchx.node.record import JobFolder
 
@@ -37,7 +36,7 @@ class LsfAllocation(Allocation):
                 raise OSError(f"LSF gave the job only {len(hosts)} slots; does the site's esub change -n?")
             host = hosts[first_slot]
             share = f"{taken[host]}:{taken[host] + gpus[seat]}" if any(gpus) else "all"
-            command = [sys.executable, "-IS", sys.argv[0], _SEAT, host, share, *self.supervisor_command(port, seat)]
+            command = module_command(_SEAT, host, share, *self.supervisor_command(port, seat))
             # A shell in between would die of the run limit's SIGUSR2, and take the supervisor with it.
             self.spawn(command if host == hosts[0] else ["blaunch", "-z", host, "-no-shell", *command])
             first_slot += slots

@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 import time
-from typing import Any, ClassVar
+from typing import Any
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayError
@@ -20,7 +20,7 @@ from airflow_torchx.node.gang import Gang
 from airflow_torchx.node.leader import lead
 from airflow_torchx.node.record import JobFolder, Record, failure
 from airflow_torchx.node.text import Redactor
-from airflow_torchx.schedulers.ray.on_node_parcel import Parcel, discard, fetch, gang_of, open_folder
+from airflow_torchx.schedulers.ray.on_node_parcel import Parcel, discard, fetch, open_folder, reservation_of
 from airflow_torchx.schedulers.ray.on_node_placement import CannotPlace, live_nodes, reserve
 from airflow_torchx.schedulers.ray.on_node_seat import Seat
 from airflow_torchx.schedulers.ray.on_node_shelf import Shelf
@@ -31,12 +31,11 @@ _DRAIN_CHECKS, _HOST_CHECKS = 5, 2
 
 class PlacementGroupAllocation(Allocation):
     enforces_limits = False
-    interruptions: ClassVar[dict[str, str]] = {"SIGTERM": "preempted", "SIGINT": "cancelled", "SIGHUP": "lost"}
 
     def __init__(self, address: str, parcel: Parcel) -> None:
         super().__init__(JobFolder(parcel["job_dir"]), parcel["plan"], parcel["plan"]["app_id"])
         self._parcel = address
-        self._gang = gang_of(self.plan)
+        self._reservation = reservation_of(self.plan)
         self._notes: list[str] = []
         #: The id of each seat's node.
         self._nodes: dict[int, str] = {}
@@ -46,10 +45,10 @@ class PlacementGroupAllocation(Allocation):
 
     def gather(self, shelf: Shelf) -> None:
         """Wait until every seat is reserved and ready. The time limit starts afterwards."""
-        group, avoided = reserve(self._gang, self.scheduler_id, lambda why: setattr(shelf, "waiting", why))
+        group, avoided = reserve(self._reservation, self.scheduler_id, lambda why: setattr(shelf, "waiting", why))
         self._notes += [f"Keeping off {host}, which failed earlier" for host in avoided]
         self._nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-        requirements = self._gang["requirements"]
+        requirements = self._reservation["requirements"]
         shelf.waiting = "installing the requirements" if requirements else "the replicas are starting"
         self._pip = {"pip": requirements} if requirements else {}
         actor = ray.remote(Seat)
@@ -61,7 +60,7 @@ class PlacementGroupAllocation(Allocation):
                 runtime_env=self._pip,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, seat),
             ).remote()
-            for seat, bundle in enumerate(self._gang["bundles"])
+            for seat, bundle in enumerate(self._reservation["bundles"])
         ]
         preparing = [actor.prepare.remote(self._parcel, seat) for seat, actor in enumerate(self._actors)]
         while ray.wait(preparing, num_returns=len(preparing), timeout=_HOST_CHECKS)[1]:

@@ -13,7 +13,7 @@ from airflow_torchx.node.record import JobFolder, Manifest, Plan
 A_TOKEN = 0.001
 
 
-class Gang(TypedDict):
+class Reservation(TypedDict):
     """The plan's ``scheduler`` part."""
 
     #: One for each seat.
@@ -67,5 +67,5 @@ def open_folder(parcel: Parcel) -> JobFolder:
     return JobFolder(parcel["job_dir"])
 
 
-def gang_of(plan: Plan) -> Gang:
-    return cast(Gang, plan["scheduler"])
+def reservation_of(plan: Plan) -> Reservation:
+    return cast(Reservation, plan["scheduler"])

@@ -16,7 +16,7 @@ from airflow_torchx.node import launch, processes, record
 from airflow_torchx.node.place import starting_folder
 from airflow_torchx.node.record import JobFolder, Plan
 from airflow_torchx.node.supervisor import Supervisor
-from airflow_torchx.schedulers.ray.on_node_parcel import fetch, gang_of, open_folder
+from airflow_torchx.schedulers.ray.on_node_parcel import fetch, open_folder, reservation_of
 
 _PARCEL, _SEAT = "TORCHX_RAY_PARCEL", "TORCHX_RAY_SEAT"
 #: What only a replica has.
@@ -45,7 +45,7 @@ class Seat:
     def supervise(self, leader: str, port: int, job_config: dict[str, Any]) -> str:
         """Run the supervisor to its end, and return what it printed."""
         runtime = os.path.abspath(__file__).rsplit(os.sep, __name__.count(".") + 1)[0]
-        python = gang_of(self._parcel["plan"])["python"] or sys.executable
+        python = reservation_of(self._parcel["plan"])["python"] or sys.executable
         command = [python, "-IS", runtime, __name__, self._parcel["job_dir"], leader, str(port), str(self._number)]
         try:
             done = subprocess.run(

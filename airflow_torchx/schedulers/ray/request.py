@@ -17,12 +17,13 @@ from torchx.specs import Role
 
 from airflow_torchx.core import structured
 from airflow_torchx.core.job import JobSpec, running_replicas
+from airflow_torchx.core.paths import on_worker
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.node import record
-from airflow_torchx.node.record import Manifest, ReplicaRecord
-from airflow_torchx.schedulers.planning import JobRoot, make_manifest, make_plan, show
+from airflow_torchx.node.record import Manifest
+from airflow_torchx.schedulers.planning import JobRoot, make_manifest, make_plan, pending_replicas, show
 from airflow_torchx.schedulers.ray.dashboard import package_named
-from airflow_torchx.schedulers.ray.on_node_parcel import A_TOKEN, Gang, Parcel
+from airflow_torchx.schedulers.ray.on_node_parcel import A_TOKEN, Parcel, Reservation
 from airflow_torchx.schedulers.ray.options import RayOptions
 from airflow_torchx.transport.runtime import runtime
 
@@ -51,7 +52,7 @@ def make_request(job: JobSpec, key: str, handle: str, job_root: str, options: Ra
         raise InvalidJob("mounts cannot be honoured on Ray; mount the storage on Ray's nodes, and use its path")
     root = JobRoot(posixpath.normpath(job_root if job_root.startswith("~") else posixpath.join("~", job_root)))
     plan = make_plan(job, key, handle, root, options)
-    plan["relay"], plan["scheduler"] = True, dict(_gang(job, options))
+    plan["relay"], plan["scheduler"] = True, dict(_reservation(job, options))
     manifest = make_manifest(job, plan, root)
     packages: dict[str, Callable[[], bytes]] = {package_named(runtime().digest): lambda: runtime().data}
     if snapshot := job.workspace:
@@ -83,11 +84,7 @@ def tombstone(app_id: str, why: str) -> dict[str, Any]:
 
 def manifest_in(metadata: Mapping[str, str]) -> Manifest:
     manifest = record.decode(metadata[MANIFEST])
-    manifest["replicas"] = [
-        ReplicaRecord(role=role, replica=number, host=None, state="PENDING", exit_code=None)
-        for role, count in manifest["replicas"].items()
-        for number in range(count)
-    ]
+    manifest["replicas"] = pending_replicas(manifest["replicas"])
     return cast(Manifest, manifest)
 
 
@@ -97,11 +94,11 @@ def _brief(manifest: Manifest) -> str:
     return json.dumps({**manifest, "replicas": counts, "uses": []}, separators=(",", ":"))
 
 
-def _gang(job: JobSpec, options: RayOptions) -> Gang:
+def _reservation(job: JobSpec, options: RayOptions) -> Reservation:
     roles = job.app.roles
     # A spare is of no use on the node that it is to stand in for.
     has_spares = any(running_replicas(role) < role.num_replicas for role in roles)
-    return Gang(
+    return Reservation(
         bundles=[_bundle(role, options) for role in roles for _ in range(role.num_replicas)],
         strategy="STRICT_SPREAD" if options.exclusive else "SPREAD" if has_spares else "PACK",
         avoid=list(job.avoid_hosts),
@@ -123,7 +120,7 @@ def _bundle(role: Role, options: RayOptions) -> dict[str, float]:
 
 def _requirements(entry: str, folder: str | None) -> list[str]:
     if entry.endswith(".txt") and not entry.startswith("-"):
-        path = Path(folder or "", Path(entry).expanduser())
+        path = on_worker(entry, Path(folder) if folder else None)
         try:
             entry = structured.decode(path.read_bytes())
         except (OSError, ValueError) as error:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 import time
 from typing import cast
 
 from airflow_torchx.node import clerk, record
-from airflow_torchx.node.allocation import Allocation, own_names
+from airflow_torchx.node.allocation import Allocation, module_command, own_names
 from airflow_torchx.node.record import JobFolder
 
 # The leader decides what a replica's exit means for the others, whatever the site's defaults for srun are.
@@ -61,7 +60,7 @@ class SlurmAllocation(Allocation):
             everywhere = [f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
             # The script's own steps may hold all that the job has.
             beside = ["--overlap", "--mem=0", "--gres=none"]
-            self.spawn([*_SRUN, *everywhere, *beside, sys.executable, "-IS", sys.argv[0], f"{__name__}_save", name])
+            self.spawn([*_SRUN, *everywhere, *beside, *module_command(f"{__name__}_save", name)])
 
     def signals_programs(self) -> bool:
         """With cgroups, as at most sites, Slurm signals only its tasks, which are the supervisors."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torchx.specs import Role
 
+from airflow_torchx.core.job import spares
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.schedulers.batch import Staged
 from airflow_torchx.schedulers.slurm.directives import warning_seconds
@@ -44,9 +45,7 @@ def batch_script(staged: Staged, options: SlurmOptions) -> str:
             raise InvalidJob(f'cfg["sbatch_args"] holds {argument!r}, which the provider must set itself; remove it')
     groups = groups_of(job.app.roles) if job.directives is None else []
     # Without --no-kill, Slurm ends the whole job with the first node that fails.
-    survives = (
-        ["--no-kill"] if any((role.min_replicas or math.inf) < role.num_replicas for role in job.app.roles) else []
-    )
+    survives = ["--no-kill"] if any(map(spares, job.app.roles)) else []
     sizes = [_size(group, options, spread=bool(survives)) for group in groups]
     staged.plan["scheduler"] = {
         "steps": [{"tasks": group.tasks, "arguments": _step(group)} for group in groups],

@@ -18,10 +18,11 @@ from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import ENDED, JobStatus
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.node import record
-from airflow_torchx.node.record import Manifest, ReplicaRecord
+from airflow_torchx.node.record import Manifest
 from airflow_torchx.node.text import Redactor
 from airflow_torchx.schedulers.backend import Backend, Chunk, Slice, Submission
 from airflow_torchx.schedulers.outage import patiently
+from airflow_torchx.schedulers.planning import pending_replicas
 from airflow_torchx.schedulers.stock import errors, request
 from airflow_torchx.schedulers.stock.options import StockOptions, get_scheduler
 from airflow_torchx.schedulers.stock.receipts import Receipt, Receipts
@@ -181,11 +182,7 @@ def _receipt(job: JobSpec, scheduler: str, app_id: str, shown: str) -> Receipt:
         name=job.app.name,
         created=time.time(),
         labels=dict(job.labels),
-        replicas=[
-            ReplicaRecord(role=role.name, replica=number, host=None, state="PENDING", exit_code=None)
-            for role in job.app.roles
-            for number in range(role.num_replicas)
-        ],
+        replicas=pending_replicas({role.name: role.num_replicas for role in job.app.roles}),
         checkpoint_dir=None,
         uses=[],
     )

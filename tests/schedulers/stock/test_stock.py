@@ -156,7 +156,7 @@ def test_the_schedulers_own_options_are_read_as_people_type_them(site):
         ({"workdir": "/a", "checkpoint_dir": "/b"}, "workdir, checkpoint_dir"),
         ({"recovery": Recovery()}, "recovery"),
         ({"args": ["${result_file}"]}, "the macro ${result_file}"),
-        ({"files": {"a.py": ""}}, "a launcher or @task.torchx"),
+        ({"launcher": "torchrun"}, "a launcher or @task.torchx"),
     ],
 )
 def test_what_needs_our_supervisor_is_refused(site, params, name):
