@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from airflow_torchx.cli.common import backend_of, plain, print_json, print_table
+from airflow_torchx.core.handle import Handle
 from airflow_torchx.core.status import JobStatus, headline
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.jobs.job import Job
@@ -45,6 +46,8 @@ def logs(args: Namespace) -> None:
 def cancel(args: Namespace) -> None:
     job, found = _find(args)
     if found.ended:
+        if found.error and found.error["kind"] == "lost":  # Nothing else keeps it from coming back.
+            job._backend.stop(Handle.parse(job.handle).app_id, ended=True)
         print(f"{job.handle} had already ended: {found.state.name}")
         return
     job.cancel()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TypedDict
 
 from airflow_torchx.node import clerk, record
-from airflow_torchx.node.record import JobFolder
+from airflow_torchx.node.record import JobFolder, Manifest
 
 
 class StoredJob(TypedDict):
@@ -87,15 +87,25 @@ def _job(app_id: str, path: str) -> StoredJob:
     job = StoredJob(app_id=app_id, path=path, scheduler=None, links=[], over=False, uses=None, named=None)
     with contextlib.suppress(OSError, ValueError):
         manifest, status = (text and record.decode(text) for text in map(record.read, (folder.manifest, folder.record)))
-        uses = [os.path.realpath(used) for used in manifest["uses"]] if manifest else []
-        checkpoints = manifest["checkpoint_dir"] if manifest else None
-        if manifest and checkpoints and checkpoints not in (f"{used}/checkpoints" for used in manifest["uses"]):
-            # A relative one starts where the job does, which may be in its task's folder.
-            job["named"] = os.path.realpath(os.path.join(path, os.path.expanduser(checkpoints)))
-        job["scheduler"] = manifest["scheduler"] if manifest else None
-        job["over"] = not manifest or bool(status and status["ended"]) or os.path.exists(folder.withdrawn)
-        job["uses"] = uses
+        job["over"] = bool(status and status["ended"]) or os.path.exists(folder.withdrawn)
+        if manifest:
+            job["scheduler"], job["named"] = manifest["scheduler"], _named_checkpoints(manifest, path)
+            job["uses"] = [os.path.realpath(used) for used in manifest["uses"]]
+        elif os.path.exists(folder.request) and not os.path.exists(folder.submitting):
+            # A driver made this folder. Its manifest is with Ray, so any task's folder may be its own.
+            job["scheduler"] = "ray"
+            job["uses"] = [] if job["over"] else [os.path.realpath(f"{path}/../../tasks")]
+        else:
+            job["over"], job["uses"] = True, []
     return job
+
+
+def _named_checkpoints(manifest: Manifest, path: str) -> str | None:
+    checkpoints = manifest["checkpoint_dir"]
+    if not checkpoints or checkpoints in (f"{used}/checkpoints" for used in manifest["uses"]):
+        return None
+    # A relative one starts where the job does, which may be in its task's folder.
+    return os.path.realpath(os.path.join(path, os.path.expanduser(checkpoints)))
 
 
 def _inside(folder: str) -> list[str]:

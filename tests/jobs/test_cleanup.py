@@ -1,6 +1,7 @@
 """What `gc` takes and leaves, in job roots that real local jobs have filled."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -25,9 +26,9 @@ class Site:
         (folder / "code").mkdir()
         (folder / "code/train.py").write_text("pass")
 
-    def adapter_with(self, **cfg):
-        options = adapter_type("local").options_type.parse(cfg)
-        return backend_for(Cluster("local", options, index_root=str(self.root)))
+    def adapter_with(self, scheduler="local", **cfg):
+        options = adapter_type(scheduler).options_type.parse(cfg)
+        return backend_for(Cluster(scheduler, options, index_root=str(self.root)))
 
     def start(self, script=SAVE, adapter=None, **params):
         adapter = adapter or self.adapter
@@ -96,17 +97,49 @@ def test_a_named_checkpoint_dir_is_never_deleted(site, where):
     assert Path(named, "last").exists()
 
 
-@pytest.mark.parametrize("doubt", ["no ending on record", "a newer format", "another scheduler"])
+@pytest.mark.parametrize("doubt", ["a newer format", "another scheduler"])
 def test_a_job_in_doubt_stays_with_all_it_uses(site, doubt):
     folder = Path(site.finish().job_dir)
     if doubt == "a newer format":
         (folder / "manifest.json").write_text('{"version": 99}')
-    elif doubt == "another scheduler":
+    else:
         (folder / "manifest.json").write_text((folder / "manifest.json").read_text().replace('"local"', '"slurm"'))
-    else:  # As a job looks that waits in the queue of another cluster with the same disk.
-        (folder / "status.json").unlink()
     site.age()
     assert site.collect(checkpoints=True) == []
+
+
+def test_a_local_job_whose_leader_was_killed_goes_once_its_record_has_stood_still(site):
+    job = site.start("echo started; sleep 600")
+    wait_until(lambda: any(job.logs(regex="started")))
+    os.kill(int(job.status().scheduler_id), signal.SIGKILL)
+    assert job.wait(120).error["kind"] == "lost"
+    assert find_garbage(site.adapter, 0) == []  # So looks a live job of another host, on a disk without locks.
+    site.age()
+    assert site.collect() == ["job", "runtime", "working folder", "workspace"]
+
+
+def test_a_job_that_left_no_ending_goes_only_on_the_word_of_its_own_slurm(site, slurm):
+    site.adapter = site.adapter_with("slurm", sbatch_args=["--hold"])
+    job = site.start()
+    slurm.run("scancel", job.status().scheduler_id)
+    job.wait(120)
+    site.age()
+    with slurm.wrapped("squeue", ":"), slurm.wrapped("sacct", ":"):  # Another cluster with the same disk.
+        assert site.collect() == []
+    assert site.collect() == ["job", "runtime", "workspace"]
+
+
+def test_a_ray_job_in_the_same_root_stays_and_while_it_runs_so_do_all_working_folders(site):
+    folder = Path(site.finish().job_dir)
+    for name in ("manifest.json", "submit.lock"):  # Ray's driver writes neither.
+        (folder / name).unlink()
+    record = (folder / "status.json").read_text()
+    (folder / "status.json").write_text(record.replace('"ended": true', '"ended": false'))
+    site.age()
+    assert site.collect(checkpoints=True) == ["runtime", "workspace"]
+    (folder / "status.json").write_text(record)
+    site.age()
+    assert site.collect() == ["working folder"]
 
 
 def test_what_people_put_in_the_root_stays(site):
