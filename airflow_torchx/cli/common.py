@@ -37,6 +37,14 @@ def plain(value: object) -> str:
     return readable(str(value).encode(errors="replace")).replace("\r", "")
 
 
+def one_line(value: object) -> str:
+    return " ".join(plain(value).split())
+
+
+def task_name(task_id: str, map_index: int) -> str:
+    return task_id if map_index < 0 else f"{task_id}[{map_index}]"
+
+
 def span(seconds: float) -> str:
     """Return a duration in its largest unit, as in ``3d``."""
     size, unit = next((each for each in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= each[0]), (1, "s"))

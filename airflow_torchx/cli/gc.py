@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from airflow_torchx.cli.common import backend_of, print_json, print_table, span
 from airflow_torchx.cli.owners import owners_of
 from airflow_torchx.core import typed
+from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.jobs.cleanup import Garbage, delete, find_garbage
+from airflow_torchx.schedulers import OURS
 from airflow_torchx.schedulers.batch import BatchAdapter
 
 
@@ -22,9 +24,9 @@ def collect(args: Namespace) -> None:
     age = typed.parse("--older-than", args.older_than, typed.seconds)
     backend = backend_of(args)
     if not isinstance(backend, BatchAdapter):
-        raise InvalidJob(f"gc works on local, slurm and lsf; it cannot reach the disks of {backend.cluster.scheduler}")
+        raise InvalidJob(f"gc works on local, slurm and lsf; {_why_not(backend.cluster)}")
     # A retry that finds no trace of its job would run the program again.
-    needed = {app_id for app_id, owner in owners_of(backend.manifests()).items() if owner.unfinished}
+    needed = {app_id for app_id, owner in owners_of(backend.manifests()).items() if owner.needs_job}
     garbage = find_garbage(backend, age, checkpoints=args.checkpoints, needed=needed)
     if args.output == "table" and garbage:
         print_table([{"kind": g.kind, "unused": span(g.idle), "size": _size([g]), "path": g.path} for g in garbage])
@@ -40,6 +42,15 @@ def collect(args: Namespace) -> None:
         print(f"Nothing was deleted. Add --delete to free these {_size(garbage)}.")
     if faults:
         raise ClusterUnreachable(f"{len(faults)} could not be deleted; the first: {faults[0]}")
+
+
+def _why_not(cluster: Cluster) -> str:
+    if cluster.scheduler not in OURS:
+        return f"{cluster.scheduler} has no job folders of ours, so clean up with its own tools"
+    return (
+        f"it cannot reach the disks of {cluster.scheduler}. On the head node, delete {cluster.job_root}/jobs/APP_ID"
+        " for each job that `airflow torchx list` shows as ended"
+    )
 
 
 def _delete_all(backend: BatchAdapter, garbage: list[Garbage], age: float) -> tuple[list[Garbage], list[OSError]]:

@@ -7,7 +7,7 @@ from argparse import Namespace
 from datetime import datetime, timezone
 from typing import Any
 
-from airflow_torchx.cli.common import backend_of, print_json, print_table, span
+from airflow_torchx.cli.common import backend_of, print_json, print_table, span, task_name
 from airflow_torchx.cli.owners import Owner, owners_of
 from airflow_torchx.core.status import JobStatus
 from airflow_torchx.node.record import Manifest
@@ -41,14 +41,13 @@ def _describe(manifest: Manifest, status: JobStatus, owner: Owner | None) -> dic
 
 
 def _row(job: dict[str, Any]) -> dict[str, object]:
-    mapped = job["map_index"] not in (None, -1)
     return {
         "handle": job["handle"],
         "state": job["state"],
         "id": job["scheduler_id"],
         "age": span(time.time() - datetime.fromisoformat(job["submitted"]).timestamp()),
         "dag": job["dag_id"],
-        "task": f"{job['task_id']}[{job['map_index']}]" if mapped else job["task_id"],
+        "task": job["task_id"] and task_name(job["task_id"], job["map_index"]),
         "run": job["run_id"],
         "orphan": job["orphan"],
     }

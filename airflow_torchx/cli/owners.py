@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from airflow_torchx.core.handle import Handle
+from airflow_torchx.cli.common import one_line, task_name
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.node.record import Manifest
 from airflow_torchx.tasks.lookup import TaskKey, TaskRow, look_up
@@ -16,32 +17,42 @@ from airflow_torchx.tasks.lookup import TaskKey, TaskRow, look_up
 
 class Owner(NamedTuple):
     task: TaskKey
-    unfinished: bool
+    #: Whether the task may still ask for the job's outcome.
+    needs_job: bool
     #: Why the job is an orphan if it is still live; None if it is not.
     left: str | None
 
 
 def owners_of(manifests: Iterable[Manifest]) -> dict[str, Owner]:
     """Return the owners by app id. A job that no task submitted has none."""
-    owners, row_of = {}, cache(look_up)
+    owners, row_of = {}, cache(_look_up_and_warn)
     try:
         for manifest in manifests:
             labels = manifest["labels"]
             if labels.keys() >= set(TaskKey._fields):
                 task = TaskKey(labels["dag_id"], labels["run_id"], labels["task_id"], int(labels["map_index"]))
                 row = row_of(task)
-                owners[manifest["app_id"]] = Owner(task, bool(row and not row.finished), why_left(manifest, row))
+                needs_job = bool(row and (row.fault or not row.finished))
+                owners[manifest["app_id"]] = Owner(task, needs_job, _why_left(manifest, row))
     except SQLAlchemyError as error:
         cause = str(error).partition("\n")[0]
         raise TorchXError(f"Airflow's database cannot be read ({cause}); run this beside the scheduler") from None
     return owners
 
 
-def why_left(manifest: Manifest, row: TaskRow | None) -> str | None:
+def _look_up_and_warn(task: TaskKey) -> TaskRow | None:
+    row = look_up(task)
+    if row and row.fault:
+        name = f"{task.dag_id}.{task_name(task.task_id, task.map_index)} of {task.run_id}"
+        print(one_line(f"Warning: the jobs of {name} count as needed. {row.fault}"), file=sys.stderr)
+    return row
+
+
+def _why_left(manifest: Manifest, row: TaskRow | None) -> str | None:
     if row is None:
         return "its task is not in this Airflow"
     job = row.ledger.job if row.ledger else None
-    if job and job.handle and Handle.parse(job.handle).app_id != manifest["app_id"]:
+    if job and job.handle and not job.handle.endswith(f"/{manifest['app_id']}"):
         return "its task has a newer job"
     if row.state is None:
         return "its task was cleared"

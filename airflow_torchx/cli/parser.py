@@ -62,12 +62,14 @@ def _entry(function: str) -> Callable[[Namespace], None]:
     def run(args: Namespace) -> None:
         # Without this, a hook outside a task does not look for its connection in Airflow's database.
         os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")
+        from airflow_torchx.cli.common import one_line
+
         module, _, name = function.partition(".")
         try:
             getattr(import_module(f"airflow_torchx.cli.{module}"), name)(args)
             sys.stdout.flush()
         except TorchXError as error:
-            raise SystemExit(f"Error: {' '.join(str(error).split())}") from None
+            raise SystemExit(f"Error: {one_line(error)}") from None
         except KeyboardInterrupt:
             raise SystemExit(130) from None
         except BrokenPipeError:  # As under `| head`. Python flushes once more on its way out.

@@ -13,6 +13,7 @@ from airflow.utils.session import create_session
 from airflow.utils.state import State
 from sqlalchemy import ColumnElement, select
 
+from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.tasks.ledger import STORE_KEY, Ledger, decode
 
 
@@ -27,6 +28,8 @@ class TaskRow(NamedTuple):
     #: Airflow's name for it; None before the task is scheduled, and after a clear.
     state: str | None
     ledger: Ledger | None
+    #: Why the ledger cannot be read. That is not the same as having none.
+    fault: str | None = None
 
     @property
     def finished(self) -> bool:
@@ -39,7 +42,14 @@ def look_up(task: TaskKey) -> TaskRow | None:
     with create_session(scoped=False) as session:
         row = session.execute(select(TaskInstance.state).where(*_rows_of(task, TaskInstance))).first()
         stored = session.scalar(select(store.value).where(*_rows_of(task, store), store.key == STORE_KEY))
-    return TaskRow(row.state, decode(json.loads(stored) if stored else None)) if row else None
+    if not row:
+        return None
+    try:
+        return TaskRow(row.state, decode(json.loads(stored) if stored else None))
+    except TorchXError as error:
+        return TaskRow(row.state, None, str(error))
+    except ValueError as error:
+        return TaskRow(row.state, None, f"The task state {STORE_KEY!r} is not JSON: {error}")
 
 
 def pushed(task: TaskKey, keys: Iterable[str]) -> dict[str, Any]:

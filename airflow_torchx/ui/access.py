@@ -10,6 +10,7 @@ from airflow.api_fastapi.core_api.security import GetUserDep, requires_access_da
 from fastapi import Depends, HTTPException, Query, Request
 
 from airflow_torchx.core.status import JobStatus
+from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.node.record import Manifest, replica_name
 from airflow_torchx.tasks.lookup import TaskKey, look_up
 from airflow_torchx.ui.board import Board
@@ -45,6 +46,8 @@ def sighting(
     row = look_up(task)
     if row is None:
         raise HTTPException(404, "There is no such task instance.")
+    if row.fault:
+        raise TorchXError(row.fault)
     return Sighting.of(task, row)
 
 

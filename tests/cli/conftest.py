@@ -8,6 +8,7 @@ class Done(NamedTuple):
     #: None on success; else the exit code, or the line that goes to stderr with code 1.
     error: object
     out: str
+    err: str
 
     @property
     def json(self):
@@ -40,7 +41,7 @@ def torchx(connect, monkeypatch, capsys):
         try:
             args.func(args)
         except SystemExit as exit:
-            return Done(exit.code, capsys.readouterr().out)
-        return Done(None, capsys.readouterr().out)
+            return Done(exit.code, *capsys.readouterr())
+        return Done(None, *capsys.readouterr())
 
     return run

@@ -1,5 +1,8 @@
 """`status`, `logs`, `cancel`, `list` and `gc`, on real local jobs."""
 
+import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +11,8 @@ import pytest
 from torchx.specs import AppDef, Role
 
 from airflow_torchx.hooks import TorchXHook
+from airflow_torchx.tasks.lookup import TaskRow
+from tests.labs import wait_until
 
 FAILS = """
 import sys, time
@@ -61,6 +66,30 @@ def test_a_job_is_listed_cancelled_and_only_then_collected(torchx):
     assert folder.exists()
     assert "Deleted" in torchx("gc", "--older-than", "0.001s", "--delete").out
     assert not folder.exists()
+
+
+def test_cancelling_a_lost_job_lets_gc_take_it(torchx):
+    job = submit("import time; print('started', flush=True); time.sleep(600)")
+    wait_until(lambda: any(job.logs(regex="started")))
+    os.kill(int(job.status().scheduler_id), signal.SIGKILL)
+    job.wait(120)
+    assert torchx("gc", "--older-than", "0.001s", "-o", "json").json == []
+    assert torchx("cancel", job.handle).out.endswith("had already ended: FAILED\n")
+    assert job.status().error["kind"] == "lost"
+    assert job.status().job_dir in torchx("gc", "--older-than", "0.001s").out
+
+
+def test_a_task_whose_state_cannot_be_read_is_reported_and_keeps_its_job(torchx, monkeypatch):
+    manifest = Path(submit("pass").wait(120).job_dir, "manifest.json")
+    labels = {"dag_id": "nightly", "run_id": "monday", "task_id": "train", "map_index": "2"}
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "labels": labels}))
+    monkeypatch.setattr("airflow_torchx.cli.owners.look_up", lambda task: TaskRow("success", None, "Too\nnew"))
+    listed = torchx("list")
+    assert "train[2]" in listed.out
+    assert listed.err == "Warning: the jobs of nightly.train[2] of monday count as needed. Too new\n"
+    assert torchx("gc", "--older-than", "0.001s", "-o", "json").json == []
+    monkeypatch.setattr("airflow_torchx.cli.owners.look_up", lambda task: TaskRow("success", None))
+    assert str(manifest.parent) in torchx("gc", "--older-than", "0.001s").out
 
 
 @pytest.mark.parametrize("command", ["status", "logs", "cancel"])
