@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from airflow_torchx.node.record import Failure, failure
 
 _MAX_MESSAGE = 2000
 _MAX_TRACEBACK = 16_000
+#: Of a traceback's characters, those that may come after the exception's first line.
+_MAX_REST = 4000
 #: A traceback with more lines than this after it was logged and survived.
 _LAST_WORDS = 60
 
+_HEADER, _GROUP_MEMBER = "Traceback (most recent call last):", "    | "
 # The labels of srun and of torchrun's --tee, and the mark on the traceback that a rank dies of.
 _PREFIX = re.compile(r"(?: *\d+: (?=.))?(?:\[default\d+\]: ?)?(?:\[rank(\d+)\]: ?)*(?:  \| )?")
 _LAUNCHER_SUMMARY = re.compile(r"[\w.]*(ChildFailedError|SignalException|CalledProcessError)\b")
@@ -24,6 +26,8 @@ _RANK_EXIT = re.compile(
 )
 _FIRST_EXIT = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank")
 _LAUNCHER_LOG = re.compile(r"[IWE]\d{4} [\d:.]+ |\[[\d :,-]+\] \[[A-Z]+\] |\*{10}|Setting OMP_NUM_THREADS")
+# What torch's C++ and srun print below a traceback.
+_AFTERMATH = re.compile(r"\[[IWE]\d*[ \]]|srun: ")
 _FT_RESTART, _FT_END = "will restart worker group", "Agent's exit code"
 _FT_HANG = re.compile(r"\[RankMonServer\d+@[^\]]*:(\d+)\] (Did not get .*)")
 _OUT_OF_MEMORY = re.compile(r"[\w.]*MemoryError\b|.*(CUDA out of memory|DefaultCPUAllocator: can't allocate memory)")
@@ -35,20 +39,27 @@ _ECHO = re.compile(
 )
 
 
-class _Traceback(NamedTuple):
-    lines: list[str]
-    #: The number of its last line in the output.
-    end: int
-    #: The rank that died of it, where it says so.
-    rank: str | None
+class _Traceback:
+    def __init__(self, lines: list[str], end: int, rank: str | None) -> None:
+        #: Up to the exception's first line, and what followed that. Nothing marks where a message ends.
+        self.lines = lines
+        self.rest: list[str] = []
+        #: The number of the last line in the output that is surely its own.
+        self.end = end
+        #: The rank that died of it, where it says so.
+        self.rank = rank
 
     @property
     def exception(self) -> str:
-        return self.lines[-1].strip()
+        """Its first line, and the next if that one only announces it, as in ``Error(s) in loading state_dict:``."""
+        first = self.lines[-1].strip()
+        announces = first.endswith(":") and not self.is_summary
+        following = next(filter(str.strip, self.rest), "") if announces else ""
+        return f"{first} {following.strip()}".rstrip()
 
     @property
     def is_summary(self) -> bool:
-        return _LAUNCHER_SUMMARY.match(self.exception) is not None
+        return _LAUNCHER_SUMMARY.match(self.lines[-1]) is not None
 
     @property
     def is_cause(self) -> bool:
@@ -57,7 +68,8 @@ class _Traceback(NamedTuple):
     def as_failure(self, exit_code: int) -> Failure:
         message = self.exception[:_MAX_MESSAGE]
         kind = "out_of_memory" if _OUT_OF_MEMORY.match(message) else "application"
-        return failure(kind, message, exit_code=exit_code, traceback="\n".join(self.lines)[-_MAX_TRACEBACK:])
+        text = "\n".join([*self.lines, "\n".join(self.rest)[:_MAX_REST]]).rstrip()
+        return failure(kind, message, exit_code=exit_code, traceback=text[-_MAX_TRACEBACK:])
 
 
 def explain(exit_code: int, stderr: str, stdout: str = "") -> Failure:
@@ -86,7 +98,7 @@ def culprit(failures: Sequence[Failure]) -> Failure:
 def _from_output(exit_code: int, output: str) -> Failure | None:
     output = output.rpartition(_FT_RESTART)[2]
     lines = output.splitlines()
-    found = list(_tracebacks(lines))
+    found = _tracebacks(lines)
     if any(_FT_END in line for line in lines[-_LAST_WORDS:]):
         # ft_launcher logs tracebacks that it survives.
         return _from_ranks(exit_code, lines, [each for each in found if each.rank])
@@ -139,18 +151,30 @@ def _exit(exit_code: int, lines: Sequence[str] = ()) -> Failure:
     return failure("application", f"{what}: {said[-1][-_MAX_MESSAGE:]}" if said else what, exit_code=exit_code)
 
 
-def _tracebacks(lines: list[str]) -> Iterator[_Traceback]:
+def _tracebacks(lines: list[str]) -> list[_Traceback]:
     """Ranks that print at once are told apart by their prefixes."""
+    found = []
     unfinished: dict[str, list[str]] = {}
+    going_on: dict[str, _Traceback] = {}
     for number, raw in enumerate(lines):
         rank, line = _split(raw)
         source = raw[: len(raw) - len(line)].strip(" |")
-        if line.endswith("Traceback (most recent call last):"):
-            unfinished[source] = ["Traceback (most recent call last):"]
+        if line.endswith(_HEADER) and not line.startswith(_GROUP_MEMBER):
+            unfinished[source] = [_HEADER]
+            going_on.pop(source, None)
         elif source in unfinished and line:
             unfinished[source].append(line)
             if re.match(r"[A-Za-z_][\w.<>]*(:|$)", line):
-                yield _Traceback(unfinished.pop(source), number, rank)
+                going_on[source] = _Traceback(unfinished.pop(source), number, rank)
+                found.append(going_on[source])
+        elif _LAUNCHER_LOG.match(line) or _AFTERMATH.match(line):
+            going_on.pop(source, None)
+        elif source in going_on:
+            above = going_on[source]
+            above.rest.append(line)
+            if line[:1].isspace() and above.end == number - 1:
+                above.end = number
+    return found
 
 
 def _split(line: str) -> tuple[str | None, str]:

@@ -108,5 +108,38 @@ def test_a_replica_that_was_stopped_after_a_rank_raised_keeps_that_exception():
     assert cause.last_traceback(-15, stderr)["message"] == "ValueError: x"
 
 
+def spanning(lines, prefix=""):
+    return raised(lines[0], prefix) + "".join(f"{prefix}{line}\n" for line in lines[1:])
+
+
+@pytest.mark.parametrize("keys", [1, 500])
+@pytest.mark.parametrize(("prefix", "after"), [("", ""), ("", torchrun({0: 1})), ("[rank0]: ", torchrun({0: 1}))])
+def test_a_first_line_that_only_announces_the_cause_is_joined_with_the_next(keys, prefix, after):
+    lines = ["RuntimeError: Error(s) in loading state_dict for Net:"]
+    lines += [f"\tsize mismatch for layers.{number}.weight" for number in range(keys)]
+    error = cause.explain(1, spanning(lines, prefix) + after)
+    assert error["message"] == f"{lines[0]} size mismatch for layers.0.weight"
+    assert error["traceback"].startswith(spanning(lines[:2]).rstrip())
+    assert "failed (exitcode" not in error["traceback"]
+
+
+def test_a_traceback_keeps_the_rest_of_its_own_message_and_no_other_ranks():
+    lines = ["torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77", "", "Duplicate GPU detected"]
+    noise = "[rank2]: loss 0.1\n[rank1]:[W1225 08:46:20.1 ProcessGroupNCCL.cpp:1] Warning: not destroyed\n"
+    error = cause.explain(1, spanning(lines, "[rank1]: ") + noise + torchrun({1: 1}))
+    assert (error["message"], error["traceback"]) == (lines[0], spanning(lines).rstrip())
+
+
+def test_the_traceback_of_an_exception_group_has_its_members():
+    group = "  + Exception Group " + raised("ExceptionGroup: unhandled errors").replace("\n", "\n  | ")
+    member = "\n  +-+------ 1 ------\n" + raised("KeyError: 'lr'", "    | ") + "    +------\n"
+    assert "KeyError: 'lr'" in cause.explain(1, group + member)["traceback"]
+
+
+def test_a_traceback_that_was_survived_is_not_the_cause():
+    stderr = raised("OSError: retrying") + "step\n  loss 0.1\n" * 50 + "no such data set\n"
+    assert cause.explain(1, stderr)["message"] == "exited with code 1: no such data set"
+
+
 def test_a_hang_counts_as_a_stall():
     assert cause.explain(1, HANG + ft_launcher({1: -9}))["kind"] == "stalled"
