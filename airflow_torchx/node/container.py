@@ -95,7 +95,4 @@ class Contained(Program):
 
     def _inside(self) -> list[Process]:
         """Return the program and all that it started, parents first. The runtime's own processes are not marked."""
-        mark = f"{_MARK}={self._name}"
-        marked = {each.pid: each for each in processes.everyone() if mark in processes.environment(each)}
-        tops = [each for each in marked.values() if each.parent not in marked]
-        return list(dict.fromkeys(each for top in tops for each in (top, *processes.descendants(top.pid))))
+        return processes.marked(_MARK, self._name)

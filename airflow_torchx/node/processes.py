@@ -58,6 +58,13 @@ def descendants(root: int | None = None) -> list[Process]:
     return found
 
 
+def marked(name: str, value: str) -> list[Process]:
+    """Return the processes that were started with this variable, and all below them, parents first. Linux only."""
+    found = {each.pid: each for each in everyone() if f"{name}={value}" in environment(each)}
+    tops = [each for each in found.values() if each.parent not in found]
+    return list(dict.fromkeys(each for top in tops for each in (top, *descendants(top.pid))))
+
+
 def through_wrappers(family: list[Process]) -> list[Process]:
     """Return the family's topmost processes and, below each wrapper among them, its children too."""
     by_pid = {process.pid: process for process in family}

@@ -8,6 +8,7 @@ import signal
 import subprocess
 
 from airflow_torchx.node import processes
+from airflow_torchx.node.guard import Guard
 from airflow_torchx.node.launch import Launch
 from airflow_torchx.node.processes import Process
 from airflow_torchx.node.record import Plan, RolePlan
@@ -21,17 +22,23 @@ class CannotStart(Exception):
 
 
 class Program:
-    """A command run with no shell in between. The supervisor has no other children, so all descendants are its."""
+    """A command run with no shell in between. All of the supervisor's descendants are its, but for a guard."""
 
-    def __init__(self, launch: Launch, plan: Plan, stdout: int, stderr: int) -> None:
+    _guard: Guard | None = None
+
+    def __init__(self, launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> None:
         if not os.path.isdir(launch.cwd):
             raise CannotStart(f"workdir={launch.cwd!r} is not a folder on this host; create it, or use workspace", 1)
         env = {name: value for name, value in os.environ.items() if not name.lstrip("_").startswith("AIRFLOW")}
         env.update({"PWD": launch.cwd, **launch.env})
         executable = _find(launch.command[0], launch.cwd, env.get("PATH", os.defpath), plan["prepend_cwd"])
+        if role["seats"] > role["quorum"]:
+            self._guard = Guard()
+            env.update(self._guard.mark)
         try:
             self._spawn([executable, *launch.command[1:]], env, launch.cwd, plan, (subprocess.DEVNULL, stdout, stderr))
         except OSError as error:
+            self._dismiss_guard()
             remedy = "check its #! line, or make its interpreter the entrypoint"
             raise CannotStart(f"cannot run {launch.command[0]!r} ({error.strerror}); {remedy}", 126) from None
 
@@ -46,7 +53,7 @@ class Program:
             self._process.returncode = code
 
     def family(self) -> list[Process]:
-        return processes.descendants()
+        return [each for each in processes.descendants() if not (self._guard and each.pid == self._guard.pid)]
 
     def terminate(self) -> None:
         """Send SIGTERM, once to each. A launcher passes it on, and a trainer may need its helpers in order to save."""
@@ -63,6 +70,11 @@ class Program:
         processes.kill_descendants()
         with contextlib.suppress(OSError):  # Where orphans cannot be adopted, they are still in the group.
             os.killpg(self._process.pid, signal.SIGKILL)
+        self._dismiss_guard()
+
+    def _dismiss_guard(self) -> None:
+        if self._guard:
+            self._guard.dismiss()
 
     def _spawn(self, command: list[str], env: dict[str, str], cwd: str, plan: Plan, streams: tuple[int, ...]) -> None:
         ignored = ignored_signals(plan)
@@ -86,7 +98,7 @@ class Program:
 
 def start(launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> Program:
     if not role["container"]:
-        return Program(launch, plan, stdout, stderr)
+        return Program(launch, plan, role, stdout, stderr)
     from airflow_torchx.node.container import Contained
 
     return Contained(launch, plan, role, stdout, stderr)

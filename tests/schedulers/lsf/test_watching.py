@@ -202,6 +202,22 @@ def test_a_spare_takes_over_from_a_dead_host_in_the_same_allocation(lsf):
     assert [replica["host"] for replica in status.replicas] == ["lsf1", "lsf3"]
 
 
+def test_the_program_of_a_killed_supervisor_is_gone_before_its_spare_starts(lsf):
+    script = """
+        exec 9>lock
+        flock -n 9 || echo overlapped
+        [ "$TORCHX_RESTART_COUNT" = 1 ] && exit
+        (setsid sleep 600 &)
+        kill -KILL $PPID
+        sleep 600
+    """
+    job = lsf.submit(
+        role(script, num_replicas=2, min_replicas=1, max_retries=1, metadata={RESTART_POLICY: "HOT_SPARE"})
+    )
+    status = job.wait()
+    assert (status.state, status.restarts, job.output()) == (AppState.SUCCEEDED, 1, "")
+
+
 def test_a_poll_of_1000_jobs_takes_three_commands(lsf):
     assert commands_per_round(lsf.lab) == [["bjobs", "bjobs", "bhist"]] * 2
 

@@ -56,6 +56,21 @@ def test_the_time_limit_with_a_signal_ahead_of_it_a_self_requeue_and_neither(lab
     assert unwarned.wait(180).error["kind"] == "time_limit"
 
 
+def test_the_program_of_a_killed_supervisor_is_gone_before_its_spare_starts(lab, tmp_path):
+    script = f"""
+        exec 9>{tmp_path}/lock
+        flock -n 9 || echo overlapped
+        [ "$TORCHX_RESTART_COUNT" = 1 ] && exit
+        (setsid sleep 600 &)
+        kill -KILL $PPID
+        sleep 600
+    """
+    job = submit(backend("slurm"), shell(script, replicas=2, min_replicas=1, policy="HOT_SPARE", max_retries=1))
+    status = job.wait(60)
+    assert (status.state, status.restarts) == (AppState.SUCCEEDED, 1)
+    assert "overlapped" not in list(job.logs())
+
+
 def test_a_node_crash_is_named_and_a_spare_takes_over_in_the_same_allocation(lab, tmp_path):
     script = f'echo "ready on $SLURMD_NODENAME"; until [ -e {tmp_path}/go ]; do sleep 0.1; done'
     spread = backend("slurm", sbatch_args=["--nodes=3", "--ntasks-per-node=1", "--no-requeue"], grace_period=1)
