@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import logging
+import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,6 +23,13 @@ def backend_of(args: Namespace, **defaults: object) -> Backend:
     handle = Handle.parse(args.handle) if "handle" in args else None
     hook = TorchXHook(args.conn_id, args.scheduler, {**defaults, **_cfg(args.cfg)}, folder=Path.cwd())
     return (hook._holding(str(handle)) if handle else hook)._backend
+
+
+def keep_logging_off_stdout() -> None:
+    """Airflow does this only for commands that take ``--output``. Its warnings would land in ``logs > file``."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.StreamHandler) and handler.stream is sys.stdout:
+            handler.setStream(sys.stderr)
 
 
 def print_json(value: object) -> None:

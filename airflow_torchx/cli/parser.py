@@ -62,8 +62,9 @@ def _entry(function: str) -> Callable[[Namespace], None]:
     def run(args: Namespace) -> None:
         # Without this, a hook outside a task does not look for its connection in Airflow's database.
         os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")
-        from airflow_torchx.cli.common import one_line
+        from airflow_torchx.cli.common import keep_logging_off_stdout, one_line
 
+        keep_logging_off_stdout()
         module, _, name = function.partition(".")
         try:
             getattr(import_module(f"airflow_torchx.cli.{module}"), name)(args)

@@ -126,7 +126,11 @@ def test_a_bad_option_is_refused(torchx, words, complaint):
 
 
 @pytest.mark.slow
-def test_the_real_command_exits_non_zero_without_a_traceback():
-    done = subprocess.run(["airflow", "torchx", "status", "nonsense"], capture_output=True, text=True)
+def test_the_real_command_exits_non_zero_with_no_traceback_and_keeps_warnings_off_stdout(connect):
+    connect({"conn_type": "torchx", "password": "abc", "extra": {"scheduler": "local"}})  # Too short to mask.
+    command = ["airflow", "torchx", "logs", "local://airflow/nothing", "--conn-id", "cluster"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")
-    assert done.stderr == "Error: handle='nonsense' is not a job handle; it looks like 'slurm://airflow/APP_ID'\n"
+    assert "too short" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("Error: local://airflow/nothing is not known to local")
