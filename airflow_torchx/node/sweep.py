@@ -31,7 +31,6 @@ class StoredJob(TypedDict):
 class Stock(TypedDict):
     """All its paths are real ones, so that they can be compared."""
 
-    roots: list[str]
     jobs: list[StoredJob]
     #: What lies in ``store/`` and in each folder of ``tasks/``.
     shared: list[str]
@@ -56,7 +55,7 @@ def take_stock(roots: list[str]) -> Stock:
             jobs[path] = _job(os.path.basename(entry), path)
         if os.path.islink(entry):
             jobs[path]["links"].append(entry)
-    return Stock(roots=roots, jobs=list(jobs.values()), shared=shared)
+    return Stock(jobs=list(jobs.values()), shared=shared)
 
 
 def measure(paths: list[str]) -> list[Usage]:

@@ -27,7 +27,8 @@ class _Known(NamedTuple):
 
 
 async def overview(viewer: Viewer, seen: Sighting, attempt: int | None) -> dict[str, Any]:
-    page: dict[str, Any] = {"task_state": seen.row.state, "notice": None, "attempt": None, "job": None, "jobs": []}
+    page: dict[str, Any] = {"task_state": seen.row.state, "task_finished": seen.row.finished}
+    page.update(notice=None, attempt=None, job=None, jobs=[])
     if not seen.jobs:
         return page
     index = seen.chosen(attempt)

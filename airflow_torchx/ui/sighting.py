@@ -35,9 +35,8 @@ class Sighting(NamedTuple):
         jobs: list[Attempt] = list(row.ledger.attempts) if row.ledger else []
         entry = row.ledger.job if row.ledger else None
         if entry and entry.handle and all(job["handle"] != entry.handle for job in jobs):
-            state = entry.ending or "UNKNOWN"
-            blank = Attempt(handle=entry.handle, scheduler_id=None, state=state, kind=None, message=None, host=None)
-            jobs.append({**blank, "scheduler_id": entry.scheduler_id})
+            handle, job_id, state = entry.handle, entry.scheduler_id, entry.ending or "UNKNOWN"
+            jobs.append(Attempt(handle=handle, scheduler_id=job_id, state=state, kind=None, message=None, host=None))
         return cls(task, row, jobs)
 
     @property

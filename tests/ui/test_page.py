@@ -2,11 +2,14 @@
 
 import json
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+from airflow_torchx.ui.board import PERIOD
 from tests.labs import wait_until
 from tests.ui.site import install_dags, large, signed_in, start_server
 
@@ -93,7 +96,7 @@ def test_the_link_leads_to_a_tab_with_growing_logs_and_a_moving_curve_in_airflow
     assert [url for url in asked if not url.startswith((server.url, "blob:"))] == []
 
 
-def test_a_failed_job_shows_its_culprit_first_and_its_markup_as_text(run, show):
+def test_a_failed_job_shows_its_culprit_first_and_its_markup_as_text(run, server, show):
     tab = show(run["crash"])
     expect(tab.locator("main h2").first).to_have_text(
         re.compile(rf"worker/1 on n\d: ValueError: bad batch {re.escape(MARKUP)}")
@@ -102,6 +105,8 @@ def test_a_failed_job_shows_its_culprit_first_and_its_markup_as_text(run, show):
     expect(tab.locator("#replicas [aria-selected=true]")).to_have_text(re.compile(r"worker/1n\dCulpritexit 1"))
     expect(tab.get_by_role("log")).to_contain_text(MARKUP)
     expect(tab.locator("figcaption span")).to_have_text(["loss", "weight", MARKUP])
+    last = server.get("/api/metrics", run["crash"], **QUERY).json()["replicas"]["worker/1"]["curves"]["loss"]["y"][-1]
+    expect(tab.locator("figcaption b").first).to_have_text(f"{last:.4g}")
     expect(tab.locator("#metrics-note")).to_have_text(re.compile(r"\d broken or non-finite lines skipped"))
     story = ["Submitted job", "Restarting", "Failed", "Try 2 submitted job", "Restarting", "Failed"]
     expect(tab.locator("#timeline li")).to_contain_text(story)
@@ -147,6 +152,25 @@ def test_a_pending_job_says_why_and_a_task_not_started_is_empty(run, show):
     expect(tab.locator("#summary")).to_contain_text("Pending")
     expect(tab.locator("#reason")).to_contain_text("Why it waits: JobHeld")
     expect(show(run["evaluate"]).locator("#empty")).to_contain_text("This task has not started")
+
+
+def test_ten_tabs_ask_slurm_once_a_period_as_one_does(run, server, slurm_lab, tmp_path):
+    journal, began = tmp_path / "calls", time.monotonic()
+    noting = f'[ -z "$PAGE_SERVER" ] || echo "$REAL" >> {journal}; exec "$REAL" "$@"'
+
+    def tab(_):
+        """Ask what an open tab asks, without its pauses, until a poll must have fallen due."""
+        while True:
+            last = time.monotonic() > began + PERIOD
+            for route in ("/api/overview", "/api/log", "/api/metrics"):
+                server.get(route, run["train"], **QUERY).raise_for_status()
+            if last:
+                return
+
+    with slurm_lab.wrapped("squeue", noting), slurm_lab.wrapped("sacct", noting), ThreadPoolExecutor(10) as tabs:
+        list(tabs.map(tab, range(10)))
+    periods = time.monotonic() // PERIOD - began // PERIOD + 1
+    assert 1 <= len(journal.read_text().splitlines()) <= periods
 
 
 def test_without_its_cluster_the_page_shows_xcom_and_says_so(run, show, slurm_lab):
@@ -231,6 +255,9 @@ def test_list_names_each_jobs_task_and_finds_the_one_that_outlived_it(run, serve
 
     run["held"].process().kill()  # No hook fires, and no try is left.
     run["held"].wait("failed")
+    # One task's unreadable state must not hide the others' jobs, nor its own.
+    airflow_lab.sql("UPDATE task_state_store SET value = '{}' WHERE run_id = %s AND task_id = 'crash'", run.run_id)
+    assert "cannot be read" in server.get("/api/overview", run["crash"]).json()["detail"]
     jobs = {job["task_id"]: job for job in listed() if job["run_id"] == run.run_id}
     assert {task: job["orphan"] for task, job in jobs.items()} == {
         "train": None,

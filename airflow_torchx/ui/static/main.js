@@ -12,7 +12,6 @@ import { followTheme } from "./theme.js";
 import { drawTimeline } from "./timeline.js";
 
 const NOT_STARTED = [null, "scheduled", "queued", "up_for_retry", "restarting"];
-const FINISHED = ["success", "failed", "skipped", "upstream_failed", "removed"];
 
 /** What the reader chose. Until then: the task's latest job, and its culprit or its first replica. */
 const chosen = { attempt: undefined, replica: undefined };
@@ -44,17 +43,17 @@ function refresh() {
   poller.start(async (signal) => {
     overview = await get("overview", { attempt: chosen.attempt }, signal);
     draw();
-    const settled = FINISHED.includes(overview.task_state) && (overview.job?.ended ?? true);
+    const settled = overview.task_finished && (overview.job?.ended ?? true);
     return settled ? 10000 : 2000;
   });
 }
 
 function draw() {
-  const { job, jobs, attempt, notice, task_state } = overview;
+  const { job, jobs, attempt, notice } = overview;
   say($("#notice"), notice);
   $("main").hidden = !job;
   $("#empty").hidden = Boolean(job);
-  if (!job) return drawEmpty(task_state);
+  if (!job) return drawEmpty(overview);
   drawSummary(job.state, job.reason, job.handle, job.scheduler_id, job.replicas.length, job.restarts);
   drawFailure(job.error, job.headline);
   drawAttempts(jobs.map(attemptLabel), attempt);
@@ -88,10 +87,10 @@ function attemptLabel({ state }, index, jobs) {
   return `Attempt ${index + 1} of ${jobs.length}: ${words(state)}`;
 }
 
-function drawEmpty(state) {
-  const [title, text] = NOT_STARTED.includes(state)
+function drawEmpty({ task_state, task_finished }) {
+  const [title, text] = NOT_STARTED.includes(task_state)
     ? ["This task has not started", "Its job will appear here as soon as it is submitted."]
-    : FINISHED.includes(state)
+    : task_finished
       ? ["This task submitted no TorchX job", "If it was meant to, the Logs tab says why it did not."]
       : ["No TorchX job yet", "If this task submits one, it will appear here."];
   say($("#empty h1"), title);

@@ -46,7 +46,7 @@ export class Metrics {
       if (files.length) await loadLibrary();
       signal.throwIfAborted();
       const version = String(files.map(({ read }) => read));
-      if (version !== shown) this.#take(replicas);
+      if (version !== shown) this.#take(replicas, source.replica);
       shown = version;
       this.#note.textContent = noteOn(files, writers);
       if (files.some(({ behind }) => behind)) return 100;
@@ -65,7 +65,7 @@ export class Metrics {
     this.#paint();
   }
 
-  #take(replicas) {
+  #take(replicas, chosen) {
     const files = Object.entries(replicas);
     const names = new Set(files.flatMap(([, { curves }]) => Object.keys(curves)));
     this.#panel.hidden = !files.length;
@@ -81,7 +81,7 @@ export class Metrics {
       figure.traces = files.flatMap(([replica, { curves }], series) =>
         Object.hasOwn(curves, name) ? [{ replica, series, ...curves[name] }] : [],
       );
-      const [{ x, y, count }] = figure.traces;
+      const { x, y, count } = figure.traces.find(({ replica }) => replica === chosen) ?? figure.traces[0];
       figure.value.textContent = number(y.at(-1));
       figure.area.ariaLabel = `${name}: ${plural(count, "point")}, from ${y[0]} to ${y.at(-1)} at step ${x.at(-1)}`;
     }

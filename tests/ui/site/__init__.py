@@ -54,6 +54,7 @@ def start_server(lab):
     url = f"http://127.0.0.1:{port}/airflow"
     settings = {
         "PYTHONPATH": f"{HERE}:{ROOT}",
+        "PAGE_SERVER": "1",  # It tells this server's Slurm commands from the workers'.
         "AIRFLOW__API__BASE_URL": url,
         "AIRFLOW__CORE__AUTH_MANAGER": "auth_manager.PerDagAuthManager",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "False",
