@@ -31,7 +31,7 @@ from airflow_torchx.tasks.instance import Instance, as_raised, state_of
 from airflow_torchx.tasks.kill import Killed, KillSwitch
 from airflow_torchx.tasks.lifecycle import Lifecycle
 from airflow_torchx.tasks.operator import TemplatedOperator
-from airflow_torchx.tasks.outputs import history, no_outputs, outputs
+from airflow_torchx.tasks.outputs import no_outputs, outputs
 from airflow_torchx.tasks.veil import unveiled
 from airflow_torchx.triggers.bookmark import leave_bookmark, take_bookmark
 from airflow_torchx.triggers.log_file import set_aside_trigger_logs
@@ -148,7 +148,7 @@ class WatchingOperator(TemplatedOperator):
         """Raise the job's failure, or return the task's value."""
         status = life.status
         if status and status.error:
-            raise exception_for(status.error, *history(life.ledger.attempts))
+            raise exception_for(status.error, *life.ledger.history)
         return self._returned(outputs(life, self._log_lines))
 
     def _returned(self, values: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from airflow_torchx.core.status import JobStatus
 from airflow_torchx.node.record import Failure
 from airflow_torchx.tasks.ledger import Ledger, Place, Turn
 
+AWAITING_A_WORKER = ("scheduled", "queued")
 _LONGEST_MESSAGE = 500
 
 
@@ -54,7 +55,7 @@ def next_step(ledger: Ledger, place: Place) -> Step:
         return Step.SUBMIT
     if job.lineage != ledger.lineage:
         return Step.RETIRE
-    if job.ending == AppState.SUCCEEDED.name:  # The try that saw it died before it could say so.
+    if job.ending == AppState.SUCCEEDED.name or job.final:  # The try that saw it died before it could say so.
         return Step.ADOPT
     if job.ending or job.condemned:
         return Step.RETIRE
@@ -90,15 +91,16 @@ def may_turn_up(status: JobStatus) -> bool:
 
 def killed_on_purpose(task_state: str | None) -> bool:
     """Read a worker's SIGTERM. A task that is still running is being evicted; one that waits again has a later try."""
-    return task_state not in ("running", "up_for_retry", "scheduled", "queued", "deferred", "up_for_reschedule")
+    return task_state not in ("running", "up_for_retry", "deferred", "up_for_reschedule", *AWAITING_A_WORKER)
 
 
-def trigger_killed_on_purpose(task_state: str | None) -> bool:
+def trigger_killed_on_purpose(task_state: str | None, *, resuming: bool) -> bool:
     """Read a trigger's ``on_kill``, which also fires when another triggerer has taken over.
 
-    After a clear, a task that is running or deferred again is a new try, which cancels the old job itself.
+    After a clear, a task that is running or deferred again is a new try, which cancels the old job itself. One that
+    awaits a worker may do so for hours, so only a task that is ``resuming`` with its job keeps that job.
     """
-    return task_state not in ("deferred", "running", "up_for_retry")
+    return not resuming if task_state in AWAITING_A_WORKER else killed_on_purpose(task_state)
 
 
 def why_killed(task_state: str | None) -> str:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import NEVER_EXPIRE, RetryAction  # type: ignore[attr-defined]
+from airflow.sdk import NEVER_EXPIRE, RetryAction, TaskInstanceState  # type: ignore[attr-defined]
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowSkipException
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import GetPreviousTI
 from airflow.sdk.execution_time.context import context_to_airflow_vars
-from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.sdk.log import mask_secret
 
 from airflow_torchx import exceptions
@@ -21,6 +22,7 @@ from airflow_torchx.hooks.masking import with_masked_values
 from airflow_torchx.schedulers import OURS
 from airflow_torchx.schedulers.backend import Backend
 from airflow_torchx.schedulers.commands import CommandMissing
+from airflow_torchx.tasks.decisions import AWAITING_A_WORKER
 from airflow_torchx.tasks.kill import KillSwitch
 from airflow_torchx.tasks.ledger import STORE_KEY, Place, Turn
 from airflow_torchx.transport.refusal import LoginRefused
@@ -54,9 +56,22 @@ def hook_at(place: Place) -> TorchXHook:
 
 def state_of(ti: Any) -> str | None:
     """Ask Airflow for a task instance's state now. None if it was cleared, or is gone."""
-    found = RuntimeTaskInstance.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[ti.run_id])
+    found = task_runner.RuntimeTaskInstance.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[ti.run_id])
     state = next(iter(found.get(ti.run_id, {}).values()), None)
     return state and str(getattr(state, "value", state))
+
+
+def is_resuming(ti: Any) -> bool:
+    """Tell whether a task awaits a worker in this same try, and not in the next after a clear.
+
+    Only "the previous task instance" comes with its try number. Where that is of another run, the answer is no.
+    """
+    for state in map(TaskInstanceState, AWAITING_A_WORKER):
+        question = GetPreviousTI(dag_id=ti.dag_id, task_id=ti.task_id, map_index=ti.map_index, state=state)
+        found = getattr(task_runner.SUPERVISOR_COMMS.send(question), "task_instance", None)
+        if found and (found.run_id, found.try_number) == (ti.run_id, ti.try_number):
+            return True
+    return False
 
 
 def _store_key(operator: BaseOperator, ti: Any) -> str:
@@ -155,5 +170,7 @@ class Instance:
         if self.turn.is_last or isinstance(error, AirflowFailException | AirflowSensorTimeout | AirflowSkipException):
             return False
         policy, turn = self._operator.retry_policy, self.turn
-        decision = policy and policy.evaluate(error, turn.try_number, turn.max_tries, self._context)
-        return not (decision and decision.action == RetryAction.FAIL)
+        with self.undisturbed(), suppress(Exception):  # Airflow, too, retries where a policy raises.
+            decision = policy and policy.evaluate(error, turn.try_number, turn.max_tries, self._context)
+            return not (decision and decision.action == RetryAction.FAIL)
+        return True

@@ -60,6 +60,8 @@ class Entry(Stored):
     condemned: bool = False
     #: The state in which it was seen to end.
     ending: str | None = None
+    #: Its failure leaves the task no retry. If one comes all the same, Airflow never heard of that failure.
+    final: bool = False
 
     @property
     def name(self) -> str:
@@ -79,6 +81,13 @@ class Ledger(Stored):
     inherited: int = 0
     #: How far this try has shown the job's log, as of the last time that it gave up its worker.
     cursor: dict[str, Any] | None = None
+
+    @property
+    def history(self) -> list[str]:
+        """A line for each job, for a failure that came after others."""
+        lines = (f"{each['handle']} {each['kind'] or each['state']}: {each['message'] or ''}" for each in self.attempts)
+        numbered = [f"  {number}. {line.splitlines()[0]}" for number, line in enumerate(lines, 1)]
+        return ["This task's jobs:", *numbered] if len(numbered) > 1 else []
 
 
 def encode(ledger: Ledger) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torchx.specs import AppState
 from airflow_torchx.core.handle import Handle, new_key
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.recovery import Recovery, budget, hosts_to_avoid
-from airflow_torchx.core.status import JobStatus, headline
+from airflow_torchx.core.status import JobStatus, exception_for, headline
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, TorchXError
 from airflow_torchx.jobs.job import cancel
 from airflow_torchx.jobs.watcher import Watch, follow
@@ -47,6 +47,8 @@ class Task(Protocol):
         """Publish the handle of the job now being watched."""
 
     def backend(self, place: Place) -> Backend: ...
+
+    def will_retry(self, error: BaseException) -> bool: ...
 
 
 class Lifecycle:
@@ -133,6 +135,9 @@ class Lifecycle:
         again = bool(status.error) and decisions.wants_resubmit(ledger, recovery)
         if self.job.key and not again and decisions.may_turn_up(status):  # Nobody would be watching it.
             self._try_to_cancel(ended=True)
+        if ledger.job and ledger.job.key and status.error and not again:
+            final = not self._task.will_retry(exception_for(status.error, *ledger.history))
+            ledger = ledger.but(job=ledger.job.but(final=final))
         self._keep(ledger)
         if again and status.error:
             kind = status.error["kind"]
@@ -185,7 +190,7 @@ class Lifecycle:
             return True
         limit = self.backend.cluster.options.outage_limit
         status = patiently(partial(self.backend.statuses, [self._app_id]), limit)[self._app_id]
-        if status.state == AppState.CANCELLED:  # The try that cancelled it had no time left to note that.
+        if status.state == AppState.CANCELLED and not job.ending:  # The try that cancelled it could not note that.
             self._keep(decisions.after_ending(self.ledger, status))
             return False
         self._task.say(f"Adopted {job.name} from try {job.try_number}")

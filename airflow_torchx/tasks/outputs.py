@@ -27,14 +27,3 @@ def outputs(life: Lifecycle, log_lines: int) -> dict[str, Any]:
         status = JobStatus(job.handle, AppState[job.ending or "UNKNOWN"], scheduler_id=job.scheduler_id)
     unfinished = [] if job.ending else [status.attempt()]
     return {**status.to_dict(log_lines), "attempts": [*ledger.attempts, *unfinished]}
-
-
-def history(ledger_attempts: tuple[Any, ...]) -> list[str]:
-    """Return a line for each job, for a failure that came after others."""
-    if len(ledger_attempts) < 2:
-        return []
-    lines = (
-        f"  {number}. {each['handle']} {each['kind'] or each['state']}: {(each['message'] or '').partition(chr(10))[0]}"
-        for number, each in enumerate(ledger_attempts, 1)
-    )
-    return ["This task's jobs:", *lines]

@@ -10,11 +10,10 @@ from contextlib import aclosing
 from functools import lru_cache
 from typing import Any
 
-from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.jobs.poller import follow_async
 from airflow_torchx.jobs.watcher import Watch
 from airflow_torchx.schedulers.backend import Backend
-from airflow_torchx.schedulers.outage import Outage
+from airflow_torchx.schedulers.outage import OUTAGES, Outage
 from airflow_torchx.tasks.instance import hook_at
 from airflow_torchx.tasks.ledger import Place
 
@@ -55,6 +54,6 @@ async def _stop(backend: Backend, app_id: str) -> None:
     while True:
         try:
             return await asyncio.get_running_loop().run_in_executor(_stoppers, backend.stop, app_id)
-        except ClusterUnreachable as problem:
+        except OUTAGES as problem:
             outage = outage or Outage(backend.cluster.options.outage_limit)
             await asyncio.sleep(outage.pause(problem))

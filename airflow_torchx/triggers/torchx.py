@@ -16,7 +16,7 @@ from airflow_torchx.jobs.poller import follow_async
 from airflow_torchx.jobs.watcher import Watch
 from airflow_torchx.schedulers.backend import Backend
 from airflow_torchx.tasks.decisions import trigger_killed_on_purpose, why_killed
-from airflow_torchx.tasks.instance import state_of
+from airflow_torchx.tasks.instance import is_resuming, state_of
 from airflow_torchx.tasks.ledger import Place, Stored
 from airflow_torchx.tasks.lifecycle import IF_IT_RUNS_ON
 from airflow_torchx.triggers import clusters
@@ -113,8 +113,10 @@ class TorchXTrigger(BaseTrigger):
 
     async def _cancel_if_meant(self) -> None:
         try:
+            # In this order, so that a task which gets its worker in between is seen running.
+            resuming = await asyncio.to_thread(is_resuming, self.task_instance)
             state = await asyncio.to_thread(state_of, self.task_instance)
-            if not trigger_killed_on_purpose(state):
+            if not trigger_killed_on_purpose(state, resuming=resuming):
                 self.log.info("Leaving %s to the triggerer or the try that has the task now", self.handle)
                 # The task may come back to this triggerer.
                 await asyncio.to_thread(set_aside_trigger_logs, self.task_instance)

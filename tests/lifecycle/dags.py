@@ -1,11 +1,15 @@
 """The DAGs of the life-cycle tests. A run's conf names its cluster, its job and the folder that steers the job."""
 
+import os
+import signal
 import time
 from datetime import timedelta
 
-from airflow.sdk import DAG
+from airflow.sdk import DAG, ExceptionRetryPolicy, RetryAction, RetryRule
+from restless import RestlessTrigger
 
 from airflow_torchx import Recovery
+from airflow_torchx.exceptions import ApplicationFailed
 from airflow_torchx.operators import TorchXOperator, TorchXSensor
 from airflow_torchx.tasks import ending
 
@@ -32,6 +36,12 @@ for mode, deferrable in {"blocking": False, "deferred": True}.items():
         with DAG(f"{variant}_{mode}"):
             TorchXOperator(task_id="job", args=[FOLDER], deferrable=deferrable, **JOB, **more)
 
+    with DAG(f"hurried_{mode}", dagrun_timeout=timedelta(hours=1)):
+        TorchXOperator(task_id="job", args=[FOLDER], deferrable=deferrable, **JOB)
+
+    with DAG(f"pair_{mode}"):
+        TorchXOperator(task_id="job", args=[FOLDER + "/${replica_id}"], num_replicas=2, deferrable=deferrable, **JOB)
+
     with DAG(f"mapped_{mode}"):
         TorchXOperator.partial(task_id="job", deferrable=deferrable, **JOB, **RETRY).expand(
             args=[[f"{FOLDER}/0"], [f"{FOLDER}/1"]]
@@ -50,8 +60,40 @@ class Late(TorchXOperator):
 with DAG("late_blocking"):
     Late(task_id="job", args=[FOLDER], **JOB, **RETRY)
 
-with DAG("hurried_deferred", dagrun_timeout=timedelta(hours=1)):
-    TorchXOperator(task_id="job", args=[FOLDER], deferrable=True, **JOB)
+
+class Unheard(TorchXOperator):
+    """Its first try dies when it has seen its job end, and has yet to tell Airflow."""
+
+    def _report(self, life):
+        if life.ledger.turn.try_number == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super()._report(life)
+
+
+with DAG("unheard_blocking"):
+    policy = ExceptionRetryPolicy(rules=[RetryRule(exception=ApplicationFailed, action=RetryAction.FAIL)])
+    Unheard(task_id="job", args=[FOLDER], retries=2, retry_delay=timedelta(0), retry_policy=policy, **JOB)
+
+
+class Restless(TorchXOperator):
+    def defer(self, *, trigger, **kwargs):
+        super().defer(trigger=RestlessTrigger(**trigger.serialize()[1]), **kwargs)
+
+
+with DAG("restless_deferred"):
+    Restless(task_id="job", args=[FOLDER], deferrable=True, **JOB)
+
+
+class Newer(TorchXOperator):
+    """Its trigger raises, as it does in a triggerer that has yet to be upgraded."""
+
+    def defer(self, *, trigger, **kwargs):
+        trigger.version += 1
+        super().defer(trigger=trigger, **kwargs)
+
+
+with DAG("newer_deferred"):
+    Newer(task_id="job", args=[FOLDER], deferrable=True, **JOB)
 
 for mode, more in SENSORS.items():
     for variant, cancels in {"watching": False, "owning": True}.items():

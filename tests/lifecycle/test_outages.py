@@ -1,6 +1,7 @@
 """Jobs run on while the triggerer or the cluster is away. These faults touch every task, so they come one by one."""
 
 import signal
+from contextlib import contextmanager
 
 import pytest
 
@@ -14,6 +15,15 @@ def show_up_to(scene, line):
     scene.wait_for_log(rf"line {line}\.")
 
 
+@contextmanager
+def no_free_worker(airflow):
+    airflow.sql("update slot_pool set slots = 0")
+    try:
+        yield
+    finally:
+        airflow.sql("update slot_pool set slots = 128")
+
+
 def bookmarked(scene):
     """Whether the triggerer has stored a cursor that is past every line printed so far."""
     printed = sum(len(f"line {number}.\n") for number in set(scene.shown()))
@@ -22,8 +32,10 @@ def bookmarked(scene):
 
 
 def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_scene):
-    scene = new_scene().start("plain", "deferred")
+    scene, resuming = new_scene().trigger("plain", "deferred"), new_scene().trigger("retrying", "deferred")
     airflow = scene.airflow
+    scene.wait_until_watched()
+    resuming.wait_until_watched()
     show_up_to(scene, 200)
     until(lambda: bookmarked(scene))
     airflow.restart("triggerer")
@@ -32,25 +44,37 @@ def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_sc
 
     # Its event loop, that is. The parent could be stopped with rows locked, and no other would ever take over.
     stalled = airflow.process("triggerer").children()
-    try:
-        for process in stalled:
-            process.send_signal(signal.SIGSTOP)
-        airflow.start("triggerer-2")
-        show_up_to(scene, 600)
-    finally:
-        for process in stalled:
-            process.send_signal(signal.SIGCONT)
-    scene.wait_for_log("Leaving .* to the triggerer")
+    with no_free_worker(airflow):
+        try:
+            for process in stalled:
+                process.send_signal(signal.SIGSTOP)
+            airflow.start("triggerer-2")
+            resuming.exit()
+            show_up_to(scene, 600)
+            resuming.task.wait("scheduled")
+        finally:
+            for process in stalled:
+                process.send_signal(signal.SIGCONT)
+        scene.wait_for_log("Leaving .* to the triggerer")
+        resuming.wait_for_log("Leaving .* to the triggerer")
 
     scene.print_up_to(1000)
     scene.exit()
-    assert scene.outcome() == "success"
+    assert (scene.outcome(), resuming.outcome()) == ("success", "success")
     assert scene.states() == ["COMPLETED"]
     shown = scene.shown()
     assert list(dict.fromkeys(shown)) == [*range(1, 1001)]
     # The stalled triggerer may say its piece once more as it wakes. The restart repeats nothing.
     assert [line for line in shown if line <= 400 or line > 600] == [*range(1, 401), *range(601, 1001)]
     assert scene.task.xcom("_torchx_cursor") is None
+
+
+def test_a_cleared_tasks_job_does_not_wait_for_the_next_try_to_be_cancelled(new_scene):
+    scene = new_scene().start("plain", "deferred")
+    with no_free_worker(scene.airflow):
+        scene.task.clear()
+        scene.wait_until_cancelled()
+        scene.task.mark("failed")
 
 
 def test_an_outage_is_waited_out_up_to_its_limit_and_then_a_retry_adopts_the_job(new_scene):

@@ -33,8 +33,19 @@ def test_a_forgotten_job_is_cancelled_before_a_new_one_takes_its_place(scene):
     assert scene.shown() == [*range(1, 301)] * 2
 
 
-def test_a_run_that_times_out_cancels_its_job(scene):
-    scene.start("hurried", "deferred")
+def test_each_line_shows_once_and_in_order_across_five_deferrals(scene):
+    scene.start("restless", "deferred")
+    for deferral in range(1, 6):
+        until(lambda least=deferral: scene.task.written(1).count("Pausing task as DEFERRED") >= least)
+        scene.print_up_to(200 * deferral)
+    scene.exit()
+    assert scene.outcome() == "success"
+    assert scene.shown() == [*range(1, 1001)]
+
+
+@both_modes
+def test_a_run_that_times_out_cancels_its_job(scene, mode):
+    scene.start("hurried", mode)
     scene.airflow.sql("update dag_run set start_date = now() - interval '2 hours' where run_id = %s", scene.run.run_id)
     assert scene.run.wait() == "failed"
     scene.wait_until_cancelled()
@@ -93,6 +104,30 @@ def test_a_retry_collects_the_outcome_of_a_job_that_ended_unwatched(scene):
     worker.kill()
     assert scene.outcome(2) == "success"
     assert (len(scene.runs), scene.task.xcom("result")) == (1, "done")
+
+
+def test_a_retry_reports_the_failure_that_airflow_never_heard_of_and_would_not_have_retried(scene):
+    scene.exit(3)
+    assert scene.trigger("unheard", "blocking").outcome(2) == "failed"
+    assert (scene.task.info["try_number"], len(scene.runs), scene.task.xcom("error")["exit_code"]) == (2, 1, 3)
+
+
+def test_a_worker_watches_the_job_of_a_trigger_that_fails(scene):
+    scene.trigger("newer", "deferred").wait_for_log("this worker takes over")
+    scene.exit()
+    assert scene.outcome() == "success"
+    assert (scene.states(), scene.shown()) == (["COMPLETED"], [1])
+
+
+@both_modes
+def test_the_replica_that_fails_is_named_and_the_other_is_stopped(scene, mode):
+    other, failing = Program(scene.folder / "0"), Program(scene.folder / "1")
+    scene.trigger("pair", mode)
+    other.wait_for_run()
+    failing.exit(3)
+    assert scene.outcome() == "failed"
+    assert "ApplicationFailed: worker/1 on n" in scene.task.log()
+    assert [replica["exit_code"] for replica in scene.task.xcom("replicas")] == [143, 3]
 
 
 @both_modes

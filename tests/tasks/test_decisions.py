@@ -55,7 +55,7 @@ def test_a_retry_keeps_the_lineage_and_adopts_with_a_deadline_of_its_own():
 
 @pytest.mark.parametrize("ending", [None, "SUCCEEDED", "FAILED"])
 def test_after_a_clear_no_try_adopts_the_old_job(ending):
-    cleared = decisions.begin(ledger(ending=ending), turn(2, 3, 2), 500, "new")
+    cleared = decisions.begin(ledger(ending=ending, final=ending == "FAILED"), turn(2, 3, 2), 500, "new")
     retried = decisions.begin(cleared, turn(3, 3, 2), 600, "newer")
     assert cleared.lineage == retried.lineage == "new"
     assert decisions.next_step(cleared, HERE) == decisions.next_step(retried, HERE) == Step.RETIRE
@@ -70,6 +70,7 @@ def test_after_a_clear_no_try_adopts_the_old_job(ending):
         ({}, HERE.but(conn_id="other"), Step.ADOPT),
         ({"condemned": True}, HERE, Step.RETIRE),
         ({"ending": "FAILED"}, HERE, Step.RETIRE),
+        ({"ending": "FAILED", "final": True}, HERE, Step.ADOPT),
         ({"ending": "SUCCEEDED", "condemned": True}, HERE, Step.ADOPT),
     ],
 )
@@ -101,7 +102,15 @@ def test_an_ending_counts_once_and_each_try_has_its_own_budget():
     ],
 )
 def test_a_persons_kill_is_told_from_an_eviction_or_a_hand_over(state, worker, trigger):
-    assert (decisions.killed_on_purpose(state), decisions.trigger_killed_on_purpose(state)) == (worker, trigger)
+    assert (decisions.killed_on_purpose(state), decisions.trigger_killed_on_purpose(state, resuming=False)) == (
+        worker,
+        trigger,
+    )
+
+
+def test_a_late_trigger_leaves_the_job_to_a_try_that_awaits_its_worker():
+    assert not decisions.trigger_killed_on_purpose("queued", resuming=True)
+    assert decisions.trigger_killed_on_purpose("failed", resuming=True)
 
 
 def test_a_triggers_verdict_outlasts_doubt_but_not_a_requeue():

@@ -7,6 +7,7 @@ from airflow_torchx import Recovery
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import JobStatus
 from airflow_torchx.definition import resolve_cluster
+from airflow_torchx.exceptions import ApplicationFailed, Preempted
 from airflow_torchx.node.record import failure
 from airflow_torchx.schedulers import backend_for
 from airflow_torchx.tasks.kill import Killed, KillSwitch
@@ -21,7 +22,7 @@ class Crash(BaseException):
 
 
 class MemoryTask:
-    name = "train"
+    name, final_errors = "train", ()
 
     def __init__(self, folder):
         self.marks = folder / "marks"
@@ -54,6 +55,9 @@ class MemoryTask:
     def backend(self, place):
         return self.cluster
 
+    def will_retry(self, error):
+        return not isinstance(error, self.final_errors)
+
 
 @pytest.fixture
 def task(tmp_path):
@@ -73,6 +77,14 @@ def test_a_crash_at_any_save_runs_the_program_once(task, saves):
         finish(task.next_try())
     assert finish(task.next_try()).state == AppState.SUCCEEDED
     assert task.marks.read_text() == "run\n"
+
+
+@pytest.mark.parametrize(("final_errors", "runs"), [(ApplicationFailed, 1), (Preempted, 2)])
+def test_a_retry_runs_a_failed_job_again_only_if_the_policy_would_have_asked_for_it(task, final_errors, runs):
+    task.final_errors = final_errors
+    assert [finish(task.next_try("exit 3")).error["exit_code"] for _ in range(2)] == [3, 3]
+    assert task.marks.read_text() == "run\n" * runs
+    assert len(task.stored["attempts"]) == runs
 
 
 def test_a_job_that_a_dying_try_condemned_is_replaced(task):

@@ -29,6 +29,7 @@ from airflow_torchx.core import verdict
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.options import Options
 from airflow_torchx.core.status import ENDED
+from airflow_torchx.exceptions import ApplicationFailed
 from airflow_torchx.node import leader, record
 from airflow_torchx.schedulers import adapter
 from airflow_torchx.tasks import ending
@@ -40,6 +41,7 @@ RUNS = int(os.environ.get("STATE_MACHINE_RUNS", "300"))
 #: How far the worker gets before the event. A submission takes about 15 steps.
 STEPS = st.integers(0, 24)
 TIMEOUTS = st.lists(st.sampled_from(["late", "landed", "lost"]), max_size=2)
+POLICIES = st.sampled_from([(), ApplicationFailed])
 
 
 class OneTask(RuleBasedStateMachine):
@@ -61,10 +63,12 @@ class OneTask(RuleBasedStateMachine):
     def slow(self, name):
         return lambda *args, **kwargs: self.world.step() or getattr(record, name)(*args, **kwargs)
 
-    @initialize(retries=st.integers(0, 2), deferrable=st.booleans(), timeouts=TIMEOUTS)
-    def define(self, retries, deferrable, timeouts):
+    @initialize(retries=st.integers(0, 2), deferrable=st.booleans(), timeouts=TIMEOUTS, final_errors=POLICIES)
+    def define(self, retries, deferrable, timeouts, final_errors=()):
         where = Cluster("slurm", Options(outage_limit=60), index_root=str(self.root))
-        self.task = TaskInstance(self.world, lambda: ModelScheduler(where, self.cluster), retries, deferrable)
+        self.task = TaskInstance(
+            self.world, lambda: ModelScheduler(where, self.cluster), retries, deferrable, final_errors
+        )
         self.cluster.timeouts = list(timeouts)
 
     def work(self, steps):
@@ -160,6 +164,7 @@ class OneTask(RuleBasedStateMachine):
         assert max(queued.values(), default=0) <= 1, "double submission: the key's job was there to be found"
         for job in ran[:-1]:
             finished = job.succeeded and job.state == AppState.SUCCEEDED
+            finished |= bool(task.final_errors) and job.failed and job.state == AppState.FAILED and not job.word.kind
             assert not finished or job.name in self.cleared | self.given_up, "double run: the work was done already"
         assert all(job.name == self.named() for job in running), "orphan: the ledger does not name a running job"
         if task.state == "success":
@@ -220,6 +225,20 @@ def test_a_submission_that_lands_after_its_task_has_failed_runs_nothing(tmp_path
     finally:
         machine.teardown()
     assert [(job.late, job.ran) for job in machine.cluster.jobs] == [(True, False), (False, False)]
+
+
+@pytest.mark.parametrize("steps", range(12))
+def test_a_failure_that_is_not_to_be_retried_is_not_run_again_whenever_the_worker_dies(tmp_path, steps):
+    machine = OneTask(tmp_path)
+    try:
+        machine.define(retries=2, deferrable=False, timeouts=[], final_errors=ApplicationFailed)
+        machine.time_passes(1)
+        machine.a_job_moves_on(steps=0, which=0, further=9, code=1)
+        machine.the_worker_is(steps=steps, fate="killed")
+        machine.the_promises_hold()
+    finally:
+        machine.teardown()
+    assert (machine.task.state, len(machine.cluster.jobs)) == ("failed", 1)
 
 
 def no_claim(patch):

@@ -1,8 +1,10 @@
 """One task instance as Airflow treats it. Each try is a process that runs the real `Lifecycle` and `Ending`."""
 
 from airflow.sdk.exceptions import AirflowTaskTimeout
+from torchx.specs import AppState
 
 from airflow_torchx import Recovery
+from airflow_torchx.core.status import exception_for
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.tasks.ending import Ending
 from airflow_torchx.tasks.kill import Killed, KillSwitch
@@ -16,8 +18,10 @@ JOB = spec(role("train"), recovery=RECOVERY)
 
 
 class TaskInstance:
-    def __init__(self, world, connect, retries, deferrable):
+    def __init__(self, world, connect, retries, deferrable, final_errors):
         self.world, self.connect, self.deferrable = world, connect, deferrable
+        #: What its retry policy does not retry.
+        self.final_errors = final_errors
         self.turn = Turn(try_number=0, max_tries=retries, retries=retries)
         self.state = self.worker = self.stored = None
         self.log = []
@@ -42,8 +46,8 @@ class TaskInstance:
             self.state, self.unattended = "running", False
             self.worker = self.served = Try(self)
 
-    def fail(self):
-        self.state, self.served = "failed" if self.turn.is_last else "up_for_retry", None
+    def fail(self, *, for_good=False):
+        self.state, self.served = "failed" if for_good or self.turn.is_last else "up_for_retry", None
 
     def lose_worker(self, *, dead):
         """The worker gets SIGKILL, or only misses its heartbeats and carries on beside the next try."""
@@ -101,7 +105,7 @@ class Try:
         return self._backend
 
     def will_retry(self, error):
-        return not self.turn.is_last
+        return not (self.turn.is_last or isinstance(error, self.ti.final_errors))
 
     def time_out(self):
         if self.attending:
@@ -113,7 +117,7 @@ class Try:
             raise TorchXError("Airflow does not know this try any more")
 
     def _run(self):
-        ti, self._life, succeeded = self.ti, None, False
+        ti, self._life, succeeded, for_good = self.ti, None, False, False
         try:
             try:
                 self._life = Lifecycle(self)
@@ -126,13 +130,14 @@ class Try:
             self._ending().after_kill()
         except (TorchXError, AirflowTaskTimeout) as error:
             ti.unattended |= ti.final and self.will_retry(error)  # It was marked just as it left its job to a retry.
+            for_good = not self.will_retry(error)
             self._ending().after_failure(error)
         ti.world.step()
         if ti.served is self and ti.state == "running":
             if succeeded:
                 ti.state, ti.reported = "success", self._handle
             else:
-                ti.fail()
+                ti.fail(for_good=for_good)
 
     def _execute(self):
         while True:
@@ -141,7 +146,7 @@ class Try:
             if not self._life.settle(status, RECOVERY):
                 break
         if status.error:
-            raise TorchXError(status.error["message"])
+            raise exception_for(status.error)
 
     def _watch(self):
         if not self.ti.deferrable:
@@ -154,7 +159,9 @@ class Try:
             self._life = Lifecycle(self)
         self._life.resume(cursor)
         status = self._life.confirm(seen.state, seen.error)
-        return status if status.ended else self._watch()
+        while status and status.state == AppState.UNKNOWN:
+            status = self._life.watch(10)
+        return status if status and status.ended else self._watch()
 
     def _ending(self):
         return Ending(self, self._life, owns_job=True, report=lambda: None)

@@ -36,6 +36,8 @@ class Job:
     ran: bool = False
     running: bool = False
     succeeded: bool = False
+    #: By its program's own fault.
+    failed: bool = False
 
     @property
     def state(self):
@@ -83,7 +85,7 @@ class Program:
     def run(self):
         job, error = self._job, None
         job.ran = job.running = True
-        job.succeeded = False
+        job.succeeded = job.failed = False
         self._record(ended=False)
         while job.exit_code is None and not job.signalled and not record.read(job.folder.withdrawn):
             self._world.sleep(LOOK_FOR_WITHDRAWAL)
@@ -95,7 +97,7 @@ class Program:
         job.running = False
         self._world.step()
         self._record(ended=True, error=error)
-        job.succeeded = not error
+        job.succeeded, job.failed = not error, bool(error and error["role"])
         return error
 
     def _record(self, ended, error=None):
