@@ -17,7 +17,7 @@ import subprocess
 import time
 from typing import TypedDict
 
-from airflow_torchx.node import record
+from airflow_torchx.node import processes, record
 from airflow_torchx.node.record import JobFolder
 
 #: Faults of one file. Any other is the disk's, and so an outage.
@@ -76,9 +76,8 @@ def variables(environment: Environment) -> dict[str, str]:
     def matches(name: str, patterns: list[str]) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
-    # Airflow's own hold its database password and its Fernet key.
-    keep, drop = environment.get("keep", ["*"]), ["AIRFLOW*", "_AIRFLOW*", *environment.get("drop", [])]
-    kept = {name: value for name, value in os.environ.items() if matches(name, keep) and not matches(name, drop)}
+    keep, drop, own = environment.get("keep", ["*"]), environment.get("drop", []), processes.inheritable()
+    kept = {name: value for name, value in own.items() if matches(name, keep) and not matches(name, drop)}
     return {**kept, **environment.get("set", {})}
 
 
@@ -153,9 +152,13 @@ def list_jobs(roots: list[str]) -> list[str]:
     return sorted(names)
 
 
-def survey(roots: list[str], jobs: dict[str, str | None]) -> dict[str, Files]:
-    """Read each job's small files. Where the caller gives the job's folder, it has the manifest too."""
-    return {app_id: _survey(roots, app_id, path) for app_id, path in jobs.items()}
+def survey(roots: list[str], jobs: dict[str, str | None], queued: list[str]) -> dict[str, Files]:
+    """Read each job's small files. Where the caller gives the job's folder, it has the manifest too.
+
+    Those among them that are ``queued`` and have never started are left out, as their files have no news.
+    """
+    waiting = {app_id for app_id in queued if not os.access(f"{jobs[app_id]}/{record.CLAIM}", os.F_OK)}
+    return {app_id: _survey(roots, app_id, path) for app_id, path in jobs.items() if app_id not in waiting}
 
 
 def read(slices: list[tuple[str, int, int, bool]]) -> list[tuple[int, bytes, int]]:

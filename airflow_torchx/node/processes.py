@@ -94,6 +94,11 @@ def ask_to_save(family: list[Process], number: int) -> None:
     send(targets, number)
 
 
+def inheritable() -> dict[str, str]:
+    """Return this process's variables but for Airflow's, which hold its database password and its Fernet key."""
+    return {name: value for name, value in os.environ.items() if not name.lstrip("_").startswith("AIRFLOW")}
+
+
 def environment(process: Process) -> list[str]:
     """Return the ``NAME=value`` that the process was started with."""
     return os.fsdecode(_read(process.pid, "environ")).split("\0")

@@ -17,7 +17,9 @@ VERSION = 1
 #: Why a key was withdrawn: someone stopped the job, or it had ended and must not come back.
 CANCELLED, REVOKED = "cancelled", "revoked"
 
-STREAMS = {"combined": "combined.log", "stdout": "stdout.log", "stderr": "stderr.log", "metrics": "metrics.jsonl"}
+CLAIM = "claim"
+LOGS = ("combined", "stdout", "stderr")
+STREAMS = {**{name: f"{name}.log" for name in LOGS}, "metrics": "metrics.jsonl"}
 
 
 class Failure(TypedDict):
@@ -138,7 +140,7 @@ class JobFolder:
         #: The id that the scheduler gave to the submitter.
         self.receipt = f"{path}/receipt"
         #: The id of the one job that may run the program. The first to write it wins.
-        self.claim = f"{path}/claim"
+        self.claim = f"{path}/{CLAIM}"
         #: ``CANCELLED`` or ``REVOKED``. Once it exists, the program stops and never starts again.
         self.withdrawn = f"{path}/withdrawn"
         #: What the leader and the scheduler themselves print.
@@ -152,6 +154,11 @@ class JobFolder:
 
     def stream(self, replica: str, stream: str) -> str:
         return f"{self.replica(replica)}/{STREAMS[stream]}"
+
+
+def seat_roles(plan: Plan) -> list[RolePlan]:
+    """Return the role of each seat, in the seats' order."""
+    return [role for role in plan["roles"] for _ in range(role["seats"])]
 
 
 def replica_name(role: str, replica: int) -> str:

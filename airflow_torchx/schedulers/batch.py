@@ -191,9 +191,9 @@ class BatchAdapter(Adapter):
         folder = JobFolder(self.call(clerk.open_job, self._roots, app_id))
         self.call(clerk.write, {folder.withdrawn: why.encode()}, replace=False)
 
-    def _observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
+    def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
         words = self._words(app_ids)
-        observations = self._survey(app_ids)
+        observations = self._survey(app_ids, queued=[name for name, said in words.items() if _all_pending(said)])
         forgotten = {}
         for app_id, seen in observations.items():
             seen.word = seen.pick(words.get(app_id, ()))
@@ -221,17 +221,18 @@ class BatchAdapter(Adapter):
     def _learn(self, app_ids: Sequence[str]) -> None:
         self._survey([app_id for app_id in app_ids if app_id not in self._known])
 
-    def _survey(self, app_ids: Sequence[str]) -> dict[str, Observation]:
-        ours = {
-            app_id: self._known[app_id][0] if app_id in self._known else None for app_id in filter(is_ours, app_ids)
-        }
-        found = self.call(clerk.survey, self._roots, ours) if ours else {}
+    def _survey(self, app_ids: Sequence[str], queued: Sequence[str] = ()) -> dict[str, Observation]:
+        known = self._known
+        ours = {each: known[each][0] if each in known else None for each in app_ids if each in known or is_ours(each)}
+        found = self.call(clerk.survey, self._roots, ours, list(filter(ours.get, queued))) if ours else {}
         return {
-            app_id: self._parse(app_id, found[app_id]) if app_id in found else Observation(foreign=True)
-            for app_id in app_ids
+            each: self._parse(each, found.get(each)) if each in ours else Observation(foreign=True) for each in app_ids
         }
 
-    def _parse(self, app_id: str, files: clerk.Files) -> Observation:
+    def _parse(self, app_id: str, files: clerk.Files | None) -> Observation:
+        if files is None:
+            path, manifest = self._known[app_id]
+            return Observation(job_dir=path, manifest=manifest)
         seen = Observation(job_dir=files["path"], withdrawn=files["withdrawn"], fault=files["fault"])
         seen.certain = files["idle"] > ABANDONED
         try:
@@ -244,3 +245,7 @@ class BatchAdapter(Adapter):
         seen.claimed_by = seen.record["scheduler_id"] if seen.record else files["claim"]
         seen.scheduler_id = seen.claimed_by or files["receipt"]
         return seen
+
+
+def _all_pending(words: Sequence[Word]) -> bool:
+    return {word.state for word in words} == {AppState.PENDING}
