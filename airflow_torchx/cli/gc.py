@@ -10,6 +10,7 @@ from airflow_torchx.cli.common import backend_of, print_json, print_table, span
 from airflow_torchx.cli.owners import owners_of
 from airflow_torchx.core import typed
 from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.core.limits import size_text
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.jobs.cleanup import Garbage, delete, find_garbage
 from airflow_torchx.schedulers import OURS
@@ -72,6 +73,4 @@ def _as_json(garbage: Garbage, *, deleted: bool) -> dict[str, object]:
 
 
 def _size(garbage: Sequence[Garbage]) -> str:
-    size = sum(each.size for each in garbage)
-    power = min((len(str(size)) - 1) // 3, 4)
-    return f"{size / 1000**power:.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+    return size_text(sum(each.size for each in garbage))

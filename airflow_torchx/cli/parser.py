@@ -14,6 +14,7 @@ from importlib import import_module
 from airflow.cli.cli_config import ActionCommand, Arg, CLICommand, GroupCommand
 
 from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.node.record import LOGS
 
 _WHERE = (
     Arg(("--conn-id",), help="The torchx connection; by default torchx_default, if there is one"),
@@ -26,7 +27,7 @@ _LOGS = (
     Arg(("-f", "--follow"), action="store_true", help="Go on until the job ends"),
     Arg(("--role",), help="The role; by default the first"),
     Arg(("--replica",), type=int, default=0, help="The replica's number (default: 0)"),
-    Arg(("--stream",), choices=("combined", "stdout", "stderr"), default="combined", help="By default, combined"),
+    Arg(("--stream",), choices=LOGS, default="combined", help="By default, combined"),
     Arg(("--regex",), help="Print only the lines that match"),
 )
 _ORPHANS = Arg(("--orphans",), action="store_true", help="Only the live jobs that no task is waiting for")

@@ -14,6 +14,7 @@ from airflow.sdk.log import mask_secret
 
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
+from airflow_torchx.node import macros
 
 
 def with_masked_values(job: JobSpec, cluster: Cluster | None = None) -> JobSpec:
@@ -37,7 +38,7 @@ def mask_credentials(extra: str | None) -> None:
 def _texts(job: JobSpec) -> Iterator[tuple[str, str]]:
     for role in job.app.roles:
         for name, text in (*role.env.items(), *(("", arg) for arg in (role.entrypoint, *role.args))):
-            yield name, text.replace("$$", "$")
+            yield name, macros.unescape(text)
     yield from (("", text) for text in (*job.files.values(), *job.secret_env.values()))
 
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
     from airflow_torchx.schedulers.adapter import Adapter
 
-JOB_ARGUMENTS = tuple(field.name for field in fields(JobParams) if field.name not in ("files", "defaulted"))
+JOB_ARGUMENTS = tuple(field.name for field in fields(JobParams) if field.name != "defaulted")
 
 
 class TorchXHook(BaseHook):

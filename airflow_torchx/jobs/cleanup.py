@@ -81,7 +81,7 @@ def _killed(adapter: BatchAdapter, jobs: list[StoredJob]) -> set[str]:
         # It has no queue, and a leader that runs on another host keeps touching its record.
         usages = adapter.call(sweep.measure, [job["path"] for job in jobs])
         return {job["app_id"] for job, usage in zip(jobs, usages, strict=True) if usage["idle"] > ABANDONED}
-    observations = adapter._observe([job["app_id"] for job in jobs])
+    observations = adapter.observe([job["app_id"] for job in jobs])
     return {app_id for app_id, seen in observations.items() if seen.word and seen.word.state in ENDED}
 
 

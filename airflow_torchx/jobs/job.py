@@ -12,11 +12,10 @@ from airflow_torchx.core.status import JobStatus
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.jobs.tails import tails
 from airflow_torchx.jobs.watcher import Watch, follow
-from airflow_torchx.node.record import replica_name
+from airflow_torchx.node.record import LOGS, replica_name
 from airflow_torchx.schedulers.backend import Backend
 from airflow_torchx.schedulers.outage import patiently
 
-_STREAMS = ("combined", "stdout", "stderr")
 _CANCEL_AGAIN = 10.0
 
 
@@ -56,8 +55,8 @@ class Job:
         follow: bool = False,
     ) -> Iterator[str]:
         """Yield a replica's lines, without their line ends. With ``follow``, go on until the job ends."""
-        if stream not in _STREAMS:
-            raise InvalidJob(f"stream={stream!r} is not one of {', '.join(_STREAMS)}")
+        if stream not in LOGS:
+            raise InvalidJob(f"stream={stream!r} is not one of {', '.join(LOGS)}")
         names = [replica_name(each["role"], each["replica"]) for each in self.status().replicas]
         name = replica_name(role or (names[0].rpartition("/")[0] if names else "worker"), replica)
         if names and name not in names:

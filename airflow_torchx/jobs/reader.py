@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from airflow_torchx.node.text import readable
+from airflow_torchx.node.text import as_on_a_terminal
 from airflow_torchx.schedulers.backend import Chunk, Slice
 
 #: The most that one poll shows of a job, and the least of a replica, in bytes; and of one line, in characters.
@@ -47,5 +47,5 @@ class LogReader:
 
 
 def _shown(line: bytes) -> str:
-    text = readable(line).rstrip("\r").rpartition("\r")[2]
+    text = as_on_a_terminal(line)
     return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]} ... [line cut]"

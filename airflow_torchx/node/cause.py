@@ -73,7 +73,7 @@ class _Traceback:
 
 
 def explain(exit_code: int, stderr: str, stdout: str = "") -> Failure:
-    """Describe an exit. A negative code is a signal, and is reported as shells do: 128 plus its number."""
+    """Describe an exit. A negative code is a signal."""
     if exit_code < 0:
         return _exit(exit_code)
     return _from_output(exit_code, stderr) or _from_output(exit_code, stdout) or _exit(exit_code, stderr.splitlines())
@@ -82,8 +82,13 @@ def explain(exit_code: int, stderr: str, stdout: str = "") -> Failure:
 def last_traceback(exit_code: int, stderr: str) -> Failure | None:
     """Describe a replica that we stopped, if it had already raised: it may have been slow to exit."""
     error = explain(1, stderr)
-    error["exit_code"] = exit_code if exit_code >= 0 else 128 - exit_code
+    error["exit_code"] = as_in_a_shell(exit_code)
     return error if error["traceback"] and not is_echo(error) else None
+
+
+def as_in_a_shell(exit_code: int) -> int:
+    """Report a signal as 128 plus its number."""
+    return exit_code if exit_code >= 0 else 128 - exit_code
 
 
 def is_echo(error: Failure) -> bool:
@@ -145,7 +150,7 @@ def _exit(exit_code: int, lines: Sequence[str] = ()) -> Failure:
     if exit_code < 0:
         # NCCL aborts a rank whose peer is gone.
         said = [line for line in said if exit_code == -signal.SIGABRT and _ECHO.search(line)]
-        what, exit_code = f"killed by {_signal_name(-exit_code)}", 128 - exit_code
+        what, exit_code = f"killed by {_signal_name(-exit_code)}", as_in_a_shell(exit_code)
     else:
         what = f"exited with code {exit_code}"
     return failure("application", f"{what}: {said[-1][-_MAX_MESSAGE:]}" if said else what, exit_code=exit_code)

@@ -19,5 +19,10 @@ def escape(text: str) -> str:
     return _PLAIN_DOLLAR.sub("$$", text)
 
 
+def unescape(text: str) -> str:
+    """Undo ``escape``, and leave the macros as they are."""
+    return text.replace("$$", "$")
+
+
 def expand(text: str, values: Mapping[str, str]) -> str:
     return _MACRO.sub(lambda match: values[match[1]] if match[1] else "$", text)

@@ -87,7 +87,7 @@ class Run:
         for pipe in list(self._pipes):
             self._close(pipe)
         return Exit(
-            exit_code=exit_code if exit_code >= 0 else 128 - exit_code,
+            exit_code=cause.as_in_a_shell(exit_code),
             error=self._explain(exit_code) if exit_code else None,
             result=result.read(self.launch.result_file, Redactor(self._secrets).text),
         )

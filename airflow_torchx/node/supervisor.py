@@ -28,7 +28,7 @@ _PORTS = range(20000, 32000)
 class Supervisor:
     def __init__(self, folder: JobFolder, plan: Plan, seat: int) -> None:
         self._folder, self._plan, self._seat = folder, plan, seat
-        self._role = [role for role in plan["roles"] for _ in range(role["seats"])][seat]
+        self._role = record.seat_roles(plan)[seat]
         self._loop = Loop((*ENDING_SIGNALS, *USER_SIGNALS, *_PAUSES), self._on_signal)
         self._run: Run | None = None
         self._dismissed = False

@@ -36,7 +36,7 @@ class Adapter(TorchXFace):
         """
 
     @abstractmethod
-    def _observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
+    def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
         """Ask the scheduler, then read the records, each in one batch."""
 
     @abstractmethod
@@ -49,7 +49,7 @@ class Adapter(TorchXFace):
 
     def _look_up(self, app_id: str) -> Observation:
         """Look for the key's job just before queueing one."""
-        return self._observe([app_id])[app_id]
+        return self.observe([app_id])[app_id]
 
     def _exclusively(self, app_id: str) -> AbstractContextManager[object]:
         """Keep other submitters of this key waiting. It only saves a place in the queue: the claim is the guarantee."""
@@ -95,7 +95,7 @@ class Adapter(TorchXFace):
         if not app_ids:
             return {}
         try:
-            observations = self._observe(app_ids)
+            observations = self.observe(app_ids)
         except ClusterUnreachable:
             self._doubts.clear()  # Time in which we could not look is no evidence.
             raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import TypedDict
 
-from airflow_torchx.node.text import readable
+from airflow_torchx.node.text import as_on_a_terminal, readable
 from airflow_torchx.ui.stream import Stream
 
 WINDOW = 64 << 10
@@ -93,13 +93,9 @@ def _window(start: int, data: bytes, size: int, *, whole: bool = False) -> Windo
     if rest and (whole or len(rest) >= WINDOW):  # A line longer than a window comes in pieces.
         lines, rest = [*lines, rest], b""
     return Window(
-        lines=[_as_on_a_terminal(line) for line in lines],
+        lines=[as_on_a_terminal(line) for line in lines],
         start=start,
         end=start + len(data) - len(rest),
-        unfinished=_as_on_a_terminal(rest) if start + len(data) >= size else "",
+        unfinished=as_on_a_terminal(rest) if start + len(data) >= size else "",
         size=size,
     )
-
-
-def _as_on_a_terminal(line: bytes) -> str:
-    return readable(line).rstrip("\r").rpartition("\r")[2]

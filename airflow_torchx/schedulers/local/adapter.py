@@ -39,7 +39,7 @@ class LocalScheduler(BatchAdapter):
     def _send(self, staged: Staged, script: str) -> str:
         # Airflow is often started by its path, and `python` should still mean something.
         more_path = None if self.transport.remote else os.path.dirname(sys.executable)
-        pid = self.call(on_node.detach, staged.leader, staged.folder.path, more_path)
+        pid = self.call(on_node.detach, staged.leader, more_path)
         if not pid.isdecimal():
             raise InvalidJob(f'cfg["python"]={staged.leader[0]!r} did not start the job ({pid}); name a Python 3.8+')
         return pid
@@ -48,8 +48,8 @@ class LocalScheduler(BatchAdapter):
         running = self.call(on_node.running, self._roots, list(app_ids))
         return {app_id: [Word(pid, AppState.RUNNING)] for app_id, pid in running.items()}
 
-    def _observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
-        observations = super()._observe(app_ids)
+    def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
+        observations = super().observe(app_ids)
         for seen in observations.values():
             # A free lock is proof that nothing runs, and on one machine no record can lag.
             seen.certain = bool(seen.scheduler_id)

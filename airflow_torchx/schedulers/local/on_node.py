@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from airflow_torchx.node.gang import Gang
 
 
-def detach(leader: list[str], path: str, more_path: str | None) -> str:
+def detach(leader: list[str], more_path: str | None) -> str:
     """Start the leader. Return its pid once it holds the lock, or else what went wrong."""
     env = clerk.variables({})
     env["PATH"] = os.pathsep.join(filter(None, [env.get("PATH", os.defpath), more_path]))
@@ -46,7 +46,7 @@ class Machine(Allocation):
     _dead_supervisors = 0
 
     def start_supervisors(self, port: int) -> None:
-        shares = [role["gpus"] for role in self.plan["roles"] for _ in range(role["seats"])]
+        shares = [role["gpus"] for role in record.seat_roles(self.plan)]
         gpus = iter(_gpus(sum(shares))) if self.plan["scheduler"]["share_gpus"] and any(shares) else None
         for seat, share in enumerate(shares):
             env = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(itertools.islice(gpus, share))} if gpus else None

@@ -140,8 +140,8 @@ class LsfScheduler(BatchAdapter):
             with suppress(ClusterUnreachable):
                 self._reasons = sharing.shared(self.cluster, "why jobs wait", ask, suits=lambda _: True)
 
-    def _observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
-        observations = super()._observe(app_ids)
+    def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
+        observations = super().observe(app_ids)
         unexplained, names = [], {}
         for app_id, seen in observations.items():
             job_id = seen.word.scheduler_id if seen.word else app_id if seen.foreign else seen.scheduler_id

@@ -29,7 +29,7 @@ class LsfAllocation(Allocation):
             super().start_supervisors(port)
             return
         hosts, first_slot = slot_hosts(), 0
-        gpus = [role["gpus"] for role in self.plan["roles"] for _ in range(role["seats"])]
+        gpus = [role["gpus"] for role in record.seat_roles(self.plan)]
         taken: Counter[str] = Counter()
         for seat, slots in enumerate(self.plan["scheduler"]["slots"]):
             if first_slot + slots > len(hosts):

@@ -80,7 +80,7 @@ class RayScheduler(Adapter):
         app_ids = {part.app_id for part in slices}
         started = {app_id for app_id in app_ids if app_id in self._copies and self._copies[app_id].node}
         if unknown := app_ids - started - self._driver_logs.keys():
-            self._observe(list(unknown))
+            self.observe(list(unknown))
         copies = {app_id: self._copies[app_id] for app_id in app_ids if app_id in self._copies}
         for part in slices:
             if part.stream != "combined" and part.app_id in copies:  # Only the state has the other streams' sizes.
@@ -144,7 +144,7 @@ class RayScheduler(Adapter):
         with suppress(ClusterUnreachable):
             self._dashboard.hold(parcel)
 
-    def _observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
+    def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
         jobs = self._dashboard.jobs(app_ids)
         ours, now = {}, time.monotonic()
         for app_id in app_ids:
@@ -155,7 +155,9 @@ class RayScheduler(Adapter):
                 copy.gone = copy.gone and copy.ended
             elif app_id in self._copies:
                 self._copies[app_id].gone, self._copies[app_id].asked = True, now
-        self._copies = {app_id: copy for app_id, copy in self._copies.items() if now < copy.asked + _REMEMBER}
+        for app_id, copy in list(self._copies.items()):  # The page's other threads may be adding to it.
+            if now >= copy.asked + _REMEMBER:
+                self._copies.pop(app_id, None)
         shelves.refresh(self._dashboard, ours.values())
         return {app_id: self._observation(app_id, jobs.get(app_id)) for app_id in app_ids}
 

@@ -88,7 +88,7 @@ def admit_actor() -> None:
         plan = fetch(os.environ[_PARCEL])["plan"]
     except SystemExit:  # A detached actor, restarted after its job ended.
         return
-    role = [role for role in plan["roles"] for _ in range(role["seats"])][int(os.environ[_SEAT])]
+    role = record.seat_roles(plan)[int(os.environ[_SEAT])]
     plan["setup"] = None
     with tempfile.TemporaryDirectory() as scratch:
         nobody = launch.Assignment(replica=0, rank0_host="", rank0_port=0, restarts=0)

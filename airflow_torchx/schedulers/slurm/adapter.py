@@ -79,8 +79,8 @@ class SlurmScheduler(BatchAdapter):
             words.update(_by_id(parsing.squeue(listing)))
         return words
 
-    def _observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
-        observations = super()._observe(app_ids)
+    def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
+        observations = super().observe(app_ids)
         for seen in observations.values():
             if seen.word and seen.withdrawn:  # A requeue would run nothing, so there is none to wait for.
                 seen.word = seen.word._replace(settle=0.0)

@@ -23,6 +23,7 @@ from airflow_torchx.core.handle import SESSION
 from airflow_torchx.core.job import RESTART_POLICY, JobSpec, restart_policy
 from airflow_torchx.core.workspace import Snapshot
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.node import macros
 from airflow_torchx.node.text import MASK, Redactor
 from airflow_torchx.schedulers import OURS
 from airflow_torchx.schedulers.stock import errors
@@ -87,7 +88,7 @@ def _app(scheduler: Scheduler[Any], job: JobSpec) -> specs.AppDef:
     needs_a_size = type(scheduler)._validate is Scheduler._validate
     for role in app.roles:
         role.env = dict(role.env)
-        role.entrypoint = role.entrypoint.replace("$$", "$")  # TorchX expands the args alone.
+        role.entrypoint = macros.unescape(role.entrypoint)  # TorchX expands the args alone.
         if needs_a_size and role.resource == specs.NULL_RESOURCE:
             role.resource = specs.resource()
     return app
