@@ -19,7 +19,7 @@ from benchmarks.timing import peak_bytes
 from tests.bare import backend, role, submit
 from tests.labs import wait_until
 
-MB = 10**6
+MB, PAIRS = 10**6, 9
 # A job that computes between its lines, as any does, and still prints some 100 MB a second. It times itself.
 FLOOD = """
 import hashlib, os, resource, sys, time
@@ -84,13 +84,19 @@ def measure() -> list[Row]:
     ]
     _, *small = flood(10, "\n")
     for what, megabytes, end in ("A 1 GB log", 1000, "\n"), ("A 100 MB line", 100, "y"):
-        runs = [(bare_flood(megabytes, end), *flood(megabytes, end)) for _ in range(5)]
-        slower = median(ours / bare for bare, ours, *_ in runs) - 1
+        runs = [(bare_flood(megabytes, end), *flood(megabytes, end)) for _ in range(PAIRS)]
+        changes = [ours / bare - 1 for bare, ours, *_ in runs]
+        slower, spread = median(changes), f"{min(changes):+.0%} to {max(changes):+.0%}"
         large = [max(run[column] for run in runs) for column in (2, 3)]
         sizes = [f"{now / MB:.1f} MB ({then / MB:.1f})" for now, then in zip(large, small, strict=True)]
         same = all(now <= then * 1.1 for now, then in zip(large, small, strict=True))
         rows += [
             Row(f"{what}: memory of supervisor, watcher (for 10 MB)", ", ".join(sizes), "the same, within 10%", same),
-            Row(f"{what}: the job's time, against a plain file", f"{slower:+.1%}", "at most +5%", slower <= 0.05),
+            Row(
+                f"{what}: the job's time, against a plain file",
+                f"{slower:+.1%} (pairs from {spread})",
+                "at most +5%",
+                slower <= 0.05,
+            ),
         ]
     return rows

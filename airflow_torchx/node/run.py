@@ -7,6 +7,7 @@ import fcntl
 import functools
 import math
 import os
+import time
 from collections.abc import Callable
 from typing import TypedDict
 
@@ -17,8 +18,11 @@ from airflow_torchx.node.output import Stream
 from airflow_torchx.node.record import Failure, Plan, RolePlan, read
 from airflow_torchx.node.text import Redactor
 
-_PIPE_SIZE, _READ_SIZE = 1 << 20, 1 << 16
+_PIPE_SIZE, _READ_SIZE = 1 << 20, 1 << 19
 _F_SETPIPE_SZ = 1031
+#: A read of more bytes than this shows a flood, and a pipe that is larger than Linux's default.
+_FLOOD = 1 << 16
+_NAP = 0.002
 #: Seconds for the processes that a program leaves behind to end, and for those that not even SIGKILL ends at once.
 _LEFTOVER_GRACE = 5.0
 _UNKILLABLE = 30.0
@@ -107,6 +111,8 @@ class Run:
             return
         if data:
             self._pipes[pipe].feed(data)
+            if _FLOOD < len(data) < _READ_SIZE:
+                time.sleep(_NAP)  # Let the pipe fill: each write that wakes this process holds the program up.
         else:
             self._close(pipe)
 
