@@ -1,4 +1,4 @@
-"""Run the benchmarks that are named, or all of them, and print their table: ``python -m benchmarks [NAME...]``."""
+"""Run all benchmarks or those named, and print their methods and tables: ``python -m benchmarks [NAME...]``."""
 
 from __future__ import annotations
 
@@ -19,15 +19,14 @@ def main(wanted: list[str]) -> None:
     unknown = set(wanted) - set(names())
     if unknown:
         sys.exit(f"No benchmark is called {', '.join(sorted(unknown))}; choose among {', '.join(names())}")
-    rows = []
     with state_dir("home") as home:
         os.environ.update(HOME=str(home), AIRFLOW_HOME=str(home / "airflow"), PATH=search_path(), OMP_NUM_THREADS="1")
         for name in wanted or names():
             print(f"Measuring {name}", file=sys.stderr, flush=True)
-            measured = importlib.import_module(f"benchmarks.{name}").measure()
-            print(render(measured), end="\n\n", file=sys.stderr, flush=True)
-            rows += measured
-    print(render(rows))
+            benchmark = importlib.import_module(f"benchmarks.{name}")
+            print(
+                f"## {name}", benchmark.__doc__.strip(), render(benchmark.measure()), sep="\n\n", end="\n\n", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ The seed gives each task its job and its faults, the same for both: sbatch times
 late; the worker gets SIGKILL inside sbatch, or at a random moment. The triggerer is killed now and then, and the
 controller is stopped for a while. A tenth of the jobs fail, and a few run until their task's `execution_timeout`.
 
-All is counted from the marks that the jobs leave. CHAOS_TASKS and CHAOS_SEED choose another run.
+All is counted from the marks that the jobs leave. A duplicate is any second run, an orphan a job that runs after all
+tasks have ended, and a line is lost if no try's log has it. CHAOS_TASKS and CHAOS_SEED choose another run.
 """
 
 from __future__ import annotations
@@ -151,19 +152,21 @@ class Trial:
 
     def _count(self) -> dict[str, list[str]]:
         live = set(self._slurm.queue())
+        # A job that is still in the queue is an orphan too, if it then runs the program.
+        ended_in_time = {path.name: path.read_text().count("end ") for path in self._marks.iterdir()}
+        wait_until(lambda: not self._slurm.queue("--states=PENDING"), "the queue to empty", timeout=300, interval=1)
         harms: dict[str, list[str]] = {harm: [] for harm in HARMS}
         for (group, index), case in self._cases.items():
             marks = [line.split() for line in (self._marks / case.name).read_text().splitlines()]
             running: set[str] = set()
-            runs = 0
+            runs = ends = 0
             for what, where in marks:
                 job_id = where.partition(".")[0]
                 if what == "start":
-                    # If a worker is killed as it cancels a job that is out of time, the retry rightly starts anew.
-                    harms["duplicates"] += [case.name] * bool(running or (runs and case.seconds != FOR_EVER))
+                    harms["duplicates"] += [case.name] * bool(runs)
                     running.add(job_id)
                     runs += 1
-                elif what == "end":
+                elif what == "end" and (ends := ends + 1) <= ended_in_time[case.name]:
                     running.discard(job_id)
             harms["orphans"] += [case.name] * len(running & live)
             state = self._states[group, index]

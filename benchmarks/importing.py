@@ -20,8 +20,13 @@ print(json.dumps([middle - start, end - middle, sorted({"torch", "ray", "asyncss
 """
 
 
+def probe() -> tuple[float, float, list[str]]:
+    """Return the seconds for Airflow, those for the operator, and the heavy libraries that got loaded."""
+    return tuple(json.loads(subprocess.check_output([sys.executable, "-c", PROBE]).splitlines()[-1]))
+
+
 def measure() -> list[Row]:
-    runs = [json.loads(subprocess.check_output([sys.executable, "-c", PROBE]).splitlines()[-1]) for _ in range(9)]
+    runs = [probe() for _ in range(9)]
     airflow, ours = (median(run[column] for run in runs) for column in (0, 1))
     heavy = runs[0][2]
     result = f"{ours / airflow:.1%} ({ours * 1000:.0f} ms, {airflow * 1000:.0f} ms); loads {', '.join(heavy) or 'none'}"

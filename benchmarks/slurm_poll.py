@@ -1,4 +1,7 @@
-"""One poll of many queued Slurm jobs: ours, stock TorchX's `describe`, submitit's watcher, and one bare squeue."""
+"""Queued jobs on real Slurm with accounting. Ours, submitit's watcher and a bare `squeue` take turns, and each figure
+is the median of 25 rounds. Stock TorchX describes as many jobs of its own, one by one. For "running", the same jobs are
+given the record and the log of a running job, which we then check in each round.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from torchx.schedulers.slurm_scheduler import create_scheduler
 from airflow_torchx.core.handle import new_key
 from airflow_torchx.jobs.watcher import Watch, poll
 from airflow_torchx.schedulers.slurm.parsing import SQUEUE_FORMAT
+from benchmarks.running import give_files
 from benchmarks.table import Row
 from benchmarks.timing import medians, peak_bytes, seconds
 from tests.bare import backend, role, spec
@@ -44,7 +48,7 @@ def compare(lab: SlurmLab, jobs: dict[str, str]) -> dict[str, float]:
     with lab.recording() as calls:
         by_us()
     rivals = {"ours": by_us, "submitit": by_submitit, "squeue": lambda: subprocess.check_output(squeue)}
-    return {**medians(rivals, 15), "commands": len(calls), "memory": peak_bytes(by_us)}
+    return {**medians(rivals, 25), "commands": len(calls), "memory": peak_bytes(by_us)}
 
 
 def by_stock(lab: SlurmLab, counts: tuple[int, ...]) -> dict[int, float]:
@@ -67,9 +71,10 @@ def measure() -> list[Row]:
                 app_id, job_id, _ = held.start(spec(role("true")), new_key("bench"))
                 jobs[app_id] = job_id
             found[count] = compare(lab, jobs)
+        give_files(held.statuses(list(jobs)).values())
+        running = compare(lab, jobs)
         stock = by_stock(lab, (200, 1000))
     small, large = found[100], found[1000]
-    ours = large["ours"]
     rows = [
         Row(f"Slurm commands per round, {n:,} jobs", f"{found[n]['commands']}", "at most 3", found[n]["commands"] <= 3)
         for n in (200, 1000)
@@ -84,8 +89,10 @@ def measure() -> list[Row]:
         for n in (200, 1000)
     ]
     for rival, what, limit in ("submitit", "submitit's watcher", 1), ("squeue", "one bare `squeue`", 3):
-        result = f"{ours / large[rival]:.2f}x its time ({ours * 1000:.0f} ms, {large[rival] * 1000:.0f} ms)"
-        rows.append(Row(f"A round of 1,000, against {what}", result, f"at most {limit}x", ours <= limit * large[rival]))
-    slower, larger = ours / small["ours"], large["memory"] / small["memory"]
+        for state, times in ("queued", large), ("running", running):
+            ours, theirs = times["ours"], times[rival]
+            result = f"{ours / theirs:.2f}x its time ({ours * 1000:.0f} ms, {theirs * 1000:.0f} ms)"
+            rows.append(Row(f"1,000 {state} jobs, against {what}", result, f"at most {limit}x", ours <= limit * theirs))
+    slower, larger = large["ours"] / small["ours"], large["memory"] / small["memory"]
     result = f"{slower:.1f}x the time, {larger:.1f}x the memory"
     return [*rows, Row("A round, from 100 to 1,000 jobs", result, "at most 10x", max(slower, larger) <= 10)]

@@ -90,8 +90,13 @@ def measure() -> list[Row]:
         size, first, second = workspace_costs(lab)
         trips, ratio = poll_costs(lab, 200)
     return [
-        Row("Round trips to poll 200 running jobs over SSH, with new logs", str(trips), "at most 4", trips <= 4),
-        Row("Bytes on the wire in that poll, per byte logged", f"{ratio:.3f}x", "at most 1.1x", ratio <= 1.1),
+        Row("Round trips to poll 200 running jobs over SSH, with new logs", str(trips), "at most 3", trips <= 3),
+        Row(
+            "Bytes on the wire in that poll, per byte logged, at 8 KB a job",
+            f"{ratio:.3f}x",
+            "at most 1.1x",
+            ratio <= 1.1,
+        ),
         Row(
             f"Bytes sent to submit an unchanged workspace of 2,000 files ({size / 1e6:.0f} MB) again",
             f"{second:,} (the first time, {first:,})",

@@ -1,4 +1,7 @@
-"""What the supervisor costs: memory and start-up per replica, and with a flood of output."""
+"""Jobs on `local`. The start is the wall time of 160 replicas, times the cores, per replica; the median of 3. The flood
+comes from a program that computes between its lines. Its time is set against the same program writing to a plain file,
+as the median of 9 pairs of runs; in one more run a watcher follows it live.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from pathlib import Path
 from statistics import median
 
@@ -35,8 +39,8 @@ open(os.environ["TORCHX_RESULT_FILE"], "w").write(f"[{took}, {peak}000]")
 """
 
 
-def gang(replicas: int) -> tuple[float, int, int]:
-    """Return the seconds until all replicas run, the largest supervisor's memory, and that of all with the leader."""
+def gang(replicas: int) -> tuple[float, int, int, int]:
+    """Return the seconds until all replicas run, and the memory of the largest supervisor, the leader, and all."""
     with tempfile.TemporaryDirectory() as marks:
         started = time.perf_counter()
         job = submit(
@@ -47,15 +51,16 @@ def gang(replicas: int) -> tuple[float, int, int]:
     leader = psutil.Process(int(job.status().scheduler_id))
     sizes = [process.memory_info().rss for process in (leader, *leader.children())]
     job.cancel()
-    return took, max(sizes[1:]), sum(sizes)
+    return took, max(sizes[1:]), sizes[0], sum(sizes)
 
 
-def flood(megabytes: int, end: str) -> tuple[float, int, int]:
+def flood(megabytes: int, end: str, *, watched: bool = False) -> tuple[float, int, int]:
     """Return the job's own seconds, the supervisor's peak memory, and the peak memory of a watcher that follows it."""
     local = backend("local")
     job = submit(local, role(sys.executable, "-c", FLOOD, megabytes, end))
+    watch = Watch(Handle.parse(job.handle).app_id)
+    watcher = peak_bytes(lambda: deque(follow(local, watch), maxlen=0)) if watched else 0
     status = job.wait()
-    watcher = peak_bytes(lambda: sum(1 for _ in follow(local, Watch(Handle.parse(job.handle).app_id))))
     shutil.rmtree(status.job_dir)
     return (*status.result, watcher)
 
@@ -69,11 +74,13 @@ def bare_flood(megabytes: int, end: str) -> float:
 
 def measure() -> list[Row]:
     gang(1)
-    (few, memory, few_total), (many, _, many_total) = gang(16), gang(160)
+    few, memory, _, few_total = sorted(gang(16) for _ in range(3))[1]
+    many, _, leader, many_total = sorted(gang(160) for _ in range(3))[1]
     # With all cores busy starting them, each costs its share of the cores' time.
     each = many * len(psutil.Process().cpu_affinity()) / 160
     rows = [
         Row("The supervisor's memory (RSS)", f"{memory / MB:.1f} MB", "at most 20 MB", memory <= 20 * MB),
+        Row("The job's one leader, with 160 replicas", f"{leader / MB:.1f} MB", "at most 20 MB", leader <= 20 * MB),
         Row("The supervisor's start, per replica", f"{each * 1000:.0f} ms", "at most 150 ms", each <= 0.15),
         Row(
             "From 16 to 160 replicas",
@@ -82,12 +89,12 @@ def measure() -> list[Row]:
             max(many / few, many_total / few_total) <= 10,
         ),
     ]
-    _, *small = flood(10, "\n")
+    _, *small = flood(10, "\n", watched=True)
     for what, megabytes, end in ("A 1 GB log", 1000, "\n"), ("A 100 MB line", 100, "y"):
         runs = [(bare_flood(megabytes, end), *flood(megabytes, end)) for _ in range(PAIRS)]
         changes = [ours / bare - 1 for bare, ours, *_ in runs]
         slower, spread = median(changes), f"{min(changes):+.0%} to {max(changes):+.0%}"
-        large = [max(run[column] for run in runs) for column in (2, 3)]
+        _, *large = flood(megabytes, end, watched=True)
         sizes = [f"{now / MB:.1f} MB ({then / MB:.1f})" for now, then in zip(large, small, strict=True)]
         same = all(now <= then * 1.1 for now, then in zip(large, small, strict=True))
         rows += [

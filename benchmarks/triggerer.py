@@ -1,4 +1,5 @@
-"""A real triggerer that watches 1,000 jobs on real Slurm: ten that run, and the rest in the queue.
+"""A real triggerer that watches 1,000 jobs on real Slurm: ten that run, and the rest in the queue with the files
+of running ones. When all are idle, each of the ten prints 300 KB at once. Then they end, one by one.
 
 To defer so many tasks through workers would take a quarter of an hour. So one task defers in the usual way, Airflow's
 scheduler is stopped, and that task's rows (task instance, trigger, cursor) are copied in the database, each copy with
@@ -13,12 +14,13 @@ import time
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 from uuid import uuid4
 
 import psutil
 
 from airflow_torchx.core.handle import new_key
+from benchmarks.running import give_files
 from benchmarks.stack import Stack, start_stack
 from benchmarks.table import Row
 from tests.bare import backend, role, spec
@@ -27,7 +29,7 @@ from tests.labs.services import AirflowLab
 
 #: The operator's default, which polls reach once a job has not changed for four times as long.
 POLL = 10
-RUNNING, IDLE_SECONDS = 10, 30
+RUNNING, IDLE_SECONDS, FLOOD_LINES = 10, 30, 3000
 BLOCKED = "async thread was blocked"
 COPY = "insert into {0} select (jsonb_populate_record(t, changes)).* from {0} t, jsonb_array_elements(%s) changes"
 
@@ -56,7 +58,9 @@ def submit(stack: Stack, pipes: list[Path], queued: int) -> list[str]:
     now, later = backend("slurm", job_root=root), backend("slurm", job_root=root, sbatch_args=["--begin=now+1days"])
     jobs = [(now, role("cat", pipe)) for pipe in pipes] + [(later, role("true"))] * queued
     with stack.slurm.activated():
-        return [cluster.handle(cluster.start(spec(program), new_key("bench")).app_id) for cluster, program in jobs]
+        app_ids = [cluster.start(spec(program), new_key("bench")).app_id for cluster, program in jobs]
+        give_files(later.statuses(app_ids[len(pipes) :]).values())
+    return list(map(now.handle, app_ids))
 
 
 def copy_task(airflow: AirflowLab, handles: list[str]) -> None:
@@ -86,11 +90,22 @@ def event_time(airflow: AirflowLab, index: int) -> float | None:
     return (datetime.fromisoformat(fired[0].replace("Z", "+00:00")) if fired else woken[0][0]).timestamp()
 
 
-def longest_wait_for_an_event(airflow: AirflowLab, pipes: list[Path]) -> float:
+def flood(airflow: AirflowLab, pipes: list[TextIO]) -> None:
+    """Have the running jobs print, and wait until their tasks' logs have every line."""
+    for pipe in pipes:
+        print(*(f"flood {number:093}" for number in range(FLOOD_LINES)), sep="\n", file=pipe, flush=True)
+    for index in range(len(pipes)):
+        logs = partial(trigger_logs, airflow, f"map_index={index}")
+        wait_until(
+            lambda logs=logs: "".join(logs()).count("flood 0") == FLOOD_LINES, "the flood", timeout=300, interval=1
+        )
+
+
+def longest_wait_for_an_event(airflow: AirflowLab, pipes: list[TextIO]) -> float:
     """End the running jobs' programs one by one, spread over a poll."""
     ends = []
     for pipe in pipes:
-        pipe.write_text("")
+        pipe.close()
         ends.append(time.time())
         time.sleep(POLL / len(pipes))
     return max(wait_until(lambda n=n: event_time(airflow, n), "an event") - end for n, end in enumerate(ends))
@@ -114,7 +129,6 @@ def measure() -> list[Row]:
         beats = "select 1 from job where job_type = 'TriggererJob' and latest_heartbeat > to_timestamp(%s)"
         wait_until(partial(airflow.sql, beats, time.time()), "the triggerer's next heartbeat")
         alone, log = usage(airflow), airflow.state / "run/triggerer.log"
-        warned_before = log.read_text().count(BLOCKED)
 
         copy_task(airflow, handles)
         wait_until(lambda: len(trigger_logs(airflow)) == count, "all triggers", timeout=900, interval=5)
@@ -123,8 +137,10 @@ def measure() -> list[Row]:
         time.sleep(IDLE_SECONDS)
         after = usage(airflow)
         assert airflow.sql("select count(*) from task_instance where state = 'deferred'") == [(count,)]
-        delay = longest_wait_for_an_event(airflow, pipes)
-        warnings = "".join([log.read_text(), *trigger_logs(airflow)]).count(BLOCKED) - warned_before
+        writers = [pipe.open("w") for pipe in pipes]
+        flood(airflow, writers)
+        delay = longest_wait_for_an_event(airflow, writers)
+        warnings = "".join([log.read_text(), *trigger_logs(airflow)]).count(BLOCKED)
 
     each = (after.memory - alone.memory) / (count - 1) / 1000
     runner, supervisor = (
@@ -135,7 +151,7 @@ def measure() -> list[Row]:
     what = f"A triggerer with {count:,} deferred jobs"
     return [
         Row(f"{what}: memory for each", f"{each:.0f} KB", "at most 100 KB", each <= 100),
-        Row(f'{what}: "{BLOCKED}" warnings', f"{warnings}", "0", not warnings),
+        Row(f'{what}: "{BLOCKED}" warnings, from its start', f"{warnings}", "0", not warnings),
         Row(f"{what}: share of a core when idle", shares, "under 10%", runner + supervisor < 0.1),
         Row(
             "A program ends, to its trigger's event",

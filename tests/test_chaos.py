@@ -16,5 +16,6 @@ def test_no_job_is_run_twice_left_behind_or_misreported_while_things_break():
         trial = Trial(stack, plan, "ours")
         assert trial.run() == {harm: [] for harm in HARMS}
     assert trial.struck["workers killed"] > 0
+    assert trial.struck["triggerers killed"] > 0
     assert trial.struck["sbatch faults"] > 0
     assert trial.struck["controller outages"] == 1

@@ -42,6 +42,8 @@ class JobStatus:
     restarts: int = 0
     #: False when neither the scheduler nor a record knows of this handle.
     exists: bool = True
+    #: The job's folder cannot be read just now, so it may exist after all.
+    unreadable: bool = False
     #: Fetches that many last lines of each replica. Logs are large, so only ``to_dict`` asks for them.
     _tails: Callable[[JobStatus, int], dict[str, str]] | None = field(default=None, repr=False, compare=False)
 

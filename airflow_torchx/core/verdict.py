@@ -96,6 +96,7 @@ def judge(handle: str, seen: Observation) -> Verdict:
         events=record["events"] if record else (),
         restarts=record["restarts"] if record else 0,
         exists=bool(word or seen.manifest or record),
+        unreadable=bool(seen.fault),
     )
     return Verdict(status, max(ruling.patience, word.settle if word and status.ended else 0.0))
 

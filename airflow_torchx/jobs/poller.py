@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 
 from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.jobs.watcher import Update, Watch, poll
+from airflow_torchx.jobs.watcher import Update, Watch, poll_with_others
 from airflow_torchx.schedulers import backend_for
 from airflow_torchx.schedulers.backend import Backend
 
@@ -98,4 +98,4 @@ class _Poller:
 
     def _poll(self, watches: list[Watch]) -> list[Update | Exception]:
         self._backend = self._backend or backend_for(self._cluster)
-        return list(poll(self._backend, watches))
+        return list(poll_with_others(self._backend, watches))

@@ -32,12 +32,15 @@ class Update(NamedTuple):
 
 
 class Watch:
-    """One job being followed. ``cursor`` is plain JSON, with which another process carries on where this one is."""
+    """One job being followed. ``cursor`` is plain JSON, with which another process carries on where this one is.
+
+    A newer release's cursor is not guessed at: the log is shown from its start.
+    """
 
     def __init__(
         self, app_id: str, cursor: Mapping[str, Any] | None = None, *, interval: float = 10, logs: bool = True
     ) -> None:
-        cursor = cursor or {}
+        cursor = cursor if cursor and cursor.get("version", CURSOR_VERSION) == CURSOR_VERSION else {}
         self.app_id, self.interval = app_id, interval
         #: Seconds until this job should be polled again.
         self.pause = _SHORTEST_PAUSE
@@ -64,7 +67,8 @@ class Watch:
         self._events += len(lines)
         if self._reader:
             for part, chunk in chunks:
-                lines += self._reader.take(part.replica, chunk, last=status.ended)
+                if chunk.data or status.ended:
+                    lines += self._reader.take(part.replica, chunk, last=status.ended)
         told = f"{status.state.name}: {status.reason}" if status.reason else status.state.name
         if told != self._told:
             self._told, self._changed = told, time.monotonic()
@@ -102,12 +106,17 @@ def poll(backend: Backend, watches: Sequence[Watch]) -> list[Update | ClusterUnr
     ]
 
 
+def poll_with_others(backend: Backend, watches: Sequence[Watch]) -> list[Update | ClusterUnreachable]:
+    """Do a round, with the scheduler's answer to another watcher on this host if that is under half a pause old."""
+    with sharing.answers_up_to(min((min(watch.pause, watch.interval) for watch in watches), default=0) / 2):
+        return poll(backend, watches)
+
+
 def follow(backend: Backend, watch: Watch, timeout: float | None = None) -> Iterator[Update]:
     """Poll at least once, and until the job has ended or ``timeout`` seconds have passed."""
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     while True:
-        with sharing.answers_up_to(min(watch.pause, watch.interval) / 2):
-            (update,) = poll(backend, [watch])
+        (update,) = poll_with_others(backend, [watch])
         if isinstance(update, ClusterUnreachable):
             raise update
         yield update

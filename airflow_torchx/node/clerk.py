@@ -52,6 +52,8 @@ class Files(TypedDict):
     receipt: str | None
     withdrawn: str | None
     idle: float
+    #: It changes when the record does. None if that cannot be told.
+    stamp: str | None
 
 
 def run(command: list[str], stdin: str, timeout: float, environment: Environment) -> Completed:
@@ -67,8 +69,11 @@ def run(command: list[str], stdin: str, timeout: float, environment: Environment
         try:
             out, err = process.communicate(stdin.encode(), timeout)
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
             return Completed(code=None, stdout="", stderr=f"{command[0]} did not answer in {timeout:g} s")
+        finally:
+            if process.returncode is None:  # Also when the task is killed, which must not wait for the command.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
     return Completed(code=process.returncode, stdout=out.decode(errors="replace"), stderr=err.decode(errors="replace"))
 
 
@@ -152,13 +157,16 @@ def list_jobs(roots: list[str]) -> list[str]:
     return sorted(names)
 
 
-def survey(roots: list[str], jobs: dict[str, str | None], queued: list[str]) -> dict[str, Files]:
+def survey(roots: list[str], jobs: dict[str, str | None], stamps: dict[str, str]) -> dict[str, Files]:
     """Read each job's small files. Where the caller gives the job's folder, it has the manifest too.
 
-    Those among them that are ``queued`` and have never started are left out, as their files have no news.
+    A job whose record still has its stamp in ``stamps`` is left out.
     """
-    waiting = {app_id for app_id in queued if not os.access(f"{jobs[app_id]}/{record.CLAIM}", os.F_OK)}
-    return {app_id: _survey(roots, app_id, path) for app_id, path in jobs.items() if app_id not in waiting}
+    return {
+        app_id: _survey(roots, app_id, path)
+        for app_id, path in jobs.items()
+        if not (path and app_id in stamps and stamps[app_id] == _stamp(path))
+    }
 
 
 def read(slices: list[tuple[str, int, int, bool]]) -> list[tuple[int, bytes, int]]:
@@ -192,17 +200,32 @@ def _read(path: str, offset: int, limit: int, newest: bool) -> tuple[int, bytes,
         if not stat.S_ISREG(status.st_mode):
             return offset, b"", 0
         start = max(offset, status.st_size - limit) if newest else offset
-        return start, os.pread(descriptor, max(0, min(limit, status.st_size - start)), start), status.st_size
+        length = min(limit, status.st_size - start)
+        return start, os.pread(descriptor, length, start) if length > 0 else b"", status.st_size
     finally:
         os.close(descriptor)
 
 
+def _stamp(path: str) -> str | None:
+    try:
+        descriptor = os.open(f"{path}/{record.RECORD}", os.O_RDONLY)  # NFS may answer a mere stat from its cache.
+        try:
+            status = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        return "" if error.errno == errno.ENOENT else None
+    return f"{status.st_ino:x} {status.st_mtime_ns:x} {status.st_size:x}"
+
+
 def _survey(roots: list[str], app_id: str, known: str | None) -> Files:
     path = known or find(roots, app_id)
-    files = Files(path=path, fault=None, manifest=None, record=None, claim=None, receipt=None, withdrawn=None, idle=0)
+    files = Files(
+        path=path, fault=None, manifest=None, record=None, claim=None, receipt=None, withdrawn=None, idle=0, stamp=None
+    )
     try:
         if path:
-            folder = JobFolder(path)
+            folder, files["stamp"] = JobFolder(path), _stamp(path)
             files["manifest"] = None if known else record.read(folder.manifest)
             files["record"] = record.read(folder.record)
             files["withdrawn"] = record.read(folder.withdrawn)

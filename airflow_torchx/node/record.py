@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -17,7 +18,7 @@ VERSION = 1
 #: Why a key was withdrawn: someone stopped the job, or it had ended and must not come back.
 CANCELLED, REVOKED = "cancelled", "revoked"
 
-CLAIM = "claim"
+RECORD = "status.json"
 LOGS = ("combined", "stdout", "stderr")
 STREAMS = {**{name: f"{name}.log" for name in LOGS}, "metrics": "metrics.jsonl"}
 
@@ -132,7 +133,7 @@ class JobFolder:
         self.path = path
         self.manifest = f"{path}/manifest.json"
         self.plan = f"{path}/plan.json"
-        self.record = f"{path}/status.json"
+        self.record = f"{path}/{RECORD}"
         #: What the scheduler was sent, secrets masked.
         self.request = f"{path}/request.txt"
         #: Locked while someone submits the job.
@@ -140,7 +141,7 @@ class JobFolder:
         #: The id that the scheduler gave to the submitter.
         self.receipt = f"{path}/receipt"
         #: The id of the one job that may run the program. The first to write it wins.
-        self.claim = f"{path}/{CLAIM}"
+        self.claim = f"{path}/claim"
         #: ``CANCELLED`` or ``REVOKED``. Once it exists, the program stops and never starts again.
         self.withdrawn = f"{path}/withdrawn"
         #: What the leader and the scheduler themselves print.
@@ -148,12 +149,17 @@ class JobFolder:
 
     def replica(self, name: str) -> str:
         """Return the folder of the replica ``role/0``."""
-        role, _, number = name.rpartition("/")
-        safe = re.sub(rb"[^\w-]", lambda match: b"%%%02X" % match[0][0], role.encode())
-        return f"{self.path}/replicas/{safe.decode()}.{int(number)}"
+        return f"{self.path}/replicas/{_file_name(name)}"
 
     def stream(self, replica: str, stream: str) -> str:
         return f"{self.replica(replica)}/{STREAMS[stream]}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _file_name(replica: str) -> str:
+    role, _, number = replica.rpartition("/")
+    safe = re.sub(rb"[^\w-]", lambda match: b"%%%02X" % match[0][0], role.encode())
+    return f"{safe.decode()}.{int(number)}"
 
 
 def seat_roles(plan: Plan) -> list[RolePlan]:

@@ -16,16 +16,18 @@ from uuid import uuid4
 from torchx.specs import AppState
 
 from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.handle import app_id_of, is_ours
+from airflow_torchx.core.handle import app_id_of
 from airflow_torchx.core.job import JobSpec
-from airflow_torchx.core.verdict import ABANDONED, Observation, Word
+from airflow_torchx.core.status import ENDED
+from airflow_torchx.core.verdict import Observation, Word
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
-from airflow_torchx.node import clerk, record
+from airflow_torchx.node import clerk
 from airflow_torchx.node.record import JobFolder, Manifest, Plan
 from airflow_torchx.node.text import readable, to_bytes
 from airflow_torchx.schedulers.adapter import Adapter
 from airflow_torchx.schedulers.backend import Chunk, Slice
 from airflow_torchx.schedulers.containers import announce, plan_container
+from airflow_torchx.schedulers.folders import Folders
 from airflow_torchx.schedulers.outage import patiently
 from airflow_torchx.schedulers.planning import JobRoot, make_manifest, make_plan, show
 from airflow_torchx.transport import transport_for
@@ -59,7 +61,7 @@ class BatchAdapter(Adapter):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self._roots = [cluster.job_root, cluster.index_root]
-        self._known: dict[str, tuple[str, Manifest]] = {}
+        self._folders = Folders(lambda jobs, stamps: self.call(clerk.survey, self._roots, jobs, stamps))
 
     @abstractmethod
     def _script(self, staged: Staged) -> str:
@@ -94,22 +96,23 @@ class BatchAdapter(Adapter):
         return show(self._script(staged), staged.plan)
 
     def read(self, slices: Sequence[Slice]) -> list[Chunk]:
-        self._learn([each.app_id for each in slices])
-        wanted = [(self._stream_path(each) or "", each.offset, each.limit, each.newest) for each in slices]
+        known = self._folders.find([each.app_id for each in slices])
+        wanted = [
+            (known[app_id].folder.stream(replica, stream) if app_id in known else "", offset, limit, newest)
+            for app_id, replica, offset, limit, stream, newest in slices
+        ]
         return [Chunk(*chunk) for chunk in self.call(clerk.read, wanted)] if wanted else []
 
     def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
         app_ids = self.call(clerk.list_jobs, self._roots) if app_ids is None else app_ids
-        self._learn(app_ids)
-        found = [self._known[app_id][1] for app_id in app_ids if app_id in self._known]
+        found = [known.manifest for known in self._folders.find(app_ids).values()]
         return [manifest for manifest in found if manifest["scheduler"] == self.cluster.scheduler]  # Roots are shared.
 
     def request(self, app_id: str) -> str | None:
         if not self.manifests([app_id]):
             return None
-        ((_, data, _),) = self.call(
-            clerk.read, [(JobFolder(self._known[app_id][0]).request, 0, _LONGEST_REQUEST, False)]
-        )
+        path = self._folders.find([app_id])[app_id].folder.request
+        ((_, data, _),) = self.call(clerk.read, [(path, 0, _LONGEST_REQUEST, False)])
         return data.decode(errors="replace")
 
     @cached_property
@@ -123,10 +126,6 @@ class BatchAdapter(Adapter):
 
     def _expanded(self, path: str) -> str:
         return patiently(partial(self.call, clerk.expand, path), self.cluster.options.outage_limit, first_contact=True)
-
-    def _stream_path(self, part: Slice) -> str | None:
-        known = self._known.get(part.app_id)
-        return JobFolder(known[0]).stream(part.replica, part.stream) if known else None
 
     def _stage(self, job: JobSpec, key: str, path: str) -> Staged:
         root, options = JobRoot.of(path), self.cluster.options
@@ -160,8 +159,8 @@ class BatchAdapter(Adapter):
                 self.call(clerk.unlock, owner)
 
     def _look_up(self, app_id: str) -> Observation:
-        self._known.pop(app_id, None)
-        seen = self._survey([app_id])[app_id]
+        self._folders.forget(app_id)
+        seen = self._folders.read([app_id])[app_id]
         # The manifest is written before the job is queued. Without one, the scheduler need not be asked.
         return super()._look_up(app_id) if seen.manifest and not seen.scheduler_id else seen
 
@@ -193,7 +192,7 @@ class BatchAdapter(Adapter):
 
     def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
         words = self._words(app_ids)
-        observations = self._survey(app_ids, queued=[name for name, said in words.items() if _all_pending(said)])
+        observations = self._folders.read(app_ids, live=[name for name, said in words.items() if _is_live(said)])
         forgotten = {}
         for app_id, seen in observations.items():
             seen.word = seen.pick(words.get(app_id, ()))
@@ -218,34 +217,6 @@ class BatchAdapter(Adapter):
             remedy = 'check that its nodes share cfg["job_root"], and have cfg["python"]'
             seen.word = word._replace(reason=f"the job could not start: {said or word.reason}; {remedy}")
 
-    def _learn(self, app_ids: Sequence[str]) -> None:
-        self._survey([app_id for app_id in app_ids if app_id not in self._known])
 
-    def _survey(self, app_ids: Sequence[str], queued: Sequence[str] = ()) -> dict[str, Observation]:
-        known = self._known
-        ours = {each: known[each][0] if each in known else None for each in app_ids if each in known or is_ours(each)}
-        found = self.call(clerk.survey, self._roots, ours, list(filter(ours.get, queued))) if ours else {}
-        return {
-            each: self._parse(each, found.get(each)) if each in ours else Observation(foreign=True) for each in app_ids
-        }
-
-    def _parse(self, app_id: str, files: clerk.Files | None) -> Observation:
-        if files is None:
-            path, manifest = self._known[app_id]
-            return Observation(job_dir=path, manifest=manifest)
-        seen = Observation(job_dir=files["path"], withdrawn=files["withdrawn"], fault=files["fault"])
-        seen.certain = files["idle"] > ABANDONED
-        try:
-            if files["path"] and files["manifest"]:
-                self._known[app_id] = files["path"], record.decode(files["manifest"])
-            seen.record = record.decode(files["record"]) if files["record"] else None
-        except ValueError as error:
-            seen.fault = f"the record in {files['path']} cannot be read: {error}"
-        seen.manifest = self._known[app_id][1] if app_id in self._known else None
-        seen.claimed_by = seen.record["scheduler_id"] if seen.record else files["claim"]
-        seen.scheduler_id = seen.claimed_by or files["receipt"]
-        return seen
-
-
-def _all_pending(words: Sequence[Word]) -> bool:
-    return {word.state for word in words} == {AppState.PENDING}
+def _is_live(words: Sequence[Word]) -> bool:
+    return len(words) == 1 and words[0].state not in ENDED

@@ -1,4 +1,4 @@
-"""One scheduler answer for all of a worker's blocking tasks, each of which is a process of its own."""
+"""One scheduler answer for all who watch from one host. Each blocking task is a process of its own."""
 
 from __future__ import annotations
 

@@ -64,6 +64,13 @@ def next_step(ledger: Ledger, place: Place) -> Step:
     return Step.FINISH_SUBMITTING if job.place == place else Step.RETIRE
 
 
+def overran(before: Ledger, now: Ledger, limit: float) -> bool:
+    """Tell whether a retry begins after the try before it was due to run out of time, and takes over its job."""
+    is_retry = now.lineage == before.lineage and now.turn.try_number != before.turn.try_number
+    has_job = bool(before.job and before.job.submitted and before.job.lineage == before.lineage)
+    return is_retry and has_job and now.started >= before.started + limit
+
+
 def after_ending(ledger: Ledger, status: JobStatus) -> Ledger:
     """Note the end of the latest job. Noting it again changes nothing."""
     job = ledger.job
@@ -90,17 +97,8 @@ def may_turn_up(status: JobStatus) -> bool:
 
 
 def killed_on_purpose(task_state: str | None) -> bool:
-    """Read a worker's SIGTERM. A task that is still running is being evicted; one that waits again has a later try."""
+    """Read a kill. A task that runs on is being evicted or handed over; one that waits again sees to its job later."""
     return task_state not in ("running", "up_for_retry", "deferred", "up_for_reschedule", *AWAITING_A_WORKER)
-
-
-def trigger_killed_on_purpose(task_state: str | None, *, resuming: bool) -> bool:
-    """Read a trigger's ``on_kill``, which also fires when another triggerer has taken over.
-
-    After a clear, a task that is running or deferred again is a new try, which cancels the old job itself. One that
-    awaits a worker may do so for hours, so only a task that is ``resuming`` with its job keeps that job.
-    """
-    return not resuming if task_state in AWAITING_A_WORKER else killed_on_purpose(task_state)
 
 
 def why_killed(task_state: str | None) -> str:
@@ -112,6 +110,6 @@ def with_verdict(fresh: JobStatus, state: AppState, error: Failure | None) -> Jo
     """Keep the ending that a trigger made sure of, where a new look has doubts or the scheduler has forgotten."""
     in_doubt = fresh.state == AppState.UNKNOWN or (fresh.error is not None and fresh.error["kind"] == "lost")
     # Success waits for our record, if there is one, as that holds the result.
-    if in_doubt and (error or not fresh.exists):
+    if in_doubt and (error or not (fresh.exists or fresh.unreadable)):
         return replace(fresh, state=state, error=error, reason="")
     return fresh

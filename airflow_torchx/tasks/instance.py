@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
 
 _LABELS = ("dag_id", "task_id", "run_id", "map_index", "try_number")
+_RUNS_SEARCHED = 100
 
 _called: dict[tuple[object, int, str], BaseOperator] = {}
 
@@ -61,16 +62,20 @@ def state_of(ti: Any) -> str | None:
     return state and str(getattr(state, "value", state))
 
 
-def is_resuming(ti: Any) -> bool:
-    """Tell whether a task awaits a worker in this same try, and not in the next after a clear.
+def awaits_a_new_try(ti: Any, state: str | None) -> bool:
+    """Tell whether a task in this state is sure to await a worker for another try than that of ``ti``.
 
-    Only "the previous task instance" comes with its try number. Where that is of another run, the answer is no.
+    Only "the previous task instance" comes with its try number, so this goes back through the runs until it is there.
     """
-    for state in map(TaskInstanceState, AWAITING_A_WORKER):
-        question = GetPreviousTI(dag_id=ti.dag_id, task_id=ti.task_id, map_index=ti.map_index, state=state)
+    before = None
+    for _ in range(_RUNS_SEARCHED if state in AWAITING_A_WORKER else 0):
+        task = {"dag_id": ti.dag_id, "task_id": ti.task_id, "map_index": ti.map_index}
+        question = GetPreviousTI(**task, state=TaskInstanceState(str(state)), logical_date=before)
         found = getattr(task_runner.SUPERVISOR_COMMS.send(question), "task_instance", None)
-        if found and (found.run_id, found.try_number) == (ti.run_id, ti.try_number):
-            return True
+        if found and found.run_id == ti.run_id:
+            return bool(found.try_number != ti.try_number)
+        if not (before := found and found.logical_date):
+            break
     return False
 
 
@@ -165,11 +170,11 @@ class Instance:
             # Airflow also says that a connection does not exist when its own API is down. That deserves a retry.
             raise exceptions.ClusterUnreachable(f"the cluster of this task's job cannot be found: {error}") from None
 
-    def will_retry(self, error: BaseException) -> bool:
-        """Foresee whether Airflow gives the task another try after this error."""
-        if self.turn.is_last or isinstance(error, AirflowFailException | AirflowSensorTimeout | AirflowSkipException):
+    def will_retry(self, error: BaseException, turn: Turn | None = None) -> bool:
+        """Foresee whether Airflow gives the task another try after this error, in this try or in that of ``turn``."""
+        policy, turn = self._operator.retry_policy, turn or self.turn
+        if turn.is_last or isinstance(error, AirflowFailException | AirflowSensorTimeout | AirflowSkipException):
             return False
-        policy, turn = self._operator.retry_policy, self.turn
         with self.undisturbed(), suppress(Exception):  # Airflow, too, retries where a policy raises.
             decision = policy and policy.evaluate(error, turn.try_number, turn.max_tries, self._context)
             return not (decision and decision.action == RetryAction.FAIL)

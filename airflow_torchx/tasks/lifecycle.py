@@ -48,7 +48,7 @@ class Task(Protocol):
 
     def backend(self, place: Place) -> Backend: ...
 
-    def will_retry(self, error: BaseException) -> bool: ...
+    def will_retry(self, error: BaseException, turn: Turn | None = None) -> bool: ...
 
 
 class Lifecycle:
@@ -84,6 +84,19 @@ class Lifecycle:
             elif self._adopt() if step == Step.ADOPT else self._submit(place, backend, build()):
                 self._task.announce(self._handle)
                 return
+
+    def repeat_final_timeout(self, limit: float, timeout: BaseException) -> None:
+        """Raise ``timeout`` if it ended the job of the try before, and was to leave no retry: Airflow never heard."""
+        before = self._stored
+        if not (before and decisions.overran(before, self.ledger, limit)) or self._task.will_retry(
+            timeout, before.turn
+        ):
+            return
+        # A trigger cancels at the deadline, and cannot note that.
+        if self.job.condemned or (not self.job.ending and self._fetch_status().state == AppState.CANCELLED):
+            self._task.say(f"Submitting nothing: try {before.turn.try_number} ran out of time, which is not retried")
+            self.ledger = self.ledger.but(started=before.started)
+            raise timeout
 
     def attach(self, place: Place, handle: str) -> None:
         """Watch a job that another task, or a person, submitted."""
@@ -122,8 +135,7 @@ class Lifecycle:
     def confirm(self, state: AppState, error: Failure | None) -> JobStatus:
         """Fetch the whole outcome and the last lines of a job that a trigger saw end."""
         backend, watch, limit = self.backend, self._watching, self.backend.cluster.options.outage_limit
-        fresh = patiently(partial(backend.statuses, [watch.app_id]), limit)[watch.app_id]
-        self.status = status = decisions.with_verdict(fresh, state, error)
+        self.status = status = decisions.with_verdict(self._fetch_status(), state, error)
         wanted = watch.wanted(status)
         chunks = patiently(partial(backend.read, wanted), limit)
         self._tell(watch.answered(status, list(zip(wanted, chunks, strict=True)), limit).lines)
@@ -188,8 +200,7 @@ class Lifecycle:
         job = self.job
         if job.try_number == self.ledger.turn.try_number:
             return True
-        limit = self.backend.cluster.options.outage_limit
-        status = patiently(partial(self.backend.statuses, [self._app_id]), limit)[self._app_id]
+        status = self._fetch_status()
         if status.state == AppState.CANCELLED and not job.ending:  # The try that cancelled it could not note that.
             self._keep(decisions.after_ending(self.ledger, status))
             return False
@@ -209,6 +220,10 @@ class Lifecycle:
             ledger = decisions.after_ending(ledger, cancel(self.backend, self._app_id, ended=bool(job.ending)))
         self._keep(ledger.but(job=None, cursor=None))
         self.status = self._watch = None
+
+    def _fetch_status(self) -> JobStatus:
+        limit = self.backend.cluster.options.outage_limit
+        return patiently(partial(self.backend.statuses, [self._app_id]), limit)[self._app_id]
 
     def _try_to_cancel(self, *, ended: bool = False, timeout: float | None = None) -> JobStatus | None:
         try:

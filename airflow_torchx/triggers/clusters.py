@@ -20,7 +20,6 @@ from airflow_torchx.tasks.ledger import Place
 #: Seconds for which a connection is not read again.
 _FRESH = 10
 
-_stoppers = ThreadPoolExecutor(8, thread_name_prefix="torchx-stop")
 _background: set[asyncio.Task[None]] = set()
 
 
@@ -49,11 +48,17 @@ def _backend(place: str, period: float) -> Backend:
     return hook_at(Place.model_validate_json(place))._backend
 
 
+@lru_cache(maxsize=64)
+def _stoppers(cluster: str) -> ThreadPoolExecutor:
+    """Each cluster has its own, so that one that hangs holds up no other's cancels."""
+    return ThreadPoolExecutor(4, thread_name_prefix="torchx-stop")
+
+
 async def _stop(backend: Backend, app_id: str) -> None:
-    outage = None
+    outage, threads = None, _stoppers(backend.cluster.identity)
     while True:
         try:
-            return await asyncio.get_running_loop().run_in_executor(_stoppers, backend.stop, app_id)
+            return await asyncio.get_running_loop().run_in_executor(threads, backend.stop, app_id)
         except OUTAGES as problem:
             outage = outage or Outage(backend.cluster.options.outage_limit)
             await asyncio.sleep(outage.pause(problem))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Any, Literal
 
@@ -15,11 +15,11 @@ from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.jobs.poller import follow_async
 from airflow_torchx.jobs.watcher import Watch
 from airflow_torchx.schedulers.backend import Backend
-from airflow_torchx.tasks.decisions import trigger_killed_on_purpose, why_killed
-from airflow_torchx.tasks.instance import is_resuming, state_of
+from airflow_torchx.tasks.decisions import killed_on_purpose, why_killed
+from airflow_torchx.tasks.instance import awaits_a_new_try, state_of
 from airflow_torchx.tasks.ledger import Place, Stored
 from airflow_torchx.tasks.lifecycle import IF_IT_RUNS_ON
-from airflow_torchx.triggers import clusters
+from airflow_torchx.triggers import clusters, task_log
 from airflow_torchx.triggers.bookmark import Bookmark
 from airflow_torchx.triggers.log_file import set_aside_trigger_logs
 
@@ -27,8 +27,6 @@ from airflow_torchx.triggers.log_file import set_aside_trigger_logs
 VERSION = 1
 #: Airflow's scheduler fails a task that is queued again before it has heard that the deferring worker ended.
 _SHORTEST_DEFERRAL = 10.0
-#: The triggerer reads 4 KiB of log records per turn of its loop, so a burst goes in few records.
-_FEW_LINES, _LINES_PER_RECORD = 10, 200
 _LONGEST_MESSAGE = 1000
 _KILL_WAIT = 30.0
 
@@ -82,6 +80,7 @@ class TorchXTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         if self.version > VERSION:
             raise TorchXError("A newer airflow-provider-torchx deferred this task; upgrade the triggerer")
+        task_log.make_room()
         not_before = time.monotonic() + _SHORTEST_DEFERRAL
         self._bookmark = Bookmark(self.task_instance, self.deferred_at, self.cursor)
         try:
@@ -112,12 +111,12 @@ class TorchXTrigger(BaseTrigger):
                 await asyncio.wait([self._killing], timeout=1)
 
     async def _cancel_if_meant(self) -> None:
+        """``on_kill`` also fires after a hand-over. A cleared task's next try would cancel too, but may wait long."""
         try:
-            # In this order, so that a task which gets its worker in between is seen running.
-            resuming = await asyncio.to_thread(is_resuming, self.task_instance)
             state = await asyncio.to_thread(state_of, self.task_instance)
-            if not trigger_killed_on_purpose(state, resuming=resuming):
-                self.log.info("Leaving %s to the triggerer or the try that has the task now", self.handle)
+            new_try = await asyncio.to_thread(awaits_a_new_try, self.task_instance, state)
+            if not (new_try or killed_on_purpose(state)):
+                await self._tell(f"Leaving {self.handle} to the triggerer or the try that has the task now")
                 # The task may come back to this triggerer.
                 await asyncio.to_thread(set_aside_trigger_logs, self.task_instance)
             elif self.owns_job:
@@ -134,7 +133,7 @@ class TorchXTrigger(BaseTrigger):
         except TorchXError as problem:
             self.log.warning("Did not see %s end: %s. %s", self.handle, problem, IF_IT_RUNS_ON)
         else:
-            self.log.info("Saw %s end", self.handle)
+            await self._tell(f"Saw {self.handle} end")
 
     async def _follow(self) -> Outcome:
         await self._bookmark.open()
@@ -144,9 +143,9 @@ class TorchXTrigger(BaseTrigger):
                 status, lines = await anext(updates)
                 if status and status.ended:
                     break
-                await asyncio.to_thread(self._tell, lines)
+                await self._tell(*lines)
                 self._bookmark.move(watch.cursor)
-        # The last lines are left to the worker: Airflow closes a trigger's log without waiting for what is on its way.
+        # The last lines are left to the worker, so that the event need not wait for them.
         error = status.error and {
             **status.error,
             "message": status.error["message"][:_LONGEST_MESSAGE],
@@ -157,7 +156,5 @@ class TorchXTrigger(BaseTrigger):
     async def _backend(self) -> Backend:
         return await clusters.backend_at(Place.model_validate(self.place))
 
-    def _tell(self, lines: Sequence[str]) -> None:
-        step = 1 if len(lines) <= _FEW_LINES else _LINES_PER_RECORD
-        for start in range(0, len(lines), step):
-            self.log.info("%s", "\n".join(lines[start : start + step]))
+    async def _tell(self, *lines: str) -> None:
+        await task_log.tell(self.log.info, lines)

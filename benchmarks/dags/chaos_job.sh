@@ -7,7 +7,7 @@ trap 'mark end' EXIT
 trap 'exit 143' TERM
 second=0
 while :; do
-    [ "$second" -gt 8 ] || for _ in 1 2 3; do
+    for _ in 1 2 3; do
         line=$((line + 1))
         echo "line $SLURM_JOB_ID.$line;"
         mark printed

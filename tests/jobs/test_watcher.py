@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import threading
 from itertools import pairwise
 from pathlib import Path
@@ -16,9 +17,11 @@ from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.jobs.poller import follow_async
 from airflow_torchx.jobs.reader import LogReader
 from airflow_torchx.jobs.watcher import Watch, follow, poll
+from airflow_torchx.node import clerk, record
 from airflow_torchx.schedulers.backend import Chunk
 from airflow_torchx.schedulers.local.adapter import LocalScheduler
-from tests.bare import backend, cluster, finish, role, shell, submit
+from tests.bare import backend, cluster, finish, role, shell, submit, wait_for_line
+from tests.labs import wait_until
 
 
 def watch(job, cursor=None, **more):
@@ -123,3 +126,24 @@ def test_triggers_share_their_rounds_and_a_dead_cluster_delays_no_other(monkeypa
     monkeypatch.setattr(LocalScheduler, "_words", counted)
     assert asyncio.run(both()) == [[f"[worker/0] {number}"] for number in range(5)]
     assert rounds == [5]
+
+
+def test_a_silent_job_has_no_file_read_until_its_record_changes(monkeypatch):
+    local, read = backend("local"), []
+    job = submit(local, shell("echo started; exec sleep 300"))
+    wait_for_line(job, "started")
+    followed = watch(job)
+    wait_until(lambda: output(poll(local, [followed])))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pread", lambda *args: read.append(args))
+        patch.setattr(clerk, "_survey", lambda *args: read.append(args))
+        assert (poll(local, [followed])[0].status.state, read) == (AppState.RUNNING, [])
+    path = Path(job.status().job_dir, "status.json")
+    record.write(str(path), json.dumps({**json.loads(path.read_text()), "restarts": 7}).encode())
+    assert poll(local, [followed])[0].status.restarts == 7
+    job.cancel()
+
+
+def test_a_cursor_from_a_later_release_shows_the_log_from_its_start():
+    job, _ = finish(backend("local"), role("echo", "all"))
+    assert output(follow(backend("local"), watch(job, {"version": 2, "offsets": ["other"]}))) == ["[worker/0] all"]

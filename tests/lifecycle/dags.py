@@ -84,6 +84,10 @@ with DAG("restless_deferred"):
     Restless(task_id="job", args=[FOLDER], deferrable=True, **JOB)
 
 
+with DAG("overdue_deferred"):
+    Restless(task_id="job", args=[FOLDER], deferrable=True, **JOB, **VARIANTS["timed"])
+
+
 class Newer(TorchXOperator):
     """Its trigger raises, as it does in a triggerer that has yet to be upgraded."""
 
@@ -100,4 +104,4 @@ for mode, more in SENSORS.items():
         with DAG(f"{variant}_{mode}"):
             submit = TorchXOperator(task_id="submit", args=[FOLDER], wait_for_completion=False, **JOB)
             handle = submit.output["handle"]
-            TorchXSensor(task_id="job", handle=handle, cancel_on_kill=cancels, **WHERE, **more)
+            TorchXSensor(task_id="job", handle=handle, cancel_on_kill=cancels, **RETRY, **WHERE, **more)

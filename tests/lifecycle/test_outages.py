@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -69,12 +70,30 @@ def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_sc
     assert scene.task.xcom("_torchx_cursor") is None
 
 
-def test_a_cleared_tasks_job_does_not_wait_for_the_next_try_to_be_cancelled(new_scene):
-    scene = new_scene().start("plain", "deferred")
+def test_the_jobs_of_cleared_tasks_are_cancelled_while_their_next_tries_wait(new_scene):
+    scenes = [new_scene().trigger("plain", "deferred", logical_date=f"2020-01-0{day}T00:00:00Z") for day in (1, 2)]
+    for scene in scenes:
+        scene.wait_until_watched()
+    with no_free_worker(scenes[0].airflow):
+        for scene in reversed(scenes):
+            scene.task.clear()
+            scene.wait_until_cancelled()
+        for scene in scenes:
+            scene.task.mark("failed")
+
+
+def test_a_success_keeps_its_result_although_the_disk_is_away_when_its_worker_comes(new_scene):
+    scene, jobs = new_scene().start("plain", "deferred"), Path.home() / ".airflow-torchx/jobs"
     with no_free_worker(scene.airflow):
-        scene.task.clear()
-        scene.wait_until_cancelled()
-        scene.task.mark("failed")
+        scene.exit()
+        scene.task.wait("scheduled")
+        scene.hide(scene.jobs()[0][0])
+        away = jobs.rename(jobs.with_name("unmounted"))
+    try:
+        scene.wait_for_log("folder cannot be read")
+    finally:
+        away.rename(jobs)
+    assert (scene.outcome(), scene.task.xcom("result")) == ("success", "done")
 
 
 def test_an_outage_is_waited_out_up_to_its_limit_and_then_a_retry_adopts_the_job(new_scene):

@@ -60,6 +60,13 @@ def test_execution_timeout_cancels_the_job_and_fails_the_task(scene, mode):
     assert scene.task.xcom("state") == "CANCELLED"
 
 
+def test_a_deferral_does_not_set_the_clock_back(scene):
+    assert scene.trigger("overdue", "deferred").outcome() == "failed"
+    assert "AirflowTaskTimeout" in scene.task.log()
+    assert scene.task.log().count("Pausing task as DEFERRED") <= 5  # Each lasts 10 s or more, of the task's 45.
+    assert scene.states() == ["CANCELLED"]
+
+
 @both_modes
 def test_clearing_cancels_the_job_and_submits_a_new_one(scene, mode):
     scene.start("retrying", mode)
@@ -243,6 +250,14 @@ def test_a_sensor_with_cancel_on_kill_cancels_its_job(scene, mode):
     scene.start("owning", mode)
     scene.task.mark("failed")
     scene.wait_until_cancelled()
+
+
+def test_an_evicted_sensor_leaves_its_job_to_its_retry(scene):
+    scene.start("owning", "poke")
+    scene.task.process().terminate()
+    scene.wait_for_log("Watching slurm://", 2)
+    scene.exit()
+    assert (scene.outcome(2), scene.states()) == ("success", ["COMPLETED"])
 
 
 def test_any_other_sensor_leaves_its_job(scene):

@@ -5,6 +5,7 @@ from torchx.specs import AppState
 
 from airflow_torchx import Recovery
 from airflow_torchx.core.status import JobStatus
+from airflow_torchx.core.verdict import Observation, judge
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.node.record import failure
 from airflow_torchx.tasks import decisions
@@ -89,28 +90,16 @@ def test_an_ending_counts_once_and_each_try_has_its_own_budget():
 
 
 @pytest.mark.parametrize(
-    ("state", "worker", "trigger"),
-    [
-        ("running", False, False),
-        ("up_for_retry", False, False),
-        ("failed", True, True),
-        ("success", True, True),
-        ("restarting", True, True),
-        (None, True, True),
-        ("deferred", False, False),
-        ("queued", False, True),
-    ],
+    ("states", "on_purpose"),
+    [(("running", "up_for_retry", "deferred", "queued"), False), (("failed", "success", "restarting", None), True)],
 )
-def test_a_persons_kill_is_told_from_an_eviction_or_a_hand_over(state, worker, trigger):
-    assert (decisions.killed_on_purpose(state), decisions.trigger_killed_on_purpose(state, resuming=False)) == (
-        worker,
-        trigger,
-    )
+def test_a_persons_kill_is_told_from_an_eviction_or_a_hand_over(states, on_purpose):
+    assert {decisions.killed_on_purpose(state) for state in states} == {on_purpose}
 
 
-def test_a_late_trigger_leaves_the_job_to_a_try_that_awaits_its_worker():
-    assert not decisions.trigger_killed_on_purpose("queued", resuming=True)
-    assert decisions.trigger_killed_on_purpose("failed", resuming=True)
+def test_a_success_waits_for_its_result_while_the_disk_is_away():
+    away = judge(HANDLE, Observation(fault="the job's folder cannot be read")).status
+    assert decisions.with_verdict(away, AppState.SUCCEEDED, None).state == AppState.UNKNOWN
 
 
 def test_a_triggers_verdict_outlasts_doubt_but_not_a_requeue():

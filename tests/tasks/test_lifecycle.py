@@ -1,5 +1,7 @@
 """The life cycle without Airflow: on the local scheduler, with the task's store in memory."""
 
+from contextlib import nullcontext
+
 import pytest
 from torchx.specs import AppDef, AppState, Role
 
@@ -8,11 +10,13 @@ from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import JobStatus
 from airflow_torchx.definition import resolve_cluster
 from airflow_torchx.exceptions import ApplicationFailed, Preempted
+from airflow_torchx.jobs.job import Job
 from airflow_torchx.node.record import failure
 from airflow_torchx.schedulers import backend_for
 from airflow_torchx.tasks.kill import Killed, KillSwitch
 from airflow_torchx.tasks.ledger import Place, Turn
 from airflow_torchx.tasks.lifecycle import Lifecycle
+from tests.labs import wait_until
 
 PLACE = Place(conn_id=None, scheduler="local", cfg={})
 
@@ -55,7 +59,7 @@ class MemoryTask:
     def backend(self, place):
         return self.cluster
 
-    def will_retry(self, error):
+    def will_retry(self, error, turn=None):
         return not isinstance(error, self.final_errors)
 
 
@@ -85,6 +89,30 @@ def test_a_retry_runs_a_failed_job_again_only_if_the_policy_would_have_asked_for
     assert [finish(task.next_try("exit 3")).error["exit_code"] for _ in range(2)] == [3, 3]
     assert task.marks.read_text() == "run\n" * runs
     assert len(task.stored["attempts"]) == runs
+
+
+@pytest.mark.parametrize(
+    ("cancelled", "limit", "final_errors", "repeats"),
+    [
+        (True, 0, TimeoutError, True),
+        (True, 0, (), False),
+        (True, 3600, TimeoutError, False),
+        (False, 0, TimeoutError, False),
+    ],
+)
+def test_a_retry_repeats_only_a_final_timeout_at_which_a_trigger_cancelled_the_job(
+    task, cancelled, limit, final_errors, repeats
+):
+    task.final_errors = final_errors
+    task.next_try("exec sleep 300")
+    job = Job(task.cluster, task.handle)
+    wait_until(task.marks.exists)
+    if cancelled:
+        job.cancel()
+    task.turn = task.turn.but(try_number=2)
+    with pytest.raises(TimeoutError) if repeats else nullcontext():
+        Lifecycle(task).repeat_final_timeout(limit, TimeoutError())
+    job.cancel()
 
 
 def test_a_job_that_a_dying_try_condemned_is_replaced(task):

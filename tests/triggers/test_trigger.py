@@ -16,11 +16,6 @@ from airflow_torchx.triggers import TorchXTrigger
 PLACE = {"conn_id": None, "scheduler": "local", "cfg": {}}
 
 
-@pytest.fixture(autouse=True)
-def no_task_awaits_a_worker(monkeypatch):
-    monkeypatch.setattr("airflow_torchx.triggers.torchx.is_resuming", lambda ti: False)
-
-
 @pytest.fixture
 def submit():
     jobs = []

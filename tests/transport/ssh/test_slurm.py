@@ -66,7 +66,7 @@ def test_cuts_in_mid_poll_lose_no_line_and_fail_nothing(slurm_lab, network, tmp_
 
 def test_a_poll_takes_few_round_trips_and_carries_little_but_the_new_lines(slurm_lab):
     trips, bytes_per_byte = poll_costs(slurm_lab, 8)
-    assert trips <= 4
+    assert trips <= 3
     assert 1 <= bytes_per_byte <= 1.1
 
 

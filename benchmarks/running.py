@@ -1,0 +1,32 @@
+"""Two cores cannot run a thousand jobs. Queued ones can be given the files of running ones, as after a requeue."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterable
+
+from airflow_torchx.core.status import JobStatus
+from airflow_torchx.node import record
+from airflow_torchx.node.output import LogFiles
+from airflow_torchx.node.record import Event, JobFolder, Record
+
+
+def give_files(jobs: Iterable[JobStatus]) -> None:
+    for job in jobs:
+        folder = JobFolder(job.job_dir)
+        running = Record(
+            version=record.VERSION,
+            scheduler_id=job.scheduler_id,
+            host="n1",
+            ended=False,
+            error=None,
+            has_result=False,
+            result=None,
+            replicas=[{**replica, "host": "n1", "state": "RUNNING"} for replica in job.replicas],
+            restarts=0,
+            events=[Event(time=time.time(), text=f"The job starts in {folder.path}")],
+        )
+        LogFiles(folder, "worker/0").write("stdout", b"a first line\n")
+        record.write(folder.claim, job.scheduler_id.encode())
+        record.write(folder.record, json.dumps(running).encode())

@@ -1,0 +1,34 @@
+"""The processes of one host share what a scheduler says."""
+
+import os
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import pytest
+
+from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.schedulers import sharing
+from tests.bare import cluster
+
+
+def answer(asked, *, down):
+    def ask():
+        with asked.open("a") as file:
+            print(os.getpid(), file=file)
+        if down:
+            raise ClusterUnreachable("no route")
+        return "a listing"
+
+    try:
+        with sharing.answers_up_to(600):
+            return sharing.shared(cluster("slurm"), str(asked), ask, suits=lambda _: True)
+    except ClusterUnreachable as outage:
+        return str(outage)
+
+
+@pytest.mark.parametrize(("down", "heard"), [(False, "a listing"), (True, "no route")])
+def test_of_processes_that_ask_at_once_only_one_reaches_the_scheduler(tmp_path, down, heard):
+    with ProcessPoolExecutor(8, get_context("fork")) as pool:
+        answers = [pool.submit(answer, tmp_path / "asked", down=down) for _ in range(32)]
+    assert {each.result() for each in answers} == {heard}
+    assert len((tmp_path / "asked").read_text().split()) == 1
