@@ -101,6 +101,15 @@ def killed_on_purpose(task_state: str | None) -> bool:
     return task_state not in ("running", "up_for_retry", "deferred", "up_for_reschedule", *AWAITING_A_WORKER)
 
 
+def trigger_killed_on_purpose(task_state: str | None, *, handed_back: bool) -> bool:
+    """Read a trigger's ``on_kill``, which also fires when another triggerer has taken over.
+
+    A task that awaits a worker was cleared, unless that other triggerer has ``handed_back`` the job. The next try would
+    cancel the job too, but may wait for hours.
+    """
+    return not handed_back if task_state in AWAITING_A_WORKER else killed_on_purpose(task_state)
+
+
 def why_killed(task_state: str | None) -> str:
     marked = task_state in ("failed", "success", "skipped")
     return f"the task was marked {task_state}" if marked else "the task was cleared"

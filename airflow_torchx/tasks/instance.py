@@ -7,10 +7,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import NEVER_EXPIRE, RetryAction, TaskInstanceState  # type: ignore[attr-defined]
+from airflow.sdk import NEVER_EXPIRE, RetryAction  # type: ignore[attr-defined]
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowSkipException
 from airflow.sdk.execution_time import task_runner
-from airflow.sdk.execution_time.comms import GetPreviousTI
 from airflow.sdk.execution_time.context import context_to_airflow_vars
 from airflow.sdk.log import mask_secret
 
@@ -22,7 +21,6 @@ from airflow_torchx.hooks.masking import with_masked_values
 from airflow_torchx.schedulers import OURS
 from airflow_torchx.schedulers.backend import Backend
 from airflow_torchx.schedulers.commands import CommandMissing
-from airflow_torchx.tasks.decisions import AWAITING_A_WORKER
 from airflow_torchx.tasks.kill import KillSwitch
 from airflow_torchx.tasks.ledger import STORE_KEY, Place, Turn
 from airflow_torchx.transport.refusal import LoginRefused
@@ -31,7 +29,6 @@ if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
 
 _LABELS = ("dag_id", "task_id", "run_id", "map_index", "try_number")
-_RUNS_SEARCHED = 100
 
 _called: dict[tuple[object, int, str], BaseOperator] = {}
 
@@ -60,23 +57,6 @@ def state_of(ti: Any) -> str | None:
     found = task_runner.RuntimeTaskInstance.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[ti.run_id])
     state = next(iter(found.get(ti.run_id, {}).values()), None)
     return state and str(getattr(state, "value", state))
-
-
-def awaits_a_new_try(ti: Any, state: str | None) -> bool:
-    """Tell whether a task in this state is sure to await a worker for another try than that of ``ti``.
-
-    Only "the previous task instance" comes with its try number, so this goes back through the runs until it is there.
-    """
-    before = None
-    for _ in range(_RUNS_SEARCHED if state in AWAITING_A_WORKER else 0):
-        task = {"dag_id": ti.dag_id, "task_id": ti.task_id, "map_index": ti.map_index}
-        question = GetPreviousTI(**task, state=TaskInstanceState(str(state)), logical_date=before)
-        found = getattr(task_runner.SUPERVISOR_COMMS.send(question), "task_instance", None)
-        if found and found.run_id == ti.run_id:
-            return bool(found.try_number != ti.try_number)
-        if not (before := found and found.logical_date):
-            break
-    return False
 
 
 def _store_key(operator: BaseOperator, ti: Any) -> str:

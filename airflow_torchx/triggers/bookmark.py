@@ -17,6 +17,8 @@ from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import DeleteXCom, GetXCom, SetXCom
 
 KEY = "_torchx_cursor"
+#: Names the deferral that was given up while its job may be running. It stays until the next try starts.
+_HANDED_BACK = "_torchx_handed_back"
 #: The least seconds between two writes: of one bookmark, and of all in this process.
 _OWN_GAP, _SHARED_GAP = 3.0, 0.25
 _LAST_WRITE = 2.0
@@ -27,7 +29,7 @@ class Bookmark:
 
     def __init__(self, ti: Any, deferral: float, cursor: dict[str, Any]) -> None:
         """``deferral`` tells this deferral's bookmark from an earlier one's. Without ``ti``, nothing is stored."""
-        self._ti, self._deferral = ti, deferral
+        self._ti, self._deferral, self._dropped = ti, deferral, ti is None
         self.cursor = self._stored = cursor
         self._writer: asyncio.Task[None] | None = None
 
@@ -44,7 +46,14 @@ class Bookmark:
 
     def drop(self) -> None:
         """Store no more: the cursor has gone to a worker, or is another triggerer's now."""
-        self._ti = None
+        self._dropped = True
+
+    async def hand_back(self) -> None:
+        """Leave word for a triggerer that had this task before, and may yet wake from a stall."""
+        await self._ask(SetXCom, _HANDED_BACK, value=self._deferral)
+
+    async def was_handed_back(self) -> bool:
+        return getattr(await self._ask(GetXCom, _HANDED_BACK), "value", None) == self._deferral
 
     async def close(self) -> None:
         if self._writer:
@@ -54,7 +63,7 @@ class Bookmark:
             await asyncio.wait_for(self._write(), _LAST_WRITE)
 
     async def _write_in_turn(self) -> None:
-        while self._ti and self.cursor != self._stored:
+        while not self._dropped and self.cursor != self._stored:
             await asyncio.sleep(_OWN_GAP)
             turn = max(time.monotonic(), Bookmark._next_turn)
             Bookmark._next_turn = turn + _SHARED_GAP
@@ -62,15 +71,15 @@ class Bookmark:
             await self._write()
 
     async def _write(self) -> None:
-        if self.cursor != self._stored:
+        if not self._dropped and self.cursor != self._stored:
             cursor = self.cursor
             await self._ask(SetXCom, value={"deferral": self._deferral, "cursor": cursor})
             self._stored = cursor
 
-    async def _ask(self, message: type[GetXCom | SetXCom], **more: Any) -> object:
+    async def _ask(self, message: type[GetXCom | SetXCom], key: str = KEY, **more: Any) -> object:
         if self._ti:
             with suppress(Exception):  # At worst, some lines are shown twice.
-                return await task_runner.SUPERVISOR_COMMS.asend(message(**_address(self._ti), **more))
+                return await task_runner.SUPERVISOR_COMMS.asend(message(**_address(self._ti, key), **more))
         return None
 
 
@@ -86,5 +95,5 @@ def take_bookmark(ti: Any, *, read: bool) -> dict[str, Any] | None:
     return stored.get("cursor") if isinstance(stored, dict) else None
 
 
-def _address(ti: Any) -> dict[str, Any]:
-    return {"key": KEY, "dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": ti.map_index}
+def _address(ti: Any, key: str = KEY) -> dict[str, Any]:
+    return {"key": key, "dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": ti.map_index}

@@ -15,8 +15,8 @@ from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.jobs.poller import follow_async
 from airflow_torchx.jobs.watcher import Watch
 from airflow_torchx.schedulers.backend import Backend
-from airflow_torchx.tasks.decisions import killed_on_purpose, why_killed
-from airflow_torchx.tasks.instance import awaits_a_new_try, state_of
+from airflow_torchx.tasks.decisions import AWAITING_A_WORKER, trigger_killed_on_purpose, why_killed
+from airflow_torchx.tasks.instance import state_of
 from airflow_torchx.tasks.ledger import Place, Stored
 from airflow_torchx.tasks.lifecycle import IF_IT_RUNS_ON
 from airflow_torchx.triggers import clusters, task_log
@@ -91,6 +91,11 @@ class TorchXTrigger(BaseTrigger):
                 await asyncio.wait([clusters.in_background(self._cancel("the task has run out of time"))], timeout=1)
         except ClusterUnreachable as problem:
             outcome = Outcome(why="unreachable", cursor=self._bookmark.cursor, problem=str(problem))
+        except Exception:
+            await self._bookmark.hand_back()
+            raise
+        if outcome.why == "unreachable" or (outcome.error and outcome.error["kind"] == "lost"):
+            await self._bookmark.hand_back()
         if self.task_instance:
             await asyncio.sleep(not_before - time.monotonic())
         self._bookmark.drop()
@@ -111,11 +116,10 @@ class TorchXTrigger(BaseTrigger):
                 await asyncio.wait([self._killing], timeout=1)
 
     async def _cancel_if_meant(self) -> None:
-        """``on_kill`` also fires after a hand-over. A cleared task's next try would cancel too, but may wait long."""
         try:
             state = await asyncio.to_thread(state_of, self.task_instance)
-            new_try = await asyncio.to_thread(awaits_a_new_try, self.task_instance, state)
-            if not (new_try or killed_on_purpose(state)):
+            handed_back = state in AWAITING_A_WORKER and await self._bookmark.was_handed_back()
+            if not trigger_killed_on_purpose(state, handed_back=handed_back):
                 await self._tell(f"Leaving {self.handle} to the triggerer or the try that has the task now")
                 # The task may come back to this triggerer.
                 await asyncio.to_thread(set_aside_trigger_logs, self.task_instance)

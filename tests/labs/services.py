@@ -85,12 +85,12 @@ class AirflowLab:
             (self.state / "bin" / program.name).unlink(missing_ok=True)
             (self.state / "bin" / program.name).symlink_to(program)
 
-    def trigger(self, dag_id: str, conf: Mapping[str, Any] | None = None, logical_date: str | None = None) -> Run:
+    def trigger(self, dag_id: str, conf: Mapping[str, Any] | None = None) -> Run:
         try:
             wait_until(lambda: self.api("GET", f"/dags/{dag_id}"), f"DAG {dag_id}", timeout=300, interval=1)
         except TimeoutError as error:
             raise TimeoutError(f"{error}: {self.api('GET', '/importErrors')}") from None
-        made = self.api("POST", f"/dags/{dag_id}/dagRuns", {"logical_date": logical_date, "conf": conf or {}})
+        made = self.api("POST", f"/dags/{dag_id}/dagRuns", {"logical_date": None, "conf": conf or {}})
         return Run(self, dag_id, made["dag_run_id"])
 
     def process(self, service: str) -> psutil.Process:

@@ -91,11 +91,11 @@ class Scene(Program):
         self._jobs = {}  # Slurm forgets a job after five minutes.
         super().__init__(root / self.name)
 
-    def trigger(self, variant, mode, conn="slurm", outage_limit=1800, logical_date=None):
+    def trigger(self, variant, mode, conn="slurm", outage_limit=1800):
         conf = {"conn": conn, "job": str(JOB), "name": self.name, "folder": str(self.folder)}
         self.mode = mode
         with _ONE_AT_A_TIME:
-            self.run = self.airflow.trigger(f"{variant}_{mode}", {**conf, "outage_limit": outage_limit}, logical_date)
+            self.run = self.airflow.trigger(f"{variant}_{mode}", {**conf, "outage_limit": outage_limit})
         self.task = WatchedTask(self.run, "job", -1)
         return self
 

@@ -33,8 +33,10 @@ def bookmarked(scene):
 
 
 def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_scene):
-    scene, resuming = new_scene().trigger("plain", "deferred"), new_scene().trigger("retrying", "deferred")
+    scene = new_scene().trigger("plain", "deferred")
     airflow = scene.airflow
+    airflow.add_connection("fickle", scene.slurm.connection)
+    resuming = new_scene().trigger("plain", "deferred", conn="fickle")
     scene.wait_until_watched()
     resuming.wait_until_watched()
     show_up_to(scene, 200)
@@ -49,10 +51,11 @@ def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_sc
         try:
             for process in stalled:
                 process.send_signal(signal.SIGSTOP)
+            airflow.api("DELETE", "/connections/fickle")  # So the next triggerer gives that task back at once.
             airflow.start("triggerer-2")
-            resuming.exit()
             show_up_to(scene, 600)
             resuming.task.wait("scheduled")
+            airflow.add_connection("fickle", scene.slurm.connection)
         finally:
             for process in stalled:
                 process.send_signal(signal.SIGCONT)
@@ -61,6 +64,7 @@ def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_sc
 
     scene.print_up_to(1000)
     scene.exit()
+    resuming.exit()
     assert (scene.outcome(), resuming.outcome()) == ("success", "success")
     assert scene.states() == ["COMPLETED"]
     shown = scene.shown()
@@ -70,16 +74,12 @@ def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_sc
     assert scene.task.xcom("_torchx_cursor") is None
 
 
-def test_the_jobs_of_cleared_tasks_are_cancelled_while_their_next_tries_wait(new_scene):
-    scenes = [new_scene().trigger("plain", "deferred", logical_date=f"2020-01-0{day}T00:00:00Z") for day in (1, 2)]
-    for scene in scenes:
-        scene.wait_until_watched()
-    with no_free_worker(scenes[0].airflow):
-        for scene in reversed(scenes):
-            scene.task.clear()
-            scene.wait_until_cancelled()
-        for scene in scenes:
-            scene.task.mark("failed")
+def test_a_cleared_tasks_job_is_cancelled_while_its_next_try_waits(new_scene):
+    scene = new_scene().start("plain", "deferred")
+    with no_free_worker(scene.airflow):
+        scene.task.clear()
+        scene.wait_until_cancelled()
+        scene.task.mark("failed")
 
 
 def test_a_success_keeps_its_result_although_the_disk_is_away_when_its_worker_comes(new_scene):

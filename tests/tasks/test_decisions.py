@@ -97,6 +97,14 @@ def test_a_persons_kill_is_told_from_an_eviction_or_a_hand_over(states, on_purpo
     assert {decisions.killed_on_purpose(state) for state in states} == {on_purpose}
 
 
+@pytest.mark.parametrize(
+    ("state", "handed_back", "on_purpose"),
+    [("queued", False, True), ("queued", True, False), ("deferred", False, False), ("failed", True, True)],
+)
+def test_a_trigger_tells_a_clear_from_another_triggerers_giving_up(state, handed_back, on_purpose):
+    assert decisions.trigger_killed_on_purpose(state, handed_back=handed_back) is on_purpose
+
+
 def test_a_success_waits_for_its_result_while_the_disk_is_away():
     away = judge(HANDLE, Observation(fault="the job's folder cannot be read")).status
     assert decisions.with_verdict(away, AppState.SUCCEEDED, None).state == AppState.UNKNOWN
