@@ -18,6 +18,7 @@ with DAG(
     schedule="0 2 * * *",
     start_date=pendulum.datetime(2025, 1, 1),
     max_active_runs=1,
+    is_paused_upon_creation=True,
     params={"epochs": 200},
     doc_md=__doc__,
 ):

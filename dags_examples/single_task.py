@@ -10,5 +10,11 @@ from airflow.sdk import DAG
 
 from airflow_torchx.operators import TorchXOperator
 
-with DAG("torchx_single_task", schedule="@daily", start_date=pendulum.datetime(2025, 1, 1), doc_md=__doc__):
+with DAG(
+    "torchx_single_task",
+    schedule="@daily",
+    start_date=pendulum.datetime(2025, 1, 1),
+    is_paused_upon_creation=True,
+    doc_md=__doc__,
+):
     TorchXOperator(task_id="train", entrypoint="python3", args=["train.py"], workspace="trainer", cpu=1, memMB="512M")
