@@ -1,4 +1,4 @@
-"""What importing the operator adds to a DAG file that has imported Airflow."""
+"""What importing the operator adds to a DAG file that has imported Airflow, in a fresh Python. The median of 9."""
 
 from __future__ import annotations
 

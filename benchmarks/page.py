@@ -1,4 +1,8 @@
-"""The TorchX tab in Chromium: a very large job against a small one, and ten open tabs against one."""
+"""The TorchX tab in Chromium: a very large job against a small one, and ten open tabs against one.
+
+The large job's log and metrics are real files, written for it. Opening is timed until the log's last line shows, as the
+median of 7. Slurm's commands are counted while no worker watches the job.
+"""
 
 from __future__ import annotations
 

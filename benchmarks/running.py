@@ -1,15 +1,14 @@
-"""Two cores cannot run a thousand jobs. Queued ones can be given the files of running ones, as after a requeue."""
+"""Two cores cannot run a thousand jobs. Queued ones can be given the files of silent running ones, as after a requeue."""
 
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Iterable
 
 from airflow_torchx.core.status import JobStatus
 from airflow_torchx.node import record
 from airflow_torchx.node.output import LogFiles
-from airflow_torchx.node.record import Event, JobFolder, Record
+from airflow_torchx.node.record import JobFolder, Record
 
 
 def give_files(jobs: Iterable[JobStatus]) -> None:
@@ -25,8 +24,8 @@ def give_files(jobs: Iterable[JobStatus]) -> None:
             result=None,
             replicas=[{**replica, "host": "n1", "state": "RUNNING"} for replica in job.replicas],
             restarts=0,
-            events=[Event(time=time.time(), text=f"The job starts in {folder.path}")],
+            events=[],
         )
-        LogFiles(folder, "worker/0").write("stdout", b"a first line\n")
+        LogFiles(folder, "worker/0").write("stdout", b"")
         record.write(folder.claim, job.scheduler_id.encode())
         record.write(folder.record, json.dumps(running).encode())

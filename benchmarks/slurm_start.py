@@ -1,4 +1,4 @@
-"""From submitting two replicas until both run, with Slurm's default backfill settings."""
+"""From submitting two replicas until both run, with Slurm's default backfill settings. The median of 7, in turns."""
 
 from __future__ import annotations
 

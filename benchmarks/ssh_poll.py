@@ -1,4 +1,7 @@
-"""What Slurm over SSH costs on the wire, counted by a relay between the worker and the login node."""
+"""What Slurm over SSH costs on the wire, counted by a relay between the worker and the login node.
+
+Each job logs 8 KB between two polls. Slurm's listing and the requests add a fixed amount for each job.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,5 @@
 """A real triggerer that watches 1,000 jobs on real Slurm: ten that run, and the rest in the queue with the files
-of running ones. When all are idle, each of the ten prints 300 KB at once. Then they end, one by one.
+of running ones. After the idle time, all log a line and the ten 300 KB each, at once. Then the ten end in turn.
 
 To defer so many tasks through workers would take a quarter of an hour. So one task defers in the usual way, Airflow's
 scheduler is stopped, and that task's rows (task instance, trigger, cursor) are copied in the database, each copy with
@@ -90,15 +90,19 @@ def event_time(airflow: AirflowLab, index: int) -> float | None:
     return (datetime.fromisoformat(fired[0].replace("Z", "+00:00")) if fired else woken[0][0]).timestamp()
 
 
-def flood(airflow: AirflowLab, pipes: list[TextIO]) -> None:
-    """Have the running jobs print, and wait until their tasks' logs have every line."""
+def flood(stack: Stack, pipes: list[TextIO]) -> None:
+    """Have the jobs print, and wait until their tasks' logs have every line."""
+    airflow, logs = stack.airflow, list(stack.folder.glob("root/jobs/*/replicas/*/combined.log"))
+    for log in logs:
+        log.write_text("awake\n")
     for pipe in pipes:
         print(*(f"flood {number:093}" for number in range(FLOOD_LINES)), sep="\n", file=pipe, flush=True)
     for index in range(len(pipes)):
-        logs = partial(trigger_logs, airflow, f"map_index={index}")
+        read = partial(trigger_logs, airflow, f"map_index={index}")
         wait_until(
-            lambda logs=logs: "".join(logs()).count("flood 0") == FLOOD_LINES, "the flood", timeout=300, interval=1
+            lambda read=read: "".join(read()).count("flood 0") == FLOOD_LINES, "the flood", timeout=300, interval=1
         )
+    wait_until(lambda: "".join(trigger_logs(airflow)).count("] awake") == len(logs), "a line of each job", interval=1)
 
 
 def longest_wait_for_an_event(airflow: AirflowLab, pipes: list[TextIO]) -> float:
@@ -138,7 +142,7 @@ def measure() -> list[Row]:
         after = usage(airflow)
         assert airflow.sql("select count(*) from task_instance where state = 'deferred'") == [(count,)]
         writers = [pipe.open("w") for pipe in pipes]
-        flood(airflow, writers)
+        flood(stack, writers)
         delay = longest_wait_for_an_event(airflow, writers)
         warnings = "".join([log.read_text(), *trigger_logs(airflow)]).count(BLOCKED)
 

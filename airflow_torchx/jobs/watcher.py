@@ -22,6 +22,7 @@ P = ParamSpec("P")
 
 CURSOR_VERSION = 1
 _SHORTEST_PAUSE = 0.25
+_PENDING = AppState.PENDING.name
 
 
 class Update(NamedTuple):
@@ -56,10 +57,8 @@ class Watch:
         return {"version": CURSOR_VERSION, "offsets": offsets, "events": self._events, "told": self._told}
 
     def wanted(self, status: JobStatus) -> list[Slice]:
-        if not self._reader or not status.replicas:
-            return []
-        started = [each for each in status.replicas if each["state"] != AppState.PENDING.name]
-        return self._reader.wanted([replica_name(each["role"], each["replica"]) for each in started])
+        started = [replica_name(each["role"], each["replica"]) for each in status.replicas if each["state"] != _PENDING]
+        return self._reader.wanted(started) if self._reader and started else []
 
     def answered(self, status: JobStatus, chunks: Sequence[tuple[Slice, Chunk]], outage_limit: float) -> Update:
         """Take a round's answer. A state that stays unknown is an outage too, and raises at the limit."""
@@ -122,6 +121,7 @@ def follow(backend: Backend, watch: Watch, timeout: float | None = None) -> Iter
         yield update
         if (update.status and update.status.ended) or time.monotonic() >= deadline:
             return
+        del update  # Its lines would double the next round's memory.
         time.sleep(max(0.0, min(watch.pause, deadline - time.monotonic())))
 
 

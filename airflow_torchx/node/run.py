@@ -18,7 +18,7 @@ from airflow_torchx.node.output import Stream
 from airflow_torchx.node.record import Failure, Plan, RolePlan, read
 from airflow_torchx.node.text import Redactor
 
-_PIPE_SIZE, _READ_SIZE = 1 << 20, 1 << 19
+_PIPE_SIZE, _READ_SIZE = 1 << 20, 1 << 18
 _F_SETPIPE_SZ = 1031
 #: A read of more bytes than this shows a flood, and a pipe that is larger than Linux's default.
 _FLOOD = 1 << 16

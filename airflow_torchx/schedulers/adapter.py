@@ -21,12 +21,16 @@ from airflow_torchx.schedulers.backend import Submission
 from airflow_torchx.schedulers.outage import patiently
 from airflow_torchx.schedulers.torchx_face import TorchXFace
 
+_LIVE = (AppState.PENDING, AppState.RUNNING)
+
 
 class Adapter(TorchXFace):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         #: For each ending that is in doubt: whether its key was withdrawn, and since when both have been so.
         self._doubts: dict[str, tuple[str | None, float]] = {}
+        #: The last batch's live jobs. Most look the same in the next.
+        self._live: dict[str, tuple[Observation, JobStatus]] = {}
 
     @abstractmethod
     def _enqueue(self, job: JobSpec, key: str) -> str:
@@ -99,7 +103,14 @@ class Adapter(TorchXFace):
         except ClusterUnreachable:
             self._doubts.clear()  # Time in which we could not look is no evidence.
             raise
-        return {app_id: self._believe(app_id, observations[app_id]) for app_id in app_ids}
+        statuses, live = {}, {}
+        for app_id in app_ids:
+            seen, last = observations[app_id], self._live.get(app_id)
+            statuses[app_id] = status = last[1] if last and last[0] == seen else self._believe(app_id, seen)
+            if status.state in _LIVE:
+                live[app_id] = seen, status
+        self._live = live
+        return statuses
 
     def stop(self, app_id: str, *, ended: bool = False) -> None:
         try:

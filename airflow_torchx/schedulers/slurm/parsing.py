@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from torchx.specs import AppState
 
@@ -66,6 +67,7 @@ def _exit_code(text: str) -> int | None:
     return code or (128 + signal if signal else None)
 
 
+@lru_cache(maxsize=4096)
 def _word(job_id: str, state: str, reason: str, host: str | None, exit_code: int | None) -> Word:
     name = state.partition(" ")[0]  # CANCELLED by 1000
     if name in _RUNNING:

@@ -32,6 +32,8 @@ _CODE = 'import os,sys;os.write(1,b"<torchx "+b"listens>");exec(sys.stdin.buffer
 _LISTENS = b"<torchx listens>"
 _READY = 0
 _IDLE_SECONDS = 600
+#: Bytes that may be on their way to us. With SSH's usual 2 MiB, a large poll would wait for us in mid-answer.
+_WINDOW = 64 << 20
 #: A call gets more time for what it sends, at this many bytes a second.
 _SLOWEST_LINK = 100_000
 
@@ -120,7 +122,9 @@ class Session(asyncssh.SSHClientSession[bytes]):
     async def _start(self) -> None:
         ready = self._waiting[_READY] = asyncio.get_running_loop().create_future()
         try:
-            await self._hops[-1].create_session(lambda: self, _LOGIN_SHELL, encoding=None, request_pty=False)
+            await self._hops[-1].create_session(
+                lambda: self, _LOGIN_SHELL, encoding=None, request_pty=False, window=_WINDOW
+            )
             home = "~/" if self._python.startswith("~/") else ""
             # csh reads a ! even in quotes.
             python = home + shlex.quote(self._python.removeprefix(home)).replace("!", "'\\!'")
