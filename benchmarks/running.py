@@ -1,4 +1,4 @@
-"""Two cores cannot run a thousand jobs. Queued ones can be given the files of silent running ones, as after a requeue."""
+"""Two cores cannot run a thousand jobs. Queued ones can be given the files of running ones, as after a requeue."""
 
 from __future__ import annotations
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
+from functools import cache
 from typing import Any, Literal
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
@@ -40,6 +42,13 @@ class Outcome(Stored):
     state: str = "UNKNOWN"
     error: Any = None
     problem: str = ""
+
+
+@cache
+def _prepare_triggerer() -> None:
+    task_log.make_room()
+    # A full collection would go through all that Airflow has imported, and block the event loop for 0.2 s or more.
+    gc.freeze()
 
 
 class TorchXTrigger(BaseTrigger):
@@ -80,7 +89,8 @@ class TorchXTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         if self.version > VERSION:
             raise TorchXError("A newer airflow-provider-torchx deferred this task; upgrade the triggerer")
-        task_log.make_room()
+        if self.task_instance:
+            _prepare_triggerer()
         not_before = time.monotonic() + _SHORTEST_DEFERRAL
         self._bookmark = Bookmark(self.task_instance, self.deferred_at, self.cursor)
         try:
