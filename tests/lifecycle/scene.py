@@ -142,4 +142,4 @@ class Scene(Program):
     def hide(self, job_id):
         """Have squeue and sacct forget the first job, which runs on."""
         with (self.root / "hidden").open("a") as hidden:
-            print(self.slurm.run("squeue", "--noheader", "--format=%j", f"--jobs={job_id}"), file=hidden)
+            print(*self.slurm.queue("--states=all", f"--jobs={job_id}", fields="%j"), file=hidden)

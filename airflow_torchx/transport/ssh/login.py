@@ -58,6 +58,8 @@ async def _connect(host: Host, tunnel: asyncssh.SSHClientConnection | None) -> a
     except (asyncssh.Error, OSError, asyncio.TimeoutError) as error:
         if "Too many authentication failures" in str(error):
             raise _not_authenticated(host) from None
+        if "No matching host key" in str(error):  # Since 2.25, asyncssh asks only for the types that we know.
+            raise LoginRefused(doorman.objection(error)) from None
         why = str(error) or f"no answer in {host.conn_timeout:g} s"
         raise ClusterUnreachable(f"SSH to {host} failed: {why}") from None
     except ValueError as error:
@@ -113,12 +115,12 @@ class _Doorman(asyncssh.SSHClient):
         return False
 
     def objection(self, error: Exception) -> str:
-        if not self._stranger:
-            return f"the host key of {self._host} cannot be trusted ({error}); check {self._source}"
-        key = f"{self._stranger.get_algorithm()} {self._stranger.get_fingerprint()}"
-        if self._listed:
+        key = f"{self._stranger.get_algorithm()} {self._stranger.get_fingerprint()}" if self._stranger else "its type"
+        if self._listed and (self._stranger or isinstance(error, asyncssh.KeyExchangeFailed)):
             remedy = "someone may be posing as the host, so ask the site before you replace it"
             return f"the host key of {self._host} has changed: {key} is not the one in {self._source}; {remedy}"
+        if not self._stranger:
+            return f"the host key of {self._host} cannot be trusted ({error}); check {self._source}"
         line = " ".join(self._stranger.export_public_key().decode().split()[:2])
         remedy = f'if the site confirms it, add it there, or set the extra host_key to "{line}"'
         return f"the host key of {self._host} is unknown: {key} is not in {self._source}; {remedy}"

@@ -110,7 +110,7 @@ def test_logs_are_found_from_another_folder_and_job_root(cluster, tmp_path, monk
 
 def test_a_requeued_job_is_never_terminal_and_keeps_both_logs(cluster, slurm):
     job = submit(
-        cluster, shell('echo "run ${SLURM_RESTART_COUNT:-0}"; [ -n "$SLURM_RESTART_COUNT" ] || sleep 600', cpu=1)
+        cluster, shell('echo "run ${SLURM_RESTART_COUNT:-0}"; [ -n "$SLURM_RESTART_COUNT" ] || exec sleep 600', cpu=1)
     )
     wait_for_line(job, "run 0")
     job_id = job.status().scheduler_id
