@@ -87,27 +87,19 @@ class TorchXTrigger(BaseTrigger):
         return "airflow_torchx.triggers.TorchXTrigger", {name: getattr(self, name) for name in names}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        if self.version > VERSION:
-            raise TorchXError("A newer airflow-provider-torchx deferred this task; upgrade the triggerer")
         if self.task_instance:
             _prepare_triggerer()
-        not_before = time.monotonic() + _SHORTEST_DEFERRAL
+        not_before = time.monotonic() + (_SHORTEST_DEFERRAL if self.task_instance else 0)
         self._bookmark = Bookmark(self.task_instance, self.deferred_at, self.cursor)
         try:
-            outcome = await asyncio.wait_for(self._follow(), self.deadline and self.deadline - time.time())
-        except asyncio.TimeoutError:
-            outcome = Outcome(why="deadline", cursor=self._bookmark.cursor)
-            if self.owns_job:  # Here and now, as the task may wait long for a worker. That worker makes sure.
-                await asyncio.wait([clusters.in_background(self._cancel("the task has run out of time"))], timeout=1)
-        except ClusterUnreachable as problem:
-            outcome = Outcome(why="unreachable", cursor=self._bookmark.cursor, problem=str(problem))
+            outcome = await self._outcome()
         except Exception:
             await self._bookmark.hand_back()
+            await asyncio.sleep(not_before - time.monotonic())
             raise
         if outcome.why == "unreachable" or (outcome.error and outcome.error["kind"] == "lost"):
             await self._bookmark.hand_back()
-        if self.task_instance:
-            await asyncio.sleep(not_before - time.monotonic())
+        await asyncio.sleep(not_before - time.monotonic())
         self._bookmark.drop()
         yield TriggerEvent(outcome.model_dump(mode="json"))
 
@@ -148,6 +140,18 @@ class TorchXTrigger(BaseTrigger):
             self.log.warning("Did not see %s end: %s. %s", self.handle, problem, IF_IT_RUNS_ON)
         else:
             await self._tell(f"Saw {self.handle} end")
+
+    async def _outcome(self) -> Outcome:
+        if self.version > VERSION:
+            raise TorchXError("A newer airflow-provider-torchx deferred this task; upgrade the triggerer")
+        try:
+            return await asyncio.wait_for(self._follow(), self.deadline and self.deadline - time.time())
+        except asyncio.TimeoutError:
+            if self.owns_job:  # Here and now, as the task may wait long for a worker. That worker makes sure.
+                await asyncio.wait([clusters.in_background(self._cancel("the task has run out of time"))], timeout=1)
+            return Outcome(why="deadline", cursor=self._bookmark.cursor)
+        except ClusterUnreachable as problem:
+            return Outcome(why="unreachable", cursor=self._bookmark.cursor, problem=str(problem))
 
     async def _follow(self) -> Outcome:
         await self._bookmark.open()
