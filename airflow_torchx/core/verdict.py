@@ -63,6 +63,8 @@ class Observation:
 
     def pick(self, words: Sequence[Word]) -> Word | None:
         """Choose among jobs of one name, which a submission that timed out can leave: the claim's, else a live one."""
+        if len(words) == 1:
+            return words[0] if self.claimed_by in (None, words[0].scheduler_id) else None
         candidates = [word for word in words if self.claimed_by in (None, word.scheduler_id)]
         return next((word for word in candidates if word.state not in ENDED), candidates[-1] if candidates else None)
 

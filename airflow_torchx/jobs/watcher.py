@@ -62,16 +62,16 @@ class Watch:
 
     def answered(self, status: JobStatus, chunks: Sequence[tuple[Slice, Chunk]], outage_limit: float) -> Update:
         """Take a round's answer. A state that stays unknown is an outage too, and raises at the limit."""
+        ended, state = status.ended, status.state.name
         lines = [event["text"] for event in status.events[self._events :]]
         self._events += len(lines)
-        if self._reader:
-            for part, chunk in chunks:
-                if chunk.data or status.ended:
-                    lines += self._reader.take(part.replica, chunk, last=status.ended)
-        told = f"{status.state.name}: {status.reason}" if status.reason else status.state.name
+        for part, chunk in chunks:
+            if self._reader and (chunk.data or ended):
+                lines += self._reader.take(part.replica, chunk, last=ended)
+        told = f"{state}: {status.reason}" if status.reason else state
         if told != self._told:
             self._told, self._changed = told, time.monotonic()
-            lines.insert(len(lines) if status.ended else 0, f"The job is {told}")
+            lines.insert(len(lines) if ended else 0, f"The job is {told}")
         # Polls start quick, and slow down for as long as the job stays as it is.
         self.pause = min(self.interval, max(_SHORTEST_PAUSE, (time.monotonic() - self._changed) / 4))
         if status.state == AppState.UNKNOWN:

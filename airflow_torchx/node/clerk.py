@@ -215,7 +215,7 @@ def _stamp(path: str) -> str | None:
             os.close(descriptor)
     except OSError as error:
         return "" if error.errno == errno.ENOENT else None
-    return f"{status.st_ino:x} {status.st_mtime_ns:x} {status.st_size:x}"
+    return f"{status.st_ino} {status.st_mtime_ns} {status.st_size}"
 
 
 def _survey(roots: list[str], app_id: str, known: str | None) -> Files:

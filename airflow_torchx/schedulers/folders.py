@@ -27,7 +27,8 @@ class Folders:
 
     def find(self, app_ids: Sequence[str]) -> dict[str, Known]:
         """Return those of the jobs that were submitted."""
-        self.read([app_id for app_id in app_ids if app_id not in self._known])
+        if unknown := [app_id for app_id in app_ids if app_id not in self._known]:
+            self.read(unknown)
         return {app_id: self._known[app_id] for app_id in app_ids if app_id in self._known}
 
     def forget(self, app_id: str) -> None:
