@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from airflow_torchx.node.record import STREAMS, JobFolder
+from airflow_torchx.node.record import JobFolder
 from airflow_torchx.node.text import Redactor, readable
 
 _TAIL = 128 * 1024
@@ -17,16 +17,16 @@ class LogFiles:
     """Appends to a replica's files, so that restarts and requeues keep all that came before."""
 
     def __init__(self, folder: JobFolder, replica: str) -> None:
-        self._folder = folder.replica(replica)
-        os.makedirs(self._folder, exist_ok=True)
+        self._folder, self._replica = folder, replica
+        os.makedirs(folder.replica(replica), exist_ok=True)
 
     def write(self, stream: str, data: bytes) -> None:
         for name in (stream,) if stream in ("metrics", "combined") else (stream, "combined"):
             # Closing the file is what shows the new bytes to other hosts on NFS.
-            with open(f"{self._folder}/{STREAMS[name]}", "ab", opener=_private) as file:
+            with open(self._folder.stream(self._replica, name), "ab", opener=_private) as file:
                 file.write(data)
         # For a batch script, a link of this name leads to the file that its own directives name.
-        copy = f"{self._folder}/{stream}.copy"
+        copy = f"{self._folder.replica(self._replica)}/{stream}.copy"
         with contextlib.suppress(FileNotFoundError), open(copy, "ab", opener=_existing) as file:
             file.write(data)
 

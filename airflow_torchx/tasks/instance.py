@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import NEVER_EXPIRE, RetryAction  # type: ignore[attr-defined]
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowSkipException
-from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.context import context_to_airflow_vars
+from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.sdk.log import mask_secret
 
 from airflow_torchx import exceptions
@@ -54,7 +54,7 @@ def hook_at(place: Place) -> TorchXHook:
 
 def state_of(ti: Any) -> str | None:
     """Ask Airflow for a task instance's state now. None if it was cleared, or is gone."""
-    found = task_runner.RuntimeTaskInstance.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[ti.run_id])
+    found = RuntimeTaskInstance.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[ti.run_id])
     state = next(iter(found.get(ti.run_id, {}).values()), None)
     return state and str(getattr(state, "value", state))
 

@@ -88,9 +88,9 @@ class Lifecycle:
     def repeat_final_timeout(self, limit: float, timeout: BaseException) -> None:
         """Raise ``timeout`` if it ended the job of the try before, and was to leave no retry: Airflow never heard."""
         before = self._stored
-        if not (before and decisions.overran(before, self.ledger, limit)) or self._task.will_retry(
-            timeout, before.turn
-        ):
+        if not (before and decisions.overran(before, self.ledger, limit)):
+            return
+        if self._task.will_retry(timeout, before.turn):
             return
         # A trigger cancels at the deadline, and cannot note that.
         if self.job.condemned or (not self.job.ending and self._fetch_status().state == AppState.CANCELLED):
