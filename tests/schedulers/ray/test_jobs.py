@@ -196,7 +196,8 @@ def test_a_ray_train_script_runs_unchanged(ray):
 
 
 def test_a_job_that_others_submitted_is_followed_to_its_end(ray, tmp_path):
-    line = f"seq 2000; until [ -e {tmp_path}/go ]; do sleep 0.2; done; python3 -c 'raise KeyError(7)'"
+    # Line by line, as Ray adds a line of its own to the same file at any moment.
+    line = f"stdbuf -oL seq 2000; until [ -e {tmp_path}/go ]; do sleep 0.2; done; python3 -c 'raise KeyError(7)'"
     ray.lab.api("/api/jobs/", "POST", json={"entrypoint": line, "submission_id": "theirs"}).raise_for_status()
     backend, lines = ray.backend(), []
     responses = recorded(backend)
