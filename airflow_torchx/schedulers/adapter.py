@@ -116,8 +116,10 @@ class Adapter(TorchXFace):
         try:
             if is_ours(app_id):
                 self._withdraw(app_id, REVOKED if ended else CANCELLED)
-        finally:
+        except Exception:  # Not `finally`: a kill that fails must not take the place of a worker's SIGTERM or timeout.
             self._kill(app_id)
+            raise
+        self._kill(app_id)
 
     def _believe(self, app_id: str, seen: Observation) -> JobStatus:
         status, patience = judge(self.handle(app_id), seen)

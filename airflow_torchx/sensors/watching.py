@@ -100,6 +100,8 @@ class WatchingOperator(TemplatedOperator):
         life = None
         try:
             life = Lifecycle(self._instance, self._interval)
+            if life.follows_a_try:  # A clear that finds a resumed task running hands its event on to the next try.
+                self._event = None
             _ = self._deferrable, self._log_lines  # A bad value is refused before a job is queued.
             with self._switch.armed():
                 yield life

@@ -28,13 +28,11 @@ class Step(Enum):
 
 def was_cleared(before: Turn, now: Turn) -> bool:
     """Tell a clear from a retry. A clear keeps the state store, but sets ``max_tries`` to the try plus ``retries``."""
-    return (
-        now.max_tries != before.max_tries
-        or now.try_number < before.try_number
-        or (before.is_last and now.try_number > before.try_number)
-        # With fewer retries in the DAG's new version, the sum can come out the same.
-        or (now.retries != before.retries and now.clears != before.clears)
-    )
+    if now.max_tries != before.max_tries or now.try_number < before.try_number:
+        return True
+    # It stays as it is if the worker was dead, or if the DAG's new version has fewer retries. A try after the last is
+    # no proof by itself: a scheduler that restarts gives one to each task that was running.
+    return now.clears != before.clears and (before.is_last or now.retries != before.retries)
 
 
 def begin(ledger: Ledger | None, turn: Turn, now: float, new_lineage: str) -> Ledger:
@@ -96,9 +94,14 @@ def may_turn_up(status: JobStatus) -> bool:
     return bool(status.error and (status.error["kind"] == "lost" or not started))
 
 
+def goes_on_elsewhere(task_state: str | None) -> bool:
+    """Tell whether a worker's task has passed to a triggerer or to another try, which sees to its job."""
+    return task_state in ("up_for_retry", "deferred", "up_for_reschedule", *AWAITING_A_WORKER)
+
+
 def killed_on_purpose(task_state: str | None) -> bool:
-    """Read a kill. A task that runs on is being evicted or handed over; one that waits again sees to its job later."""
-    return task_state not in ("running", "up_for_retry", "deferred", "up_for_reschedule", *AWAITING_A_WORKER)
+    """Read a kill. A task that runs on is being evicted."""
+    return task_state != "running" and not goes_on_elsewhere(task_state)
 
 
 def trigger_killed_on_purpose(task_state: str | None, *, handed_back: bool) -> bool:
@@ -118,7 +121,7 @@ def why_killed(task_state: str | None) -> str:
 def with_verdict(fresh: JobStatus, state: AppState, error: Failure | None) -> JobStatus:
     """Keep the ending that a trigger made sure of, where a new look has doubts or the scheduler has forgotten."""
     in_doubt = fresh.state == AppState.UNKNOWN or (fresh.error is not None and fresh.error["kind"] == "lost")
-    # Success waits for our record, if there is one, as that holds the result.
-    if in_doubt and (error or not (fresh.exists or fresh.unreadable)):
+    # Our record is waited for, as it holds the result or the traceback. A failure may never have had one.
+    if in_doubt and not fresh.unreadable and (error or not fresh.exists):
         return replace(fresh, state=state, error=error, reason="")
     return fresh

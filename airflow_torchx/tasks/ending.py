@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import AirflowTaskTerminated, AirflowTaskTimeout
 
 from airflow_torchx.core.handle import Handle
 from airflow_torchx.exceptions import TorchXError
-from airflow_torchx.tasks.decisions import killed_on_purpose, why_killed
+from airflow_torchx.tasks.decisions import goes_on_elsewhere, killed_on_purpose, why_killed
 from airflow_torchx.tasks.deputy import Deputy
 from airflow_torchx.tasks.instance import Instance, state_of
 from airflow_torchx.tasks.lifecycle import Lifecycle
@@ -42,7 +42,10 @@ class Ending:
         with self._asking() as state:
             if not killed_on_purpose(state):
                 evicted = TorchXError("The worker was told to stop")
-                self.after_failure(evicted)
+                if not goes_on_elsewhere(state):
+                    self.after_failure(evicted)
+                elif life := self._with_job:  # It pushes nothing, as the XComs are the next try's.
+                    self._leave(life)
                 return evicted
             with suppress(Exception):  # Airflow takes no more notes from a try that was cleared.
                 if life := self._with_job:
@@ -57,10 +60,14 @@ class Ending:
             with suppress(Exception):
                 life.condemn()
             life.stop("the task has run out of time")
-        elif self.instance.will_retry(error):
-            self.instance.say(f"Leaving {life.job.name} to the next try")
+        # A scheduler that restarts gives another try even after the last.
+        elif self.instance.will_retry(error) or goes_on_elsewhere(self._state()):
+            self._leave(life)
         else:
             life.stop("the task has no try left")
+
+    def _leave(self, life: Lifecycle) -> None:
+        self.instance.say(f"Leaving {life.job.name} to the next try")
 
     @contextmanager
     def _asking(self) -> Iterator[str | None]:
@@ -77,12 +84,15 @@ class Ending:
 
     def _state(self) -> str | None:
         try:
-            return state_of(self.instance.ti)
+            state = state_of(self.instance.ti)
+            # It may be the next try that runs. Airflow then no longer shows this one its ledger.
+            replaced = state == "running" and self._with_job and self.instance.load() is None
+            return "up_for_retry" if replaced else state
         except Exception:  # Airflow also stops a worker that cannot reach it, and that is nobody's wish.
             return "running"
 
     def _cancels(self, state: str | None) -> bool:
-        return killed_on_purpose(state) or self.instance.turn.is_last
+        return killed_on_purpose(state) or (self.instance.turn.is_last and not goes_on_elsewhere(state))
 
     @property
     def _with_job(self) -> Lifecycle | None:

@@ -56,6 +56,8 @@ class Lifecycle:
         self._task, self._interval = task, interval
         self._stored = decode(task.load())
         self.ledger = decisions.begin(self._stored, task.turn, time.time(), new_key(task.name))
+        #: An earlier try wrote the ledger, so this one has not been on a worker before.
+        self.follows_a_try = bool(self._stored and self._stored.turn.try_number != task.turn.try_number)
         #: The last that was seen of the job.
         self.status: JobStatus | None = None
         self._watch: Watch | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import lru_cache
@@ -35,12 +35,12 @@ def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     return task
 
 
-async def cancel(backend: Backend, app_id: str) -> None:
+async def cancel(backend: Backend, watch: Watch, tell: Callable[[list[str]], Awaitable[None]]) -> None:
     """Stop a job and see it end, as ``jobs.job.cancel`` does, but in the shared poll and with no thread held."""
-    await _stop(backend, app_id)
-    async with aclosing(follow_async(backend.cluster, Watch(app_id, logs=False, interval=2))) as updates:
-        async for _ in updates:
-            pass
+    await _stop(backend, watch.app_id)
+    async with aclosing(follow_async(backend.cluster, watch)) as updates:
+        async for update in updates:
+            await tell(update.lines)
 
 
 @lru_cache(maxsize=64)

@@ -30,7 +30,7 @@ VERSION = 1
 #: Airflow's scheduler fails a task that is queued again before it has heard that the deferring worker ended.
 _SHORTEST_DEFERRAL = 10.0
 _LONGEST_MESSAGE = 1000
-_KILL_WAIT = 30.0
+_KILL_WAIT, _CANCEL_INTERVAL = 30.0, 2.0
 
 
 class Outcome(Stored):
@@ -126,16 +126,23 @@ class TorchXTrigger(BaseTrigger):
                 # The task may come back to this triggerer.
                 await asyncio.to_thread(set_aside_trigger_logs, self.task_instance)
             elif self.owns_job:
-                await self._cancel(why_killed(state))
+                await self._cancel(why_killed(state), logs=True)
         except Exception as problem:
             self.log.warning(
                 "Could not ask Airflow why the trigger was stopped, so %s runs on: %s", self.handle, problem
             )
 
-    async def _cancel(self, why: str) -> None:
+    async def _cancel(self, why: str, *, logs: bool = False) -> None:
+        """With ``logs``, show the job's last lines, as no worker will come for them."""
+
+        async def tell(lines: list[str]) -> None:
+            if logs:
+                await self._tell(*lines)
+
         self.log.info("Cancelling %s: %s", self.handle, why)
         try:
-            await clusters.cancel(await self._backend(), self._app_id)
+            watch = Watch(self._app_id, self._bookmark.cursor, interval=_CANCEL_INTERVAL, logs=logs)
+            await clusters.cancel(await self._backend(), watch, tell)
         except TorchXError as problem:
             self.log.warning("Did not see %s end: %s. %s", self.handle, problem, IF_IT_RUNS_ON)
         else:

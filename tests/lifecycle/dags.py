@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from datetime import timedelta
+from functools import partial
 
 from airflow.sdk import DAG, ExceptionRetryPolicy, RetryAction, RetryRule
 from restless import RestlessTrigger
@@ -17,35 +18,64 @@ WHERE = {"torchx_conn_id": "{{ dag_run.conf.conn }}", "cfg": {"outage_limit": "{
 JOB = {**WHERE, "entrypoint": "{{ dag_run.conf.job }}", "name": "{{ dag_run.conf.name }}", "poll_interval": 2}
 FOLDER = "{{ dag_run.conf.folder }}"
 RETRY = {"retries": 1, "retry_delay": timedelta(0)}
-VARIANTS = {
-    "plain": {},
-    "retrying": RETRY,
-    "timed": {"execution_timeout": timedelta(seconds=45)},
-    "recovering": {"recovery": Recovery(lost=1, node_failure=0, preempted=0, stalled=0)},
-    "secret": {"secret_env": {"TOKEN": "{{ conn.vault.password }}"}},
-}
-SENSORS = {
-    "poke": {"poke_interval": 2},
-    # On a busy machine, Airflow fails a task that is due again before its last worker has ended.
-    "reschedule": {"poke_interval": 20, "mode": "reschedule"},
-    "deferred": {"poke_interval": 2, "deferrable": True},
-}
+TIMED = {"execution_timeout": timedelta(seconds=45)}
 
-for mode, deferrable in {"blocking": False, "deferred": True}.items():
-    for variant, more in VARIANTS.items():
+
+def alone(job, task, *, deferrable):
+    TorchXOperator(task_id="job", deferrable=deferrable, **job, **task)
+
+
+def mapped(job, task, *, deferrable):
+    """The job is the second of two. The first succeeds at once, so a task that took the other's state would show."""
+    own = {key: job[key] for key in ("name", "entrypoint", "args")}
+    shared = {key: value for key, value in job.items() if key not in own}
+    sibling = {"name": "sibling", "entrypoint": "true", "args": []}
+    TorchXOperator.partial(task_id="job", deferrable=deferrable, **shared, **task).expand_kwargs([sibling, own])
+
+
+def sensed(job, task, *, cancel_on_kill=True, **how):
+    handle = TorchXOperator(task_id="submit", wait_for_completion=False, **job).output["handle"]
+    TorchXSensor(task_id="job", handle=handle, cancel_on_kill=cancel_on_kill, **WHERE, **task, **how)
+
+
+MODES = {
+    "blocking": partial(alone, deferrable=False),
+    "deferred": partial(alone, deferrable=True),
+    "mapped_blocking": partial(mapped, deferrable=False),
+    "mapped_deferred": partial(mapped, deferrable=True),
+    "sensor_poke": partial(sensed, poke_interval=2),
+    # On a busy machine, Airflow fails a task that is due again before its last worker has ended.
+    "sensor_reschedule": partial(sensed, poke_interval=20, mode="reschedule"),
+    "sensor_deferred": partial(sensed, poke_interval=2, deferrable=True),
+}
+ONE = {**JOB, "args": [FOLDER]}
+
+for mode, define in MODES.items():
+    for variant, task in {"plain": {}, "retrying": RETRY, "timed": TIMED}.items():
         with DAG(f"{variant}_{mode}"):
-            TorchXOperator(task_id="job", args=[FOLDER], deferrable=deferrable, **JOB, **more)
+            define(ONE, task)
 
     with DAG(f"hurried_{mode}", dagrun_timeout=timedelta(hours=1)):
-        TorchXOperator(task_id="job", args=[FOLDER], deferrable=deferrable, **JOB)
+        define(ONE, {})
 
     with DAG(f"pair_{mode}"):
-        TorchXOperator(task_id="job", args=[FOLDER + "/${replica_id}"], num_replicas=2, deferrable=deferrable, **JOB)
+        define({**JOB, "args": [FOLDER + "/${replica_id}"], "num_replicas": 2}, {})
 
-    with DAG(f"mapped_{mode}"):
+    if mode.startswith("sensor"):
+        with DAG(f"watching_{mode}"):
+            define(ONE, RETRY, cancel_on_kill=False)
+
+for mode, deferrable in {"blocking": False, "deferred": True}.items():
+    with DAG(f"sweep_{mode}"):
         TorchXOperator.partial(task_id="job", deferrable=deferrable, **JOB, **RETRY).expand(
             args=[[f"{FOLDER}/0"], [f"{FOLDER}/1"]]
         )
+
+with DAG("recovering_deferred"):
+    alone(ONE, {"recovery": Recovery(lost=1, node_failure=0, preempted=0, stalled=0)}, deferrable=True)
+
+with DAG("secret_deferred"):
+    alone(ONE, {"secret_env": {"TOKEN": "{{ conn.vault.password }}"}}, deferrable=True)
 
 
 class Late(TorchXOperator):
@@ -58,7 +88,7 @@ class Late(TorchXOperator):
 
 
 with DAG("late_blocking"):
-    Late(task_id="job", args=[FOLDER], **JOB, **RETRY)
+    Late(task_id="job", **ONE, **RETRY)
 
 
 class Unheard(TorchXOperator):
@@ -72,7 +102,7 @@ class Unheard(TorchXOperator):
 
 with DAG("unheard_blocking"):
     policy = ExceptionRetryPolicy(rules=[RetryRule(exception=ApplicationFailed, action=RetryAction.FAIL)])
-    Unheard(task_id="job", args=[FOLDER], retries=2, retry_delay=timedelta(0), retry_policy=policy, **JOB)
+    Unheard(task_id="job", retries=2, retry_delay=timedelta(0), retry_policy=policy, **ONE)
 
 
 class Restless(TorchXOperator):
@@ -81,11 +111,11 @@ class Restless(TorchXOperator):
 
 
 with DAG("restless_deferred"):
-    Restless(task_id="job", args=[FOLDER], deferrable=True, **JOB)
+    Restless(task_id="job", deferrable=True, **ONE)
 
 
 with DAG("overdue_deferred"):
-    Restless(task_id="job", args=[FOLDER], deferrable=True, **JOB, **VARIANTS["timed"])
+    Restless(task_id="job", deferrable=True, **ONE, **TIMED)
 
 
 class Newer(TorchXOperator):
@@ -97,11 +127,4 @@ class Newer(TorchXOperator):
 
 
 with DAG("newer_deferred"):
-    Newer(task_id="job", args=[FOLDER], deferrable=True, **JOB)
-
-for mode, more in SENSORS.items():
-    for variant, cancels in {"watching": False, "owning": True}.items():
-        with DAG(f"{variant}_{mode}"):
-            submit = TorchXOperator(task_id="submit", args=[FOLDER], wait_for_completion=False, **JOB)
-            handle = submit.output["handle"]
-            TorchXSensor(task_id="job", handle=handle, cancel_on_kill=cancels, **RETRY, **WHERE, **more)
+    Newer(task_id="job", deferrable=True, **ONE)

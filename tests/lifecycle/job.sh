@@ -3,7 +3,7 @@
 folder=$1
 echo "start $TORCHX_JOB_ID $TORCHX_CHECKPOINT_DIR" >>"$folder/marks"
 trap 'echo "end $TORCHX_JOB_ID" >>"$folder/marks"' EXIT
-trap 'exit 143' TERM
+trap 'echo told to stop; exit 143' TERM
 [ -z "$TOKEN" ] || echo "the token is $TOKEN"
 line=0
 while :; do

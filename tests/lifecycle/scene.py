@@ -49,6 +49,7 @@ class WatchedTask(Task):
 
     def written(self, try_number):
         folder = self.run.lab.state / f"logs/dag_id={self.run.dag_id}/run_id={self.run.run_id}/task_id={self.task_id}"
+        folder = folder if self.map_index < 0 else folder / f"map_index={self.map_index}"
         return "".join(path.read_text() for path in folder.glob(f"attempt={try_number}.log*"))
 
 
@@ -93,10 +94,10 @@ class Scene(Program):
 
     def trigger(self, variant, mode, conn="slurm", outage_limit=1800):
         conf = {"conn": conn, "job": str(JOB), "name": self.name, "folder": str(self.folder)}
-        self.mode = mode
+        self.waits_as = WAITING[mode.rpartition("_")[2]]
         with _ONE_AT_A_TIME:
             self.run = self.airflow.trigger(f"{variant}_{mode}", {**conf, "outage_limit": outage_limit})
-        self.task = WatchedTask(self.run, "job", -1)
+        self.task = WatchedTask(self.run, "job", 1 if mode.startswith("mapped") else -1)
         return self
 
     def start(self, variant, mode, **conf):
@@ -107,8 +108,8 @@ class Scene(Program):
 
     def wait_until_watched(self, try_number=1, run=1):
         self.wait_for_run(run)
-        self.task.wait(WAITING[self.mode], try_number=try_number, timeout=PATIENCE)
-        self.wait_for_log("trigger .* starting" if self.mode == "deferred" else r"line 1\.", try_number)
+        self.task.wait(self.waits_as, try_number=try_number, timeout=PATIENCE)
+        self.wait_for_log("trigger .* starting" if self.waits_as == "deferred" else r"line 1\.", try_number)
 
     def wait_for_log(self, pattern, try_number=1):
         until(lambda: re.search(pattern, self.task.written(try_number)), f"{pattern!r} in the log of {self.task}")

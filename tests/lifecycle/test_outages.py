@@ -1,9 +1,10 @@
-"""Jobs run on while the triggerer or the cluster is away. These faults touch every task, so they come one by one."""
+"""Jobs run on while a part of Airflow or the cluster is away. Such faults touch every task, so they come in turn."""
 
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.lifecycle.scene import until
@@ -37,8 +38,9 @@ def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_sc
     airflow = scene.airflow
     airflow.add_connection("fickle", scene.slurm.connection)
     resuming = new_scene().trigger("plain", "deferred", conn="fickle")
-    scene.wait_until_watched()
-    resuming.wait_until_watched()
+    others = [new_scene().trigger("plain", mode) for mode in ("mapped_deferred", "sensor_deferred")]
+    for each in (scene, resuming, *others):
+        each.wait_until_watched()
     show_up_to(scene, 200)
     until(lambda: bookmarked(scene))
     airflow.restart("triggerer")
@@ -63,10 +65,9 @@ def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_sc
         resuming.wait_for_log("Leaving .* to the triggerer")
 
     scene.print_up_to(1000)
-    scene.exit()
-    resuming.exit()
-    assert (scene.outcome(), resuming.outcome()) == ("success", "success")
-    assert scene.states() == ["COMPLETED"]
+    for each in (scene, resuming, *others):
+        each.exit()
+    assert [(each.outcome(), each.states()) for each in (scene, resuming, *others)] == [("success", ["COMPLETED"])] * 4
     shown = scene.shown()
     assert list(dict.fromkeys(shown)) == [*range(1, 1001)]
     # The stalled triggerer may say its piece once more as it wakes. The restart repeats nothing.
@@ -74,32 +75,75 @@ def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_sc
     assert scene.task.xcom("_torchx_cursor") is None
 
 
+def test_the_try_that_a_restarted_scheduler_gives_after_the_last_adopts_the_job(new_scene):
+    killed, outliving = scenes = [new_scene().trigger("plain", "blocking") for _ in range(2)]
+    airflow = killed.airflow
+    for scene in scenes:
+        scene.wait_until_watched()
+    # The local executor's processes outlive their scheduler.
+    scheduler = airflow.process("scheduler")
+    executors = scheduler.children()
+    scheduler.kill()
+    for process in (killed.task.process().parent(), killed.task.process()):
+        process.kill()
+    # This worker hears that Airflow has given it up only when the next try is running.
+    worker, supervisor = outliving.task.process(), outliving.task.process().parent()
+    supervisor.suspend()
+    try:
+        airflow.sql("update job set state = 'failed' where job_type = 'SchedulerJob'")  # As after 30 s of silence.
+        airflow.start("scheduler")
+        for scene in scenes:
+            scene.wait_for_log(r"Adopted slurm job \d+ from try 1", 2)
+        supervisor.resume()
+        outliving.wait_for_log("Leaving slurm job .* to the next try")
+        until(lambda: not worker.is_running())
+    finally:
+        for process in (*executors, supervisor, worker):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    for scene in scenes:
+        scene.exit()
+    assert [(scene.outcome(2), scene.states()) for scene in scenes] == [("success", ["COMPLETED"])] * 2
+
+
 def test_a_cleared_tasks_job_is_cancelled_while_its_next_try_waits(new_scene):
     scene = new_scene().start("plain", "deferred")
     with no_free_worker(scene.airflow):
         scene.task.clear()
         scene.wait_until_cancelled()
+        scene.wait_for_log(r"\[worker/0\] told to stop")
         scene.task.mark("failed")
 
 
-def test_a_success_keeps_its_result_although_the_disk_is_away_when_its_worker_comes(new_scene):
-    scene, jobs = new_scene().start("plain", "deferred"), Path.home() / ".airflow-torchx/jobs"
-    with no_free_worker(scene.airflow):
-        scene.exit()
-        scene.task.wait("scheduled")
-        scene.hide(scene.jobs()[0][0])
+def test_an_ending_keeps_its_result_or_its_lines_although_the_disk_is_away_when_its_worker_comes(new_scene):
+    good, bad = scenes = [new_scene().trigger("plain", "deferred") for _ in range(2)]
+    jobs = Path.home() / ".airflow-torchx/jobs"
+    for scene in scenes:
+        scene.wait_until_watched()
+    with no_free_worker(good.airflow):
+        good.exit()
+        bad.print_up_to(3)
+        bad.exit(3)
+        for scene in scenes:
+            scene.task.wait("scheduled")
+            scene.hide(scene.jobs()[0][0])
         away = jobs.rename(jobs.with_name("unmounted"))
     try:
-        scene.wait_for_log("folder cannot be read")
+        for scene in scenes:
+            scene.wait_for_log("folder cannot be read")
     finally:
         away.rename(jobs)
-    assert (scene.outcome(), scene.task.xcom("result")) == ("success", "done")
+    assert (good.outcome(), good.task.xcom("result")) == ("success", "done")
+    assert (bad.outcome(), bad.shown(), bad.task.xcom("replicas")[0]["exit_code"]) == ("failed", [1, 2, 3], 3)
 
 
 def test_an_outage_is_waited_out_up_to_its_limit_and_then_a_retry_adopts_the_job(new_scene):
-    patient = [new_scene().trigger("plain", "blocking"), new_scene().trigger("plain", "deferred", conn="ssh")]
-    impatient = new_scene().trigger("retrying", "deferred", conn="ssh", outage_limit=20)
-    everyone, slurm = [*patient, impatient], impatient.slurm
+    patient = [new_scene().trigger("plain", mode) for mode in ("blocking", "sensor_poke")]
+    patient.append(new_scene().trigger("plain", "mapped_deferred", conn="ssh"))
+    impatient = [
+        new_scene().trigger("retrying", mode, conn="ssh", outage_limit=20) for mode in ("blocking", "deferred")
+    ]
+    everyone, slurm = [*patient, *impatient], patient[0].slurm
     for scene in everyone:
         scene.wait_until_watched()
 
@@ -108,11 +152,12 @@ def test_an_outage_is_waited_out_up_to_its_limit_and_then_a_retry_adopts_the_job
             for scene in everyone:
                 scene.wait_for_log("No answer from the cluster")
         # From here on, the login node answers and its scheduler does not.
-        impatient.wait_for_log("Leaving slurm job .* to the next try")
-        assert [scene.task.state for scene in patient] == ["running", "deferred"]
+        for scene in impatient:
+            scene.wait_for_log("Leaving slurm job .* to the next try")
+        assert [scene.task.state for scene in patient] == ["running", "running", "deferred"]
 
-    impatient.wait_for_log(r"Adopted slurm job \d+ from try 1", 2)
+    for scene in impatient:
+        scene.wait_for_log(r"Adopted slurm job \d+ from try 1", 2)
     for scene in everyone:
         scene.exit()
-    assert [scene.outcome() for scene in everyone] == ["success"] * 3
-    assert [len(scene.runs) for scene in everyone] == [1] * 3
+    assert [(scene.outcome(), len(scene.runs)) for scene in everyone] == [("success", 1)] * 5

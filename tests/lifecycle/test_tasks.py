@@ -14,6 +14,7 @@ from tests.lifecycle.scene import Program, until
 pytestmark = [pytest.mark.services, pytest.mark.slurm, pytest.mark.slow]
 
 both_modes = pytest.mark.parametrize("mode", ["blocking", "deferred"])
+every_kind = pytest.mark.parametrize("mode", ["blocking", "deferred", "mapped_deferred", "sensor_deferred"])
 TIMED_OUT = 'echo "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation" >&2; exit 1'
 
 
@@ -43,7 +44,7 @@ def test_each_line_shows_once_and_in_order_across_five_deferrals(scene):
     assert scene.shown() == [*range(1, 1001)]
 
 
-@both_modes
+@every_kind
 def test_a_run_that_times_out_cancels_its_job(scene, mode):
     scene.start("hurried", mode)
     scene.airflow.sql("update dag_run set start_date = now() - interval '2 hours' where run_id = %s", scene.run.run_id)
@@ -51,11 +52,12 @@ def test_a_run_that_times_out_cancels_its_job(scene, mode):
     scene.wait_until_cancelled()
 
 
-@both_modes
+@every_kind
 def test_execution_timeout_cancels_the_job_and_fails_the_task(scene, mode):
     scene.trigger("timed", mode)
     assert scene.outcome() == "failed"
     assert "AirflowTaskTimeout" in scene.task.log()
+    assert "this worker takes over" not in scene.task.log()  # The trigger kept the time, and not Airflow's backstop.
     assert scene.states() == ["CANCELLED"]
     assert scene.task.xcom("state") == "CANCELLED"
 
@@ -67,7 +69,7 @@ def test_a_deferral_does_not_set_the_clock_back(scene):
     assert scene.states() == ["CANCELLED"]
 
 
-@both_modes
+@pytest.mark.parametrize("mode", ["blocking", "deferred", "mapped_deferred"])
 def test_clearing_cancels_the_job_and_submits_a_new_one(scene, mode):
     scene.start("retrying", mode)
     scene.task.clear()
@@ -77,6 +79,16 @@ def test_clearing_cancels_the_job_and_submits_a_new_one(scene, mode):
     assert scene.states() == ["CANCELLED", "COMPLETED"]
     assert [mark[0] for mark in scene.marks] == ["start", "end", "start", "end"]
     assert len(set(scene.runs)) == 2
+
+
+def test_clearing_a_task_that_has_come_back_to_a_worker_submits_a_new_job_too(scene):
+    scene.trigger("newer", "deferred").wait_for_log("this worker takes over")
+    scene.wait_for_run()
+    scene.task.clear()
+    scene.wait_for_run(2)
+    scene.exit()
+    assert scene.outcome(2) == "success"
+    assert (scene.states(), scene.task.xcom("result")) == (["CANCELLED", "COMPLETED"], "done")
 
 
 def test_clearing_a_finished_task_runs_it_afresh(scene):
@@ -126,7 +138,7 @@ def test_a_worker_watches_the_job_of_a_trigger_that_fails(scene):
     assert (scene.states(), scene.shown()) == (["COMPLETED"], [1])
 
 
-@both_modes
+@every_kind
 def test_the_replica_that_fails_is_named_and_the_other_is_stopped(scene, mode):
     other, failing = Program(scene.folder / "0"), Program(scene.folder / "1")
     scene.trigger("pair", mode)
@@ -157,8 +169,9 @@ def test_sbatch_timing_out_makes_one_job(scene, first):
     assert scene.states() == ["COMPLETED"]
 
 
-def test_eviction_on_the_last_try_cancels_the_job(scene):
-    scene.start("plain", "blocking")
+@pytest.mark.parametrize("mode", ["blocking", "mapped_blocking", "sensor_poke"])
+def test_eviction_on_the_last_try_cancels_the_job(scene, mode):
+    scene.start("plain", mode)
     scene.task.process().terminate()
     assert scene.outcome() == "failed"
     assert scene.states() == ["CANCELLED"]
@@ -184,7 +197,7 @@ def test_a_job_is_cancelled_although_airflows_answer_comes_after_its_sigkill(sce
 def test_a_failed_mapped_job_is_retried_alone_with_its_checkpoint_folder(scene, mode):
     failing, other = Program(scene.folder / "0"), Program(scene.folder / "1")
     failing.exit(3)
-    scene.trigger("mapped", mode)
+    scene.trigger("sweep", mode)
     until(lambda: "FAILED" in scene.states())
     failing.wait_for_run(2)
     other.wait_for_run()
@@ -196,8 +209,9 @@ def test_a_failed_mapped_job_is_retried_alone_with_its_checkpoint_folder(scene, 
     assert failing.runs[0] == failing.runs[1] != other.runs[0]
 
 
-def test_a_job_that_is_suspended_and_requeued_keeps_its_handle_and_its_logs(scene):
-    scene.start("plain", "deferred")
+@every_kind
+def test_a_job_that_is_suspended_and_requeued_keeps_its_handle_and_its_logs(scene, mode):
+    scene.start("plain", mode)
     ((job_id, _),) = scene.jobs()
     handle = scene.task.xcom("handle")
     scene.slurm.run("scontrol", "suspend", job_id)
@@ -212,8 +226,9 @@ def test_a_job_that_is_suspended_and_requeued_keeps_its_handle_and_its_logs(scen
     assert (scene.task.xcom("handle"), scene.shown(), scene.states()) == (handle, [1, 1], ["COMPLETED"])
 
 
-def test_the_outcome_of_a_forgotten_job_comes_from_its_record(scene):
-    scene.start("plain", "deferred")
+@every_kind
+def test_the_outcome_of_a_forgotten_job_comes_from_its_record(scene, mode):
+    scene.start("plain", mode)
     scene.hide(scene.jobs()[0][0])
     scene.exit(3)
     assert scene.outcome() == "failed"
@@ -233,7 +248,7 @@ def test_a_short_deferred_job_gets_its_own_outcome(scene, when, code):
     assert scene.shown() == [1]
 
 
-@pytest.mark.parametrize("mode", ["poke", "reschedule", "deferred"])
+@pytest.mark.parametrize("mode", ["sensor_poke", "sensor_reschedule", "sensor_deferred"])
 def test_a_sensor_shows_each_line_once_and_pushes_the_outcome(scene, mode):
     scene.start("watching", mode)
     scene.print_up_to(500)
@@ -245,15 +260,15 @@ def test_a_sensor_shows_each_line_once_and_pushes_the_outcome(scene, mode):
     assert scene.task.xcom("result") == "done"
 
 
-@pytest.mark.parametrize("mode", ["poke", "deferred"])
+@pytest.mark.parametrize("mode", ["sensor_poke", "sensor_deferred"])
 def test_a_sensor_with_cancel_on_kill_cancels_its_job(scene, mode):
-    scene.start("owning", mode)
+    scene.start("retrying", mode)
     scene.task.mark("failed")
     scene.wait_until_cancelled()
 
 
 def test_an_evicted_sensor_leaves_its_job_to_its_retry(scene):
-    scene.start("owning", "poke")
+    scene.start("retrying", "sensor_poke")
     scene.task.process().terminate()
     scene.wait_for_log("Watching slurm://", 2)
     scene.exit()
@@ -261,9 +276,11 @@ def test_an_evicted_sensor_leaves_its_job_to_its_retry(scene):
 
 
 def test_any_other_sensor_leaves_its_job(scene):
-    scene.start("watching", "deferred")
+    scene.start("watching", "sensor_deferred")
+    scene.task.clear()
+    scene.wait_until_watched(try_number=2)
     scene.task.mark("failed")
-    scene.wait_for_log("trigger completed")
+    scene.wait_for_log("trigger completed", 2)
     scene.exit()
     until(lambda: scene.states() == ["COMPLETED"])
 

@@ -37,7 +37,8 @@ def failed(kind):
         pytest.param(turn(1, 2, 2), turn(2, 2, 2, clears=1), False, id="retry while another task was cleared"),
         pytest.param(turn(1, 2, 2), turn(2, 2, 5), False, id="retry under a new DAG version"),
         pytest.param(turn(1, 2, 2), turn(2, 3, 2), True, id="clear"),
-        pytest.param(turn(1, 0, 0), turn(2, 0, 0), True, id="another try after the last"),
+        pytest.param(turn(1, 0, 0), turn(2, 0, 0), False, id="another try after the scheduler's restart"),
+        pytest.param(turn(1, 0, 0), turn(2, 0, 0, clears=1), True, id="clear of a last try whose worker was dead"),
         pytest.param(turn(1, 2, 2), turn(2, 2, 1, clears=1), True, id="clear with one retry fewer"),
     ],
 )
@@ -105,9 +106,10 @@ def test_a_trigger_tells_a_clear_from_another_triggerers_giving_up(state, handed
     assert decisions.trigger_killed_on_purpose(state, handed_back=handed_back) is on_purpose
 
 
-def test_a_success_waits_for_its_result_while_the_disk_is_away():
+@pytest.mark.parametrize("error", [None, failure("application", "why")])
+def test_an_ending_waits_for_its_result_or_traceback_while_the_disk_is_away(error):
     away = judge(HANDLE, Observation(fault="the job's folder cannot be read")).status
-    assert decisions.with_verdict(away, AppState.SUCCEEDED, None).state == AppState.UNKNOWN
+    assert decisions.with_verdict(away, AppState.FAILED if error else AppState.SUCCEEDED, error) == away
 
 
 def test_a_triggers_verdict_outlasts_doubt_but_not_a_requeue():

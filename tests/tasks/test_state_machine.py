@@ -91,6 +91,12 @@ class OneTask(RuleBasedStateMachine):
         else:
             task.lose_worker(dead=fate == "killed")
 
+    @rule(steps=STEPS, dead=st.booleans())
+    def airflows_scheduler_restarts(self, steps, dead):
+        self.work(steps)
+        if self.task.busy and self.task.state == "running":
+            self.task.reset(dead=dead)
+
     @rule(steps=STEPS, clears=st.booleans())
     def a_person_stops_the_task(self, steps, clears):
         self.work(steps)
@@ -239,6 +245,38 @@ def test_a_failure_that_is_not_to_be_retried_is_not_run_again_whenever_the_worke
     finally:
         machine.teardown()
     assert (machine.task.state, len(machine.cluster.jobs)) == ("failed", 1)
+
+
+@pytest.mark.parametrize("dead", [True, False])
+def test_a_last_try_that_airflow_resets_leaves_its_job_to_the_next(tmp_path, dead):
+    machine = OneTask(tmp_path)
+    try:
+        machine.define(retries=0, deferrable=False, timeouts=[])
+        machine.time_passes(1)
+        machine.a_job_moves_on(steps=0, which=0, further=5, code=None)
+        machine.airflows_scheduler_restarts(steps=0, dead=dead)
+        machine.time_passes(120)
+        machine.the_promises_hold()
+    finally:
+        machine.teardown()
+    assert (machine.task.state, len(machine.cluster.jobs)) == ("success", 1)
+
+
+@pytest.mark.parametrize("steps", range(6))
+def test_a_kill_is_not_lost_in_an_outage_while_an_old_job_is_being_cancelled(tmp_path, steps):
+    machine = OneTask(tmp_path)
+    try:
+        machine.define(retries=0, deferrable=False, timeouts=[])
+        machine.time_passes(1)
+        machine.a_person_stops_the_task(steps=0, clears=True)
+        machine.time_passes(1)
+        machine.the_weather_changes(steps=steps, down="scheduler", timeouts=[])
+        machine.a_person_stops_the_task(steps=0, clears=False)
+        machine.time_passes(1)
+        machine.the_promises_hold()
+    finally:
+        machine.teardown()
+    assert len(machine.cluster.jobs) == 1
 
 
 def no_claim(patch):

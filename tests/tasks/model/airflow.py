@@ -57,6 +57,12 @@ class TaskInstance:
         if self.state == "running":
             self.fail()
 
+    def reset(self, *, dead):
+        """A scheduler that restarts starts another try, even after the last. A worker that lives is stopped later."""
+        worker, self.worker, self.state = self.worker, None, "up_for_retry"
+        self.schedule()
+        worker.process.crash() if dead else worker.process.signal(worker.switch.pull)
+
     def mark_failed(self):
         self.unattended = not (self.busy and self.worker.attending)
         self.state = "failed"
@@ -87,12 +93,14 @@ class Try:
 
     def load(self):
         with self.switch.armed(False):
-            self._call_airflow()
-            return self.ti.stored
+            self.ti.world.step()
+            return self.ti.stored if self.ti.served is self else None
 
     def save(self, ledger):
         with self.switch.armed(False):
-            self._call_airflow()
+            self.ti.world.step()
+            if self.ti.served is not self:
+                raise TorchXError("Airflow does not know this try any more")
             self.ti.stored = ledger
 
     def say(self, line):
@@ -110,11 +118,6 @@ class Try:
     def time_out(self):
         if self.attending:
             raise AirflowTaskTimeout
-
-    def _call_airflow(self):
-        self.ti.world.step()
-        if self.ti.served is not self:
-            raise TorchXError("Airflow does not know this try any more")
 
     def _run(self):
         ti, self._life, succeeded, for_good = self.ti, None, False, False
