@@ -13,7 +13,7 @@ from submitit.slurm.slurm import SlurmInfoWatcher
 from torchx.schedulers.slurm_scheduler import create_scheduler
 
 from airflow_torchx.core.handle import new_key
-from airflow_torchx.jobs.watcher import Watch, poll
+from airflow_torchx.jobs.watcher import Watch, poll_with_others
 from airflow_torchx.schedulers.slurm.parsing import SQUEUE_FORMAT
 from benchmarks.running import give_files
 from benchmarks.table import Row
@@ -32,7 +32,8 @@ def compare(lab: SlurmLab, jobs: dict[str, str]) -> dict[str, float]:
         "the accounts",
         timeout=600,
     )
-    ours, watches = backend("slurm"), [Watch(app_id) for app_id in jobs]
+    # With so short an interval, each round shares its answer as in a triggerer, and can never reuse the last one.
+    ours, watches = backend("slurm"), [Watch(app_id, interval=1e-6) for app_id in jobs]
     submitit = SlurmInfoWatcher()
     for job_id in jobs.values():
         submitit.register_job(job_id)
@@ -42,7 +43,7 @@ def compare(lab: SlurmLab, jobs: dict[str, str]) -> dict[str, float]:
         assert {submitit.get_state(job_id, mode="cache") for job_id in jobs.values()} == {"PENDING"}
 
     def by_us() -> None:
-        assert {update.status.state.name for update in poll(ours, watches)} == {"PENDING"}
+        assert {update.status.state.name for update in poll_with_others(ours, watches)} == {"PENDING"}
 
     squeue = ["squeue", "--me", "--noheader", f"--format={SQUEUE_FORMAT}"]
     with lab.recording() as calls:

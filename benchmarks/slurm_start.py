@@ -1,9 +1,15 @@
-"""From submitting two replicas until both run, with Slurm's default backfill settings. The median of 7, in turns."""
+"""From submitting two replicas until both run, with Slurm's default backfill settings. The median of 7, in turns.
+
+Each submission follows a rest, so that none waits out the `batch_sched_delay` of the one before. Stock TorchX's job
+starts only in a backfill pass. As on a cluster in use, a job that waits keeps those passes 30 s apart, and stock's
+submissions are spread evenly between them.
+"""
 
 from __future__ import annotations
 
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import chdir
 from pathlib import Path
@@ -19,6 +25,7 @@ from tests.labs import wait_until
 from tests.labs.slurm import start_slurm
 
 ROUNDS = 7
+BACKFILL, REST = 30, 4
 
 
 def until_both_run(start: Callable[[list[str]], object], folder: str) -> float:
@@ -41,12 +48,19 @@ def measure() -> list[Row]:
         "bare": lambda command: subprocess.check_output(["sbatch", "-n2", f"--wrap=srun {' '.join(command)}"]),
     }
     samples: dict[str, list[float]] = {name: [] for name in ways}
-    defaults = "SchedulerParameters=bf_interval=30,sched_interval=60,batch_sched_delay=3"
+    defaults = f"SchedulerParameters=bf_interval={BACKFILL},sched_interval=60,batch_sched_delay=3"
     with start_slurm(conf=defaults) as lab, lab.activated(), tempfile.TemporaryDirectory() as folder, chdir(folder):
-        for _ in range(ROUNDS):
-            for name, start in ways.items():
-                samples[name].append(until_both_run(start, folder))
-                wait_until(lambda: not lab.queue(), "an empty queue")
+        waiting = lab.run("sbatch", "--parsable", "--begin=now+1days", "--wrap=true")
+        until_both_run(ways["stock"], folder)
+        last_pass = time.monotonic()
+        for turn in range(ROUNDS):
+            for name in ("ours", "bare", "stock"):
+                wait_until(lambda: lab.queue(fields="%i") == [waiting], "the last job to end")
+                time.sleep(REST + (turn + 0.5) / ROUNDS)  # Slurm looks at its queue once a second.
+                if name == "stock":
+                    time.sleep((last_pass + BACKFILL * (turn + 0.5) / ROUNDS - time.monotonic()) % BACKFILL)
+                samples[name].append(until_both_run(ways[name], folder))
+            last_pass = time.monotonic()
     ours, stock, bare = (median(samples[name]) for name in ("ours", "stock", "bare"))
     return [
         Row(
