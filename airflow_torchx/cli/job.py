@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import Namespace
 
+from torchx.specs import AppState
+
 from airflow_torchx.cli.common import backend_of, plain, print_json, print_table
-from airflow_torchx.core.handle import Handle
 from airflow_torchx.core.status import JobStatus, headline
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.jobs.job import Job
+from airflow_torchx.jobs.job import Job, with_logs
+from airflow_torchx.jobs.watcher import Watch, follow
+from airflow_torchx.tasks.decisions import may_turn_up
 
 #: Seconds for which a person at a terminal waits for a cluster that has stopped answering, or a job that will not end.
 _PATIENCE = 120
+_LONGEST_DOUBT = 70
 
 
 def status(args: Namespace) -> None:
-    _, found = _find(args)
+    found = _past_doubt(*_find(args))
     if args.output == "json":
         print_json({**found.to_dict(), "reason": found.reason, "restarts": found.restarts, "events": found.events})
         return
@@ -46,12 +51,23 @@ def logs(args: Namespace) -> None:
 def cancel(args: Namespace) -> None:
     job, found = _find(args)
     if found.ended:
-        if found.error and found.error["kind"] == "lost":  # Nothing else keeps it from coming back.
-            job._backend.stop(Handle.parse(job.handle).app_id, ended=True)
+        if may_turn_up(found):
+            job._backend.stop(job._app_id, ended=True)
         print(f"{job.handle} had already ended: {found.state.name}")
         return
     job.cancel()
     print(f"{job.handle} has ended: {job.status().state.name}")
+
+
+def _past_doubt(job: Job, found: JobStatus) -> JobStatus:
+    """An ending that is in doubt is believed only by a process that keeps looking."""
+    if found.state != AppState.UNKNOWN or found.unreadable:
+        return found
+    print(f"Waiting, as the state is unknown: {plain(found.reason)}", file=sys.stderr)
+    for update in follow(job._backend, Watch(job._app_id, logs=False, interval=2), _LONGEST_DOUBT):
+        if update.status and update.status.state != AppState.UNKNOWN:
+            return with_logs(job._backend, job.handle, update.status)
+    return found
 
 
 def _find(args: Namespace) -> tuple[Job, JobStatus]:

@@ -45,3 +45,7 @@ def app_id_of(key: str) -> str:
 def is_ours(app_id: str) -> bool:
     """Tell our app ids from those of jobs that others submitted, which are the scheduler's own ids."""
     return _OUR_APP_ID.fullmatch(app_id) is not None
+
+
+def app_ids_in(listing: str) -> set[str]:
+    return set(_OUR_APP_ID.findall(listing))

@@ -100,7 +100,9 @@ def judge(handle: str, seen: Observation) -> Verdict:
         exists=bool(word or seen.manifest or record),
         unreadable=bool(seen.fault),
     )
-    return Verdict(status, max(ruling.patience, word.settle if word and status.ended else 0.0))
+    # Under a withdrawn key a requeue would run nothing, so there is none to wait for.
+    settle = word.settle if word and status.ended and not seen.withdrawn else 0.0
+    return Verdict(status, max(ruling.patience, settle))
 
 
 def _rule(seen: Observation) -> _Ruling:

@@ -8,8 +8,6 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from airflow_torchx.core.handle import is_ours
-from airflow_torchx.core.status import ENDED
-from airflow_torchx.core.verdict import ABANDONED
 from airflow_torchx.node import sweep
 from airflow_torchx.node.sweep import StoredJob
 from airflow_torchx.schedulers.batch import BatchAdapter
@@ -69,20 +67,9 @@ def _ended(adapter: BatchAdapter, jobs: list[StoredJob]) -> list[StoredJob]:
     jobs = [job for job in jobs if is_ours(job["app_id"]) and job["path"].endswith(job["app_id"])]
     statuses = adapter.statuses([job["app_id"] for job in jobs])
     jobs = [job for job in jobs if statuses[job["app_id"]].ended or not statuses[job["app_id"]].exists]
-    killed = _killed(adapter, [job for job in jobs if not job["over"]])
+    silent = {job["app_id"]: job["path"] for job in jobs if not job["over"]}
+    killed = adapter.killed(silent) if silent else set()
     return [job for job in jobs if job["over"] or job["app_id"] in killed]
-
-
-def _killed(adapter: BatchAdapter, jobs: list[StoredJob]) -> set[str]:
-    """Of jobs that left no ending in their files, return those that are known to have ended all the same."""
-    if not jobs:
-        return set()
-    if adapter.cluster.scheduler == "local":
-        # It has no queue, and a leader that runs on another host keeps touching its record.
-        usages = adapter.call(sweep.measure, [job["path"] for job in jobs])
-        return {job["app_id"] for job, usage in zip(jobs, usages, strict=True) if usage["idle"] > ABANDONED}
-    observations = adapter.observe([job["app_id"] for job in jobs])
-    return {app_id for app_id, seen in observations.items() if seen.word and seen.word.state in ENDED}
 
 
 def _idle(adapter: BatchAdapter, things: list[tuple[str, str, list[str]]], age: float) -> list[Garbage]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 from airflow_torchx.core.handle import Handle
 from airflow_torchx.core.status import JobStatus
 from airflow_torchx.exceptions import ClusterUnreachable
@@ -14,16 +16,9 @@ BUDGET = 64 * 1024
 
 def tails(backend: Backend, status: JobStatus, lines: int) -> dict[str, str]:
     """Return ``{"role/0": text}``. The culprit comes first, and has half of the budget."""
-    names = [replica_name(each["role"], each["replica"]) for each in status.replicas]
-    if not names or not lines:
+    if not status.replicas or not lines:
         return {}
-    budget = BUDGET - sum(len(name.encode()) for name in names)
-    shares = dict.fromkeys(names, max(budget, 0) // len(names))
-    error = status.error
-    culprit = replica_name(error["role"], error["replica"] or 0) if error and error["role"] else None
-    if culprit and culprit in shares and len(names) > 1:
-        shares = {culprit: BUDGET // 2}
-        shares.update({name: max(budget - BUDGET // 2, 0) // (len(names) - 1) for name in names if name != culprit})
+    shares = _shares(status)
     app_id = Handle.parse(status.handle).app_id
     try:
         chunks = backend.read([Slice(app_id, name, 0, share, newest=True) for name, share in shares.items()])
@@ -33,6 +28,19 @@ def tails(backend: Backend, status: JobStatus, lines: int) -> dict[str, str]:
         name: _last_lines(chunk.data, lines, share, cut=chunk.start > 0)
         for (name, share), chunk in zip(shares.items(), chunks, strict=True)
     }
+
+
+def _shares(status: JobStatus) -> dict[str, int]:
+    """Share the budget out. Names count against it, and may take a quarter: the replicas beyond that are left out."""
+    names = [replica_name(each["role"], each["replica"]) for each in status.replicas]
+    error = status.error
+    culprit = replica_name(error["role"], error["replica"] or 0) if error and error["role"] else None
+    names.sort(key=lambda name: name != culprit)
+    sizes = [size for size in accumulate(len(name.encode()) for name in names) if size <= BUDGET // 4]
+    names, budget = names[: len(sizes)], BUDGET - sizes[-1]
+    if names[0] != culprit or len(names) == 1:
+        return dict.fromkeys(names, budget // len(names))
+    return {names[0]: BUDGET // 2, **dict.fromkeys(names[1:], (budget - BUDGET // 2) // (len(names) - 1))}
 
 
 def _last_lines(data: bytes, lines: int, share: int, *, cut: bool) -> str:

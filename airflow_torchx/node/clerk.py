@@ -14,6 +14,7 @@ import shutil
 import signal
 import stat
 import subprocess
+import sys
 import time
 from typing import TypedDict
 
@@ -169,13 +170,19 @@ def survey(roots: list[str], jobs: dict[str, str | None], stamps: dict[str, str]
     }
 
 
-def read(slices: list[tuple[str, int, int, bool]]) -> list[tuple[int, bytes, int]]:
+def read(slices: list[tuple[str, int, int, bool]], budget: int = sys.maxsize) -> list[tuple[int, bytes, int]]:
     """For each (path, offset, limit, newest), return (start, data, size).
 
     With ``newest``, and more than ``limit`` bytes after the offset, the last ones are read. A missing file is empty,
-    and so is one that the job has made unreadable, or has replaced with a link, a pipe or a folder.
+    and so is one that the job has made unreadable, or has replaced with a link, a pipe or a folder. Once ``budget``
+    bytes are read, the files that remain seem to end at their offsets.
     """
-    return [_read(*each) for each in slices]
+    chunks = []
+    for path, offset, limit, newest in slices:
+        chunk = _read(path, offset, limit, newest) if budget > 0 else (offset, b"", offset)
+        budget -= len(chunk[1])
+        chunks.append(chunk)
+    return chunks
 
 
 def find(roots: list[str], app_id: str) -> str | None:
@@ -236,6 +243,8 @@ def _survey(roots: list[str], app_id: str, known: str | None) -> Files:
         if not (files["claim"] or files["receipt"]):
             # A job that is not there is one thing. A disk that is not mounted is another.
             os.stat(os.path.dirname(path) if path else f"{expand(roots[0])}/jobs")
+            if known and not os.path.lexists(known):
+                files["path"] = None
     except OSError as error:
         files["fault"] = f"the job's folder cannot be read: {error}"
     return files

@@ -83,7 +83,10 @@ class Backend(ABC):
 
     @abstractmethod
     def read(self, slices: Sequence[Slice]) -> list[Chunk]:
-        """Read many parts of logs in one batch. A stream that does not exist yet is empty."""
+        """Read many parts of logs in one batch. A stream that does not exist yet is empty.
+
+        Where several jobs have much to read, the last of them may get nothing until they are asked for again.
+        """
 
     @abstractmethod
     def stop(self, app_id: str, *, ended: bool = False) -> None:
@@ -106,7 +109,7 @@ class Backend(ABC):
         """Yield a replica's lines with their line ends, in constant memory: one over 1 MiB comes in pieces."""
         try:
             wanted = re.compile(regex or "")
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise InvalidJob(f"regex={regex!r} is not a regular expression: {error}") from None
         return filter(wanted.search, map(readable, self._raw_lines(app_id, replica, stream, follow)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -37,6 +38,8 @@ from airflow_torchx.transport.runtime import runtime
 _UNWRITABLE = (EACCES, EPERM, EROFS, ENOTDIR, EEXIST, ENOENT, EDQUOT)
 _LOCK_SECONDS = 300
 _LONGEST_REQUEST = 8 << 20
+#: Bytes of several jobs' logs in one answer. After an outage, a thousand may each have a megabyte waiting.
+_MOST_IN_A_BATCH = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,8 @@ class BatchAdapter(Adapter):
             (known[app_id].folder.stream(replica, stream) if app_id in known else "", offset, limit, newest)
             for app_id, replica, offset, limit, stream, newest in slices
         ]
-        return [Chunk(*chunk) for chunk in self.call(clerk.read, wanted)] if wanted else []
+        budget = _MOST_IN_A_BATCH if len(known) > 1 else sys.maxsize
+        return [Chunk(*chunk) for chunk in self.call(clerk.read, wanted, budget)] if wanted else []
 
     def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
         app_ids = self.call(clerk.list_jobs, self._roots) if app_ids is None else app_ids
@@ -114,6 +118,11 @@ class BatchAdapter(Adapter):
         path = self._folders.find([app_id])[app_id].folder.request
         ((_, data, _),) = self.call(clerk.read, [(path, 0, _LONGEST_REQUEST, False)])
         return data.decode(errors="replace")
+
+    def killed(self, folders: Mapping[str, str]) -> set[str]:
+        """Of jobs that left no ending in their folders, return those that are known to have ended all the same."""
+        observations = self.observe(list(folders))
+        return {app_id for app_id, seen in observations.items() if seen.word and seen.word.state in ENDED}
 
     @cached_property
     def _root(self) -> JobRoot:
@@ -192,6 +201,7 @@ class BatchAdapter(Adapter):
 
     def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
         words = self._words(app_ids)
+        self._folders.make_room(app_ids)
         observations = self._folders.read(app_ids, live=[name for name, said in words.items() if _is_live(said)])
         forgotten = {}
         for app_id, seen in observations.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from airflow_torchx.core.handle import app_ids_in
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.node import clerk
 from airflow_torchx.schedulers import sharing
@@ -42,7 +43,7 @@ class Commands:
             self.adapter.cluster,
             " ".join(command),
             ask=lambda: check(self.run(*command)),
-            suits=lambda text: all(name in text for name in names),
+            suits=lambda text: app_ids_in(text).issuperset(names),
         )
 
     def submit(self, *command: str, script: str) -> clerk.Completed:

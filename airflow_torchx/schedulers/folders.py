@@ -10,6 +10,8 @@ from airflow_torchx.core.verdict import ABANDONED, Observation
 from airflow_torchx.node import clerk, record
 from airflow_torchx.node.record import JobFolder, Manifest, Record
 
+_MOST_OTHERS = 1024
+
 
 @dataclass(slots=True)
 class Known:
@@ -34,6 +36,11 @@ class Folders:
     def forget(self, app_id: str) -> None:
         self._known.pop(app_id, None)
 
+    def make_room(self, needed: Sequence[str]) -> None:
+        """Forget the other jobs once they are many. A triggerer or an API server keeps one adapter for months."""
+        if len(self._known) > len(needed) + _MOST_OTHERS:
+            self._known = {app_id: known for app_id in needed if (known := self._known.get(app_id))}
+
     def read(self, app_ids: Sequence[str], live: Iterable[str] = ()) -> dict[str, Observation]:
         """Look at the jobs in one batch. Of one that its scheduler calls ``live``, only a new record is news."""
         known = {app_id: each for app_id in app_ids if (each := self._known.get(app_id))}
@@ -51,6 +58,8 @@ class Folders:
     def _parse(self, app_id: str, files: clerk.Files) -> Observation:
         seen = Observation(job_dir=files["path"], withdrawn=files["withdrawn"], fault=files["fault"])
         seen.certain = files["idle"] > ABANDONED
+        if not files["path"]:  # It was deleted, if it was ever there.
+            self.forget(app_id)
         try:
             if files["path"] and files["manifest"]:
                 self._known[app_id] = Known(JobFolder(files["path"]), record.decode(files["manifest"]))

@@ -19,7 +19,9 @@ from airflow_torchx.exceptions import ClusterUnreachable
 T = TypeVar("T")
 
 #: Part of each file's name, so that two releases on one host never read each other's.
-_VERSION = 1
+_VERSION = 2
+#: Seconds for which another process's question is waited for. That process may have been stopped.
+_LONGEST_WAIT = 90.0
 
 _max_age: ContextVar[float] = ContextVar("max_age", default=0.0)
 
@@ -48,7 +50,8 @@ def shared(cluster: Cluster, question: str, ask: Callable[[], T], suits: Callabl
         return ask()
     with file:
         wanted_at = time.time()
-        fcntl.flock(file, fcntl.LOCK_EX)  # One asks, and the rest wait for its answer.
+        if not _lock(file):  # One asks, and the rest wait for its answer.
+            return ask()
         with suppress(ValueError, LookupError):
             kept = json.load(file)
             if wanted_at - _max_age.get() <= kept["time"] <= time.time():
@@ -65,6 +68,16 @@ def shared(cluster: Cluster, question: str, ask: Callable[[], T], suits: Callabl
         return answer
 
 
+def _lock(file: IO[bytes]) -> bool:
+    deadline = time.monotonic() + _LONGEST_WAIT
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(0.02)
+    return False
+
+
 def _keep(file: IO[bytes], **content: object) -> None:
     with suppress(OSError):
         file.seek(0)
@@ -77,7 +90,8 @@ def _open(cluster: Cluster, question: str) -> IO[bytes] | None:
     where = cluster.endpoint
     # With no host, the variables say which cluster the commands reach.
     selectors = [os.environ.get(name) for name in ("PATH", "SLURM_CONF", "SLURM_CLUSTERS", "LSF_ENVDIR")]
-    key = repr([_VERSION, cluster.scheduler, where.host, where.port, where.login, selectors, question])
+    route = [where.host, where.port, where.login, where.extra]  # The extras name any jump hosts.
+    key = repr([_VERSION, cluster.scheduler, route, selectors, question])
     with suppress(OSError):
         folder = os.path.join(tempfile.gettempdir(), f"airflow-torchx-{os.getuid()}")
         os.makedirs(folder, mode=0o700, exist_ok=True)

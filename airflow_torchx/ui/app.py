@@ -134,7 +134,7 @@ async def metric_plots(job: JobDep, replica: str, ended: bool = False) -> Respon
     return _json({"replicas": plots, "writers": len(writers)})
 
 
-@cached(LRUCache(32))
+@cached(LRUCache(16 * _MOST_PLOTTED))
 def _digest(file: Stream) -> Digest:
     return Digest()
 

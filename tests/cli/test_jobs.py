@@ -11,6 +11,7 @@ import pytest
 from torchx.specs import AppDef, Role
 
 from airflow_torchx.hooks import TorchXHook
+from airflow_torchx.schedulers import adapter
 from airflow_torchx.tasks.lookup import TaskRow
 from tests.labs import wait_until
 
@@ -77,6 +78,23 @@ def test_cancelling_a_lost_job_lets_gc_take_it(torchx):
     assert torchx("cancel", job.handle).out.endswith("had already ended: FAILED\n")
     assert job.status().error["kind"] == "lost"
     assert job.status().job_dir in torchx("gc", "--older-than", "0.001s").out
+
+
+def test_status_waits_for_an_ending_that_is_in_doubt(torchx, monkeypatch):
+    job = submit("raise SystemExit(3)")
+    job.wait(120)
+    judge = adapter.judge
+    monkeypatch.setattr(adapter, "judge", lambda *args: judge(*args)._replace(patience=0.5))
+    done = torchx("status", job.handle, "-o", "json")
+    assert (done.json["state"], done.json["error"]["exit_code"]) == ("FAILED", 3)
+    assert "making sure of this" in done.err
+
+
+@pytest.mark.parametrize("regex", ["(", "a{99999999999}"])
+def test_a_bad_regex_gets_one_line(torchx, regex):
+    job = submit("pass")
+    assert "is not a regular expression" in torchx("logs", job.handle, "--regex", regex).error
+    job.wait(120)
 
 
 def test_a_task_whose_state_cannot_be_read_is_reported_and_keeps_its_job(torchx, monkeypatch):

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import shutil
 import threading
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from airflow_torchx.core.handle import Handle
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.jobs.poller import follow_async
 from airflow_torchx.jobs.reader import LogReader
+from airflow_torchx.jobs.tails import tails
 from airflow_torchx.jobs.watcher import Watch, follow, poll
 from airflow_torchx.node import clerk, record
 from airflow_torchx.schedulers.backend import Chunk
@@ -70,6 +73,15 @@ def test_the_tails_of_many_replicas_fit_xcom_and_start_with_the_culprit():
     assert next(iter(logs)) == "worker/2"
     assert logs["worker/2"].endswith("49999\n50000")
     assert 30_000 < sum(len(text.encode()) for text in logs.values()) <= 64 * 1024
+
+
+def test_the_names_of_thousands_of_replicas_do_not_crowd_xcom():
+    local = backend("local")
+    status = finish(local, shell("echo last words; exit 1"))[1]
+    others = [{**status.replicas[0], "role": "reader", "replica": number} for number in range(16_383)]
+    logs = tails(local, replace(status, replicas=[*others, *status.replicas]), 100)
+    assert list(logs.items())[:2] == [("worker/0", "last words"), ("reader/0", "")]
+    assert len(json.dumps(logs)) <= 64 * 1024
 
 
 def test_a_disk_that_goes_away_is_an_outage_and_not_an_outcome(tmp_path):
@@ -142,6 +154,36 @@ def test_a_silent_job_has_no_file_read_until_its_record_changes(monkeypatch):
     record.write(str(path), json.dumps({**json.loads(path.read_text()), "restarts": 7}).encode())
     assert poll(local, [followed])[0].status.restarts == 7
     job.cancel()
+
+
+def test_jobs_with_more_to_read_than_a_round_takes_are_left_to_the_next(monkeypatch):
+    local = backend("local")
+    jobs = [submit(local, shell(f"echo job {number}; exec sleep 300")) for number in range(3)]
+    for job in jobs:
+        wait_for_line(job, "job")
+    wait_until(lambda: all(job.status().replicas[0]["state"] == "RUNNING" for job in jobs))
+    monkeypatch.setattr("airflow_torchx.schedulers.batch._MOST_IN_A_BATCH", len("job 0\n") + 1)
+    watches = [watch(job) for job in jobs]
+    assert [output(poll(local, watches)) for _ in range(2)] == [
+        ["[worker/0] job 0", "[worker/0] job 1"],
+        ["[worker/0] job 2"],
+    ]
+    for job in jobs:
+        job.cancel()
+
+
+def test_a_job_that_was_seen_and_then_deleted_is_not_taken_for_one_that_was_lost():
+    job, status = finish(backend("local"), role("true"))
+    shutil.rmtree(status.job_dir)
+    assert not job.status().exists
+
+
+def test_an_adapter_does_not_remember_every_job_that_it_has_seen(monkeypatch):
+    monkeypatch.setattr("airflow_torchx.schedulers.folders._MOST_OTHERS", 1)
+    local = backend("local")
+    jobs = [finish(local, role("true"))[0] for _ in range(4)]
+    assert len(local._folders._known) <= 2
+    assert {job.status().state for job in jobs} == {AppState.SUCCEEDED}
 
 
 def test_a_cursor_from_a_later_release_shows_the_log_from_its_start():

@@ -11,8 +11,9 @@ from typing import cast
 from pydantic import Field
 from torchx.specs import AppState
 
-from airflow_torchx.core.verdict import Observation, Word
+from airflow_torchx.core.verdict import ABANDONED, Observation, Word
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.node import sweep
 from airflow_torchx.schedulers.batch import BatchAdapter, Staged
 from airflow_torchx.schedulers.containers import ContainerOptions
 from airflow_torchx.schedulers.local import on_node
@@ -54,6 +55,11 @@ class LocalScheduler(BatchAdapter):
             # A free lock is proof that nothing runs, and on one machine no record can lag.
             seen.certain = bool(seen.scheduler_id)
         return observations
+
+    def killed(self, folders: Mapping[str, str]) -> set[str]:
+        """There is no queue to ask, and a leader that runs on another host keeps touching its record."""
+        usages = self.call(sweep.measure, list(folders.values()))
+        return {app_id for app_id, usage in zip(folders, usages, strict=True) if usage["idle"] > ABANDONED}
 
     def _kill(self, app_id: str) -> None:
         """The leader sees the withdrawn key within a second, also from another host that shares the disk."""

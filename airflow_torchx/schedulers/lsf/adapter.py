@@ -172,7 +172,7 @@ class LsfScheduler(BatchAdapter):
         for job_id, seen in unexplained:
             word = history.get(job_id)
             if word and (word.state in ENDED or not seen.word):
-                seen.word = word
+                seen.word = word if seen.word else word._replace(settle=0.0)  # A dropped job is never requeued.
             elif fault and not (seen.word or seen.certain or (seen.record and seen.record["ended"])):
                 seen.fault = fault
 

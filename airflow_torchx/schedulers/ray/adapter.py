@@ -16,7 +16,7 @@ from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.handle import app_id_of
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import ENDED
-from airflow_torchx.core.verdict import Observation, Word
+from airflow_torchx.core.verdict import ABANDONED, Observation, Word
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.node import cause
 from airflow_torchx.node.record import Event, Manifest, Record
@@ -230,7 +230,9 @@ def _word_of_ours(job: RayJob, copy: Copy) -> Word:
     if copy.gone and word.state == AppState.FAILED and job.exit_code is None:
         word = word._replace(kind="node_failure", reason="the node of the job's driver went down")
     # Replicas that lose their driver have their grace period yet, and no new job may start beside them.
-    return word._replace(settle=float(job.metadata[GRACE])) if record else word
+    grace = float(job.metadata[GRACE])
+    long_over = job.ended_at and time.time() - job.ended_at > grace + ABANDONED
+    return word._replace(settle=grace) if record and not long_over else word
 
 
 def _with_notice(record: Record | None, gone: bool) -> Record | None:

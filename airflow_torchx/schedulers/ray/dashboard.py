@@ -37,6 +37,8 @@ class RayJob(NamedTuple):
     #: The node on which the driver runs, once it does.
     node: str | None
     metadata: Mapping[str, str]
+    #: In seconds since the epoch, by the head node's clock.
+    ended_at: float | None
 
 
 class Dashboard:
@@ -192,4 +194,5 @@ def _job(entry: Mapping[str, Any]) -> RayJob:
         exit_code=entry.get("driver_exit_code"),
         node=entry.get("driver_node_id"),
         metadata=entry.get("metadata") or {},
+        ended_at=entry["end_time"] / 1000 if entry.get("end_time") else None,
     )

@@ -79,13 +79,6 @@ class SlurmScheduler(BatchAdapter):
             words.update(_by_id(parsing.squeue(listing)))
         return words
 
-    def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
-        observations = super().observe(app_ids)
-        for seen in observations.values():
-            if seen.word and seen.withdrawn:  # A requeue would run nothing, so there is none to wait for.
-                seen.word = seen.word._replace(settle=0.0)
-        return observations
-
     def _history(self, forgotten: Mapping[str, Observation]) -> Mapping[str, Sequence[Word]]:
         ids = [app_id if seen.foreign else seen.scheduler_id for app_id, seen in forgotten.items()]
         wanted = [job_id for job_id in ids if job_id and _JOB_ID.fullmatch(job_id)]

@@ -135,6 +135,14 @@ def test_a_trainer_that_lsf_ends_can_save_and_is_not_taken_for_finished(lsf, imp
     assert job.output("worker/0", stream="stdout") == job.output("worker/1", stream="stdout") == "saved\n"
 
 
+def test_a_preemption_that_bjobs_has_dropped_is_believed_at_the_first_look(lsf):
+    job = lsf.hold()
+    lsf.lab.terminate(job.id, "TERM_PREEMPT")
+    job.until(lambda status: "making sure" in status.reason or status.ended)
+    lsf.lab.forget(job.id)
+    assert job.status().error["kind"] == "preempted"
+
+
 def test_a_program_that_outstays_the_run_limit_is_killed_after_our_grace_period(lsf):
     job = lsf.hold(script=f"trap '' TERM; {HOLD}", cfg={"grace_period": 0.5})
     with lsf.lab.site(terminate_interval=600):

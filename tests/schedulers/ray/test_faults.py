@@ -53,13 +53,17 @@ def test_a_failed_host_is_avoided_unless_the_job_needs_it(ray):
     assert hosts(needed.wait(timeout=300)) == ["ray-worker"]
 
 
-def test_a_killed_driver_leaves_a_lost_job_and_no_survivor(ray):
+def test_a_killed_driver_leaves_a_lost_job_and_no_survivor(ray, monkeypatch):
     job = ray.submit(shell("echo holding; exec sleep 654", gpu=1), cfg={"grace_period": 1})
     wait_for_line(job, "holding")
     ray.lab.run("head", "kill", "-KILL", ray.lab.api(f"/api/jobs/{app_id(job)}").json()["driver_info"]["pid"])
     assert job.wait(timeout=300).error["kind"] == "lost"
     wait_until(lambda: "sleep 654" not in ray.lab.run("worker", "ps", "-eo", "args"), "the program to end")
     assert list(Job(ray.backend(), job.handle).logs()) == ["holding"]
+    # A new process doubts the ending for the grace period, unless that is long past.
+    assert Job(ray.backend(), job.handle).status().state == AppState.UNKNOWN
+    monkeypatch.setattr("airflow_torchx.schedulers.ray.adapter.ABANDONED", -60)
+    assert Job(ray.backend(), job.handle).status().error["kind"] == "lost"
 
 
 def test_an_outage_is_no_outcome_a_drain_preempts_and_a_restarted_head_loses_the_job(ray, tmp_path, monkeypatch):
