@@ -1,6 +1,11 @@
 """Processes that stop before each of their steps, and the clock that they share."""
 
+import math
+
 from greenlet import getcurrent, greenlet
+
+#: Steps in one stretch of time. More means a loop that never sleeps, and Hypothesis outlasts pytest's timeout.
+MOST_STEPS = 20_000
 
 
 class Crash(BaseException):
@@ -36,7 +41,8 @@ class World:
         process = getcurrent()
         if process.crashed:
             raise Crash
-        process.wakes_at = self.now + seconds
+        # As on a real clock, even a pause that is lost in rounding takes some time.
+        process.wakes_at = max(self.now + seconds, math.nextafter(self.now, math.inf)) if seconds else self.now
         process.parent.switch()
         handler, process.handler = process.handler, None
         if handler:
@@ -64,8 +70,10 @@ class World:
                 process.switch()
 
     def pass_time(self, seconds, but=None):
-        end = self.now + seconds
+        end, steps = self.now + seconds, 0
         while due := [each for each in self.processes if not each.dead and each is not but and each.wakes_at <= end]:
+            steps += 1
+            assert steps <= MOST_STEPS, "a process spins"
             process = min(due, key=lambda each: each.wakes_at)
             self.now = max(self.now, process.wakes_at)
             process.switch()
