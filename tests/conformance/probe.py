@@ -110,4 +110,13 @@ def talk():
     print("last")
 
 
+def diverge():
+    for step in (1, 2):
+        with open(os.environ["TORCHX_METRICS_FILE"], "a") as file:
+            print(json.dumps({"step": step, "loss": 10**step}), file=file)
+        print(f"step {step}")
+        wait_for("go on")
+    raise ValueError("the loss diverged")
+
+
 globals()[sys.argv[1]](*sys.argv[3:])

@@ -1,0 +1,50 @@
+"""What the tab's routes tell of a job. Airflow's login and database are left to tests/ui, which has the real ones."""
+
+from unittest.mock import Mock
+
+import pytest
+from fastapi.testclient import TestClient
+
+from airflow_torchx.tasks.ledger import Entry, Ledger, Place, Turn
+from airflow_torchx.tasks.lookup import TaskKey, TaskRow
+from airflow_torchx.ui import access, sighting
+from airflow_torchx.ui.app import app, get_user
+from tests.labs import wait_until
+
+
+@pytest.fixture
+def job(cluster, marks):
+    return cluster.submit(cluster.role("diverge", marks))
+
+
+@pytest.fixture
+def get(cluster, job, monkeypatch):
+    place = Place(conn_id="conformance", scheduler=cluster.scheduler, cfg={})
+    entry = Entry(key="key", place=place, lineage="line", try_number=1, handle=job.handle, submitted=True)
+    ledger = Ledger(turn=Turn(try_number=1, max_tries=0, retries=0), started=0, lineage="line", job=entry)
+    seen = sighting.Sighting.of(TaskKey("dag", "run", "task", -1), TaskRow("running", ledger))
+    stand_ins = {get_user: lambda: None, access.Viewer: lambda: Mock(), access.sighting: lambda: seen}
+    for real, stand_in in stand_ins.items():
+        monkeypatch.setitem(app.dependency_overrides, real, stand_in)
+    sighting._cluster.cache_clear()  # Every cluster's connection has the same name.
+    with TestClient(app) as client:
+        yield lambda route, **query: client.get(route, params={"replica": "worker/0", **query}).raise_for_status()
+
+
+def test_the_tab_follows_a_job_until_it_fails(get, job, marks):
+    def shown():
+        return get("/api/overview").json()["job"]
+
+    def losses():
+        return [plot["curves"]["loss"]["y"] for plot in get("/api/metrics").json()["replicas"].values()]
+
+    wait_until(lambda: shown()["state"] == "RUNNING", "the job to run", timeout=300, interval=0.5)
+    wait_until(lambda: get("/api/log").json()["lines"] == ["step 1"] and losses() == [[10]], "the first step")
+    assert "diverge" in get("/api/request").json()["request"]
+
+    marks.add("go on")
+    wait_until(lambda: shown()["ended"], "the job to end", timeout=300, interval=0.5)
+    assert (shown()["live"], shown()["error"]["message"]) == (True, "ValueError: the loss diverged")
+    assert losses() == [[10, 100]]
+    assert get("/api/log/search", text="STEP 2").json()["matches"] == [{"offset": 7, "line": "step 2"}]
+    assert get("/api/log/download").text.splitlines() == list(job.logs("worker", 0))
