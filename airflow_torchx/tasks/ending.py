@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from airflow.sdk.exceptions import AirflowTaskTerminated, AirflowTaskTimeout
 
@@ -97,4 +98,12 @@ class Ending:
     @property
     def _with_job(self) -> Lifecycle | None:
         """The life cycle, if it has a job of its own that may be running."""
-        return self.life if self.life and self.life.may_be_running and self.owns_job else None
+        life = (self.life or self._reopened) if self.owns_job else None
+        return life if life and life.may_be_running else None
+
+    @cached_property
+    def _reopened(self) -> Lifecycle | None:
+        """What kept the ledger shut may have passed, as a timeout does, and an earlier try's job may be running."""
+        with suppress(Exception):
+            return Lifecycle(self.instance)
+        return None

@@ -262,6 +262,19 @@ def test_a_last_try_that_airflow_resets_leaves_its_job_to_the_next(tmp_path, dea
     assert (machine.task.state, len(machine.cluster.jobs)) == ("success", 1)
 
 
+def test_a_last_try_that_times_out_before_it_has_read_its_ledger_cancels_the_job(tmp_path):
+    machine = OneTask(tmp_path)
+    try:
+        machine.define(retries=1, deferrable=False, timeouts=[])
+        machine.time_passes(1)
+        machine.the_worker_is(steps=0, fate="killed")
+        machine.the_worker_is(steps=0, fate="timed out")
+        machine.the_promises_hold()
+    finally:
+        machine.teardown()
+    assert (machine.task.state, [job.state for job in machine.cluster.jobs]) == ("failed", [AppState.CANCELLED])
+
+
 @pytest.mark.parametrize("steps", range(6))
 def test_a_kill_is_not_lost_in_an_outage_while_an_old_job_is_being_cancelled(tmp_path, steps):
     machine = OneTask(tmp_path)
