@@ -8,7 +8,7 @@ from zipimport import zipimporter
 
 class _Importer(zipimporter):
     def get_filename(self, fullname: str) -> str:
-        """Python's own compiles the module to learn this, and again to run it: a third of a supervisor's start."""
+        """Python's own compiles the module to learn this, and again to run it: a fifth of a supervisor's imports."""
         path = os.path.join(self.archive, *fullname.split("."))
         return os.path.join(path, "__init__.py") if self.is_package(fullname) else f"{path}.py"
 
