@@ -5,11 +5,10 @@ from unittest.mock import Mock
 import pytest
 from fastapi.testclient import TestClient
 
-from airflow_torchx.tasks.ledger import Entry, Ledger, Place, Turn
-from airflow_torchx.tasks.lookup import TaskKey, TaskRow
 from airflow_torchx.ui import access, sighting
 from airflow_torchx.ui.app import app, get_user
 from tests.labs import wait_until
+from tests.ui.sightings import running_task
 
 
 @pytest.fixture
@@ -19,10 +18,7 @@ def job(cluster, marks):
 
 @pytest.fixture
 def get(cluster, job, monkeypatch):
-    place = Place(conn_id="conformance", scheduler=cluster.scheduler, cfg={})
-    entry = Entry(key="key", place=place, lineage="line", try_number=1, handle=job.handle, submitted=True)
-    ledger = Ledger(turn=Turn(try_number=1, max_tries=0, retries=0), started=0, lineage="line", job=entry)
-    seen = sighting.Sighting.of(TaskKey("dag", "run", "task", -1), TaskRow("running", ledger))
+    seen = running_task(job.handle, conn_id="conformance", scheduler=cluster.scheduler, cfg={})
     stand_ins = {get_user: lambda: None, access.Viewer: lambda: Mock(), access.sighting: lambda: seen}
     for real, stand_in in stand_ins.items():
         monkeypatch.setitem(app.dependency_overrides, real, stand_in)
