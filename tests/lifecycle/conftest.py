@@ -14,8 +14,9 @@ AT_ONCE = 12
 SETTINGS = {
     "AIRFLOW__CORE__PARALLELISM": str(AT_ONCE + 2),
     "AIRFLOW__CORE__PLUGINS_FOLDER": str(HERE / "plugins"),
-    "AIRFLOW__TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": "20",
-    "AIRFLOW__TRIGGERER__RUNNER_HEALTH_CHECK_THRESHOLD": "20",
+    # A triggerer has no heartbeat while it serves its first request, for 20 s or more. Another would take its triggers.
+    "AIRFLOW__TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": "300",
+    "AIRFLOW__TRIGGERER__RUNNER_HEALTH_CHECK_THRESHOLD": "300",
 }
 
 

@@ -112,7 +112,10 @@ class Scene(Program):
         self.wait_for_log("trigger .* starting" if self.waits_as == "deferred" else r"line 1\.", try_number)
 
     def wait_for_log(self, pattern, try_number=1):
-        until(lambda: re.search(pattern, self.task.written(try_number)), f"{pattern!r} in the log of {self.task}")
+        try:
+            until(lambda: re.search(pattern, self.task.written(try_number)), f"{pattern!r} in the log of {self.task}")
+        except TimeoutError as error:
+            raise TimeoutError(f"{error}. It is {self.task.info}:\n{self.task.written(try_number)[-2000:]}") from None
 
     def outcome(self, try_number=1):
         return self.task.wait(try_number=try_number, timeout=PATIENCE)

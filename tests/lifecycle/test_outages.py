@@ -26,6 +26,15 @@ def no_free_worker(airflow):
         airflow.sql("update slot_pool set slots = 128")
 
 
+def hand_over(airflow, service):
+    """Start another triggerer and give it every trigger, as Airflow does once their own has been silent for long."""
+    newest = "select max(id) from job where job_type = 'TriggererJob'"
+    before = airflow.sql(newest)
+    airflow.start(service)
+    until(lambda: airflow.sql(newest) != before, f"{service} to start")
+    airflow.sql(f"update trigger set triggerer_id = ({newest})")
+
+
 def bookmarked(scene):
     """Whether the triggerer has stored a cursor that is past every line printed so far."""
     printed = sum(len(f"line {number}.\n") for number in set(scene.shown()))
@@ -54,7 +63,7 @@ def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_sc
             for process in stalled:
                 process.send_signal(signal.SIGSTOP)
             airflow.api("DELETE", "/connections/fickle")  # So the next triggerer gives that task back at once.
-            airflow.start("triggerer-2")
+            hand_over(airflow, "triggerer-2")
             show_up_to(scene, 600)
             resuming.task.wait("scheduled")
             airflow.add_connection("fickle", scene.slurm.connection)
@@ -73,6 +82,7 @@ def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_sc
     # The stalled triggerer may say its piece once more as it wakes. The restart repeats nothing.
     assert [line for line in shown if line <= 400 or line > 600] == [*range(1, 401), *range(601, 1001)]
     assert scene.task.xcom("_torchx_cursor") is None
+    airflow.stop("triggerer-2")
 
 
 def test_the_try_that_a_restarted_scheduler_gives_after_the_last_adopts_the_job(new_scene):
@@ -84,6 +94,8 @@ def test_the_try_that_a_restarted_scheduler_gives_after_the_last_adopts_the_job(
     scheduler = airflow.process("scheduler")
     executors = scheduler.children()
     scheduler.kill()
+    # They also keep its connections open, and with those any rows that it had locked.
+    airflow.sql("select pg_terminate_backend(pid) from pg_stat_activity where application_name = 'scheduler'")
     for process in (killed.task.process().parent(), killed.task.process()):
         process.kill()
     # This worker hears that Airflow has given it up only when the next try is running.
