@@ -16,6 +16,7 @@ from airflow_torchx.schedulers.batch import BatchAdapter
 _KINDS = {
     "workspace": re.compile(r".*/store/[0-9a-f]+\.tar\.gz"),
     "runtime": re.compile(r".*/store/[0-9a-f]+\.pyz"),
+    "bytecode": re.compile(r".*/store/[0-9a-f]+\.pyz\.cache"),
     "working folder": re.compile(r".*/tasks/[^/]+-tx[0-9a-f]+/(work|workspace-[0-9a-f]+(\.\w+)*)"),
     "checkpoints": re.compile(r".*/tasks/[^/]+-tx[0-9a-f]+/checkpoints"),
 }

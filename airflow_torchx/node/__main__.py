@@ -1,16 +1,33 @@
 """The entry point of the zip that travels with a job: ``python runtime.pyz MODULE ARGUMENT...``."""
 
+import contextlib
 import importlib
+import marshal
 import os
 import sys
+from importlib.machinery import SourceFileLoader
+from types import CodeType
 from zipimport import zipimporter
 
 
 class _Importer(zipimporter):
+    """The zip holds only source, as the nodes' Python is not known, and compiling is slow."""
+
     def get_filename(self, fullname: str) -> str:
-        """Python's own compiles the module to learn this, and again to run it: a fifth of a supervisor's imports."""
+        """Python's own compiles the module to learn this."""
         path = os.path.join(self.archive, *fullname.split("."))
         return os.path.join(path, "__init__.py") if self.is_package(fullname) else f"{path}.py"
+
+    def get_code(self, fullname: str) -> CodeType:
+        """Keep bytecode beside the zip. It cannot go stale, since the zip is named by its content."""
+        path = f"{self.archive}.cache/{fullname}.{sys.implementation.cache_tag}"
+        with contextlib.suppress(OSError, EOFError, ValueError), open(path, "rb") as file:
+            code = marshal.loads(file.read())
+            if isinstance(code, CodeType):
+                return code
+        code = super().get_code(fullname)
+        SourceFileLoader(fullname, path).set_data(path, marshal.dumps(code))  # Whole, or silently not at all.
+        return code
 
 
 if __name__ == "__main__":

@@ -49,6 +49,11 @@ class JobRoot:
     def runtime(self) -> str:
         return f"{self.path}/store/{runtime().digest}.pyz"
 
+    @property
+    def bytecode(self) -> str:
+        """The folder in which the runtime keeps what it has compiled."""
+        return f"{self.runtime}.cache"
+
 
 def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Options) -> Plan:
     task = root.task(job.lineage or key)
@@ -104,7 +109,7 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
         labels=dict(job.labels),
         replicas=pending_replicas({role["name"]: role["replicas"] for role in plan["roles"]}),
         checkpoint_dir=plan["checkpoint_dir"],
-        uses=[root.runtime, posixpath.dirname(plan["private_dir"]), *workspace],
+        uses=[root.runtime, root.bytecode, posixpath.dirname(plan["private_dir"]), *workspace],
     )
 
 

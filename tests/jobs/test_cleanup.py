@@ -62,7 +62,7 @@ def test_an_old_job_goes_with_all_it_used_but_its_checkpoints_only_when_asked(si
     status = site.finish()
     assert site.collect(checkpoints=True) == []
     site.age()
-    assert site.collect() == ["job", "runtime", "working folder", "workspace"]
+    assert site.collect() == ["bytecode", "job", "runtime", "working folder", "workspace"]
     assert site.files() == {Path(status.checkpoint_dir, "last")}
     assert site.collect(checkpoints=True) == ["checkpoints"]
     assert sorted(path.name for path in site.root.rglob("*")) == ["jobs", "store", "tasks"]
@@ -115,7 +115,7 @@ def test_a_local_job_whose_leader_was_killed_goes_once_its_record_has_stood_stil
     assert job.wait(120).error["kind"] == "lost"
     assert find_garbage(site.adapter, 0) == []  # So looks a live job of another host, on a disk without locks.
     site.age()
-    assert site.collect() == ["job", "runtime", "working folder", "workspace"]
+    assert site.collect() == ["bytecode", "job", "runtime", "working folder", "workspace"]
 
 
 def test_a_job_that_left_no_ending_goes_only_on_the_word_of_its_own_slurm(site, slurm):
@@ -136,7 +136,7 @@ def test_a_ray_job_in_the_same_root_stays_and_while_it_runs_so_do_all_working_fo
     record = (folder / "status.json").read_text()
     (folder / "status.json").write_text(record.replace('"ended": true', '"ended": false'))
     site.age()
-    assert site.collect(checkpoints=True) == ["runtime", "workspace"]
+    assert site.collect(checkpoints=True) == ["bytecode", "runtime", "workspace"]
     (folder / "status.json").write_text(record)
     site.age()
     assert site.collect() == ["working folder"]
@@ -160,7 +160,8 @@ def test_a_workspace_that_a_new_job_takes_up_meanwhile_stays(site):
     site.age()
     garbage = find_garbage(site.adapter, 30 * DAY)
     site.finish()
-    assert sorted(each.kind for each in garbage if delete(site.adapter, each, 30 * DAY)) == ["job", "working folder"]
+    gone = sorted(each.kind for each in garbage if delete(site.adapter, each, 30 * DAY))
+    assert gone == ["bytecode", "job", "working folder"]  # A job that misses the bytecode makes it anew.
 
 
 def test_a_job_in_another_root_goes_with_its_link(site):
