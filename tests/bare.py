@@ -38,6 +38,11 @@ def shell(script, **more):
     return role("bash", "-c", dedent(script), **more)
 
 
+def saving(seconds):
+    """A trainer that takes this long over SIGTERM. Its child may be signalled first, which must not end it."""
+    return shell(f"trap 'sleep {seconds}; echo saved; exit 0' TERM; echo ready; while :; do sleep 600 & wait; done")
+
+
 def python(source, **more):
     return role("python", "-c", dedent(source), **more)
 

@@ -4,13 +4,12 @@ import pytest
 from torchx.specs import AppState
 
 from airflow_torchx import Recovery
-from tests.bare import backend, python, shell, submit, wait_for_line, wait_for_state
+from tests.bare import backend, python, saving, shell, submit, wait_for_line, wait_for_state
 from tests.labs.slurm import start_slurm
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 CONF = "SlurmdTimeout=15\nPartitionName=polite Nodes=ALL PriorityTier=1 PreemptMode=CANCEL GraceTime=120"
-SAVES = "trap 'sleep {}; echo saved; exit 0' TERM; echo ready; sleep 600 & wait"
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +26,7 @@ def lab(own_lab):
 
 @pytest.mark.parametrize(("partition", "seconds_to_save"), [("scavenge", 0), ("polite", 4)])
 def test_a_preempted_trainer_gets_the_sites_grace_and_its_exit_0_is_not_success(lab, partition, seconds_to_save):
-    job = submit(backend("slurm", partition=partition, grace_period=1), shell(SAVES.format(seconds_to_save)))
+    job = submit(backend("slurm", partition=partition, grace_period=1), saving(seconds_to_save))
     wait_for_line(job, "ready")
     lab.run("sbatch", "-purgent", "-N3", "--exclusive", "-o/dev/null", "--wrap=true")
     assert job.wait(120).error["kind"] == "preempted"
@@ -46,7 +45,7 @@ def test_the_time_limit_with_a_signal_ahead_of_it_a_self_requeue_and_neither(lab
         time.sleep(600)
     """
     cluster, recovery = backend("slurm", time="00:01:00"), Recovery(time_limit=1, checkpoint_lead=45)
-    unwarned = submit(cluster, shell(SAVES.format(0)))
+    unwarned = submit(cluster, saving(0))
     warned = submit(cluster, python(saves), recovery=recovery)
     requeues = submit(cluster, python(saves, env={"REQUEUE": "1"}), recovery=recovery)
 

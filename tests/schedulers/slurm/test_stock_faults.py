@@ -11,7 +11,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.jobs.job import Job
-from tests.bare import backend, finish, python, role, shell, submit, wait_for_line, wait_for_state
+from tests.bare import backend, finish, python, role, saving, shell, submit, wait_for_line, wait_for_state
 from tests.labs import wait_until
 
 
@@ -44,7 +44,7 @@ def test_a_held_job_names_the_remedy(cluster):
 
 
 def test_a_job_that_a_person_cancels_is_cancelled_and_gets_its_grace(cluster, slurm):
-    job = submit(cluster, shell("trap 'sleep 0.3; echo saved; exit 0' TERM; echo ready; sleep 600 & wait"))
+    job = submit(cluster, saving(0.3))
     wait_for_line(job, "ready")
     slurm.run("scancel", job.status().scheduler_id)
     assert job.wait(60).state == AppState.CANCELLED
