@@ -1,5 +1,6 @@
 """The far side of `dagtest`: import Airflow once, then fork for each DAG to run."""
 
+import asyncio
 import gc
 import importlib
 import json
@@ -12,6 +13,7 @@ import traceback
 from collections import defaultdict
 from pathlib import Path
 
+import httpx
 from airflow import settings
 from airflow.dag_processing.dagbag import BundleDagBag
 from airflow.models.renderedtifields import RenderedTaskInstanceFields
@@ -27,7 +29,8 @@ def warm_up():
     for name in ("airflow.sdk.execution_time.task_runner", "airflow.jobs.triggerer_job_runner", "torchx.specs"):
         importlib.import_module(name)
     configure_mappers()
-    assert in_process_api_server().app
+    # The API builds its routes at its first request, which takes longer than most DAGs. This one starts no thread.
+    asyncio.run(httpx.AsyncClient(transport=in_process_api_server().atransport).get("http://in-process/nothing"))
     gc.freeze()
 
 
