@@ -42,6 +42,7 @@ def bookmarked(scene):
     return bookmark and bookmark["cursor"]["offsets"].get("worker/0") == printed
 
 
+@pytest.mark.timeout(1500)  # It waits for Airflow and two more triggerers to start, while all other labs do.
 def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_scene):
     scene = new_scene().trigger("plain", "deferred")
     airflow = scene.airflow
