@@ -10,13 +10,16 @@ tasks have ended, and a line is lost if no try's log has it. CHAOS_TASKS and CHA
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
@@ -30,6 +33,7 @@ from tests.labs.services import FINAL
 HARMS = ("duplicates", "orphans", "wrong outcomes", "lost log lines")
 SBATCH_FAULTS = ("never", "queued", "late", "killed")
 TIMEOUT, OUTAGE, FOR_EVER = 30, 20, 100_000
+_JOBS_LINE = r"line ([\d.]+);"
 
 
 class Case(NamedTuple):
@@ -99,6 +103,18 @@ class Trial:
         harms = self._count()
         self._slurm.cancel_all()
         return harms
+
+    def story(self, name: str) -> str:
+        """Tell what became of one task: its jobs' starts and ends, and what its workers and triggers logged."""
+        (group, index), case = next(each for each in self._cases.items() if each[1].name == name)
+        marks = [line for line in (self._marks / name).read_text().splitlines() if not line.startswith("printed")]
+        lines = []
+        for log in self._logs(group, index):
+            for entry in map(json.loads, log.read_text().splitlines()):
+                errors = [f"{each['exc_type']}: {each['exc_value']}" for each in entry.get("error_detail") or []]
+                if not re.search(_JOBS_LINE, entry["event"]):
+                    lines.append(" ".join([entry.get("timestamp", ""), log.name, entry["event"], *errors]))
+        return "\n".join([f"{case} ended as {self._states[group, index]}: {marks}", *sorted(lines)])
 
     def _kill_workers(self) -> bool:
         """Kill those that are due, and tell whether all tasks have ended."""
@@ -180,8 +196,10 @@ class Trial:
         return harms
 
     def _shown(self, group: str, index: int) -> set[str]:
-        logs = self._airflow.state.glob(f"logs/dag_id={self._rival}/*/task_id={group}/map_index={index}/*")
-        return {line for log in logs for line in re.findall(r"line ([\d.]+);", log.read_text())}
+        return {line for log in self._logs(group, index) for line in re.findall(_JOBS_LINE, log.read_text())}
+
+    def _logs(self, group: str, index: int) -> Iterator[Path]:
+        return self._airflow.state.glob(f"logs/dag_id={self._rival}/*/task_id={group}/map_index={index}/*")
 
 
 def add_plan(stack: Stack, plan: Plan) -> None:

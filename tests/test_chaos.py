@@ -14,7 +14,9 @@ def test_no_job_is_run_twice_left_behind_or_misreported_while_things_break():
     with start_stack() as stack:
         add_plan(stack, plan)
         trial = Trial(stack, plan, "ours")
-        assert trial.run() == {harm: [] for harm in HARMS}
+        harms = trial.run()
+        victims = sorted({name for names in harms.values() for name in names})
+        assert harms == {harm: [] for harm in HARMS}, "\n\n".join(map(trial.story, victims))
     assert trial.struck["workers killed"] > 0
     assert trial.struck["triggerers killed"] > 0
     assert trial.struck["sbatch faults"] > 0
