@@ -141,7 +141,7 @@ class TorchXOperator(WatchingOperator):
                 if typed.parse("dryrun", self.dryrun, typed.boolean):
                     return self._dry_run(context)
                 if deadline := self._deadline(life):
-                    life.repeat_final_timeout(deadline.at - life.ledger.started, deadline.error)
+                    life.inherit_timeout(deadline.at - life.ledger.started, deadline.error)
                 self._submit_or_adopt(life, context)
                 if not self._waits:
                     life.glance()

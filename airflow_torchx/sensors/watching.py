@@ -25,7 +25,7 @@ from airflow_torchx.core.status import JobStatus, exception_for
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.links import TorchXJobLink
-from airflow_torchx.tasks.decisions import killed_on_purpose
+from airflow_torchx.tasks.decisions import killed_on_purpose, ran_out_of_time
 from airflow_torchx.tasks.ending import Ending
 from airflow_torchx.tasks.instance import Instance, as_raised, state_of
 from airflow_torchx.tasks.kill import Killed, KillSwitch
@@ -136,7 +136,7 @@ class WatchingOperator(TemplatedOperator):
         """Watch until the job ends or the timeout passes. At the deadline, raise."""
         deadline = self._deadline(life)
         status = life.watch(deadline.at - time.time() if deadline and timeout is None else timeout)
-        if deadline and time.time() >= deadline.at and not (status and status.ended):
+        if deadline and time.time() >= deadline.at and ran_out_of_time(status, owns_job=self._owns_job):
             raise deadline.error
         return status
 
@@ -180,7 +180,7 @@ class WatchingOperator(TemplatedOperator):
         trigger = TorchXTrigger(
             handle=str(life.job.handle),
             place=life.job.place.model_dump(mode="json"),
-            cursor=life.pause(),
+            cursor=life.pause(deadline.at if deadline and self._owns_job else None),
             interval=self._interval,
             deferred_at=time.time(),
             deadline=deadline and deadline.at,

@@ -43,7 +43,7 @@ def begin(ledger: Ledger | None, turn: Turn, now: float, new_lineage: str) -> Le
         return ledger
     if was_cleared(ledger.turn, turn):
         return Ledger(turn=turn, started=now, lineage=new_lineage, job=ledger.job)
-    return ledger.but(turn=turn, started=now, inherited=len(ledger.attempts), cursor=None)
+    return ledger.but(turn=turn, started=now, inherited=len(ledger.attempts), cursor=None, cancel_at=None)
 
 
 def next_step(ledger: Ledger, place: Place) -> Step:
@@ -62,11 +62,21 @@ def next_step(ledger: Ledger, place: Place) -> Step:
     return Step.FINISH_SUBMITTING if job.place == place else Step.RETIRE
 
 
+def ran_out_of_time(status: JobStatus | None, *, owns_job: bool) -> bool:
+    """Read a job's status past the deadline. If it was cancelled, a trigger did that, and its event was lost."""
+    return not (status and status.ended) or (owns_job and status.state == AppState.CANCELLED)
+
+
 def overran(before: Ledger, now: Ledger, limit: float) -> bool:
     """Tell whether a retry begins after the try before it was due to run out of time, and takes over its job."""
     is_retry = now.lineage == before.lineage and now.turn.try_number != before.turn.try_number
     has_job = bool(before.job and before.job.submitted and before.job.lineage == before.lineage)
     return is_retry and has_job and now.started >= before.started + limit
+
+
+def cancelled_at_deadline(before: Ledger, status: JobStatus) -> bool:
+    """Tell whether a try that overran had its job cancelled by a trigger. That may still be under way."""
+    return status.state == AppState.CANCELLED or (before.cancel_at is not None and not status.ended)
 
 
 def after_ending(ledger: Ledger, status: JobStatus) -> Ledger:

@@ -81,6 +81,8 @@ class Ledger(Stored):
     inherited: int = 0
     #: How far this try has shown the job's log, as of the last time that it gave up its worker.
     cursor: dict[str, Any] | None = None
+    #: When the trigger that has the job is to cancel it. It is noted beforehand, as a trigger cannot write here.
+    cancel_at: float | None = None
 
     @property
     def history(self) -> list[str]:

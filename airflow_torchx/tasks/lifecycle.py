@@ -87,18 +87,20 @@ class Lifecycle:
                 self._task.announce(self._handle)
                 return
 
-    def repeat_final_timeout(self, limit: float, timeout: BaseException) -> None:
-        """Raise ``timeout`` if it ended the job of the try before, and was to leave no retry: Airflow never heard."""
+    def inherit_timeout(self, limit: float, timeout: BaseException) -> None:
+        """If the try before ran out of time, give up its job, and raise ``timeout`` if that was to leave no retry."""
         before = self._stored
         if not (before and decisions.overran(before, self.ledger, limit)):
             return
-        if self._task.will_retry(timeout, before.turn):
+        job = self.job
+        if not job.condemned and (job.ending or not decisions.cancelled_at_deadline(before, self._status_past_doubt())):
             return
-        # A trigger cancels at the deadline, and cannot note that.
-        if self.job.condemned or (not self.job.ending and self._fetch_status().state == AppState.CANCELLED):
-            self._task.say(f"Submitting nothing: try {before.turn.try_number} ran out of time, which is not retried")
-            self.ledger = self.ledger.but(started=before.started)
-            raise timeout
+        if self._task.will_retry(timeout, before.turn):
+            self.condemn()
+            return
+        self._task.say(f"Submitting nothing: try {before.turn.try_number} ran out of time, which is not retried")
+        self.ledger = self.ledger.but(started=before.started)
+        raise timeout
 
     def attach(self, place: Place, handle: str) -> None:
         """Watch a job that another task, or a person, submitted."""
@@ -124,14 +126,16 @@ class Lifecycle:
             status = self.backend.statuses([self._app_id])[self._app_id]
             self.status = replace(status, state=AppState.SUBMITTED) if status.state == AppState.UNKNOWN else status
 
-    def pause(self) -> dict[str, Any]:
+    def pause(self, cancel_at: float | None = None) -> dict[str, Any]:
         """Note how far the log has been shown, as this try is about to give up its worker. Return that cursor."""
         cursor = self._watching.cursor
-        self._keep(self.ledger.but(cursor=cursor))
+        self._keep(self.ledger.but(cursor=cursor, cancel_at=cancel_at))
         return cursor
 
     def resume(self, cursor: Mapping[str, Any] | None) -> None:
         """Carry on from where a trigger got to."""
+        if self.ledger.cancel_at is not None and time.time() < self.ledger.cancel_at:
+            self._keep(self.ledger.but(cancel_at=None))
         self._watch = Watch(self._app_id, cursor or self.ledger.cursor, interval=self._interval)
 
     def confirm(self, state: AppState, error: Failure | None) -> JobStatus:
@@ -226,6 +230,10 @@ class Lifecycle:
     def _fetch_status(self) -> JobStatus:
         limit = self.backend.cluster.options.outage_limit
         return patiently(partial(self.backend.statuses, [self._app_id]), limit)[self._app_id]
+
+    def _status_past_doubt(self) -> JobStatus:
+        updates = follow(self.backend, Watch(self._app_id, logs=False, interval=self._interval))
+        return next(status for status, _ in updates if status and status.state != AppState.UNKNOWN)
 
     def _try_to_cancel(self, *, ended: bool = False, timeout: float | None = None) -> JobStatus | None:
         try:

@@ -7,7 +7,8 @@ from datetime import timedelta
 from functools import partial
 
 from airflow.sdk import DAG, ExceptionRetryPolicy, RetryAction, RetryRule
-from restless import RestlessTrigger
+from airflow.sdk.exceptions import AirflowTaskTimeout
+from misbehaving import MuteTrigger, RestlessTrigger
 
 from airflow_torchx import Recovery
 from airflow_torchx.exceptions import ApplicationFailed
@@ -19,6 +20,8 @@ JOB = {**WHERE, "entrypoint": "{{ dag_run.conf.job }}", "name": "{{ dag_run.conf
 FOLDER = "{{ dag_run.conf.folder }}"
 RETRY = {"retries": 1, "retry_delay": timedelta(0)}
 TIMED = {"execution_timeout": timedelta(seconds=45)}
+FINAL = RetryRule(exception=[ApplicationFailed, AirflowTaskTimeout], action=RetryAction.FAIL)
+POLICY = {**RETRY, "retries": 2, "retry_policy": ExceptionRetryPolicy(rules=[FINAL])}
 
 
 def alone(job, task, *, deferrable):
@@ -101,8 +104,7 @@ class Unheard(TorchXOperator):
 
 
 with DAG("unheard_blocking"):
-    policy = ExceptionRetryPolicy(rules=[RetryRule(exception=ApplicationFailed, action=RetryAction.FAIL)])
-    Unheard(task_id="job", retries=2, retry_delay=timedelta(0), retry_policy=policy, **ONE)
+    Unheard(task_id="job", **ONE, **POLICY)
 
 
 class Restless(TorchXOperator):
@@ -116,6 +118,15 @@ with DAG("restless_deferred"):
 
 with DAG("overdue_deferred"):
     Restless(task_id="job", deferrable=True, **ONE, **TIMED)
+
+
+class Mute(TorchXOperator):
+    def defer(self, *, trigger, **kwargs):
+        super().defer(trigger=MuteTrigger(**trigger.serialize()[1]), **kwargs)
+
+
+with DAG("mute_deferred"):
+    Mute(task_id="job", deferrable=True, **ONE, **TIMED, **POLICY)
 
 
 class Newer(TorchXOperator):

@@ -62,6 +62,12 @@ def test_execution_timeout_cancels_the_job_and_fails_the_task(scene, mode):
     assert scene.task.xcom("state") == "CANCELLED"
 
 
+def test_a_job_that_its_trigger_cancelled_has_timed_out_even_if_the_event_is_lost(scene):
+    assert scene.trigger("mute", "deferred").outcome() == "failed"
+    assert (scene.task.info["try_number"], scene.states()) == (1, ["CANCELLED"])
+    assert "AirflowTaskTimeout" in scene.task.log()
+
+
 def test_a_deferral_does_not_set_the_clock_back(scene):
     assert scene.trigger("overdue", "deferred").outcome() == "failed"
     assert "AirflowTaskTimeout" in scene.task.log()

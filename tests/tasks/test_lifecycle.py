@@ -1,5 +1,6 @@
 """The life cycle without Airflow: on the local scheduler, with the task's store in memory."""
 
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -91,28 +92,71 @@ def test_a_retry_runs_a_failed_job_again_only_if_the_policy_would_have_asked_for
     assert len(task.stored["attempts"]) == runs
 
 
+def cancelled(life, job):
+    job.cancel()
+
+
+def still_deferred(life, job):
+    """The trigger's cancel may be on its way."""
+    life.pause(cancel_at=0)
+
+
+def resumed_late(life, job):
+    life.pause(cancel_at=0)
+    life.resume(None)
+
+
+def resumed_in_time(life, job):
+    life.pause(cancel_at=time.time() + 3600)
+    life.resume(None)
+
+
+def left_running(life, job):
+    pass
+
+
+def retry(task, limit):
+    task.turn = task.turn.but(try_number=2)
+    life = Lifecycle(task)
+    life.inherit_timeout(limit, TimeoutError())
+    return life
+
+
 @pytest.mark.parametrize(
-    ("cancelled", "limit", "final_errors", "repeats"),
+    ("fate", "limit", "timed_out"),
     [
-        (True, 0, TimeoutError, True),
-        (True, 0, (), False),
-        (True, 3600, TimeoutError, False),
-        (False, 0, TimeoutError, False),
+        (cancelled, 0, True),
+        (still_deferred, 0, True),
+        (resumed_late, 0, True),
+        (resumed_in_time, 0, False),
+        (left_running, 0, False),
+        (cancelled, 3600, False),
+        (still_deferred, 3600, False),
     ],
 )
-def test_a_retry_repeats_only_a_final_timeout_at_which_a_trigger_cancelled_the_job(
-    task, cancelled, limit, final_errors, repeats
-):
-    task.final_errors = final_errors
-    task.next_try("exec sleep 300")
+def test_a_retry_takes_over_a_timeout_only_if_a_trigger_was_to_cancel_the_job(task, fate, limit, timed_out):
+    first = task.next_try("exec sleep 300")
     job = Job(task.cluster, task.handle)
     wait_until(task.marks.exists)
-    if cancelled:
+    try:
+        fate(first, job)
+        task.final_errors = TimeoutError
+        with pytest.raises(TimeoutError) if timed_out else nullcontext():
+            retry(task, limit)
+        task.final_errors = ()
+        assert retry(task, limit).job.condemned is timed_out
+    finally:
         job.cancel()
-    task.turn = task.turn.but(try_number=2)
-    with pytest.raises(TimeoutError) if repeats else nullcontext():
-        Lifecycle(task).repeat_final_timeout(limit, TimeoutError())
-    job.cancel()
+
+
+def test_a_retry_collects_a_job_that_ended_while_its_task_was_deferred_however_late_it_comes(task):
+    task.final_errors = TimeoutError
+    first = task.next_try()
+    first.pause(cancel_at=0)
+    Job(task.cluster, task.handle).wait()
+    assert not retry(task, limit=0).job.condemned
+    assert finish(task.next_try()).state == AppState.SUCCEEDED
+    assert task.marks.read_text() == "run\n"
 
 
 def test_a_job_that_a_dying_try_condemned_is_replaced(task):
