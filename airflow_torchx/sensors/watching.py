@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import time
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -25,6 +24,7 @@ from airflow_torchx.core.status import JobStatus, exception_for
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.links import TorchXJobLink
+from airflow_torchx.tasks import alarm
 from airflow_torchx.tasks.decisions import killed_on_purpose, ran_out_of_time
 from airflow_torchx.tasks.ending import Ending
 from airflow_torchx.tasks.instance import Instance, as_raised, state_of
@@ -96,6 +96,7 @@ class WatchingOperator(TemplatedOperator):
     @contextmanager
     def _attending(self, context: Context) -> Iterator[Lifecycle]:
         """Open the task's ledger. However the block fails, the job is left or cancelled, and every key is pushed."""
+        alarm.keep_from_logging()
         self._instance = Instance(self, context, self._switch)
         life = None
         try:
@@ -113,7 +114,7 @@ class WatchingOperator(TemplatedOperator):
             raise self._ending(life).after_kill() from None
         except BaseException as error:
             if self.execution_timeout:  # Airflow's alarm must not cut short the cancelling of the job.
-                signal.setitimer(signal.ITIMER_REAL, 0)
+                alarm.switch_off()
             final = as_raised(error, has_job=bool(life and life.ledger.job and life.job.key))
             self._ending(life).after_failure(final)
             if final is error:
@@ -173,8 +174,7 @@ class WatchingOperator(TemplatedOperator):
             remaining = deadline.at - time.time()
             if remaining <= 0:
                 raise deadline.error
-            if remaining < signal.getitimer(signal.ITIMER_REAL)[0]:
-                signal.setitimer(signal.ITIMER_REAL, remaining)
+            alarm.bring_forward(remaining)
 
     def _defer(self, life: Lifecycle, deadline: Deadline | None) -> NoReturn:
         trigger = TorchXTrigger(

@@ -1,0 +1,31 @@
+"""The SIGALRM by which Airflow keeps ``execution_timeout``."""
+
+from __future__ import annotations
+
+import signal
+from contextlib import suppress
+from typing import NoReturn
+
+from airflow.sdk.exceptions import AirflowTaskTimeout
+from airflow.sdk.execution_time.timeout import TimeoutPosix
+
+
+def keep_from_logging() -> None:
+    """Airflow's handler logs before it raises. If it interrupts a write to the log, it waits for that lock for ever."""
+    airflows = getattr(signal.getsignal(signal.SIGALRM), "__self__", None)
+
+    def ring(*_: object) -> NoReturn:
+        raise AirflowTaskTimeout("The task ran past its execution_timeout")
+
+    if isinstance(airflows, TimeoutPosix):
+        with suppress(ValueError):  # Only the main thread may set a handler, and only there does one run.
+            signal.signal(signal.SIGALRM, ring)
+
+
+def bring_forward(seconds: float) -> None:
+    if seconds < signal.getitimer(signal.ITIMER_REAL)[0]:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
+def switch_off() -> None:
+    signal.setitimer(signal.ITIMER_REAL, 0)
