@@ -89,6 +89,21 @@ class Watch:
         self._told = "unreachable"
         return Update(None, lines)
 
+    def catch_up(self, backend: Backend, status: JobStatus) -> list[str]:
+        """Do a round for a status that is in hand."""
+        wanted = self.wanted(status)
+        chunks = list(zip(wanted, backend.read(wanted), strict=True))
+        return self.answered(status, chunks, backend.cluster.options.outage_limit).lines
+
+    def break_off(self, backend: Backend) -> list[str]:
+        """Return the lines written so far, for a watcher that gives up. This needs no status, as there may be none."""
+        if not self._reader:
+            return []
+        replicas = [each for manifest in backend.manifests([self.app_id]) for each in manifest["replicas"]]
+        wanted = self._reader.wanted([replica_name(each["role"], each["replica"]) for each in replicas])
+        chunks = zip(wanted, backend.read(wanted), strict=True)
+        return [line for part, chunk in chunks for line in self._reader.take(part.replica, chunk, last=True)]
+
 
 def poll(backend: Backend, watches: Sequence[Watch]) -> list[Update | ClusterUnreachable]:
     """Do one round: one batch of statuses, then one of logs. A watch that gives up gets its error as its result."""

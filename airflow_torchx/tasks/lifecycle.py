@@ -20,7 +20,7 @@ from airflow_torchx.jobs.job import cancel
 from airflow_torchx.jobs.watcher import Watch, follow
 from airflow_torchx.node.record import Failure
 from airflow_torchx.schedulers.backend import Backend
-from airflow_torchx.schedulers.outage import patiently
+from airflow_torchx.schedulers.outage import OUTAGES, patiently
 from airflow_torchx.tasks import decisions
 from airflow_torchx.tasks.decisions import Step
 from airflow_torchx.tasks.ledger import Entry, Ledger, Place, Turn, decode, encode
@@ -140,11 +140,9 @@ class Lifecycle:
 
     def confirm(self, state: AppState, error: Failure | None) -> JobStatus:
         """Fetch the whole outcome and the last lines of a job that a trigger saw end."""
-        backend, watch, limit = self.backend, self._watching, self.backend.cluster.options.outage_limit
         self.status = status = decisions.with_verdict(self._fetch_status(), state, error)
-        wanted = watch.wanted(status)
-        chunks = patiently(partial(backend.read, wanted), limit)
-        self._tell(watch.answered(status, list(zip(wanted, chunks, strict=True)), limit).lines)
+        limit = self.backend.cluster.options.outage_limit
+        self._tell(patiently(partial(self._watching.catch_up, self.backend, status), limit))
         return status
 
     def settle(self, status: JobStatus, recovery: Recovery | None = None) -> bool:
@@ -174,9 +172,10 @@ class Lifecycle:
         if status:
             self.status = status
             self._task.say(f"Saw {self.job.name} end")
-            with suppress(ClusterUnreachable):
-                self.watch(0)
-            self._keep(decisions.after_ending(self.ledger, status))
+            self._keep(self._after_cancel(status))
+        elif self.job.handle:
+            with suppress(*OUTAGES):
+                self._tell(self._watching.break_off(self.backend))
 
     def _submit(self, place: Place, backend: Backend, spec: JobSpec) -> bool:
         is_new = self.ledger.job is None
@@ -208,7 +207,7 @@ class Lifecycle:
             return True
         status = self._fetch_status()
         if status.state == AppState.CANCELLED and not job.ending:  # The try that cancelled it could not note that.
-            self._keep(decisions.after_ending(self.ledger, status))
+            self._keep(self._after_cancel(status))
             return False
         self._task.say(f"Adopted {job.name} from try {job.try_number}")
         return True
@@ -223,9 +222,16 @@ class Lifecycle:
         if job.ending and job.place != new_place:  # A task must be able to leave a cluster that is gone for good.
             self._try_to_cancel(ended=True)
         elif job.handle and job.ending != AppState.SUCCEEDED.name:
-            ledger = decisions.after_ending(ledger, cancel(self.backend, self._app_id, ended=bool(job.ending)))
+            ledger = self._after_cancel(cancel(self.backend, self._app_id, ended=bool(job.ending)))
         self._keep(ledger.but(job=None, cursor=None))
         self.status = self._watch = None
+
+    def _after_cancel(self, status: JobStatus) -> Ledger:
+        """Show the last lines of a cancelled job, which no watcher will come for. Return the ledger with its end."""
+        if not self.job.ending and self.job.lineage == self.ledger.lineage:
+            with suppress(*OUTAGES):
+                self._tell(self._watching.catch_up(self.backend, status))
+        return decisions.after_ending(self.ledger, status)
 
     def _fetch_status(self) -> JobStatus:
         limit = self.backend.cluster.options.outage_limit

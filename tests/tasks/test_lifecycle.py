@@ -10,7 +10,7 @@ from airflow_torchx import Recovery
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import JobStatus
 from airflow_torchx.definition import resolve_cluster
-from airflow_torchx.exceptions import ApplicationFailed, Preempted
+from airflow_torchx.exceptions import ApplicationFailed, ClusterUnreachable, Preempted
 from airflow_torchx.jobs.job import Job
 from airflow_torchx.node.record import failure
 from airflow_torchx.schedulers import backend_for
@@ -165,6 +165,51 @@ def test_a_job_that_a_dying_try_condemned_is_replaced(task):
     second = task.next_try()
     assert finish(second).state == AppState.SUCCEEDED
     assert [attempt["state"] for attempt in second.ledger.attempts] == ["CANCELLED", "SUCCEEDED"]
+
+
+LAST_WORDS = "[worker/0] last words"
+
+
+def talking(task):
+    life = task.next_try("echo last words; exec sleep 300")
+    job = Job(task.cluster, task.handle)
+    wait_until(lambda: list(job.logs()))
+    return life, job
+
+
+@pytest.mark.parametrize("sees_the_end", [True, False])
+def test_a_try_that_gives_up_shows_the_log_even_as_the_scheduler_goes_down(task, monkeypatch, sees_the_end):
+    life, job = talking(task)
+    statuses, answers = task.cluster.statuses, sees_the_end
+
+    def until_the_outage(app_ids):
+        nonlocal answers
+        if not answers:
+            raise ClusterUnreachable("the controller is down")
+        found = statuses(app_ids)
+        answers = not found[app_ids[0]].ended
+        return found
+
+    with monkeypatch.context() as patch:
+        patch.setattr(task.cluster, "statuses", until_the_outage)
+        life.stop("the task has run out of time", timeout=120 if sees_the_end else 0.1)
+    job.cancel()
+    assert task.lines.count(LAST_WORDS) == 1
+    assert life.may_be_running is not sees_the_end
+
+
+@pytest.mark.parametrize("fate", [cancelled, lambda life, job: life.condemn()])
+def test_a_retry_shows_the_log_of_the_job_that_it_replaces_if_no_try_saw_that_end(task, fate):
+    fate(*talking(task))
+    assert finish(task.next_try()).state == AppState.SUCCEEDED
+    assert task.lines.count(LAST_WORDS) == 1
+
+
+def test_a_retry_does_not_show_a_log_again_that_was_shown_to_its_end(task):
+    life, _ = talking(task)
+    life.stop("the task has run out of time")
+    assert finish(task.next_try()).state == AppState.SUCCEEDED
+    assert task.lines.count(LAST_WORDS) == 1
 
 
 def test_a_key_that_was_withdrawn_before_it_had_a_job_is_replaced(task):
