@@ -137,7 +137,8 @@ class WatchingOperator(TemplatedOperator):
         """Watch until the job ends or the timeout passes. At the deadline, raise."""
         deadline = self._deadline(life)
         status = life.watch(deadline.at - time.time() if deadline and timeout is None else timeout)
-        if deadline and time.time() >= deadline.at and ran_out_of_time(status, owns_job=self._owns_job):
+        trigger_cancels = self._owns_job and self._deferrable
+        if deadline and time.time() >= deadline.at and ran_out_of_time(status, trigger_cancels=trigger_cancels):
             raise deadline.error
         return status
 

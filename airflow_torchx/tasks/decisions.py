@@ -62,9 +62,12 @@ def next_step(ledger: Ledger, place: Place) -> Step:
     return Step.FINISH_SUBMITTING if job.place == place else Step.RETIRE
 
 
-def ran_out_of_time(status: JobStatus | None, *, owns_job: bool) -> bool:
+def ran_out_of_time(status: JobStatus | None, *, trigger_cancels: bool) -> bool:
     """Read a job's status past the deadline. If it was cancelled, a trigger did that, and its event was lost."""
-    return not (status and status.ended) or (owns_job and status.state == AppState.CANCELLED)
+    if not (status and status.ended):
+        return True
+    # Some schedulers forget a job as they cancel it.
+    return trigger_cancels and (status.state == AppState.CANCELLED or _is_lost(status))
 
 
 def overran(before: Ledger, now: Ledger, limit: float) -> bool:
@@ -76,7 +79,9 @@ def overran(before: Ledger, now: Ledger, limit: float) -> bool:
 
 def cancelled_at_deadline(before: Ledger, status: JobStatus) -> bool:
     """Tell whether a try that overran had its job cancelled by a trigger. That may still be under way."""
-    return status.state == AppState.CANCELLED or (before.cancel_at is not None and not status.ended)
+    if before.cancel_at is None:
+        return status.state == AppState.CANCELLED
+    return ran_out_of_time(status, trigger_cancels=True)
 
 
 def after_ending(ledger: Ledger, status: JobStatus) -> Ledger:
@@ -101,7 +106,7 @@ def wants_resubmit(ledger: Ledger, recovery: Recovery | None) -> bool:
 def may_turn_up(status: JobStatus) -> bool:
     """Tell whether a failed job's key could still run: it is lost, or is free for a submission that lands late."""
     started = any(replica["host"] for replica in status.replicas)
-    return bool(status.error and (status.error["kind"] == "lost" or not started))
+    return _is_lost(status) or bool(status.error and not started)
 
 
 def goes_on_elsewhere(task_state: str | None) -> bool:
@@ -130,8 +135,12 @@ def why_killed(task_state: str | None) -> str:
 
 def with_verdict(fresh: JobStatus, state: AppState, error: Failure | None) -> JobStatus:
     """Keep the ending that a trigger made sure of, where a new look has doubts or the scheduler has forgotten."""
-    in_doubt = fresh.state == AppState.UNKNOWN or (fresh.error is not None and fresh.error["kind"] == "lost")
+    in_doubt = fresh.state == AppState.UNKNOWN or _is_lost(fresh)
     # Our record is waited for, as it holds the result or the traceback. A failure may never have had one.
     if in_doubt and not fresh.unreadable and (error or not fresh.exists):
         return replace(fresh, state=state, error=error, reason="")
     return fresh
+
+
+def _is_lost(status: JobStatus) -> bool:
+    return status.error is not None and status.error["kind"] == "lost"

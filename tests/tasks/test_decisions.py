@@ -106,6 +106,27 @@ def test_a_trigger_tells_a_clear_from_another_triggerers_giving_up(state, handed
     assert decisions.trigger_killed_on_purpose(state, handed_back=handed_back) is on_purpose
 
 
+@pytest.mark.parametrize(
+    ("status", "with_a_trigger", "without"),
+    [
+        (None, True, True),
+        (JobStatus(HANDLE, AppState.RUNNING), True, True),
+        (JobStatus(HANDLE, AppState.CANCELLED, error=failure("cancelled", "why")), True, False),
+        (failed("lost"), True, False),
+        (failed("application"), False, False),
+        (JobStatus(HANDLE, AppState.SUCCEEDED), False, False),
+    ],
+)
+def test_past_the_deadline_a_job_keeps_its_outcome_unless_a_trigger_may_have_caused_it(status, with_a_trigger, without):
+    assert decisions.ran_out_of_time(status, trigger_cancels=True) is with_a_trigger
+    assert decisions.ran_out_of_time(status, trigger_cancels=False) is without
+
+
+@pytest.mark.parametrize(("cancel_at", "timed_out"), [(130.0, True), (None, False)])
+def test_a_retry_takes_a_lost_job_for_a_timeout_only_if_a_trigger_was_to_cancel_it(cancel_at, timed_out):
+    assert decisions.cancelled_at_deadline(ledger().but(cancel_at=cancel_at), failed("lost")) is timed_out
+
+
 @pytest.mark.parametrize("error", [None, failure("application", "why")])
 def test_an_ending_waits_for_its_result_or_traceback_while_the_disk_is_away(error):
     away = judge(HANDLE, Observation(fault="the job's folder cannot be read")).status
