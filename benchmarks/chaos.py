@@ -18,7 +18,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -202,16 +202,19 @@ class Trial:
         return self._airflow.state.glob(f"logs/dag_id={self._rival}/*/task_id={group}/map_index={index}/*")
 
 
-def add_plan(stack: Stack, plan: Plan) -> None:
+@contextmanager
+def stack_for(plan: Plan) -> Iterator[Stack]:
     groups = {group: [case._asdict() for case in cases] for group, cases in plan.items()}
-    stack.add_dags("chaos", {"folder": str(stack.folder), "timeout": TIMEOUT, "groups": groups})
+    # Slurm's default. With the lab's 2 s, a busy machine kills a cancelled job before its last lines are written.
+    with start_stack("KillWait=30") as stack:
+        stack.add_dags("chaos", {"folder": str(stack.folder), "timeout": TIMEOUT, "groups": groups})
+        yield stack
 
 
 def measure() -> list[Row]:
     tasks, seed = int(os.environ.get("CHAOS_TASKS", "200")), int(os.environ.get("CHAOS_SEED", "1"))
     plan, harms = make_plan(tasks, seed), {}
-    with start_stack() as stack:
-        add_plan(stack, plan)
+    with stack_for(plan) as stack:
         for rival in "ours", "stock":
             trial, started = Trial(stack, plan, rival), time.monotonic()
             harms[rival] = trial.run()

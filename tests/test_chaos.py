@@ -2,8 +2,7 @@
 
 import pytest
 
-from benchmarks.chaos import HARMS, Trial, add_plan, make_plan
-from benchmarks.stack import start_stack
+from benchmarks.chaos import HARMS, Trial, make_plan, stack_for
 
 
 @pytest.mark.services
@@ -11,8 +10,7 @@ from benchmarks.stack import start_stack
 @pytest.mark.slow
 def test_no_job_is_run_twice_left_behind_or_misreported_while_things_break():
     plan = make_plan(tasks=8, seed=1)
-    with start_stack() as stack:
-        add_plan(stack, plan)
+    with stack_for(plan) as stack:
         trial = Trial(stack, plan, "ours")
         harms = trial.run()
         victims = sorted({name for names in harms.values() for name in names})
