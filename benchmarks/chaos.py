@@ -110,7 +110,8 @@ class Trial:
         marks = [line for line in (self._marks / name).read_text().splitlines() if not line.startswith("printed")]
         lines = []
         for log in self._logs(group, index):
-            for entry in map(json.loads, log.read_text().splitlines()):
+            *whole, _ = log.read_text().split("\n")  # A killed worker may have left half a line.
+            for entry in map(json.loads, whole):
                 errors = [f"{each['exc_type']}: {each['exc_value']}" for each in entry.get("error_detail") or []]
                 if not re.search(_JOBS_LINE, entry["event"]):
                     lines.append(" ".join([entry.get("timestamp", ""), log.name, entry["event"], *errors]))

@@ -61,6 +61,8 @@ class Lifecycle:
         #: The last that was seen of the job.
         self.status: JobStatus | None = None
         self._watch: Watch | None = None
+        #: The cursor after the last lines that reached the task log.
+        self._shown: Mapping[str, Any] | None = None
 
     @property
     def job(self) -> Entry:
@@ -136,7 +138,7 @@ class Lifecycle:
         """Carry on from where a trigger got to."""
         if self.ledger.cancel_at is not None and time.time() < self.ledger.cancel_at:
             self._keep(self.ledger.but(cancel_at=None))
-        self._watch = Watch(self._app_id, cursor or self.ledger.cursor, interval=self._interval)
+        self._watch, self._shown = None, cursor
 
     def confirm(self, state: AppState, error: Failure | None) -> JobStatus:
         """Fetch the whole outcome and the last lines of a job that a trigger saw end."""
@@ -172,10 +174,10 @@ class Lifecycle:
         if status:
             self.status = status
             self._task.say(f"Saw {self.job.name} end")
-            self._keep(self._after_cancel(status))
-        elif self.job.handle:
-            with suppress(*OUTAGES):
-                self._tell(self._watching.break_off(self.backend))
+        self._watch = None  # A signal may have come between its reading lines and their being shown.
+        self._show_rest(status)
+        if status:
+            self._keep(decisions.after_ending(self.ledger, status))
 
     def _submit(self, place: Place, backend: Backend, spec: JobSpec) -> bool:
         is_new = self.ledger.job is None
@@ -207,7 +209,8 @@ class Lifecycle:
             return True
         status = self._fetch_status()
         if status.state == AppState.CANCELLED and not job.ending:  # The try that cancelled it could not note that.
-            self._keep(self._after_cancel(status))
+            self._show_rest(status)
+            self._keep(decisions.after_ending(self.ledger, status))
             return False
         self._task.say(f"Adopted {job.name} from try {job.try_number}")
         return True
@@ -222,16 +225,21 @@ class Lifecycle:
         if job.ending and job.place != new_place:  # A task must be able to leave a cluster that is gone for good.
             self._try_to_cancel(ended=True)
         elif job.handle and job.ending != AppState.SUCCEEDED.name:
-            ledger = self._after_cancel(cancel(self.backend, self._app_id, ended=bool(job.ending)))
+            status = cancel(self.backend, self._app_id, ended=bool(job.ending))
+            self._show_rest(status)
+            ledger = decisions.after_ending(ledger, status)
+        if decisions.next_step(ledger, new_place) == Step.ADOPT:  # It succeeded before the cancel reached it.
+            self._keep(ledger)
+            return
         self._keep(ledger.but(job=None, cursor=None))
-        self.status = self._watch = None
+        self.status = self._watch = self._shown = None
 
-    def _after_cancel(self, status: JobStatus) -> Ledger:
-        """Show the last lines of a cancelled job, which no watcher will come for. Return the ledger with its end."""
-        if not self.job.ending and self.job.lineage == self.ledger.lineage:
+    def _show_rest(self, end: JobStatus | None) -> None:
+        """Show the last lines of a job that was cancelled, as no watcher will come for them."""
+        if self.job.handle and not self.job.ending and self.job.lineage == self.ledger.lineage:
+            backend, watch = self.backend, self._watching
             with suppress(*OUTAGES):
-                self._tell(self._watching.catch_up(self.backend, status))
-        return decisions.after_ending(self.ledger, status)
+                self._tell(watch.catch_up(backend, end) if end else watch.break_off(backend))
 
     def _fetch_status(self) -> JobStatus:
         limit = self.backend.cluster.options.outage_limit
@@ -262,7 +270,7 @@ class Lifecycle:
 
     @property
     def _watching(self) -> Watch:
-        self._watch = self._watch or Watch(self._app_id, self.ledger.cursor, interval=self._interval)
+        self._watch = self._watch or Watch(self._app_id, self._shown or self.ledger.cursor, interval=self._interval)
         return self._watch
 
     def _origin(self, place: Place) -> dict[str, Any]:
@@ -271,6 +279,7 @@ class Lifecycle:
     def _tell(self, lines: Iterable[str]) -> None:
         for line in lines:
             self._task.say(line)
+        self._shown = self._watching.cursor
 
     def _keep(self, ledger: Ledger) -> None:
         self.ledger = ledger

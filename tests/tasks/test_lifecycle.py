@@ -212,6 +212,31 @@ def test_a_retry_does_not_show_a_log_again_that_was_shown_to_its_end(task):
     assert task.lines.count(LAST_WORDS) == 1
 
 
+def test_no_line_is_lost_to_a_signal_that_comes_while_lines_are_being_shown(task, monkeypatch):
+    life = task.next_try("seq 100; exec sleep 300")
+    wait_until(lambda: len(list(Job(task.cluster, task.handle).logs())) == 100)
+
+    def say(line):
+        if line == "[worker/0] 10":
+            raise Killed
+        task.lines.append(line)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(task, "say", say)
+        with pytest.raises(Killed):
+            life.watch()
+    life.stop("the task was marked failed")
+    assert {f"[worker/0] {number}" for number in range(1, 101)} <= set(task.lines)
+
+
+def test_a_condemned_job_that_succeeds_before_it_is_cancelled_is_not_run_again(task):
+    task.next_try("echo last words").condemn()
+    Job(task.cluster, task.handle).wait()
+    assert finish(task.next_try()).state == AppState.SUCCEEDED
+    assert task.marks.read_text() == "run\n"
+    assert task.lines.count(LAST_WORDS) == 1
+
+
 def test_a_key_that_was_withdrawn_before_it_had_a_job_is_replaced(task):
     task.saves_left = 2
     task.cluster.start, start = lambda job, key: task.save(None), task.cluster.start
