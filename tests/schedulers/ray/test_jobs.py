@@ -130,8 +130,9 @@ def test_a_followed_log_is_moved_once_and_a_quiet_poll_takes_two_requests(ray, g
     hold = f"until [ -e {tmp_path}/%s ]; do sleep 0.2; done"
     talk = 'for n in `seq 40`; do seq -f "$n %0100g" 100; sleep 0.1; done'
     job = ray.submit(shell(f"echo ready; {hold % 'talk'}; {talk}; exit 42"))
-    wait_for_line(job, "ready")
     backend, watch = ray.backend(), Watch(app_id(job), interval=1)
+    # The line can be in the log before the record says that its replica runs, and until then a watch does not read it.
+    wait_until(lambda: "[worker/0] ready" in poll(backend, [watch])[0].lines, "the watch to take the first line")
     responses, watches = recorded(backend), [watch, Watch(app_id(gang.job))]
 
     def polls_quietly():
