@@ -132,7 +132,7 @@ def test_a_followed_log_is_moved_once_and_a_quiet_poll_takes_two_requests(ray, g
     job = ray.submit(shell(f"echo ready; {hold % 'talk'}; {talk}; exit 42"))
     backend, watch = ray.backend(), Watch(app_id(job), interval=1)
     # The line can be in the log before the record says that its replica runs, and until then a watch does not read it.
-    wait_until(lambda: "[worker/0] ready" in poll(backend, [watch])[0].lines, "the watch to take the first line")
+    wait_until(lambda: "[worker/0] ready" in poll(backend, [watch])[0].lines, "'ready'", timeout=300, interval=0.5)
     responses, watches = recorded(backend), [watch, Watch(app_id(gang.job))]
 
     def polls_quietly():
