@@ -15,6 +15,8 @@ from typing import TypeVar
 
 LABS = Path(__file__).parent
 ROOT = LABS.parents[1]
+#: Where `make labs` puts the programs that Debian lacks.
+PREFIX = Path("/opt/airflow-torchx-labs")
 
 T = TypeVar("T")
 

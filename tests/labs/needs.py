@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.labs import run, search_path
+from tests.labs.slurm import VERSIONS
 
 
 def programs(*names):
@@ -28,6 +29,12 @@ def namespaces(*options):
     return not allowed and "this user may not create namespaces (run as root)"
 
 
+def slurm():
+    absent = [name for name, root in VERSIONS.items() if root and not Path(root, "bin/sbatch").exists()]
+    reason = programs("slurmctld", "slurmd", "slurmdbd", "munged", "mariadbd", "sshd", "bindfs")
+    return reason or (absent and f"Slurm {', '.join(absent)} not unpacked")
+
+
 def postgres():
     return not any(Path("/usr/lib/postgresql").glob("*/bin/initdb")) and "PostgreSQL is not installed"
 
@@ -36,7 +43,7 @@ def postgres():
 def missing():
     """For each marker whose tests cannot run here, the reason."""
     reasons = {
-        "slurm": programs("slurmctld", "slurmd", "slurmdbd", "munged", "mariadbd", "sshd") or namespaces(),
+        "slurm": slurm() or namespaces(),
         "ssh": programs("sshd", "tcsh", "openssl", "setpriv") or namespaces(),
         "lsf": namespaces(*(["--map-root-user"] if os.geteuid() else [])),
         "ray": package("ray") or namespaces(),

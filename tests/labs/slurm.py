@@ -14,9 +14,12 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.labs import LABS, free_port, run, search_path, state_dir, wait_until
+from tests.labs import LABS, PREFIX, free_port, run, search_path, state_dir, wait_until
 
 SCRIPT = LABS / "slurm.sh"
+#: Where `make labs` unpacks each Slurm. 22.05 is the machine's own.
+VERSIONS = {"22.05": "", "24.11": f"{PREFIX}/slurm-trixie", "newest": f"{PREFIX}/slurm-sid"}
+DEFAULT_VERSION = os.environ.get("LAB_SLURM", "24.11")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,15 @@ class SlurmLab:
         keys = {"key_file": str(self.state / "ssh/user_key"), "known_hosts": str(self.state / "ssh/known_hosts")}
         login = {"host": "127.0.0.1", "port": self.ssh_port, "login": getpass.getuser()}
         return {"conn_type": "torchx", **login, "extra": {"scheduler": "slurm", **keys}}
+
+    @property
+    def jobs(self) -> Path:
+        """The folder to use as `job_root` in a lab that has `cache_s` or `disk_mb`."""
+        return self.state / "jobs"
+
+    def inside(self, *command: object, check: bool = True) -> str:
+        """Run a command on the cluster's head, which sees `jobs` with no cache."""
+        return run(self.state / "inside", *command, check=check)
 
     def outside(self, path: str | Path) -> Path:
         """Where a test can read a file that is under the login's home."""
@@ -88,6 +100,25 @@ class SlurmLab:
             self.start(part)
 
     @contextmanager
+    def unplugged(self, node: str) -> Iterator[None]:
+        """Cut the link of a node, which runs on. The lab needs `network=True`."""
+        run(SCRIPT, "cut", self.state, node)
+        try:
+            yield
+        finally:
+            run(SCRIPT, "mend", self.state, node)
+
+    @contextmanager
+    def disk_full(self) -> Iterator[None]:
+        """Take all the room that is left in `jobs`. The lab needs `disk_mb`."""
+        filler = self.jobs / "filler"
+        self.inside("dd", "if=/dev/zero", f"of={filler}", "bs=4k", check=False)
+        try:
+            yield
+        finally:
+            self.inside("rm", "-f", filler)
+
+    @contextmanager
     def recording(self) -> Iterator[list[str]]:
         """Give a list that, after the block, holds each Slurm command line run in it from outside a job."""
         journal = self.state / "calls"
@@ -109,9 +140,28 @@ class SlurmLab:
 
 
 @contextmanager
-def start_slurm(*, nodes: int = 3, accounting: bool = True, ssh: bool = False, conf: str = "") -> Iterator[SlurmLab]:
-    """Start a cluster of one's own. `conf` is appended to slurm.conf."""
-    options = {"NODES": str(nodes), "ACCOUNTING": str(int(accounting)), "SSH": str(int(ssh)), "EXTRA_CONF": conf}
+def start_slurm(
+    *,
+    nodes: int = 3,
+    accounting: bool = True,
+    ssh: bool = False,
+    conf: str = "",
+    version: str = DEFAULT_VERSION,
+    network: bool = False,
+    cache_s: int | None = None,
+    disk_mb: int | None = None,
+) -> Iterator[SlurmLab]:
+    """Start a cluster of one's own. `conf` is appended to slurm.conf, and slurm.sh explains the other options."""
+    options = {
+        "NODES": str(nodes),
+        "ACCOUNTING": str(int(accounting)),
+        "SSH": str(int(ssh)),
+        "EXTRA_CONF": conf,
+        "SLURM_ROOT": VERSIONS[version],
+        "NETWORK": str(int(network)),
+        "CACHE_S": str(cache_s or ""),
+        "DISK_MB": str(disk_mb or ""),
+    }
     with state_dir("slurm", SCRIPT) as state:
         lab = SlurmLab(state, free_port())
         # Another lab's commands must not be taken for the real ones.
