@@ -71,7 +71,7 @@ class LsfLab:
         source = shutil.copy(LABS / "lsf_standin/client.py", self.folder)
         client = shlex.join([python, "-IS", source, str(self.folder / "socket")])
         for name in COMMANDS:
-            (self.bin / name).write_text(f'#!/bin/sh\nexec {client} {name} "$@"\n')
+            (self.bin / name).write_text(f'#!/bin/bash -p\nexec {client} {name} "$@"\n')
             (self.bin / name).chmod(0o755)
 
     def _control(self, name, *args):

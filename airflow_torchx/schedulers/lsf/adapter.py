@@ -28,6 +28,7 @@ from airflow_torchx.schedulers.lsf import parsing
 from airflow_torchx.schedulers.lsf.layout import Part, fits, sizes_of
 from airflow_torchx.schedulers.lsf.options import LsfOptions
 from airflow_torchx.schedulers.lsf.request import Request
+from airflow_torchx.schedulers.shebang import shebang_for
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +55,12 @@ class LsfScheduler(BatchAdapter):
         # Without LSB_NTRIES, a command waits for ever on a daemon that is down.
         return Commands(self, needs=("LSF_*", "LSB_*", "EGO_*"), shuns=_SHUNNED, sets={"LSB_NTRIES": "1"})
 
+    @cached_property
+    def _shebang(self) -> str:
+        return shebang_for(self)
+
     def _request(self, staged: Staged) -> Request:
-        return Request(staged, cast(LsfOptions, self.cluster.options))
+        return Request(staged, cast(LsfOptions, self.cluster.options), self._shebang)
 
     def _script(self, staged: Staged) -> str:
         request, job = self._request(staged), staged.job

@@ -26,8 +26,8 @@ _MEGABYTES = {"KB": 1 / 1024, "MB": 1, "GB": 1024, "TB": 1024**2}
 
 
 class Request:
-    def __init__(self, staged: Staged, options: LsfOptions) -> None:
-        self._staged, self._options = staged, options
+    def __init__(self, staged: Staged, options: LsfOptions, shebang: str) -> None:
+        self._staged, self._options, self._shebang = staged, options, shebang
         self._is_script = staged.job.directives is not None
         extra = _pairs(options.bsub_args)
         self._check(extra)
@@ -48,7 +48,7 @@ class Request:
         start = f"exec {shlex.join(self._staged.leader)} >>{shlex.quote(self._staged.folder.scheduler_log)} 2>&1"
         if "\n" in start:  # bsub would take a #BSUB after it for an option.
             raise InvalidJob('cfg["job_root"] or cfg["python"] holds a line break; keep it on one line')
-        return f"#!/bin/sh\nunset LSB_NTRIES\n{start}\n"
+        return f"{self._shebang}\nunset LSB_NTRIES\n{start}\n"
 
     @property
     def is_plain(self) -> bool:

@@ -18,6 +18,7 @@ from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.node import clerk
 from airflow_torchx.schedulers.batch import BatchAdapter, Staged
 from airflow_torchx.schedulers.commands import CommandMissing, Commands, said
+from airflow_torchx.schedulers.shebang import shebang_for
 from airflow_torchx.schedulers.slurm import on_node, parsing
 from airflow_torchx.schedulers.slurm.options import SlurmOptions
 from airflow_torchx.schedulers.slurm.request import batch_script, excluding
@@ -51,8 +52,12 @@ class SlurmScheduler(BatchAdapter):
     def _commands(self) -> Commands:
         return Commands(self, needs=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"), shuns=_SHUNNED)
 
+    @cached_property
+    def _shebang(self) -> str:
+        return shebang_for(self)
+
     def _script(self, staged: Staged) -> str:
-        return batch_script(staged, cast(SlurmOptions, self.cluster.options))
+        return batch_script(staged, cast(SlurmOptions, self.cluster.options), self._shebang)
 
     def _send(self, staged: Staged, script: str) -> str:
         avoid = list(staged.job.avoid_hosts)

@@ -38,7 +38,7 @@ def groups_of(roles: Sequence[Role]) -> list[Group]:
     return [Group(sum(role.num_replicas for role in alike), *each) for each, alike in groupby(roles, key=size)]
 
 
-def batch_script(staged: Staged, options: SlurmOptions) -> str:
+def batch_script(staged: Staged, options: SlurmOptions, shebang: str) -> str:
     job, folder = staged.job, staged.folder
     for argument in options.sbatch_args:
         if _OURS.match(argument):
@@ -62,7 +62,7 @@ def batch_script(staged: Staged, options: SlurmOptions) -> str:
     parts = [[*size, *settings, *options.sbatch_args, *own] for size in sizes or [list(job.directives or ())]]
     parts[0] += files
     directives = "\n#SBATCH hetjob\n".join(_directives(part) for part in parts)
-    return f"#!/bin/sh\n{directives}\nexec {shlex.join(staged.leader)}\n"
+    return f"{shebang}\n{directives}\nexec {shlex.join(staged.leader)}\n"
 
 
 def excluding(script: str, hosts: Sequence[str]) -> str:
