@@ -12,7 +12,7 @@ from tests.labs import LABS, search_path, state_dir
 
 pytest_plugins = [
     f"tests.labs.{name}"
-    for name in ("needs", "slurm", "dagtest", "services", "ray", "lsf")
+    for name in ("slurm", "needs", "dagtest", "services", "ray", "lsf")
     if (LABS / f"{name}.py").exists()
 ]
 
