@@ -1,6 +1,8 @@
 """A process that cancels a killed task's job if the worker cannot.
 
 SIGKILL comes five seconds after SIGTERM, and a busy API server or scheduler can take longer than that to answer.
+Airflow's supervisor waits up to ``[workers] socket_cleanup_timeout`` for a task's sockets to close. The process holds
+them open until the scheduler has the cancel, as a Kubernetes pod ends with that supervisor and takes all else along.
 """
 
 from __future__ import annotations
@@ -11,12 +13,14 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.jobs.job import cancel
 from airflow_torchx.schedulers import backend_for
+from airflow_torchx.schedulers.outage import patiently
 
 
 class Deputy:
@@ -52,18 +56,23 @@ def _dismissed(line: Connection) -> bool:
 
 
 def _hand_over(cluster: Cluster, app_id: str) -> None:
-    """Start afresh: a fork lacks the worker's threads, and Airflow would wait for it to close the worker's sockets."""
-    heir = subprocess.Popen(
-        [sys.executable, "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    assert heir.stdin
-    with heir.stdin:
-        pickle.dump((cluster, app_id), heir.stdin)  # By pipe, as the cluster has the connection's credentials.
+    """Cancel in a new process, as a fork lacks the worker's threads. Return once the scheduler has the cancel."""
+    command = [sys.executable, "-m", __name__]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    assert process.stdin
+    assert process.stdout
+    with process.stdin:
+        pickle.dump((cluster, app_id), process.stdin)  # By pipe, as the cluster has the connection's credentials.
+    process.stdout.read()
 
 
 def main() -> None:
+    """Send the cancel, close stdout to say so, and go on until the job is seen to end."""
     cluster, app_id = pickle.load(sys.stdin.buffer)
-    cancel(backend_for(cluster), app_id)
+    backend = backend_for(cluster)
+    patiently(partial(backend.stop, app_id), cluster.options.outage_limit)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    cancel(backend, app_id)
 
 
 if __name__ == "__main__":

@@ -22,11 +22,13 @@ from airflow_torchx.schedulers import OURS, canonical_name
 _HONOURED = ("job_root", "outage_limit")
 # A field's name gets this in front, so that no scheduler's key can clash with one of ours or of pydantic's.
 _THEIRS = "their_"
+_ONLY_IN_THE_RELEASE = ("aws_batch", "aws_sagemaker", "gcp_batch", "kubernetes_mcad")
 
 
 class StockOptions(Options):
     """The base of one class per scheduler, which has a field for each of its ``runopts``."""
 
+    scheduler: ClassVar[str]
     #: By field, the key as the scheduler spells it.
     spellings: ClassVar[Mapping[str, str]] = {}
     retired: ClassVar[Mapping[str, str]] = dict.fromkeys(
@@ -57,6 +59,10 @@ class StockOptions(Options):
         # Their numbers, such as a priority, may be negative. Pydantic reads those well enough.
         return (lambda value: value) if kind in (int | None, float | None) else super()._parser(key)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle by the scheduler's name, as the class is made at run time and cannot be imported."""
+        return _unpickled, (self.scheduler, self.model_dump(exclude_unset=True))
+
     def for_torchx(self) -> dict[str, Any]:
         values = {spelling: getattr(self, field) for field, spelling in self.spellings.items()}
         return {
@@ -68,6 +74,11 @@ class StockOptions(Options):
 def get_scheduler(name: str) -> Scheduler[Any]:
     """Return the process's one instance: some schedulers remember their jobs nowhere else."""
     factories = _factories()
+    if name not in factories and name in _ONLY_IN_THE_RELEASE:
+        raise InvalidJob(
+            f"scheduler={name!r} is in torchx 0.7.0, but not in the installed TorchX; to get it, run "
+            "`pip uninstall --yes torchx torchx-nightly` and `pip install torchx==0.7.0`"
+        )
     if name not in factories:
         raise InvalidJob(f"scheduler={name!r} is not known; {typed.suggestion(name, [*OURS, *factories])}")
     try:
@@ -81,6 +92,7 @@ def options_type(scheduler: str) -> type[StockOptions]:
     runopts = list(get_scheduler(scheduler).run_opts())
     fields: dict[str, Any] = {_field_name(key): (_field_type(opt.opt_type) | None, None) for key, opt in runopts}
     kind = create_model("StockOptions", __base__=StockOptions, **fields)
+    kind.scheduler = scheduler
     kind.spellings = {_field_name(key): key for key, _ in runopts}
     return kind
 
@@ -92,6 +104,10 @@ def owner_of(key: str) -> str | None:
             if _field_name(key) in options_type(name).spellings:
                 return name
     return None
+
+
+def _unpickled(scheduler: str, values: dict[str, Any]) -> StockOptions:
+    return options_type(scheduler).model_validate(values)
 
 
 def _factories() -> dict[str, Callable[[str], Scheduler[Any]]]:
