@@ -18,6 +18,7 @@ from airflow_torchx.definition import JobParams
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks.masking import with_masked_values
 from airflow_torchx.operators import TorchXOperator
+from airflow_torchx.tasks.veil import unveiled
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -46,7 +47,7 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
         for name in _SAY_WHAT_RUNS:
             if params.insists_on(name):
                 raise InvalidJob(f"{name} does not go with @task.torchx, whose function is what runs; remove it")
-        self._call = Call(self.python_callable, self.op_args, self._keywords(context), params.launcher)
+        self._call = Call(self.python_callable, unveiled(self.op_args), self._keywords(context), params.launcher)
         unset: dict[str, Any] = dict.fromkeys(_SAY_WHAT_RUNS)
         return replace(params, **{**unset, "entrypoint": self.python, "launcher": self._call})
 
@@ -59,7 +60,7 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
     def _keywords(self, context: Context) -> dict[str, Any]:
         """As with ``@task``, a parameter that is named after a key of the context gets its value."""
         signature = inspect.signature(self.python_callable)
-        by_position = signature.bind_partial(*self.op_args).arguments
+        by_position = signature.bind_partial(*unveiled(self.op_args)).arguments
         kinds = {parameter.kind for parameter in signature.parameters.values()}
         wanted = [*signature.parameters, *(_CONTEXT if inspect.Parameter.VAR_KEYWORD in kinds else ())]
         known: dict[str, Any] = dict(context)
