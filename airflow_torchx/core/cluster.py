@@ -37,6 +37,8 @@ class Cluster:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     #: ``cpu``, ``gpu`` and ``memMB``, where the connection gives them.
     default_resource: Mapping[str, int] = field(default_factory=dict)
+    #: True if the scheduler is ``local`` only because no connection was found and nothing names a scheduler.
+    is_fallback: bool = False
 
     @property
     def job_root(self) -> str:

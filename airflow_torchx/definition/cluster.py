@@ -11,6 +11,7 @@ from typing import Any
 from airflow_torchx.core import structured, typed
 from airflow_torchx.core.cluster import DEFAULT_JOB_ROOT, Cluster
 from airflow_torchx.core.options import Options, plain_key
+from airflow_torchx.definition import fallback
 from airflow_torchx.definition.connection import ConnectionFields, Settings, read_connection
 from airflow_torchx.definition.params import ROLE_FIELDS
 from airflow_torchx.definition.torchxconfig import TorchXConfig
@@ -54,6 +55,9 @@ def resolve_cluster(
         filled = {key: value for key, value in settings.cfg.items() if not typed.is_blank(value)}
         connection_cfg = _layer(kind, flat, name) | _layer(kind, filled, name)
     task_cfg = typed.parse("cfg", cfg, structured.mapping, secret=True)
+    is_fallback = not connection and typed.is_blank(scheduler) and not config.run_default("scheduler")
+    if is_fallback:
+        _refuse_options_of_clusters(task_cfg)
     merged |= connection_cfg | _layer(kind, {key: each for key, each in task_cfg.items() if each is not None}, name)
     return Cluster(
         scheduler=name,
@@ -62,7 +66,15 @@ def resolve_cluster(
         index_root=kind.parse(connection_cfg).job_root or DEFAULT_JOB_ROOT,
         env=settings.env,
         default_resource=settings.default_resource,
+        is_fallback=is_fallback,
     )
+
+
+def _refuse_options_of_clusters(cfg: Mapping[str, Any]) -> None:
+    """Refuse to fall back on the worker with an option that only means something on a cluster."""
+    for key, value in cfg.items():
+        if not typed.is_blank(value) and (plain_key(key) == "gpu_type" or _owner(key) not in (None, "local")):
+            raise fallback.refusal(f'cfg["{key}"] is an option for a cluster')
 
 
 def _scheduler(asked: object, settings: Settings, config: TorchXConfig, source: str) -> str:

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from functools import cached_property, partial
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from airflow.sdk import BaseHook
-from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_torchx.core import typed
 from airflow_torchx.core.cluster import Cluster
@@ -19,7 +19,8 @@ from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import JobStatus
 from airflow_torchx.definition import ConnectionFields, JobParams, build_job, resolve_cluster
 from airflow_torchx.exceptions import InvalidJob, TorchXError
-from airflow_torchx.hooks.masking import mask_credentials, with_masked_values
+from airflow_torchx.hooks.connections import find_connection, not_found
+from airflow_torchx.hooks.masking import with_masked_values
 from airflow_torchx.jobs.job import Job, statuses
 from airflow_torchx.schedulers import OURS, backend_for, canonical_name
 from airflow_torchx.schedulers.backend import Backend
@@ -54,18 +55,18 @@ class TorchXHook(BaseHook):
         scheduler: str | None = None,
         cfg: Mapping[str, Any] | None = None,
         *,
-        folder: Path | None = None,
+        folder: str | PathLike[str] | None = None,
     ) -> None:
         super().__init__()
         self.torchx_conn_id = torchx_conn_id
         self.scheduler = scheduler
         self.cfg = cfg
-        self.folder = folder
+        self.folder = None if folder is None else Path(folder).expanduser().absolute()
         self._by_scheduler: dict[str, TorchXHook] = {}
 
     def dryrun(self, app: AppDef | Mapping[str, Any] | None = None, **params: Any) -> str:
         """Return exactly what ``submit`` would send, secrets masked."""
-        job = self._build(app, params)
+        job = self._build(app, self._cluster, **params)
         return self._backend.preview(job, new_key(job.app.name))
 
     def submit(self, app: AppDef | Mapping[str, Any] | None = None, key: str | None = None, **params: Any) -> Job:
@@ -75,7 +76,7 @@ class TorchXHook(BaseHook):
         """
         if key is not None and not (isinstance(key, str) and key):
             raise InvalidJob(f"key={key!r} is not a key; pass some text, or None for a new job each time")
-        job = self._build(app, params)
+        job = self._build(app, self._cluster, **params)
         submission = self._backend.start(job, key or new_key(job.app.name))
         return Job(self._backend, self._backend.handle(submission.app_id))
 
@@ -104,7 +105,7 @@ class TorchXHook(BaseHook):
         def ours(scheduler: str, session_name: str, **_: object) -> Any:
             hook = self._on(scheduler)
             adapter = cast("Adapter", hook._backend)
-            adapter.define = lambda app: hook._build(app, {})
+            adapter.define = hook._build
             return adapter
 
         factories: dict[str, Any] = {name: partial(ours, name) for name in (*OURS, "local_cwd")}
@@ -134,30 +135,20 @@ class TorchXHook(BaseHook):
 
     @cached_property
     def _connection(self) -> ConnectionFields | None:
-        if self.torchx_conn_id:
-            try:
-                return self._fields_of(self.torchx_conn_id)
-            except AirflowNotFoundException:
-                remedy = "add a connection of type torchx under that id"
-                raise InvalidJob(f"torchx_conn_id={self.torchx_conn_id!r} is not defined; {remedy}") from None
-        try:
-            default = self._fields_of(self.default_conn_name)
-        except AirflowNotFoundException:
-            return None
+        found = find_connection(self, self.torchx_conn_id or self.default_conn_name)
+        if self.torchx_conn_id and not found:
+            raise not_found(self.torchx_conn_id)
+        if self.torchx_conn_id or not found:
+            return found
         # One connection is one cluster: scheduler="local" must not run on the default cluster's login node.
         wanted = self.scheduler and canonical_name(str(self.scheduler))
-        return None if wanted and wanted != resolve_cluster(default, folder=self.folder).scheduler else default
+        return None if wanted and wanted != resolve_cluster(found, folder=self.folder).scheduler else found
 
-    def _fields_of(self, conn_id: str) -> ConnectionFields:
-        found = self.get_connection(conn_id)
-        mask_credentials(found.extra)
-        return ConnectionFields(conn_id, found.host, found.port, found.login, found.password, found.schema, found.extra)
-
-    def _build(self, app: AppDef | Mapping[str, Any] | None, params: Mapping[str, Any]) -> JobSpec:
+    def _build(self, app: AppDef | Mapping[str, Any] | None, cluster: Cluster, /, **params: Any) -> JobSpec:
         for name in params.keys() - set(JOB_ARGUMENTS):
             raise InvalidJob(f"{name} is not an argument of a job; {typed.suggestion(name, JOB_ARGUMENTS)}")
-        job = build_job(JobParams(app=app, **params), self._cluster, folder=self.folder, default_name="job")
-        return with_masked_values(job, self._cluster)
+        job = build_job(JobParams(app=app, **params), cluster, folder=self.folder, default_name="job")
+        return with_masked_values(job, cluster)
 
     def _holding(self, handle: str) -> TorchXHook:
         """Return the hook for a handle's scheduler, so that the handle and the connection are enough."""

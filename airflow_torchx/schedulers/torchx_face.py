@@ -43,14 +43,18 @@ class TorchXFace(Backend, WorkspaceMixin[None], Scheduler):  # type: ignore[type
         Scheduler.__init__(self, cluster.scheduler, SESSION)
         self.cluster = cluster
         #: Makes a job of a Runner's AppDef. The hook puts its own here, which checks it and adds the defaults.
-        self.define: Callable[[AppDef], JobSpec] = JobSpec
+        self.define: Callable[[AppDef, Cluster], JobSpec] = lambda app, _: JobSpec(app)
+        #: The backends of the jobs whose ``cfg`` sent them elsewhere, such as to another Ray dashboard.
+        self._elsewhere: dict[str, Backend] = {}
 
     def describe(self, app_id: str) -> DescribeAppResponse | None:
         return self.describe_many([app_id])[app_id]
 
     def describe_many(self, app_ids: Sequence[str]) -> dict[str, DescribeAppResponse | None]:
         """Describe many jobs for the price of one."""
-        statuses = self.statuses(app_ids)
+        statuses = {}
+        for backend in {self._backend_of(app_id) for app_id in app_ids}:
+            statuses |= backend.statuses([app_id for app_id in app_ids if self._backend_of(app_id) is backend])
         return {app_id: _description(app_id, status) if status.exists else None for app_id, status in statuses.items()}
 
     def list(self, cfg: Mapping[str, Any] | None = None) -> builtins.list[ListAppResponse]:
@@ -71,7 +75,9 @@ class TorchXFace(Backend, WorkspaceMixin[None], Scheduler):  # type: ignore[type
         if since or until:
             raise InvalidJob("since and until cannot be honoured, as log lines carry no time; filter with regex")
         stream = Stream(streams or Stream.COMBINED).value
-        return self.lines(app_id, replica_name(role_name, k), stream, regex=regex, follow=should_tail)
+        return self._backend_of(app_id).lines(
+            app_id, replica_name(role_name, k), stream, regex=regex, follow=should_tail
+        )
 
     def build_workspace_and_update_role(self, role: Role, workspace: str, cfg: Mapping[str, Any]) -> None:
         """No image is built: the folder travels with the job."""
@@ -79,11 +85,15 @@ class TorchXFace(Backend, WorkspaceMixin[None], Scheduler):  # type: ignore[type
 
     def schedule(self, dryrun_info: AppDryRunInfo[_Request]) -> str:
         backend, job, key = dryrun_info.request
-        return backend.start(job, key).app_id
+        app_id = backend.start(job, key).app_id
+        if backend.cluster.identity != self.cluster.identity:
+            same = (each for each in self._elsewhere.values() if each.cluster.identity == backend.cluster.identity)
+            self._elsewhere[app_id] = next(same, backend)
+        return app_id
 
     def _submit_dryrun(self, app: AppDef, cfg: Mapping[str, Any]) -> AppDryRunInfo[_Request]:
         backend = type(self)(replace(self.cluster, options=self.cluster.options.updated(cfg)))
-        job = self.define(app)
+        job = self.define(app, backend.cluster)
         if not job.workspace and _WORKSPACE in app.roles[0].metadata:
             job = replace(job, workspace=snapshot(on_worker(app.roles[0].metadata[_WORKSPACE], None)))
         request = _Request(backend, job, new_key(app.name))
@@ -91,7 +101,10 @@ class TorchXFace(Backend, WorkspaceMixin[None], Scheduler):  # type: ignore[type
         return AppDryRunInfo(request, lambda _: text)
 
     def _cancel_existing(self, app_id: str) -> None:
-        self.stop(app_id)
+        self._backend_of(app_id).stop(app_id)
+
+    def _backend_of(self, app_id: str) -> Backend:
+        return self._elsewhere.get(app_id, self)
 
     def _run_opts(self) -> runopts:
         opts = runopts()

@@ -157,7 +157,9 @@ def test_a_wrong_connection_is_named_and_its_secrets_are_not(fields, words):
 
 def test_another_schedulers_key_is_skipped_with_a_log_line(caplog):
     caplog.set_level(logging.INFO)
-    cluster = resolve_cluster(None, cfg={"partition": "gpu", "lsf_queue": "long", "namespace": "ml", "time": 5})
+    cluster = resolve_cluster(
+        None, scheduler="local", cfg={"partition": "gpu", "lsf_queue": "long", "namespace": "ml", "time": 5}
+    )
     assert given(cluster) == {"time": timedelta(minutes=5)}
     assert 'Skipping cfg["partition"]: it is an option of slurm' in caplog.text
     assert 'cfg["namespace"]: it is an option of kubernetes' in caplog.text

@@ -1,0 +1,57 @@
+"""Looking a connection up, in a task, in one of Airflow's services or in a plain script."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from typing import Any
+
+from airflow.sdk import BaseHook
+from airflow.sdk.exceptions import AirflowNotFoundException
+
+from airflow_torchx.definition import ConnectionFields
+from airflow_torchx.definition.fallback import ConnectionNotFound
+from airflow_torchx.hooks.masking import mask_credentials
+
+log = logging.getLogger(__name__)
+
+
+def find_connection(hook: BaseHook, conn_id: str) -> ConnectionFields | None:
+    """Return the connection, or None if Airflow does not find it."""
+    try:
+        found = hook.get_connection(conn_id)
+    except AirflowNotFoundException:
+        found = None if started_by_airflow() else _from_database(conn_id)
+    if found is None:
+        return None
+    mask_credentials(found.extra)
+    return ConnectionFields(conn_id, found.host, found.port, found.login, found.password, found.schema, found.extra)
+
+
+def not_found(conn_id: str) -> ConnectionNotFound:
+    """Return the error that says how to provide a connection to this process."""
+    remedy = "add a connection of type torchx under that id, or check Airflow's secrets backend if it exists"
+    if not started_by_airflow():
+        remedy += (
+            ". A script finds it if it has Airflow's configuration (AIRFLOW_HOME) and can read Airflow's database, "
+            f"or if the variable AIRFLOW_CONN_{conn_id.upper()} holds the connection as JSON"
+        )
+    return ConnectionNotFound(f"torchx_conn_id={conn_id!r} was not found; {remedy}")
+
+
+def started_by_airflow() -> bool:
+    """Tell whether this process is a task or one of Airflow's services, and not a plain script."""
+    task_runner = sys.modules.get("airflow.sdk.execution_time.task_runner")
+    return "_AIRFLOW_PROCESS_CONTEXT" in os.environ or getattr(task_runner, "SUPERVISOR_COMMS", None) is not None
+
+
+def _from_database(conn_id: str) -> Any:
+    """Read a connection from Airflow's database, which the Task SDK leaves out for a plain script."""
+    from airflow.secrets.metastore import MetastoreBackend
+
+    try:
+        return MetastoreBackend().get_connection(conn_id)
+    except Exception as error:  # A script needs no database, and Airflow treats a backend that fails in the same way.
+        log.debug("Airflow's database cannot be asked for the connection %r: %r", conn_id, error)
+        return None
