@@ -8,7 +8,8 @@ import os
 from collections.abc import Callable
 from typing import Any, TypedDict
 
-from airflow_torchx.node.text import storable
+from airflow_torchx.node.spellings import SHORTEST
+from airflow_torchx.node.text import MASK, storable
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
@@ -49,8 +50,11 @@ def read(path: str, redact: Callable[[str], str]) -> Result | None:
             return [plain(item, depth + 1) for item in value]
         if isinstance(value, float) and not math.isfinite(value):
             return changed(None, "The result holds NaN or an infinity, which JSON lacks; each became null")
+        if _is_secret_number(value, redact):
+            return changed(MASK, f"The result holds a number that is a secret; it became {MASK!r}")
         if isinstance(value, int) and value not in _INTEGERS:
-            return changed(str(value), "The result holds integers over 64 bits, which XCom lacks; each became a string")
+            notice = "The result holds integers over 64 bits, which XCom lacks; each became a string"
+            value = changed(str(value), notice)
         return redact(storable(value)) if isinstance(value, str) else value
 
     try:
@@ -60,6 +64,15 @@ def read(path: str, redact: Callable[[str], str]) -> Result | None:
     except (OSError, ValueError) as error:
         result["problem"] = f"$TORCHX_RESULT_FILE {error}"
     return result
+
+
+def _is_secret_number(value: object, redact: Callable[[str], str]) -> bool:
+    """Tell whether a number is a secret as a whole. One that is short, or only has a secret's digits in it, is not."""
+    if type(value) not in (int, float):
+        return False
+    text = repr(value)
+    whole = text[:-2] if text.endswith(".0") else text
+    return len(whole) >= SHORTEST and MASK in (redact(text), redact(whole))
 
 
 def _parse(path: str) -> Any:
