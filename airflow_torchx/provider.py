@@ -37,9 +37,15 @@ def _connection_type() -> dict[str, Any]:
             "default_resource": _field("Default size", 'For example {"cpu": 8, "gpu": 1, "memMB": "32G"}', "object"),
             "key_file": _field("SSH key file", "The path of a private key on the workers and triggerers"),
             "private_key": _field("SSH private key", "The text of a private key", format="password"),
+            "certificate": _field("SSH certificate", "The text of the private key's certificate, if it has one"),
             "host_key": _field("SSH host key", "The login node's public key, as in `ssh-ed25519 AAAA...`"),
             "known_hosts": _field("SSH known hosts", "The path of a known_hosts file, if not ~/.ssh/known_hosts"),
             "jump_hosts": _field("SSH jump hosts", "On the way to the login node, as in `user@host:port,...`"),
+            "ssh_command": _field(
+                "SSH command",
+                "Runs on workers, triggerers and the API server in place of the built-in client, "
+                "as in `ssh -S ~/.ssh/cm-hpc login.example.org`",
+            ),
         },
     }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from hashlib import sha256
 from typing import Any
@@ -25,6 +25,11 @@ class Endpoint:
     #: The connection's extras other than ``scheduler``, ``cfg``, ``env`` and ``default_resource``.
     extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
+    @property
+    def place(self) -> str | None:
+        """The other host, for messages, or None if the scheduler's commands run on the worker."""
+        return self.host or ("the host of ssh_command" if self.extra.get("ssh_command") else None)
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -39,6 +44,8 @@ class Cluster:
     default_resource: Mapping[str, int] = field(default_factory=dict)
     #: True if the scheduler is ``local`` only because no connection was found and nothing names a scheduler.
     is_fallback: bool = False
+    #: Reads the connection again, for credentials that expire. It is None if there is no connection.
+    reread: Callable[[], Endpoint] | None = field(default=None, repr=False, compare=False)
 
     @property
     def job_root(self) -> str:

@@ -82,12 +82,12 @@ def _scheduler(asked: object, settings: Settings, config: TorchXConfig, source: 
     if typed.is_blank(asked):
         name = own or config.run_default("scheduler")
         # To fall back would run a cluster's job on the worker, or on a login node.
-        if not name and (settings.endpoint.host or not all(map(_options_type("local").key_for, settings.cfg))):
-            what = "a host" if settings.endpoint.host else "a cluster's options"
+        if not name and (settings.endpoint.place or not all(map(_options_type("local").key_for, settings.cfg))):
+            what = "a host" if settings.endpoint.place else "a cluster's options"
             raise InvalidJob(f'{source} has {what} but no scheduler; add one to its extra: {{"scheduler": "slurm"}}')
         return canonical_name(name or "local")
     name = canonical_name(typed.parse("scheduler", asked, typed.text))
-    if own and own != name and settings.endpoint.host and not {own, name} <= _OVER_SSH:
+    if own and own != name and settings.endpoint.place and not {own, name} <= _OVER_SSH:
         raise InvalidJob(f"scheduler={asked!r}, but {source} is a {own} cluster; leave it out, or use another one")
     return name
 

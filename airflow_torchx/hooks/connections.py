@@ -10,23 +10,31 @@ from typing import Any
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
-from airflow_torchx.definition import ConnectionFields
+from airflow_torchx.core.cluster import Endpoint
+from airflow_torchx.definition.connection import ConnectionFields, read_connection
 from airflow_torchx.definition.fallback import ConnectionNotFound
 from airflow_torchx.hooks.masking import mask_credentials
 
 log = logging.getLogger(__name__)
 
 
-def find_connection(hook: BaseHook, conn_id: str) -> ConnectionFields | None:
+def find_connection(conn_id: str) -> ConnectionFields | None:
     """Return the connection, or None if Airflow does not find it."""
     try:
-        found = hook.get_connection(conn_id)
+        found = BaseHook.get_connection(conn_id)
     except AirflowNotFoundException:
         found = None if started_by_airflow() else _from_database(conn_id)
     if found is None:
         return None
     mask_credentials(found.extra)
     return ConnectionFields(conn_id, found.host, found.port, found.login, found.password, found.schema, found.extra)
+
+
+def read_endpoint(conn_id: str) -> Endpoint:
+    """Return a connection's address and credentials as they are now."""
+    if found := find_connection(conn_id):
+        return read_connection(found).endpoint
+    raise not_found(conn_id)
 
 
 def not_found(conn_id: str) -> ConnectionNotFound:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -19,7 +19,7 @@ from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import JobStatus
 from airflow_torchx.definition import ConnectionFields, JobParams, build_job, resolve_cluster
 from airflow_torchx.exceptions import InvalidJob, TorchXError
-from airflow_torchx.hooks.connections import find_connection, not_found
+from airflow_torchx.hooks.connections import find_connection, not_found, read_endpoint
 from airflow_torchx.hooks.masking import with_masked_values
 from airflow_torchx.jobs.job import Job, statuses
 from airflow_torchx.schedulers import OURS, backend_for, canonical_name
@@ -123,11 +123,13 @@ class TorchXHook(BaseHook):
             self._backend.statuses([app_id])
         except TorchXError as error:
             return False, str(error)
-        return True, f"The {scheduler} scheduler on {self._cluster.endpoint.host or 'this host'} answered"
+        return True, f"The {scheduler} scheduler on {self._cluster.endpoint.place or 'this host'} answered"
 
     @cached_property
     def _cluster(self) -> Cluster:
-        return resolve_cluster(self._connection, scheduler=self.scheduler, cfg=self.cfg, folder=self.folder)
+        cluster = resolve_cluster(self._connection, scheduler=self.scheduler, cfg=self.cfg, folder=self.folder)
+        conn_id = self._connection.conn_id if self._connection else None
+        return replace(cluster, reread=partial(read_endpoint, conn_id)) if conn_id else cluster
 
     @cached_property
     def _backend(self) -> Backend:
@@ -135,7 +137,7 @@ class TorchXHook(BaseHook):
 
     @cached_property
     def _connection(self) -> ConnectionFields | None:
-        found = find_connection(self, self.torchx_conn_id or self.default_conn_name)
+        found = find_connection(self.torchx_conn_id or self.default_conn_name)
         if self.torchx_conn_id and not found:
             raise not_found(self.torchx_conn_id)
         if self.torchx_conn_id or not found:

@@ -98,3 +98,11 @@ def test_airflow_knows_the_connection_type_and_its_form():
     assert ProvidersManagerTaskRuntime().hooks["torchx"].connection_testable
     fields = {name.removeprefix("extra__torchx__") for name in ProvidersManager().connection_form_widgets}
     assert {"scheduler", "cfg", "env", "default_resource"} <= fields
+
+
+def test_the_folder_may_be_a_string(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/data").write_text("sent\n")
+    job = TorchXHook(folder=str(tmp_path)).submit(entrypoint="cat", args=["data"], workspace="code")
+    assert job.wait(120).state == AppState.SUCCEEDED
+    assert list(job.logs()) == ["sent"]

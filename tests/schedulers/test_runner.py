@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from torchx.specs import AppDef, AppState
+from torchx.specs import AppDef, AppState, Role
+from torchx.version import TORCHX_IMAGE
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks import TorchXHook
@@ -28,3 +29,17 @@ def test_a_run_has_its_workspace_its_cfg_and_the_connections_env(runner, tmp_pat
 def test_an_app_that_cannot_run_is_refused(runner):
     with pytest.raises(InvalidJob, match="min_replicas"):
         runner.run(AppDef("bad", [role("true", min_replicas=2)]), "local")
+
+
+def test_a_container_runtime_in_cfg_keeps_a_components_image(runner):
+    app = AppDef("hello", [Role("worker", TORCHX_IMAGE, entrypoint="true")])
+    assert TORCHX_IMAGE in str(runner.dryrun(app, "local", cfg={"container_runtime": "docker"}))
+    assert TORCHX_IMAGE not in str(runner.dryrun(app, "local"))
+
+
+def test_a_job_is_followed_and_cancelled_where_its_cfg_sent_it(runner, tmp_path):
+    handle = runner.run(AppDef("long", [shell("sleep 600")]), "local", cfg={"job_root": str(tmp_path)})
+    assert not runner.status(handle).is_terminal()
+    runner.cancel(handle)
+    assert runner.wait(handle, wait_interval=0.2).state == AppState.CANCELLED
+    assert list(tmp_path.glob("jobs/long-*"))
