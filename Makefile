@@ -6,7 +6,8 @@ TORCH ?= torch==2.13.0
 
 BIN := $(CURDIR)/.venv/bin
 # Where PYTHONDONTWRITEBYTECODE is set, as in many images, Airflow would otherwise start three times slower.
-INSTALL := "$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/python"
+# Two distributions provide `torchx`. .venv has the release, and CI puts the nightly build in front of it.
+INSTALL := "$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/python" --excludes .ci/excludes.txt torchx==0.7.0
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: help demo ui quick test lint bench labs clean
