@@ -11,7 +11,7 @@ import shutil
 import signal
 import subprocess
 
-from airflow_torchx.node import clerk, container_host, processes, record
+from airflow_torchx.node import clerk, container_host, inherited, processes, record
 from airflow_torchx.node.container_command import ENGINES, command_line
 from airflow_torchx.node.launch import Launch, exports, shipped
 from airflow_torchx.node.processes import Process
@@ -27,7 +27,7 @@ class Contained(Program):
     def __init__(self, launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> None:
         assert role["container"]
         container = container_host.on_this_host(role["container"], launch, plan)
-        instance = container_host.new_instance(plan, role)
+        instance = container_host.new_instance(container, plan, role)
         self._runtime, self._name = container["runtime"], instance.name
         self._terminating = self._killed = False
         script, variables = f"{launch.folder}/container.sh", f"{launch.folder}/container-env.sh"
@@ -36,13 +36,14 @@ class Contained(Program):
         record.write(script, shipped("container.sh"))
         # A runtime does not pass on which signals it was started to ignore.
         traps = b"".join(b"trap '' %d\n" % number for number in ignored_signals(plan))
-        record.write(variables, traps + exports(env))
+        unset = "".join(f"unset {name}\n" for name in inherited.hidden(plan, role) if name not in launch.env)
+        record.write(variables, traps + exports(env) + unset.encode())
         arguments = [script, variables, self._hold, container["workdir"] or launch.cwd, *launch.command]
         command = command_line(container, instance, arguments)
         if not shutil.which(command[0]):
             remedy = 'put it on the PATH that the job inherits, or choose another cfg["container_runtime"]'
             raise CannotStart(f"{command[0]} was not found on this host; {remedy}", 127)
-        outside = container_host.outer_variables(container, instance)
+        outside = container_host.outer_variables(container, instance, role)
         self._spawn(command, outside, launch.folder, plan, (subprocess.PIPE, stdout, stderr))
 
     def reap(self) -> None:

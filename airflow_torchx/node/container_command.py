@@ -48,6 +48,8 @@ class Instance(NamedTuple):
     gpus: list[str]
     #: On Slurm, the options that put a step where the supervisor is.
     place: list[str]
+    #: The names of the host's variables that such a step gets.
+    exported: list[str]
 
 
 def command_line(container: Container, instance: Instance, script: list[str]) -> list[str]:
@@ -110,10 +112,12 @@ def _pyxis(container: Container, instance: Instance, script: list[str]) -> list[
     mounts = [
         f"{each['source']}:{each['target']}{'' if 'w' in each['access'] else ':ro'}" for each in container["mounts"]
     ]
+    for_gpus = ["NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"]
     return [
         *("srun", "--overlap", "--nodes=1", "--ntasks=1", *instance.place, "--cpu-bind=none"),
-        *("--export=ALL", "--quiet", f"--container-image={image}", f"--container-mounts={','.join(mounts)}"),
-        *("--container-env=NVIDIA_VISIBLE_DEVICES", "--no-container-entrypoint", "/bin/sh", *script),
+        f"--export={','.join([*instance.exported, *for_gpus])}",
+        *("--quiet", f"--container-image={image}", f"--container-mounts={','.join(mounts)}"),
+        *(f"--container-env={','.join(for_gpus)}", "--no-container-entrypoint", "/bin/sh", *script),
     ]
 
 

@@ -12,6 +12,13 @@ from airflow_torchx.node.record import Plan, RolePlan
 
 #: Who and where a replica is, and which signals are torchrun's. The host's paths would be wrong in an image.
 _INHERITED = ["USER", "LOGNAME", "TZ", "SLURM_*", "SLURMD_NODENAME", "LSB_*", "PET_SIGNALS_TO_HANDLE"]
+#: What enroot reads in order to pull and start an image. Pyxis hands it the step's variables, and the container too.
+_FOR_ENROOT = [
+    *("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "XDG_*", "KRB5CCNAME", "*_proxy", "*_PROXY"),
+    *("ENROOT_*", "PYXIS_*", "NVIDIA_*", "MELLANOX_*"),
+]
+#: Enroot's own default, for an image that names none, has no libcuda.
+_DRIVER_CAPABILITIES = "compute,utility,video"
 #: As a ``workdir``, these mean the image's folder, though the host has one of that name.
 _IN_EVERY_IMAGE = re.compile(r"/[^/]*$|/(usr|etc|lib|bin)/")
 
@@ -45,20 +52,22 @@ def on_this_host(container: Container, launch: Launch, plan: Plan) -> Container:
     return here
 
 
-def new_instance(plan: Plan, role: RolePlan) -> Instance:
+def new_instance(container: Container, plan: Plan, role: RolePlan) -> Instance:
     groups = list(dict.fromkeys([os.getgid(), *os.getgroups()]))
     name = f"torchx-{plan['app_id']}-{os.urandom(4).hex()}"
-    return Instance(name, os.getuid(), groups, _gpus(plan, role["gpus"]), _place(plan, role))
+    exported = sorted(filter(str.isidentifier, clerk.variables({"keep": [*_FOR_ENROOT, *container["inherit"]]})))
+    return Instance(name, os.getuid(), groups, _gpus(plan, role["gpus"]), _place(plan, role), exported)
 
 
-def outer_variables(container: Container, instance: Instance) -> dict[str, str]:
-    """Return the variables for the runtime's own command. None of the job's are among them."""
+def outer_variables(container: Container, instance: Instance, role: RolePlan) -> dict[str, str]:
+    """Return the variables for the runtime's own command. Of the job's, only its choice of GPU libraries is there."""
     if container["runtime"] != "pyxis":
         return clerk.variables({})
     # srun would read the shape of the supervisors' step as its own options.
     env = clerk.variables({"drop": ["SLURM_*", "SRUN_*"]})
     env.update(clerk.variables({"keep": ["SLURM_JOB_ID", "SLURM_CONF*", "SLURM_CLUSTER_NAME"]}))
-    return {**env, "NVIDIA_VISIBLE_DEVICES": ",".join(instance.gpus) or "void"}
+    chosen = {**env, **role["env"]}.get("NVIDIA_DRIVER_CAPABILITIES") or _DRIVER_CAPABILITIES
+    return {**env, "NVIDIA_VISIBLE_DEVICES": ",".join(instance.gpus) or "void", "NVIDIA_DRIVER_CAPABILITIES": chosen}
 
 
 def inner_variables(container: Container, instance: Instance, launch: Launch) -> dict[str, str]:

@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 
-from airflow_torchx.node import processes
+from airflow_torchx.node import inherited, processes
 from airflow_torchx.node.guard import Guard
 from airflow_torchx.node.launch import Launch
 from airflow_torchx.node.processes import Process
@@ -29,7 +29,7 @@ class Program:
     def __init__(self, launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> None:
         if not os.path.isdir(launch.cwd):
             raise CannotStart(f"workdir={launch.cwd!r} is not a folder on this host; create it, or use workspace", 1)
-        env = {**processes.inheritable(), "PWD": launch.cwd, **launch.env}
+        env = {**inherited.variables(plan, role), "PWD": launch.cwd, **launch.env}
         executable = _find(launch.command[0], launch.cwd, env.get("PATH", os.defpath), plan["prepend_cwd"])
         if role["seats"] > role["quorum"]:
             self._guard = Guard()
@@ -40,6 +40,11 @@ class Program:
             self._dismiss_guard()
             remedy = "check its #! line, or make its interpreter the entrypoint"
             raise CannotStart(f"cannot run {launch.command[0]!r} ({error.strerror}); {remedy}", 126) from None
+
+    @property
+    def pid(self) -> int:
+        """The first process's id, which is also its session's."""
+        return self._process.pid
 
     @property
     def exit_code(self) -> int | None:
@@ -84,13 +89,19 @@ class Program:
             stdin=streams[0],
             stdout=streams[1],
             stderr=streams[2],
+            pass_fds=inherited.descriptors(),
             start_new_session=True,
             preexec_fn=(lambda: [signal.signal(number, signal.SIG_IGN) for number in ignored]) if ignored else None,
         )
         self._told: set[int] = set()
 
     def _send_sigterm(self, family: list[Process]) -> None:
-        targets = [each for each in processes.through_wrappers(family) if each.pid not in self._told]
+        # What a process starts after its SIGTERM, as a shell's trap does, is part of its cleaning up.
+        spared = set(self._told)
+        for each in family:
+            if each.parent in spared:
+                spared.add(each.pid)
+        targets = processes.through_wrappers([each for each in family if each.pid not in spared])
         self._told.update(each.pid for each in targets)
         processes.send(targets, signal.SIGTERM)
 

@@ -11,12 +11,16 @@ from airflow_torchx.node import clerk
 from airflow_torchx.schedulers import sharing
 from airflow_torchx.schedulers.batch import BatchAdapter
 
-#: What a job inherits from a worker: the user, the locale, and the paths that select programs, libraries and Python.
+#: What a job inherits from a worker: the user, the locale, the paths that select software, and shell functions.
 INHERITED = (
     *("HOME", "USER", "LOGNAME", "SHELL", "KRB5CCNAME"),
     *("LANG", "LANGUAGE", "LC_*", "TZ"),
-    *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CUDA_HOME", "MODULEPATH", "MODULESHOME"),
+    *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CUDA_HOME"),
     *("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_EXE", "PYENV_*"),
+    # `module` is a shell function. Lmod gets its table of what is loaded, without which `module swap` fails.
+    # Environment Modules does not: it would skip loading a module whose variables were left behind.
+    *("BASH_FUNC_*", "BASH_ENV", "FPATH", "MODULEPATH*", "MODULESHOME", "MODULES_*", "MODULE_VERSION*", "MODULERCFILE"),
+    *("LMOD_*", "__LMOD_REF_COUNT_*", "_ModuleTable*", "SPACK_ROOT"),
 )
 _TIMEOUT = 60.0
 

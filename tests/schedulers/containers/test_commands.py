@@ -13,7 +13,7 @@ CACHE = Mount(kind="volume", source="cache", target="/cache", access="rw")
 def command(runtime, *mounts, gpus=(), **changes):
     plain = {"workdir": None, "host_network": True, "ports": [6006], "shm_size": None, "cpu": 4, "memory": 2048}
     fields = {"runtime": runtime, "image": "nvcr.io/nvidia/pytorch:25.01", "mounts": list(mounts), "inherit": []}
-    instance = Instance("torchx-a-1", 1000, [100, 200], list(gpus), ["--nodelist=n2"])
+    instance = Instance("torchx-a-1", 1000, [100, 200], list(gpus), ["--nodelist=n2"], ["HOME"])
     return command_line(Container(**{**plain, **fields, **changes}), instance, ["start.sh", "train"])
 
 
@@ -55,12 +55,13 @@ def test_pyxis():
             "--ntasks=1",
             "--nodelist=n2",
             "--cpu-bind=none",
-            "--export=ALL",
+            "--export=HOME,NVIDIA_VISIBLE_DEVICES,NVIDIA_DRIVER_CAPABILITIES",
             "--quiet",
         ),
         "--container-image=nvcr.io#nvidia/pytorch:25.01",
         "--container-mounts=/my data:/data:ro,/job:/job,/dev/efa0:/dev/efa",
-        *("--container-env=NVIDIA_VISIBLE_DEVICES", "--no-container-entrypoint", "/bin/sh", "start.sh", "train"),
+        "--container-env=NVIDIA_VISIBLE_DEVICES,NVIDIA_DRIVER_CAPABILITIES",
+        *("--no-container-entrypoint", "/bin/sh", "start.sh", "train"),
     ]
 
 

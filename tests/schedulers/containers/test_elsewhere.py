@@ -105,7 +105,7 @@ def test_a_runtime_that_is_not_installed_is_named(tools, monkeypatch):
     assert "podman was not found on this host" in status.error["message"]
 
 
-def test_pyxis_steps_run_beside_their_supervisors_on_real_slurm(slurm, tools):
+def test_pyxis_steps_run_beside_their_supervisors_on_real_slurm(slurm, tools, monkeypatch):
     """Pyxis is not installed, so its options are taken off before the real srun sees them."""
     tools(
         "srun",
@@ -115,6 +115,9 @@ def test_pyxis_steps_run_beside_their_supervisors_on_real_slurm(slurm, tools):
     # The container's first process has the step's own GPUs, of which the replica's must be some.
     step = "$(grep -z ^CUDA_VISIBLE_DEVICES= /proc/$PPID/environ | tr -dc 0-9,)"
     tell = f'echo "$SLURM_PROCID $NVIDIA_VISIBLE_DEVICES {step}"'
+    # Pyxis gives a container all of its step's variables, and enroot reads the GPU libraries from them.
+    monkeypatch.setenv("PYTHONPATH", "/of/the/host")
+    tell += '; echo "$NVIDIA_DRIVER_CAPABILITIES ${PYTHONPATH-unset} ${SLURM_NTASKS:+counted}"'
     roles = [trainer(tell, replicas=2, cpu=2, gpu=2), trainer(tell, name="helper", cpu=1)]
     job = submit(backend("slurm", container_runtime="pyxis"), *roles, files=TRAINER)
     replicas = [("worker", 0), ("worker", 1), ("helper", 0)]
@@ -126,6 +129,7 @@ def test_pyxis_steps_run_beside_their_supervisors_on_real_slurm(slurm, tools):
     logs = [list(job.logs(*replica, stream="stdout")) for replica in replicas]
     assert [log[-1] for log in logs] == ["saved after SIGTERM"] * 3
     assert logs[2][0] == "0 void "
+    assert [log[1] for log in logs] == [f"compute,utility,video unset {tasks}" for tasks in ("counted", "counted", "")]
     for number, log in enumerate(logs[:2]):
         task, own, of_step = (set(word.split(",")) for word in log[0].split())
         assert (task, len(own), own - of_step) == ({str(number)}, 2, set())
