@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import textwrap
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Site
-from airflow_torchx.launchers.shell import DIRECTIVE, read_script, runnable
+from airflow_torchx.launchers.shell import DIRECTIVE, inline_script, read_script, runnable
 from airflow_torchx.node.macros import FILES, escape
 from airflow_torchx.schedulers.lsf import directives as lsf
 from airflow_torchx.schedulers.slurm import directives as slurm
@@ -25,6 +25,8 @@ _WRITTEN_FOR = {slurm.PREFIX: "slurm", lsf.PREFIX: "lsf"}
 def script_job(script: object, args: Sequence[str], job: JobSpec, cluster: Cluster, folder: Path | None) -> JobSpec:
     """Make ``job``'s one replica run the script, which is a path, or the text itself if it has a line break."""
     name, text = _load(script, folder)
+    if re.fullmatch(r"(#!.*)?", text.strip()):
+        raise InvalidJob(f"script={name!r} is empty; write the commands to run in it")
     _check_scheduler(name, text, cluster.scheduler)
     header = _PARSERS[cluster.scheduler](text, name, cluster.options)
     if job.workdir:
@@ -44,8 +46,8 @@ def script_job(script: object, args: Sequence[str], job: JobSpec, cluster: Clust
 
 def _load(script: object, folder: Path | None) -> tuple[str, str]:
     given = typed.parse("script", script, typed.text)
-    if "\n" in given:
-        return "script", textwrap.dedent(str(script).replace("\r\n", "\n")).lstrip()
+    if "\n" in given or given.startswith("#!"):
+        return "script", inline_script(str(script)).lstrip()
     return Path(given).name, read_script("script", given, folder)
 
 

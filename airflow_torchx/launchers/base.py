@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from importlib import resources
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from torchx.specs import Role
 
@@ -17,6 +17,9 @@ from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.nsys import Nsys
 from airflow_torchx.launchers.settings import Settings
 from airflow_torchx.node.macros import FILES
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 @dataclass
@@ -50,6 +53,18 @@ class Launcher(Settings, ABC):
     template_fields: ClassVar[Sequence[str]] = ("nsys",)
 
     nsys: Nsys | None = field(default=None, kw_only=True)
+
+    def __new__(cls, *_: object, **options: object) -> Self:
+        """Refuse NeMo-Run's ``nsys_*`` options, and say what to write in their place."""
+        known = {each.name for each in fields(cls)}
+        flat = {name: value for name, value in options.items() if name.startswith("nsys_") and name not in known}
+        if flat:
+            moved = [
+                f"{name.removeprefix('nsys_')}={value!r}" for name, value in flat.items() if name != "nsys_profile"
+            ]
+            instead = f"Nsys({', '.join(moved)})" if flat.get("nsys_profile", True) else "None"
+            raise InvalidJob(f"{cls.__name__} has no option {', '.join(flat)}; write nsys={instead}")
+        return super().__new__(cls)
 
     @abstractmethod
     def launch(self, role: Role, site: Site) -> Role:

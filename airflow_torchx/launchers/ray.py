@@ -19,6 +19,7 @@ from airflow_torchx.core.job import RESTART_POLICY, JobSpec, running_replicas
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site, run_by
 from airflow_torchx.launchers.settings import port
+from airflow_torchx.node import launch
 from airflow_torchx.node.macros import FILES, escape
 
 log = logging.getLogger(__name__)
@@ -83,8 +84,10 @@ class SlurmRay(Launcher):
         role = replace(role, env={**role.env, **_variables(self.env_vars)})
         role = self._as_driver(role, site) if site.scheduler == "ray" else self._as_cluster(role, site)
         if setup := self._read("head_setup", structured.lines):
-            site.files["head_setup"] = setup
-            role = run_by([*site.shell("torchx_head.sh", "bash"), macros.replica_id, f"{FILES}/head_setup"], role)
+            site.files["head_setup"] = f"[[ $TORCHX_REPLICA_ID == 0 ]] || return 0; {setup}"
+            site.files["torchx_setup.sh"] = launch.shipped("setup.sh").decode()
+            starter = [f"{FILES}/torchx_setup.sh", "SlurmRay.head_setup", f"{FILES}/head_setup", ""]
+            role = replace(role, entrypoint="bash", args=[*starter, role.entrypoint, *role.args])
         return role
 
     def _as_cluster(self, role: Role, site: Site) -> Role:

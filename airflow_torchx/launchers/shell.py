@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 import textwrap
 from pathlib import Path
 
-from airflow_torchx.core import structured
 from airflow_torchx.core.paths import on_worker
 from airflow_torchx.exceptions import InvalidJob
 
@@ -16,7 +16,10 @@ DIRECTIVE = re.compile(r"^[ \t]*(#SBATCH|#BSUB)[ \t]", re.MULTILINE)
 
 
 def read_script(field: str, path: str, folder: Path | None) -> str:
-    """Return a script's text, with Unix line ends. A relative path starts at ``folder``."""
+    """Return a script's text, which keeps every byte but a byte order mark and the CR of a CRLF.
+
+    A relative path starts at ``folder``.
+    """
     file = on_worker(path, folder)
     try:
         if not file.is_file():
@@ -26,15 +29,20 @@ def read_script(field: str, path: str, folder: Path | None) -> str:
         data = file.read_bytes()
     except OSError as error:
         raise InvalidJob(f"{field}={path!r} cannot be read: {error.strerror}") from None
-    text = structured.decode(data)
+    # No shell reads UTF-16, in which PowerShell saves.
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16", "replace") if wide else data.decode("utf-8-sig", "surrogateescape")
     if "\0" in text:
         raise InvalidJob(f"{field}={path!r} is not a text file; save it as UTF-8")
-    return text
+    return text.replace("\r\n" if "\n" in text else "\r", "\n")
+
+
+def inline_script(text: str) -> str:
+    """Return a script that is written in a DAG file, with Unix line ends and without that file's indentation."""
+    text = text.replace("\r\n", "\n")
+    return textwrap.dedent(text) if text.lstrip("\n")[:1].isspace() else text
 
 
 def runnable(script: str) -> str:
-    """Return the script with a ``#!`` line first: its own, even if it is indented in a DAG file, or else bash's."""
-    if script.startswith("#!"):
-        return script
-    script = textwrap.dedent(script)
+    """Return the script with a ``#!`` line first: its own, or else bash's."""
     return script.lstrip() if script.lstrip().startswith("#!") else f"#!/usr/bin/env bash\n{script}"

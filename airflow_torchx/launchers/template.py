@@ -15,7 +15,7 @@ from torchx.specs import Role
 from airflow_torchx.core import structured, typed
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site, run_by
-from airflow_torchx.launchers.shell import DIRECTIVE, read_script, runnable
+from airflow_torchx.launchers.shell import DIRECTIVE, inline_script, read_script, runnable
 from airflow_torchx.node.macros import FILES
 
 log = logging.getLogger(__name__)
@@ -57,8 +57,10 @@ class SlurmTemplate(Launcher):
             log.warning("The template's %s lines have no effect; use script= to have them honoured", directive[1])
         if fans_out := _FANS_OUT.search(script):
             log.warning("The template runs on every replica, and so does its %s; script= runs once", fans_out[1])
-        site.files["template"] = runnable(script)
-        return run_by([*site.shell("torchx_words.sh"), f"{FILES}/template"], role)
+        site.files["template"] = script = runnable(script)
+        # sh may drop exported functions such as `module`, and an image may have no bash.
+        shell = "bash" if "bash" in script.partition("\n")[0] else "sh"
+        return run_by([*site.shell("torchx_words.sh", shell), f"{FILES}/template"], role)
 
     def _source(self, folder: Path | None) -> str:
         path, inline = self._read("template_path", typed.text), self._read("template_inline", _text)
@@ -74,7 +76,7 @@ class SlurmTemplate(Launcher):
 
 def _text(value: object) -> str:
     typed.text(value)
-    return str(value).replace("\r\n", "\n")
+    return inline_script(str(value))
 
 
 def _variables(value: object) -> Mapping[str, Any]:

@@ -98,11 +98,8 @@ def shipped(name: str) -> bytes:
 
 
 def _after_setup(setup: str, command: list[str], env: dict[str, str], own: str) -> list[str]:
-    files = {
-        f"{own}/start.sh": shipped("setup.sh"),
-        f"{own}/setup.sh": to_bytes(setup),
-        f"{own}/env.sh": exports(env),
-    }
-    for path, data in files.items():
-        record.write(path, data)
-    return ["bash", *files, *command]
+    start, lines, variables = f"{own}/start.sh", f"{own}/setup.sh", f"{own}/env.sh"
+    record.write(start, shipped("setup.sh"))
+    record.write(lines, to_bytes(setup))
+    record.write(variables, exports(env))
+    return ["bash", start, 'cfg["setup"]', lines, variables, *command]

@@ -16,6 +16,7 @@ from airflow_torchx.node.launch import Launch
 from airflow_torchx.node.loop import Loop
 from airflow_torchx.node.output import Stream
 from airflow_torchx.node.record import Failure, Plan, RolePlan, read
+from airflow_torchx.node.script_warnings import ScriptWarnings
 from airflow_torchx.node.text import Redactor
 
 _PIPE_SIZE, _READ_SIZE = 1 << 20, 1 << 18
@@ -23,12 +24,18 @@ _F_SETPIPE_SZ = 1031
 #: A read of more bytes than this shows a flood, and a pipe that is larger than Linux's default.
 _FLOOD = 1 << 16
 _NAP = 0.002
-#: Seconds for the processes that a program leaves behind to end, and for those that not even SIGKILL ends at once.
-_LEFTOVER_GRACE = 5.0
+#: Seconds for which a filter such as ``tee`` may go on writing after the program has exited, before it gets SIGTERM.
+_LAST_OUTPUT = 5.0
+#: Seconds to wait for processes that not even SIGKILL ends at once.
 _UNKILLABLE = 30.0
 
 
-class Exit(TypedDict):
+class _Notes(TypedDict, total=False):
+    #: Lines for the task log.
+    notes: list[str]
+
+
+class Exit(_Notes):
     exit_code: int
     #: What went wrong by itself. A replica that merely obeyed our SIGTERM has none.
     error: Failure | None
@@ -40,12 +47,14 @@ class Run:
         self, loop: Loop, launch: Launch, plan: Plan, role: RolePlan, write: Callable[[str, bytes], None]
     ) -> None:
         self.launch = launch
-        self._loop, self._secrets = loop, plan["secrets"]
-        self._streams = {name: Stream(name, plan["secrets"], write) for name in ("stdout", "stderr")}
+        self._loop, self._secrets, self._grace, self._write = loop, plan["secrets"], plan["grace"], write
+        # Only an sbatch script's job has no steps of ours.
+        self._warnings = ScriptWarnings() if plan["scheduler"].get("steps") == [] else None
+        self._streams = {name: Stream(name, plan["secrets"], self._on_output) for name in ("stdout", "stderr")}
         self._pipes: dict[int, Stream] = {}
         self._terminating = False
         self._stderr_when_stopped: str | None = None
-        self._kill_at = math.inf
+        self._kill_at = self._exited_at = math.inf
         self._oom_kills = _oom_kills()
         (out, out_end), (err, err_end) = _pipe(), _pipe()
         try:
@@ -83,8 +92,10 @@ class Run:
             self.program.kill()
         if exit_code is None:
             return None
+        self._exited_at = min(self._exited_at, self._loop.now)
         if self.program.family() and self._loop.now < self._kill_at + _UNKILLABLE:
-            self.stop(None if self._terminating else _LEFTOVER_GRACE)
+            if self._terminating or not self._pipes or self._loop.now > self._exited_at + _LAST_OUTPUT:
+                self.stop(None if self._terminating else self._grace)
             return None
         self.program.kill()
         self._drain()
@@ -94,7 +105,13 @@ class Run:
             exit_code=cause.as_in_a_shell(exit_code),
             error=self._explain(exit_code) if exit_code else None,
             result=result.read(self.launch.result_file, Redactor(self._secrets).text),
+            notes=self._warnings.at_exit(self.program.pid, exit_code) if self._warnings else [],
         )
+
+    def _on_output(self, stream: str, data: bytes) -> None:
+        if self._warnings:
+            self._warnings.read(data)
+        self._write(stream, data)
 
     def _explain(self, exit_code: int) -> Failure | None:
         if self._stderr_when_stopped is not None:

@@ -97,6 +97,24 @@ def test_a_file_that_is_no_script_is_refused(tmp_path, content, complaint):
         build(SLURM, folder=tmp_path, script="job.sh")
 
 
+@pytest.mark.parametrize("content", [b"", b" \r\n\n", b"\xef\xbb\xbf", b"#!/bin/bash\n\n"])
+def test_an_empty_script_is_refused(tmp_path, content):
+    (tmp_path / "job.sh").write_bytes(content)
+    with pytest.raises(InvalidJob, match=r"'job.sh' is empty"):
+        build(SLURM, folder=tmp_path, script="job.sh")
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_a_script_is_read_as_its_editor_saved_it(tmp_path, encoding, newline):
+    (tmp_path / "job.sh").write_text(script("echo é"), encoding=encoding, newline=newline)
+    assert build(SLURM, folder=tmp_path, script="job.sh").files["script"] == script("echo é")
+
+
+def test_a_scripts_own_text_keeps_its_blank_lines_and_carriage_returns():
+    text = script("cat <<END", "  ", "50%\r100%", "END")
+    assert build(SLURM, script=text).files["script"] == text
+
+
 def test_a_scripts_path_is_read_as_a_workspaces_is(tmp_path):
     (tmp_path / "job.sh").write_text(script("#SBATCH -N2"))
     assert build(SLURM, script=f"file://{tmp_path}/job.sh").directives == ("--nodes=2",)

@@ -116,3 +116,17 @@ def test_a_failed_run_marks_its_own_line_of_a_shared_results_file(tmp_path):
     job = {"entrypoint": "true", "launcher": FaultTolerance(job_results_file=results)}
     handle = run(cfg={"setup": f"PATH={tmp_path}:$PATH"}, expected="FAILED", **job)["handle"]
     assert results.read_text() == f"{handle.rpartition('/')[2]} F\nother X\n"
+
+
+@pytest.mark.parametrize("launcher", [Torchrun, FaultTolerance, SlurmRay, SlurmTemplate])
+def test_nemo_runs_nsys_options_are_refused_with_what_to_write(launcher):
+    with pytest.raises(InvalidJob, match=r"has no option nsys_profile; write nsys=Nsys\(\)"):
+        launcher(nsys_profile=True)
+    with pytest.raises(InvalidJob, match=r"write nsys=Nsys\(trace=\['cuda'\], gpu_metrics=True\)"):
+        launcher(nsys_profile=True, nsys_trace=["cuda"], nsys_gpu_metrics=True)
+
+
+def test_head_setup_runs_on_the_head_and_fails_as_setup_does():
+    launcher = SlurmRay(head_setup="f() { false; true; }\nf\nls /no/such/folder")
+    error = run(expected="FAILED", entrypoint="true", launcher=launcher)["error"]
+    assert error["message"].endswith("SlurmRay.head_setup failed: ls /no/such/folder (line 3)")

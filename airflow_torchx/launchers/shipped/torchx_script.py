@@ -18,6 +18,10 @@ def main() -> None:
     with open(header_file) as file:
         header = json.load(file)
     os.environ.update({**header["scheduler_env"], **dict.fromkeys(header["submit_folder"], os.getcwd())})
+    if "SLURM_TASK_PID" in os.environ:
+        os.environ["SLURM_TASK_PID"] = str(os.getpid())
+    if header["truncate"]:  # Our own log is appended to, and the script's srun would inherit that.
+        os.environ.pop("SLURM_OPEN_MODE", None)
     variables = collections.defaultdict(str, os.environ)
     paths = {
         name: header[name].format_map(variables) for name in ("chdir", "stdin", "stdout", "stderr") if header[name]

@@ -1,0 +1,33 @@
+"""Which failures in ``setup`` end a job."""
+
+import pytest
+
+from tests.launchers.harness import run
+
+RC = "unalias ll 2>/dev/null\nactivate() { false; export ACTIVE=$1; }\nrefuse() { return 3; }\n"
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "rc").write_text(RC)
+    return {"folder": tmp_path, "entrypoint": "printenv", "args": ["ACTIVE"]}
+
+
+def test_a_failing_line_inside_a_sourced_file_or_a_function_is_harmless(job):
+    assert run(cfg={"setup": "source ./rc\nactivate train"}, **job)["log"] == "train"
+
+
+@pytest.mark.parametrize(
+    ("setup", "exit_code", "said"),
+    [
+        ("source ./missing\ntrue", 1, "source ./missing (line 1)"),
+        ("source ./rc\nrefuse\ntrue", 3, "(line 2)"),
+        ("cd ./missing && true", 1, "its last line returned 1"),
+        ("exit 0", 1, "it ended its shell"),
+    ],
+)
+def test_a_failing_line_of_setup_itself_ends_the_job(job, setup, exit_code, said):
+    error = run(cfg={"setup": setup}, expected="FAILED", **job)["error"]
+    assert error["exit_code"] == exit_code
+    assert 'cfg["setup"] failed' in error["message"]
+    assert error["message"].endswith(said)
