@@ -8,7 +8,7 @@ from airflow_torchx.transport.here import Here
 
 
 def transport_for(cluster: Cluster) -> Transport:
-    if not cluster.endpoint.host:
+    if not (cluster.endpoint.host or cluster.endpoint.extra.get("ssh_command")):
         return Here()
     from airflow_torchx.transport.ssh import connect  # The SSH library is slow to import.
 

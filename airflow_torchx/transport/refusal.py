@@ -1,4 +1,4 @@
-"""The one error that is the transports' own."""
+"""The errors that are the transports' own."""
 
 from __future__ import annotations
 
@@ -10,3 +10,7 @@ class LoginRefused(InvalidJob):
 
     That is the end of a submission. To whoever follows a job that exists, it is an outage: the login worked once.
     """
+
+
+class NotAuthenticated(LoginRefused):
+    """The host refused the credentials. Too many of these get an account locked, or a worker banned."""

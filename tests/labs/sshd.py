@@ -54,7 +54,7 @@ class Sshd:
 def start_sshd() -> Iterator[Sshd]:
     with state_dir("sshd") as state:
         lab = Sshd(state, free_port())
-        for name in ("host_key", "user_key", "other_key"):
+        for name in ("host_key", "user_key", "other_key", "authority"):
             run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", state / name)
         shutil.copy(state / "user_key.pub", state / "authorized_keys")
         (state / "known_hosts").write_text(f"127.0.0.1 {lab.text('host_key.pub')}")
@@ -69,6 +69,7 @@ def start_sshd() -> Iterator[Sshd]:
         (state / "sshd_config").write_text(
             f"ListenAddress 127.0.0.1:{lab.port}\nHostKey {state}/host_key\nBanner {state}/banner\nPidFile none\n"
             f"AuthorizedKeysFile {state}/authorized_keys\nPermitOpen 127.0.0.1:*\nStrictModes no\n"
+            f"TrustedUserCAKeys {state}/authority.pub\n"
             f"SetEnv SLURM_CONF={os.devnull} PATH={state}/bin:/usr/bin:/bin\n"
         )
         sshd = shutil.which("sshd", path="/usr/sbin:/usr/bin")

@@ -1,106 +1,106 @@
-"""Logging in: whom we trust, what we show, and what each failure means."""
+"""Logging in with the built-in client: which hosts it passes and trusts, and what each failure means."""
 
 from __future__ import annotations
 
 import asyncio
 import base64
+import getpass
 import os
+import re
 from typing import Any
 
 import asyncssh
 
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.transport.refusal import LoginRefused
-from airflow_torchx.transport.ssh.settings import Host
+from airflow_torchx.transport.ssh.credentials import PasswordClient, key_options
+from airflow_torchx.transport.ssh.settings import Host, with_proxy_jump
 
-_KNOWN_HOSTS = ("~/.ssh/known_hosts", "/etc/ssh/ssh_known_hosts")
+_KNOWN_HOSTS = {"UserKnownHostsFile": ["~/.ssh/known_hosts"], "GlobalKnownHostsFile": ["/etc/ssh/ssh_known_hosts"]}
 # After the types of the keys that we know. A host that has none of those then shows a key, and does not just hang up.
 _OTHER_KEY_TYPES = "+ssh-ed25519,ecdsa-sha2-nistp???,rsa-sha2-???"
 
 
-class NotAuthenticated(LoginRefused):
-    """Too many of these get an account locked, or a worker banned."""
+async def log_in(host: Host, behind: tuple[str, ...] = ()) -> list[asyncssh.SSHClientConnection]:
+    """Return a connection for each jump host, and last the host's own.
 
-
-async def log_in(host: Host) -> list[asyncssh.SSHClientConnection]:
-    """Return a connection for each jump host, and last the host's own."""
-    hops = await log_in(host.via) if host.via else []
+    :param behind: The hosts whose ``ProxyJump`` has led to this one.
+    """
+    configured = _configured(host)
+    # asyncssh would pass these itself, but could not say at which host it had failed.
+    if not host.via and isinstance(configured.tunnel, str):
+        if host.name in behind:
+            raise LoginRefused(f"ProxyJump in ~/.ssh/config leads from {host} back to itself; give it `ProxyJump none`")
+        host, behind = with_proxy_jump(host, configured.tunnel), (*behind, host.name)
+    hops = await log_in(host.via, behind) if host.via else []
     try:
-        return [*hops, await _connect(host, hops[-1] if hops else None)]
+        return [*hops, await _connect(host, _Client(host, configured), hops[-1] if hops else None)]
     except BaseException:
         for hop in reversed(hops):
             hop.abort()
         raise
 
 
-async def _connect(host: Host, tunnel: asyncssh.SSHClientConnection | None) -> asyncssh.SSHClientConnection:
-    doorman = _Doorman(host)
+def _configured(host: Host) -> asyncssh.SSHClientConnectionOptions:
+    """Return what the worker's ~/.ssh/config says of the host."""
+    try:
+        return asyncssh.SSHClientConnectionOptions(
+            host=host.name, port=host.port or (), username=host.login or (), tunnel=(), client_keys=None
+        )
+    except (OSError, ValueError) as error:
+        raise _bad_setup(host, error) from None
+
+
+async def _connect(
+    host: Host, client: _Client, tunnel: asyncssh.SSHClientConnection | None
+) -> asyncssh.SSHClientConnection:
     try:
         return await asyncssh.connect(
             host.name,
             host.port or (),
             username=host.login or (),
             tunnel=tunnel or (),
-            client_factory=lambda: doorman,
-            known_hosts=None if host.no_host_key_check else doorman.look_up,
+            client_factory=lambda: client,
+            known_hosts=None if host.no_host_key_check else client.look_up,
             server_host_key_algs=_OTHER_KEY_TYPES,
             compression_algs=["zlib@openssh.com", "none"] if host.compress else ["none", "zlib@openssh.com"],
             connect_timeout=host.conn_timeout,
             keepalive_interval=host.keepalive_interval,
             keepalive_count_max=3,
             agent_forwarding=False,
-            **_credentials(host),
+            **key_options(host),
         )
     except asyncssh.HostKeyNotVerifiable as error:
-        raise LoginRefused(doorman.objection(error)) from None
+        raise LoginRefused(client.objection(error)) from None
     except asyncssh.PermissionDenied:
-        raise _not_authenticated(host) from None
+        raise client.refusal() from None
+    except asyncssh.ChannelOpenError as error:
+        if error.code == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
+            remedy = "ask the site to allow TCP forwarding there, or use the extra ssh_command"
+            raise LoginRefused(f"{host.via} does not forward connections to {host}; {remedy}") from None
+        raise ClusterUnreachable(f"{host.via} cannot reach {host}: {error}") from None
     except (asyncssh.Error, OSError, asyncio.TimeoutError) as error:
         if "Too many authentication failures" in str(error):
-            raise _not_authenticated(host) from None
+            raise client.refusal() from None
         if "No matching host key" in str(error):  # Since 2.25, asyncssh asks only for the types that we know.
-            raise LoginRefused(doorman.objection(error)) from None
+            raise LoginRefused(client.objection(error)) from None
         why = str(error) or f"no answer in {host.conn_timeout:g} s"
-        raise ClusterUnreachable(f"SSH to {host} failed: {why}") from None
+        raise ClusterUnreachable(f"SSH to {host}{f' through {host.via}' if host.via else ''} failed: {why}") from None
     except ValueError as error:
-        raise LoginRefused(f"SSH to {host} cannot be set up: {error}; check the worker's ~/.ssh") from None
+        raise _bad_setup(host, error) from None
 
 
-def _credentials(host: Host) -> dict[str, Any]:
-    passphrase = host.private_key_passphrase
-    keys: list[Any] = []
-    try:
-        if host.key_file:
-            source = f"key_file={host.key_file!r}"
-            keys += asyncssh.load_keypairs(os.path.expanduser(host.key_file), passphrase)
-        if host.private_key:
-            source = "private_key"
-            keys.append(asyncssh.import_private_key(host.private_key.replace("\\n", "\n"), passphrase))
-    except (OSError, ValueError) as error:
-        remedy = "give a private key that this host can read, and private_key_passphrase if it has one"
-        raise LoginRefused(f"the connection's {source} cannot be used ({error}); {remedy}") from None
-    if keys or not host.look_for_keys:  # Each key of an agent would use up one of the few tries that a server gives.
-        return {"password": host.password, "client_keys": keys or None, "agent_path": None}
-    order = ("password", "keyboard-interactive", "publickey") if host.password else ()
-    return {"password": host.password, "passphrase": passphrase, "preferred_auth": order}
+def _bad_setup(host: Host, error: Exception) -> LoginRefused:
+    return LoginRefused(f"SSH to {host} cannot be set up: {error}; check the worker's ~/.ssh")
 
 
-def _not_authenticated(host: Host) -> NotAuthenticated:
-    given = {"password": host.password, "key_file": host.key_file, "private_key": host.private_key}
-    shown = " and ".join(name for name, value in given.items() if value)
-    if shown:
-        return NotAuthenticated(f"{host} refused the connection's {shown}; check that, and the login")
-    remedy = "give the connection a password, key_file or private_key"
-    return NotAuthenticated(f"{host} took no key from an agent or from ~/.ssh; {remedy}")
-
-
-class _Doorman(asyncssh.SSHClient):
+class _Client(PasswordClient):
     """Knows which keys a host may have, and notes the one that it showed instead."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, host: Host, configured: asyncssh.SSHClientConnectionOptions) -> None:
+        super().__init__(host)
         self._source, self._known_hosts = (
-            ("known_hosts", asyncssh.SSHKnownHosts()) if host.no_host_key_check else _trusted(host)
+            ("known_hosts", asyncssh.SSHKnownHosts()) if host.no_host_key_check else _trusted(host, configured)
         )
         self._listed = False
         self._stranger: asyncssh.SSHKey | None = None
@@ -126,7 +126,7 @@ class _Doorman(asyncssh.SSHClient):
         return f"the host key of {self._host} is unknown: {key} is not in {self._source}; {remedy}"
 
 
-def _trusted(host: Host) -> tuple[str, asyncssh.SSHKnownHosts]:
+def _trusted(host: Host, configured: asyncssh.SSHClientConnectionOptions) -> tuple[str, asyncssh.SSHKnownHosts]:
     """Return where the trusted keys come from, for messages, and those keys."""
     if host.host_key:
         return "the connection's host_key", asyncssh.import_known_hosts(f"* {_public_key(host.host_key)}\n")
@@ -134,14 +134,29 @@ def _trusted(host: Host) -> tuple[str, asyncssh.SSHKnownHosts]:
     try:
         if given and " AAAA" in given:
             return "the connection's known_hosts", asyncssh.import_known_hosts(given.replace("\\n", "\n"))
-        paths = [path for path in map(os.path.expanduser, [given] if given else _KNOWN_HOSTS) if given or _there(path)]
-        return given or _KNOWN_HOSTS[0], asyncssh.read_known_hosts(paths)
+        if given:
+            return given, asyncssh.read_known_hosts(os.path.expanduser(given))
+        paths = _known_hosts_files(host, configured)
+        readable = [path for path in map(os.path.expanduser, paths) if os.access(path, os.R_OK)]
+        return next(iter(paths), "known_hosts"), asyncssh.read_known_hosts(readable)
     except (OSError, ValueError) as error:
         raise LoginRefused(f"known_hosts cannot be read ({error}); give a file's path, or its lines") from None
 
 
-def _there(path: str) -> bool:
-    return os.access(path, os.R_OK)
+def _known_hosts_files(host: Host, configured: asyncssh.SSHClientConnectionOptions) -> list[str]:
+    """Return the files in which OpenSSH would look. asyncssh leaves the %-tokens in their names as they are."""
+    tokens = {
+        "%%": "%",
+        "%d": os.path.expanduser("~"),
+        "%h": configured.host,
+        "%k": configured.host_key_alias or host.name,
+        "%n": host.name,
+        "%p": str(configured.port),
+        "%r": configured.username,
+        "%u": getpass.getuser(),
+    }
+    files: list[Any] = [configured.config.get(option, default) for option, default in _KNOWN_HOSTS.items()]
+    return [re.sub("%.", lambda token: tokens.get(token[0], token[0]), path) for paths in files for path in paths]
 
 
 def _public_key(text: str) -> str:

@@ -26,6 +26,8 @@ _writing = threading.Lock()
 def serve() -> None:
     """Answer ``[number, module, function, args, kwargs]`` with ``[number, outcome, value]``. Number 0 says "ready"."""
     os.environ["PATH"] = _both_paths(os.environ.get("PATH", os.defpath), os.environ.pop(SSHD_PATH, ""))
+    # `exec` has undone the login shell's level. A `bash -c` would take itself for sshd's own, and skip BASH_ENV.
+    os.environ["SHLVL"] = "1"
     decoder = wire.Decoder()
     _send(wire.encode([0, "returned", None]))
     try:

@@ -11,19 +11,20 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import asyncssh
-
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.node.text import readable
-from airflow_torchx.transport.refusal import LoginRefused
+from airflow_torchx.transport.refusal import LoginRefused, NotAuthenticated
 from airflow_torchx.transport.runtime import runtime
 from airflow_torchx.transport.ssh import on_node_wire as wire
-from airflow_torchx.transport.ssh.login import log_in
+from airflow_torchx.transport.ssh.built_in import BuiltInChannel
+from airflow_torchx.transport.ssh.channel import TAIL, Channel, Ending
+from airflow_torchx.transport.ssh.command import CommandChannel
 from airflow_torchx.transport.ssh.on_node import HEARTBEAT, SSHD_PATH
 from airflow_torchx.transport.ssh.settings import Host
 
 # sshd gives a command no login shell, and so often no scheduler on its PATH. csh takes -l only if it has no other
 # argument, so the shell is told what to do on its input. These lines mean the same to sh, csh and fish.
+# No other shell may come after the login's: dash drops exported functions, such as `module`, which jobs inherit.
 _LOGIN_SHELL = f'exec /usr/bin/env {SSHD_PATH}="$PATH" "$SHELL" -l'
 _START = (
     "\n\n\nexec /usr/bin/env {python} -IS -c '{code}' airflow-torchx\n"  # The blank lines are for a profile that asks.
@@ -32,33 +33,38 @@ _CODE = 'import os,sys;os.write(1,b"<torchx "+b"listens>");exec(sys.stdin.buffer
 _LISTENS = b"<torchx listens>"
 _READY = 0
 _IDLE_SECONDS = 600
-#: Bytes that may be on their way to us. With SSH's usual 2 MiB, a large poll would wait for us in mid-answer.
-_WINDOW = 64 << 20
 #: A call gets more time for what it sends, at this many bytes a second.
 _SLOWEST_LINK = 100_000
 
 
-class Session(asyncssh.SSHClientSession[bytes]):
+class Session:
     def __init__(self, host: Host, python: str) -> None:
         self._host, self._python = host, python
-        self.closed = False
-        self._hops: list[asyncssh.SSHClientConnection] = []
+        self._closed_by: TorchXError | None = None
+        self._channel: Channel = (
+            CommandChannel(host.ssh_command, self._on_output, self._on_end)
+            if host.ssh_command
+            else BuiltInChannel(host, self._on_output, self._on_end)
+        )
         self._boot = Path(__file__).with_name("on_node_boot.py").read_bytes()
         self._decoder = wire.Decoder()
         self._numbers = itertools.count(_READY + 1)
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._listening = self._ready = False
-        self._stdout = self._stderr = b""
+        self._stdout = b""
         self._last_call = time.monotonic()
+
+    @property
+    def closed(self) -> bool:
+        return self._closed_by is not None
 
     @property
     def descriptor(self) -> int | None:
         """The socket's, while it is open."""
-        socket = self._hops[0].get_extra_info("socket") if self._hops and not self.closed else None
-        return socket.fileno() if socket and socket.fileno() >= 0 else None
+        return None if self.closed else self._channel.descriptor
 
     async def open(self) -> None:
-        self._hops = await log_in(self._host)
+        await self._channel.open(_LOGIN_SHELL)
         try:
             await asyncio.wait_for(self._start(), self._host.cmd_timeout)
         except asyncio.TimeoutError:
@@ -66,15 +72,13 @@ class Session(asyncssh.SSHClientSession[bytes]):
             raise self.close(
                 f"the login shell did not start Python in {self._host.cmd_timeout:g} s; {remedy}"
             ) from None
-        except (asyncssh.Error, OSError) as error:
-            raise self.close(f"no session could be opened: {error}") from None
         self._ready = True
         self._beat()
 
     async def call(self, module: str, name: str, args: object, kwargs: object) -> Any:
         number = next(self._numbers)
         frame = wire.encode([number, module, name, args, kwargs])
-        limit = self._host.cmd_timeout + len(frame) / _SLOWEST_LINK
+        limit = self._host.cmd_timeout and self._host.cmd_timeout + len(frame) / _SLOWEST_LINK
         answer = self._waiting[number] = asyncio.get_running_loop().create_future()
         self._last_call = time.monotonic()
         self._write(frame)
@@ -88,43 +92,37 @@ class Session(asyncssh.SSHClientSession[bytes]):
 
     def close(self, why: str, error: TorchXError | None = None) -> TorchXError:
         """End the session, and every call that waits for it. Return their error."""
-        error = error or ClusterUnreachable(f"SSH to {self._host}: {why}")
-        self.closed = True
+        error = self._closed_by = self._closed_by or error or ClusterUnreachable(f"SSH to {self._host}: {why}")
         for answer in self._waiting.values():
             if not answer.done():
                 answer.set_exception(error)
-        for hop in reversed(self._hops):
-            hop.abort()
+        self._channel.abort()
         return error
 
-    def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
-        self._channel = chan
-
-    def data_received(self, data: bytes, datatype: int | None) -> None:
-        if datatype == asyncssh.EXTENDED_DATA_STDERR:
-            self._stderr = (self._stderr + data)[-2000:]
-        elif self._listening:
+    def _on_output(self, data: bytes) -> None:
+        if self._listening:
             self._receive(data)
         elif _LISTENS in self._stdout + data:  # Only now can the shell no longer read ahead into what is for Python.
             self._listening = True
             packed = zlib.compress(runtime().data)
             self._write(b"%b%d\n%b" % (self._boot, len(packed), packed))
         else:
-            self._stdout = (self._stdout + data)[-2000:]
+            self._stdout = (self._stdout + data)[-TAIL:]
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        status = self._channel.get_exit_status()
-        if self._ready or status is None or status < 0:
-            self.close(f"the connection ended ({exc or 'by the other side'})")
+    def _on_end(self, ending: Ending) -> None:
+        error: TorchXError
+        if self._ready or (ending.status is None and not ending.refused):
+            error = ClusterUnreachable(f"SSH to {self._host}: the connection ended ({ending.why})")
+        elif ending.status is None:
+            remedy = "see that it logs in with no prompt, and open its control socket again if it has one"
+            error = NotAuthenticated(f"{ending.why}; {remedy}")
         else:
-            self.close("", LoginRefused(self._why_no_python(status)))
+            error = LoginRefused(self._why_no_python(ending.status, ending.stderr))
+        self.close("", error)
 
     async def _start(self) -> None:
         ready = self._waiting[_READY] = asyncio.get_running_loop().create_future()
         try:
-            await self._hops[-1].create_session(
-                lambda: self, _LOGIN_SHELL, encoding=None, request_pty=False, window=_WINDOW
-            )
             home = "~/" if self._python.startswith("~/") else ""
             # csh reads a ! even in quotes.
             python = home + shlex.quote(self._python.removeprefix(home)).replace("!", "'\\!'")
@@ -136,7 +134,7 @@ class Session(asyncssh.SSHClientSession[bytes]):
     def _write(self, data: bytes) -> None:
         if self.closed:
             self.close("the connection ended")
-        elif not self._channel.is_closing():
+        else:
             self._channel.write(data)
 
     def _receive(self, data: bytes) -> None:
@@ -168,11 +166,13 @@ class Session(asyncssh.SSHClientSession[bytes]):
         self._write(wire.encode(None))
         self._beat()
 
-    def _why_no_python(self, status: int) -> str:
-        said = "; ".join(readable(self._stderr or self._stdout).strip().splitlines()[-3:])[-400:] or "it said nothing"
+    def _why_no_python(self, status: int, stderr: bytes) -> str:
+        said = "; ".join(readable(stderr or self._stdout).strip().splitlines()[-3:])[-400:] or "it said nothing"
         remedy = 'name a Python 3.8+ in cfg["python"]'
         if status in (126, 127):
             return f"{self._python} was not found on {self._host} ({said}); {remedy}"
         if self._listening:
             return f"{self._python} on {self._host} cannot run our code ({said}); {remedy}"
+        if self._host.ssh_command:
+            return f"ssh_command exited with code {status} ({said}); see that it logs in and runs its last argument"
         return f"the login on {self._host} exited with code {status} ({said}); see that it gives a shell, and {remedy}"

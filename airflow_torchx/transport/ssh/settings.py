@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from airflow_torchx.core import typed
+from airflow_torchx.core import structured, typed
 from airflow_torchx.core.cluster import Endpoint
 from airflow_torchx.exceptions import InvalidJob
 
@@ -25,42 +25,77 @@ class Host:
     password: str | None = field(default=None, repr=False)
     key_file: str | None = None
     private_key: str | None = field(default=None, repr=False)
-    private_key_passphrase: str | None = field(default=None, repr=False)
+    certificate: str | None = field(default=None, repr=False)
+    #: What may open a key: ``private_key_passphrase``, then the password. They are never sent as such.
+    passphrases: tuple[str, ...] = field(default=(), repr=False)
     look_for_keys: bool = True
     host_key: str | None = None
     known_hosts: str | None = None
     no_host_key_check: bool = False
     compress: bool = False
     conn_timeout: float = 30
-    cmd_timeout: float = 180
+    #: None is no limit.
+    cmd_timeout: float | None = 180
     keepalive_interval: float = 15
     #: The jump host through which this one is reached.
     via: Host | None = None
+    is_jump_host: bool = False
+    #: The client that takes the place of the built-in one, with its arguments. They may hold a secret.
+    ssh_command: tuple[str, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         name = f"[{self.name}]" if ":" in self.name else self.name
-        return f"{self.login + '@' if self.login else ''}{name}{f':{self.port}' if self.port else ''}"
+        address = f"{self.login + '@' if self.login else ''}{name}{f':{self.port}' if self.port else ''}"
+        return f"the jump host {address}" if self.is_jump_host else address
 
 
-_TEXTS = ("key_file", "private_key", "private_key_passphrase", "host_key", "known_hosts")
+_TEXTS = ("key_file", "private_key", "certificate", "private_key_passphrase", "host_key", "known_hosts")
 _PARSERS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(_TEXTS, str),
     **dict.fromkeys(("look_for_keys", "no_host_key_check", "compress"), typed.boolean),
-    **dict.fromkeys(("conn_timeout", "cmd_timeout", "keepalive_interval"), typed.seconds),
+    "conn_timeout": typed.seconds,
+    # As in Airflow's SSH connection, 0 turns these off.
+    "cmd_timeout": lambda value: typed.number(value) or None,
+    "keepalive_interval": typed.number,
 }
 
 
 def login_node(endpoint: Endpoint) -> Host:
     """Read a connection, or raise ``InvalidJob``."""
+    if endpoint.extra.get("ssh_command"):
+        return _behind_command(endpoint)
     extra = dict(endpoint.extra)
     jumps = extra.pop("jump_hosts", None) or []
     fields = {"host": endpoint.host, "port": endpoint.port, "login": endpoint.login, "password": endpoint.password}
     target = _read({**extra, **fields}, Host(""))
     # The login node's password is shown to no other host, and its pinned key fits no other.
-    shared = replace(target, port=None, password=None, host_key=None)
+    return _through(target, jumps, replace(target, port=None, password=None, host_key=None))
+
+
+def with_proxy_jump(host: Host, jumps: str) -> Host:
+    """Return the host behind its ``ProxyJump``. As under OpenSSH, ~/.ssh/config says how to log in to those hosts."""
+    return _through(host, jumps, Host("", passphrases=host.passphrases, conn_timeout=host.conn_timeout))
+
+
+def _behind_command(endpoint: Endpoint) -> Host:
+    extra = {key: value for key, value in endpoint.extra.items() if value not in (None, "")}
+    command = typed.parse("the connection's ssh_command", extra.pop("ssh_command"), structured.words, secret=True)
+    if not command or any("\0" in word for word in command):
+        raise InvalidJob('the connection\'s ssh_command is no command; write, say, "ssh login.example.org"')
+    limit = extra.pop("cmd_timeout", Host.cmd_timeout)
+    fields = {"port": endpoint.port, "login": endpoint.login, "password": endpoint.password}
+    if unused := [*extra, *(name for name, value in fields.items() if value)]:
+        log.warning("With ssh_command, SSH does not use the connection's %s", ", ".join(unused))
+    host = _read({"host": endpoint.host or "unnamed", "cmd_timeout": limit}, Host("", ssh_command=command))
+    return host if endpoint.host else replace(host, name="the host of ssh_command")
+
+
+def _through(target: Host, jumps: object, defaults: Host) -> Host:
     via = None
     for jump in jumps.split(",") if isinstance(jumps, str) else jumps if isinstance(jumps, list) else [jumps]:
-        via = replace(_read(jump if isinstance(jump, Mapping) else {"host": jump}, shared), via=via)
+        via = replace(
+            _read(jump if isinstance(jump, Mapping) else {"host": jump}, defaults), via=via, is_jump_host=True
+        )
     return replace(target, via=via)
 
 
@@ -74,10 +109,14 @@ def _read(fields: Mapping[str, Any], defaults: Host) -> Host:
         if key in _PARSERS:
             values[key] = typed.parse(f"the connection's {key}", value, _PARSERS[key])
         else:
-            guesses = difflib.get_close_matches(key, [*_PARSERS, "jump_hosts"], n=1)
+            guesses = difflib.get_close_matches(key, [*_PARSERS, "jump_hosts", "ssh_command"], n=1)
             log.warning("SSH does not use the extra %r%s", key, f"; did you mean {guesses[0]!r}?" if guesses else "")
-    if values["password"] and values.keys() & {"key_file", "private_key"}:
-        values.setdefault("private_key_passphrase", values["password"])  # Jump hosts get it along with the key.
+    passphrases = (values.pop("private_key_passphrase", None), values["password"], *defaults.passphrases)
+    values["passphrases"] = tuple(filter(None, passphrases))
+    if "private_key" in values:
+        values.setdefault("certificate", None)  # The login node's certificate fits no jump host's own key.
+    elif "certificate" in values:
+        raise InvalidJob("the connection has a certificate but no private_key; beside a key_file, use NAME-cert.pub")
     if values.get("no_host_key_check") and "host_key" in values:
         raise InvalidJob("the connection has both host_key and no_host_key_check; remove one of them")
     return replace(defaults, **values)

@@ -14,8 +14,7 @@ from typing import Any, cast
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.transport.base import P, R, Transport
-from airflow_torchx.transport.refusal import LoginRefused
-from airflow_torchx.transport.ssh.login import NotAuthenticated
+from airflow_torchx.transport.refusal import LoginRefused, NotAuthenticated
 from airflow_torchx.transport.ssh.session import Session
 from airflow_torchx.transport.ssh.settings import Host, login_node
 

@@ -75,7 +75,7 @@ def test_jump_hosts_are_passed_in_order_each_with_its_own_login(ssh, sshd):
 def test_a_jump_hosts_key_is_checked_and_it_never_sees_the_password(ssh, sshd):
     jump = f"dash@127.0.0.1:{sshd.port}"
     pinned = ssh(jump_hosts=jump, host_key=sshd.text("host_key.pub"), known_hosts=os.devnull)
-    assert f"the host key of {jump} is unknown" in refusal(pinned)
+    assert f"the host key of the jump host {jump} is unknown" in refusal(pinned)
     assert f"{jump} took no key" in refusal(ssh(jump_hosts=jump, key_file=None, password=PASSWORD))
 
 

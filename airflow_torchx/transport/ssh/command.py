@@ -1,0 +1,96 @@
+"""A channel through the connection's ``ssh_command``, such as OpenSSH's client on a control socket."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import IO
+
+from airflow_torchx.node.processes import inheritable
+from airflow_torchx.node.text import readable
+from airflow_torchx.transport.refusal import LoginRefused
+from airflow_torchx.transport.ssh.channel import TAIL, Channel, Ending
+
+# With its control socket gone, ssh would log in anew and give empty answers to the prompts, which can lock the account.
+# A terminal would alter our bytes.
+_OPENSSH_OPTIONS = ("-T", "-oBatchMode=yes")
+#: The exit code with which ssh reports a failure of its own, and what it says when that is a refusal.
+_CLIENT_FAILED = 255
+_REFUSAL = re.compile(r"Permission denied \(|Host key verification failed|Too many authentication failures")
+
+
+class CommandChannel(Channel, asyncio.Protocol):
+    """asyncio's own subprocesses are not used: before Python 3.12, they fail in a process that has chosen uvloop."""
+
+    def __init__(
+        self, client: Sequence[str], on_output: Callable[[bytes], None], on_end: Callable[[Ending], None]
+    ) -> None:
+        super().__init__(on_output, on_end)
+        self._client = client
+        self._process: subprocess.Popen[bytes] | None = None
+        self._transport: asyncio.Transport | None = None
+
+    @property
+    def descriptor(self) -> int | None:
+        open_now = self._transport and not self._transport.is_closing()
+        return self._socket.fileno() if open_now else None
+
+    async def open(self, command: str) -> None:
+        program, *arguments = map(os.path.expanduser, self._client)
+        options = _OPENSSH_OPTIONS if os.path.basename(program) == "ssh" else ()
+        loop = asyncio.get_running_loop()
+        stderr = tempfile.TemporaryFile()  # noqa: SIM115 - the thread that waits for the client closes it.
+        self._socket, theirs = socket.socketpair()
+        try:
+            with theirs:
+                self._process = subprocess.Popen(
+                    [program, *options, *arguments, command],
+                    stdin=theirs,
+                    stdout=theirs,
+                    stderr=stderr,
+                    env=inheritable(),
+                    # It has no terminal to prompt on, and outlasts a signal to a task that has a job to cancel.
+                    start_new_session=True,
+                )
+        except OSError as error:
+            self._socket.close()
+            stderr.close()
+            remedy = "name a program that workers, triggerers and the API server all have"
+            raise LoginRefused(f"ssh_command cannot run {program!r} ({error.strerror}); {remedy}") from None
+        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=self._socket)
+        threading.Thread(target=self._wait, args=(self._process, stderr, loop), name="ssh_command", daemon=True).start()
+
+    def write(self, data: bytes) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def abort(self) -> None:
+        if self._transport:
+            self._transport.abort()
+        if self._process and self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def data_received(self, data: bytes) -> None:
+        self._on_output(data)
+
+    def _wait(self, process: subprocess.Popen[bytes], stderr: IO[bytes], loop: asyncio.AbstractEventLoop) -> None:
+        status = process.wait()
+        with stderr:
+            stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - TAIL))
+            said = stderr.read()
+        ending = Ending(status, said)
+        if status < 0 or status == _CLIENT_FAILED:
+            last = "; ".join(readable(said).strip().splitlines()[-2:])
+            why = f"ssh_command exited with code {status}{f': {last}' if last else ''}"
+            ending = Ending(None, said, why, refused=bool(_REFUSAL.search(last)))
+        # Output that came before the exit is read in the loop's next turn, so the ending waits for the one after it.
+        loop.call_soon_threadsafe(loop.call_soon, self._on_end, ending)

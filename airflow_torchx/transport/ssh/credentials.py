@@ -1,0 +1,107 @@
+"""What the built-in client shows to a host: its keys, and its password."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import asyncssh
+
+from airflow_torchx.transport.refusal import LoginRefused, NotAuthenticated
+from airflow_torchx.transport.ssh.settings import Host
+
+T = TypeVar("T")
+
+_ASKS_FOR_CODE = re.compile(r"code\b|otp\b|\bpin\b|one.?time|token|factor|verification|yubikey|\b(2fa|mfa|duo)\b")
+
+
+def key_options(host: Host) -> dict[str, Any]:
+    """Return asyncssh's options for the host's keys, or raise ``LoginRefused``."""
+    keys: list[asyncssh.SSHKeyPair] = []
+    try:
+        if path := host.key_file:
+            source = f"key_file={path!r}"
+            keys += _unlock(lambda each: asyncssh.load_keypairs(os.path.expanduser(path), each), host.passphrases)
+        if text := host.private_key:
+            source = "private_key"
+            key = _unlock(lambda each: asyncssh.import_private_key(text.replace("\\n", "\n"), each), host.passphrases)
+            keys += _with_certificate(key, host.certificate)
+    except (OSError, ValueError) as error:
+        remedy = "give a private key that this host can read, and private_key_passphrase if it has one"
+        raise LoginRefused(f"the connection's {source} cannot be used ({error}); {remedy}") from None
+    if keys or not host.look_for_keys:  # Each key of an agent would use up one of the few tries that a server gives.
+        return {"client_keys": keys or None, "agent_path": None}
+    # Prompts come before the password method, in which the server may hand the password to a prompt that we never see.
+    order = ("keyboard-interactive", "password", "publickey") if host.password else ()
+    return {"passphrase": _passphrase_of_default_keys(host), "preferred_auth": order}
+
+
+class PasswordClient(asyncssh.SSHClient):
+    """Gives the password once at most, and never to a host that has asked for a one-time code."""
+
+    def __init__(self, host: Host) -> None:
+        self._host, self._password = host, host.password
+        self._prompted = False
+        self._code_prompt: str | None = None
+
+    def password_auth_requested(self) -> str | None:
+        password, self._password = self._password, None
+        return password
+
+    def kbdint_auth_requested(self) -> str | None:
+        first, self._prompted = not self._prompted, True
+        return "" if first and self._password else None
+
+    def kbdint_challenge_received(
+        self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
+    ) -> list[str] | None:
+        if not prompts:  # It is only a message.
+            return []
+        asked = " ".join(prompt.strip() for prompt, _ in prompts)
+        words = re.sub(r"\S+@\S+", "", asked.lower())  # A login or a host may have any name.
+        if _ASKS_FOR_CODE.search(words):
+            self._password, self._code_prompt = None, asked
+        password = self.password_auth_requested() if len(prompts) == 1 and "password" in words else None
+        return [password] if password else None
+
+    def refusal(self) -> NotAuthenticated:
+        """Explain why the host let us no further."""
+        host = self._host
+        if self._code_prompt:
+            remedy = "log in by hand with a control socket, and name it in the extra ssh_command"
+            return NotAuthenticated(f"{host} asks for a one-time code ({self._code_prompt[:100]!r}); {remedy}")
+        given = {"password": host.password, "key_file": host.key_file, "private_key": host.private_key}
+        shown = " and ".join(name for name, value in given.items() if value)
+        if shown:
+            return NotAuthenticated(f"{host} refused the connection's {shown}; check that, and the login")
+        remedy = "give the connection a password, key_file or private_key"
+        return NotAuthenticated(f"{host} took no key from an agent or from ~/.ssh; {remedy}")
+
+
+def _unlock(load: Callable[[str | None], T], passphrases: Sequence[str]) -> T:
+    """Load a key with the first passphrase that opens it."""
+    *earlier, last = passphrases or [None]
+    for passphrase in earlier:
+        with suppress(ValueError):
+            return load(passphrase)
+    return load(last)
+
+
+def _passphrase_of_default_keys(host: Host) -> str | None:
+    """Return a passphrase that opens the keys in ~/.ssh. With none, asyncssh skips those that are encrypted."""
+    for passphrase in host.passphrases:
+        with suppress(ValueError):
+            asyncssh.SSHClientConnectionOptions(host=host.name, username=host.login or (), passphrase=passphrase)
+            return passphrase
+    return None
+
+
+def _with_certificate(key: asyncssh.SSHKey, certificate: str | None) -> Sequence[asyncssh.SSHKeyPair]:
+    try:
+        return asyncssh.load_keypairs([(key, asyncssh.import_certificate(certificate)) if certificate else key])
+    except ValueError as error:
+        remedy = "paste the line of the private key's own NAME-cert.pub"
+        raise LoginRefused(f"the connection's certificate cannot be used ({error}); {remedy}") from None
