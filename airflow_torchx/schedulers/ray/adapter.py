@@ -15,7 +15,6 @@ from torchx.specs import AppState
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.handle import app_id_of
 from airflow_torchx.core.job import JobSpec
-from airflow_torchx.core.status import ENDED
 from airflow_torchx.core.verdict import ABANDONED, Observation, Word
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.node import cause
@@ -24,8 +23,8 @@ from airflow_torchx.schedulers.adapter import Adapter
 from airflow_torchx.schedulers.backend import Chunk, Slice
 from airflow_torchx.schedulers.containers import announce
 from airflow_torchx.schedulers.ray import foreign, shelves
-from airflow_torchx.schedulers.ray.address import address_of
 from airflow_torchx.schedulers.ray.dashboard import Dashboard, RayJob, Refused
+from airflow_torchx.schedulers.ray.gc import Collector
 from airflow_torchx.schedulers.ray.on_node_shelf import job_file
 from airflow_torchx.schedulers.ray.options import RayOptions
 from airflow_torchx.schedulers.ray.request import (
@@ -65,7 +64,7 @@ class RayScheduler(Adapter):
 
     @cached_property
     def _dashboard(self) -> Dashboard:
-        return Dashboard(self.cluster, address_of(self.cluster.endpoint, self._options.dashboard_address))
+        return Dashboard(self.cluster, self._options.dashboard_address)
 
     def preview(self, job: JobSpec, key: str) -> str:
         request = self._request(job, key)
@@ -98,6 +97,9 @@ class RayScheduler(Adapter):
             return None
         text = self._dashboard.file(job.node, job_file(app_id, "request.txt"))
         return text.decode(errors="replace") if text else None
+
+    def collector(self) -> Collector:
+        return Collector(self._dashboard, [self.cluster.job_root, self.cluster.index_root], self._options.ray_python)
 
     def _request(self, job: JobSpec, key: str) -> Request:
         return make_request(job, key, self.handle(app_id_of(key)), self.cluster.job_root, self._options)
@@ -135,7 +137,7 @@ class RayScheduler(Adapter):
         # Ray drops the order, without a word, in the moment after it has taken a submission.
         for _ in range(_STOP_TRIES):
             job = self._dashboard.jobs([app_id]).get(app_id)
-            if not job or WITHDRAWN in job.metadata or _STATES.get(job.status) in ENDED or self._dashboard.stop(job.id):
+            if not job or WITHDRAWN in job.metadata or job.ended or self._dashboard.stop(job.id):
                 return
             time.sleep(0.25)
 
@@ -144,6 +146,15 @@ class RayScheduler(Adapter):
         with suppress(ClusterUnreachable):
             self._dashboard.hold(parcel)
 
+    def _erase_parcel(self, job: RayJob, copy: Copy) -> None:
+        """Empty the parcel of a driver that was killed, and so could not delete it. Ray's API deletes no package."""
+        record = copy.state["record"] if copy.state else None
+        if job.ended and not copy.parcel_erased and not (record and record["ended"]):
+            with suppress(ClusterUnreachable):
+                if self._dashboard.hold(job.metadata[PARCEL]):
+                    self._dashboard.upload(job.metadata[PARCEL], b"", "the job")
+                copy.parcel_erased = True
+
     def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
         jobs = self._dashboard.jobs(app_ids)
         ours, now = {}, time.monotonic()
@@ -151,7 +162,7 @@ class RayScheduler(Adapter):
             job = jobs.get(app_id)
             if job and MANIFEST in job.metadata:
                 copy = ours[app_id] = self._copy_of(job)
-                copy.node, copy.ended, copy.asked = job.node, _STATES.get(job.status) in ENDED, now
+                copy.node, copy.ended, copy.asked = job.node, job.ended, now
                 copy.gone = copy.gone and copy.ended
             elif app_id in self._copies:
                 self._copies[app_id].gone, self._copies[app_id].asked = True, now
@@ -159,6 +170,8 @@ class RayScheduler(Adapter):
             if now >= copy.asked + _REMEMBER:
                 self._copies.pop(app_id, None)
         shelves.refresh(self._dashboard, ours.values())
+        for app_id, copy in ours.items():
+            self._erase_parcel(jobs[app_id], copy)
         return {app_id: self._observation(app_id, jobs.get(app_id)) for app_id in app_ids}
 
     def _observation(self, app_id: str, job: RayJob | None) -> Observation:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import ssl
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +17,9 @@ from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.node.text import Redactor
 from airflow_torchx.schedulers import sharing
-from airflow_torchx.schedulers.ray.address import Address
+from airflow_torchx.schedulers.ray.address import Address, address_of
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -40,16 +44,18 @@ class RayJob(NamedTuple):
     #: In seconds since the epoch, by the head node's clock.
     ended_at: float | None
 
+    @property
+    def ended(self) -> bool:
+        return self.status in ("SUCCEEDED", "FAILED", "STOPPED")
+
 
 class Dashboard:
-    def __init__(self, cluster: Cluster, address: Address) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, dashboard_address: str | None) -> None:
+        self._cluster, self._dashboard_address = cluster, dashboard_address
+        self._address = address = address_of(cluster.endpoint, dashboard_address)
+        self._renewing = threading.Lock()
         self._where = f"Ray's dashboard at {address.url}"
-        self._has_token = "authorization" in map(str.lower, address.headers)
-        self._redact = Redactor([value.removeprefix("Bearer ") for value in address.headers.values() if value]).text
-        self._http = httpx.Client(
-            base_url=address.url, headers=address.headers, verify=address.trust, timeout=httpx.Timeout(90, connect=15)
-        )
+        self._http = httpx.Client(base_url=address.url, verify=address.trust, timeout=httpx.Timeout(90, connect=15))
         weakref.finalize(self, self._http.close)
         self._framed: bool | None = None
 
@@ -71,6 +77,10 @@ class Dashboard:
         response = self._call("POST", f"api/jobs/{quote(job_id, safe='')}/stop", unless="does not exist")
         with self._parsing():
             return response.is_success and bool(response.json()["stopped"])
+
+    def forget(self, job_id: str) -> None:
+        """Take an ended job off Ray's list. It is no error if it is not there."""
+        self._call("DELETE", f"api/jobs/{quote(job_id, safe='')}", unless="does not exist")
 
     def hold(self, package: str) -> bool:
         """Tell whether Ray has the package. It then keeps it for ten minutes, or for as long as a job names it."""
@@ -132,15 +142,15 @@ class Dashboard:
 
     def _call(self, method: str, path: str, *, unless: str | int = 0, **options: Any) -> httpx.Response:
         """Raise for any answer but success, unless it has this status or these words."""
-        try:
-            response = self._http.request(method, path, **options)
-        except httpx.HTTPError as error:
-            raise self._unreachable(error) from None
+        address = self._address
+        response = self._send(method, path, options)
+        if response.status_code in (401, 403) and self._renew(address):
+            response = self._send(method, path, options)
         code = response.status_code
         if response.is_success or code == unless or (isinstance(unless, str) and _says(response, unless)):
             return response
         said = self._redact(response.text.strip().rpartition("\n")[2])[:300]
-        if code == 401 and not self._has_token:
+        if code == 401 and "authorization" not in map(str.lower, self._address.headers):
             raise Refused(f"{self._where} needs a token (401); put it in the password of a connection to that host")
         if code in (401, 403):
             remedy = "put the cluster's token in the connection's password, or none if it has none"
@@ -150,6 +160,28 @@ class Dashboard:
         if code == 400:
             raise Refused(f"{self._where} refused the request: {said}")
         raise ClusterUnreachable(f"{self._where} answered {code}: {said}")
+
+    def _send(self, method: str, path: str, options: Mapping[str, Any]) -> httpx.Response:
+        try:
+            return self._http.request(method, path, headers=self._address.headers, **options)
+        except httpx.HTTPError as error:
+            raise self._unreachable(error) from None
+
+    def _renew(self, refused: Address) -> bool:
+        """Read the connection again, as its token may have expired. Return whether there are other headers to try."""
+        with self._renewing:
+            if self._address is refused and self._cluster.reread:
+                try:
+                    address = address_of(self._cluster.reread(), self._dashboard_address)
+                except Exception as error:  # A secrets backend may raise anything. The refusal stands for now.
+                    log.warning("The connection could not be read again: %s", type(error).__name__)
+                    return False
+                if address.url == refused.url:  # A token is for its own host only.
+                    self._address = address
+            return self._address.headers != refused.headers
+
+    def _redact(self, text: str) -> str:
+        return Redactor([value.removeprefix("Bearer ") for value in self._address.headers.values() if value]).text(text)
 
     def _unreachable(self, error: BaseException) -> ClusterUnreachable:
         cause: BaseException | None = error

@@ -16,17 +16,27 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from airflow_torchx.node import record
 from airflow_torchx.node.allocation import Allocation
-from airflow_torchx.node.gang import Gang
+from airflow_torchx.node.gang import Gang, Order
 from airflow_torchx.node.leader import lead
-from airflow_torchx.node.record import JobFolder, Record, failure
+from airflow_torchx.node.record import Failure, JobFolder, Record, failure
 from airflow_torchx.node.text import Redactor
-from airflow_torchx.schedulers.ray.on_node_parcel import Parcel, discard, fetch, open_folder, reservation_of
+from airflow_torchx.schedulers.ray.on_node_memory import NODE_IS_FULL, idle, largest_process
+from airflow_torchx.schedulers.ray.on_node_parcel import (
+    Parcel,
+    discard,
+    fetch,
+    logs_folder,
+    open_folder,
+    reservation_of,
+)
 from airflow_torchx.schedulers.ray.on_node_placement import CannotPlace, live_nodes, reserve
 from airflow_torchx.schedulers.ray.on_node_seat import Seat
 from airflow_torchx.schedulers.ray.on_node_shelf import Shelf
 
 #: Seconds between two looks for nodes that Ray drains, and for nodes that died as the job started.
 _DRAIN_CHECKS, _HOST_CHECKS = 5, 2
+#: Seconds after which a seat that Ray's memory monitor killed is replaced, so that we hear of its next kill too.
+_MEMORY_PAUSE = 10
 
 
 class PlacementGroupAllocation(Allocation):
@@ -40,17 +50,23 @@ class PlacementGroupAllocation(Allocation):
         #: The id of each seat's node.
         self._nodes: dict[int, str] = {}
         self._running: dict[Any, int] = {}
+        #: The idle tasks that stand in for killed seats, and when each seat that has none gets one.
+        self._stand_ins: dict[Any, int] = {}
+        self._stand_in_at: dict[int, float] = {}
+        self._full_hosts: set[str] = set()
         self._trouble: str | None = None
         self._next_drain_check = 0.0
 
     def gather(self, shelf: Shelf) -> None:
         """Wait until every seat is reserved and ready. The time limit starts afterwards."""
         group, avoided = reserve(self._reservation, self.scheduler_id, lambda why: setattr(shelf, "waiting", why))
+        self._group = group
         self._notes += [f"Keeping off {host}, which failed earlier" for host in avoided]
         self._nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
         requirements = self._reservation["requirements"]
         shelf.waiting = "installing the requirements" if requirements else "the replicas are starting"
-        self._pip = {"pip": requirements} if requirements else {}
+        # By default, Ray gives up on an installation after 600 s.
+        self._pip = {"pip": requirements, "config": {"setup_timeout_seconds": -1}} if requirements else {}
         actor = ray.remote(Seat)
         self._actors = [
             actor.options(
@@ -90,11 +106,12 @@ class PlacementGroupAllocation(Allocation):
         return self._trouble
 
     def busy(self) -> bool:
-        return bool(ray.wait(list(self._running), num_returns=len(self._running), timeout=0)[1])
+        return len(_ended(self._running)) < len(self._running)
 
     def brief(self, gang: Gang) -> None:
-        for ended in ray.wait(list(self._running), num_returns=len(self._running), timeout=0)[0]:
+        for ended in _ended(self._running):
             self._on_seat_ended(gang, self._running.pop(ended), ended)
+        self._tend_stand_ins(gang)
         gang.notes += self._notes
         self._notes.clear()
         if time.monotonic() >= self._next_drain_check and not gang.winding_down:
@@ -110,11 +127,39 @@ class PlacementGroupAllocation(Allocation):
         host = self._hosts[seat]
         try:
             self._trouble = self._trouble or f"on {host}: {_last_line(ray.get(ended)) or 'the supervisor left'}"
-        except OutOfMemoryError:
-            gang.halt(failure("out_of_memory", "Ray ended the replica, as its node ran out of memory", host=host))
+        except OutOfMemoryError as error:
+            self._on_node_full(gang, seat, error)
         except RayError:
             if not gang.started:
                 gang.halt(failure("node_failure", "the host went down as the job started", host=host))
+
+    def _on_node_full(self, gang: Gang, seat: int, error: OutOfMemoryError) -> None:
+        """Have the seat's supervisor kill its replica if that is the one to blame; see ``on_node_memory``."""
+        host = self._hosts[seat]
+        if not gang.seats[seat].host:
+            gang.halt(_full_at_start(host))
+            return
+        if largest := largest_process(str(error)):
+            gang.orders.append(Order(seat, NODE_IS_FULL, {"pid": largest[0], "gb": largest[1]}))
+        if host not in self._full_hosts:
+            self._full_hosts.add(host)
+            self._notes.append(f"{host} ran out of memory. Only the replica with its largest process is ended")
+        self._stand_in_at[seat] = time.monotonic() + _MEMORY_PAUSE
+
+    def _tend_stand_ins(self, gang: Gang) -> None:
+        for ended in _ended(self._stand_ins):
+            seat = self._stand_ins.pop(ended)
+            try:
+                ray.get(ended)
+            except OutOfMemoryError as error:
+                self._on_node_full(gang, seat, error)
+            except RayError:
+                pass  # The leader notices a dead host by itself.
+        for seat in [seat for seat, due in self._stand_in_at.items() if time.monotonic() >= due]:
+            del self._stand_in_at[seat]
+            there = PlacementGroupSchedulingStrategy(self._group, seat)
+            task = ray.remote(idle).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+            self._stand_ins[task.remote()] = seat
 
     def _check_checkpoint_dir(self) -> None:
         """Say so unless the first seat, the others and the driver all see one folder."""
@@ -147,6 +192,10 @@ def drive(address: str, parcel: Parcel, shelf: Shelf) -> int:
         host = allocation.lost_host()
         if host:
             error = failure("node_failure", "the host went down as the job started", host=host)
+        elif isinstance(problem, CannotPlace):
+            error = failure("node_failure", said)
+        elif isinstance(problem, OutOfMemoryError):
+            error = _full_at_start(None)
         else:
             detail = said if "\n" in said else None
             error = failure("application", f"the job could not start: {_last_line(said)}", traceback=detail)
@@ -166,6 +215,14 @@ def drive(address: str, parcel: Parcel, shelf: Shelf) -> int:
     return lead(allocation)
 
 
+def _ended(calls: dict[Any, int]) -> list[Any]:
+    return list(ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]) if calls else []
+
+
+def _full_at_start(host: str | None) -> Failure:
+    return failure("node_failure", "a node was out of memory before the job had started its replicas", host=host)
+
+
 def _draining_nodes() -> set[str]:
     try:
         return set(ray._private.state.state.get_draining_nodes())
@@ -181,8 +238,7 @@ def main(address: str) -> int:
     ray.init(log_to_driver=False, logging_level="ERROR")
     try:
         parcel = fetch(address)
-        logs = ray._private.worker._global_node.get_logs_dir_path()
-        shelf = Shelf(logs, JobFolder(parcel["job_dir"]), parcel["manifest"])
+        shelf = Shelf(logs_folder(), JobFolder(parcel["job_dir"]), parcel["manifest"])
         shelf.put("request.txt", parcel["request"].encode(errors="replace"))
         with shelf.kept_current():
             code = drive(address, parcel, shelf)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from typing import TypedDict, cast
@@ -34,14 +35,19 @@ class Parcel(TypedDict):
     request: str
 
 
-def fetch(address: str) -> Parcel:
-    """Read the parcel in a process that has joined the cluster. Its paths become this node's."""
+def fetch_data(address: str) -> bytes:
+    """Read a package in a process that has joined the cluster."""
     from ray.experimental.internal_kv import _internal_kv_get
 
     data = _internal_kv_get(address)
     if not data:
         raise SystemExit("Ray no longer holds the job's plan")
-    parcel = cast(Parcel, record.decode(data))
+    return cast(bytes, data)
+
+
+def fetch(address: str) -> Parcel:
+    """Read the parcel. Its paths become this node's."""
+    parcel = cast(Parcel, record.decode(fetch_data(address)))
     plan, workspace = parcel["plan"], parcel["plan"]["workspace"]
     parcel["job_dir"] = os.path.expanduser(parcel["job_dir"])
     plan["private_dir"] = os.path.expanduser(plan["private_dir"])
@@ -64,7 +70,20 @@ def open_folder(parcel: Parcel) -> JobFolder:
     """Make the job's folder on this node."""
     os.makedirs(os.path.dirname(parcel["job_dir"]), exist_ok=True)
     os.makedirs(parcel["job_dir"], mode=0o700, exist_ok=True)
+    record.write(manifest_file(parcel["job_dir"]), json.dumps(parcel["manifest"]).encode(), replace=False)
     return JobFolder(parcel["job_dir"])
+
+
+def manifest_file(job_dir: str) -> str:
+    """Return the file that tells ``gc`` whose folder this is, once Ray has forgotten the job."""
+    return f"{job_dir}/ray-manifest.json"
+
+
+def logs_folder() -> str:
+    """Return this node's folder for Ray's logs, which the dashboard serves."""
+    import ray
+
+    return str(ray._private.worker._global_node.get_logs_dir_path())
 
 
 def reservation_of(plan: Plan) -> Reservation:

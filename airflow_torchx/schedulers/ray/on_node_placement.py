@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import time
 from collections.abc import Callable
+from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
@@ -16,7 +17,7 @@ _LOOK_AGAIN = 2
 
 
 class CannotPlace(Exception):
-    pass
+    """The cluster has no room for the job, or lost a host as the job started."""
 
 
 def live_nodes() -> list[Node]:
@@ -34,11 +35,12 @@ def reserve(wanted: Reservation, name: str, tell: Callable[[str], None]) -> tupl
     while True:
         nodes = live_nodes()
         avoided = avoidable(wanted["avoid"], bundles, nodes, apart)
-        allowed = [node for node in nodes if node.host not in avoided] if avoided else None
-        if group is None or allowed != terms:  # Nodes came or went: what can be avoided is decided anew.
+        request = _keeping_off(avoided, nodes, bundles, apart)
+        if group is None or request != terms:  # Nodes came or went: what can be avoided is decided anew.
             if group is not None:
                 remove_placement_group(group)
-            group, terms = _request(wanted, name if group is None else "", allowed), allowed
+            group = placement_group(strategy=wanted["strategy"], name=name if group is None else "", **request)
+            terms = request
         if group.wait(_LOOK_AGAIN):
             return group, avoided
         short = shortfall(bundles, nodes, apart)
@@ -48,15 +50,18 @@ def reserve(wanted: Reservation, name: str, tell: Callable[[str], None]) -> tupl
         elif time.monotonic() - last_fitted < wanted["timeout"]:
             tell(f"{short}; waiting for up to {wanted['timeout']:g} s for it to grow")
         else:
-            raise CannotPlace(f'{short}; ask for less, or raise cfg["placement_timeout"] from {wanted["timeout"]:g} s')
+            remedy = 'check its autoscaler and quota, ask for less, or raise cfg["placement_timeout"]'
+            raise CannotPlace(f"the cluster did not grow in {wanted['timeout']:g} s: {short}; {remedy}")
 
 
-def _request(wanted: Reservation, name: str, allowed: list[Node] | None) -> PlacementGroup:
-    bundles, strategy = wanted["bundles"], wanted["strategy"]
-    if allowed and "bundle_label_selector" in inspect.signature(placement_group).parameters:
-        selector = {"ray.io/node-id": f"in({','.join(node.id for node in allowed)})"}
-        return placement_group(bundles, strategy, name, bundle_label_selector=[selector] * len(bundles))
-    if allowed:  # Older releases can only tie a bundle to one node.
-        chosen = fit(bundles, allowed, strategy == "STRICT_SPREAD") or []
-        bundles = [{**bundle, f"node:{node.address}": A_TOKEN} for bundle, node in zip(bundles, chosen)]
-    return placement_group(bundles, strategy, name)
+def _keeping_off(hosts: list[str], nodes: list[Node], bundles: list[dict[str, float]], apart: bool) -> dict[str, Any]:
+    """Return the arguments of ``placement_group`` that place the bundles on any node but these hosts'."""
+    if not hosts:
+        return {"bundles": bundles}
+    if "bundle_label_selector" in inspect.signature(placement_group).parameters:
+        # Only what is ruled out is named, so that an autoscaler sees that a new node would do.
+        selector = {"ray.io/node-id": f"!in({','.join(sorted(node.id for node in nodes if node.host in hosts))})"}
+        return {"bundles": bundles, "bundle_label_selector": [selector] * len(bundles)}
+    # Older releases can only tie a bundle to one node.
+    chosen = fit(bundles, [node for node in nodes if node.host not in hosts], apart) or []
+    return {"bundles": [{**bundle, f"node:{node.address}": A_TOKEN} for bundle, node in zip(bundles, chosen)]}

@@ -15,12 +15,14 @@ from typing import Any, cast
 from airflow_torchx.node import launch, processes, record
 from airflow_torchx.node.place import starting_folder
 from airflow_torchx.node.record import JobFolder, Plan
-from airflow_torchx.node.supervisor import Supervisor
+from airflow_torchx.schedulers.ray.on_node_memory import SeatSupervisor
 from airflow_torchx.schedulers.ray.on_node_parcel import fetch, open_folder, reservation_of
 
 _PARCEL, _SEAT = "TORCHX_RAY_PARCEL", "TORCHX_RAY_SEAT"
 #: What only a replica has.
 _NOT_FOR_ACTORS = ("TORCHX_REPLICA_ID", "TORCHX_RANK0_", "TORCHX_RESULT_FILE", "TORCHX_METRICS_FILE", "TORCHX_RESTART")
+#: For a replica that reserved no GPU, Ray leaves these unset, which shows it the GPUs of all other jobs on the node.
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 
 class Seat:
@@ -74,6 +76,7 @@ class Seat:
         own_paths = os.pathsep.join(path for path in paths if path and "_ray_pkg_torchx_" not in path)
         return {
             **env,
+            **({} if record.seat_roles(self._parcel["plan"])[self._number]["gpus"] else _NO_GPUS),
             **({"PYTHONPATH": own_paths} if own_paths else {}),
             "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
             "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({**job_config, "runtime_env": runtime_env}),
@@ -112,7 +115,7 @@ def main(arguments: list[str]) -> int:
     processes.adopt_orphans()
     pid = os.fork()
     if not pid:
-        Supervisor(folder, plan, int(seat)).serve(leader.split(","), int(port))
+        SeatSupervisor(folder, plan, int(seat)).serve(leader.split(","), int(port))
         _delete_variables(folder)
         return 0
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

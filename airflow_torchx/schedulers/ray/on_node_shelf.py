@@ -88,7 +88,11 @@ class Pages:
                 file.seek(self.size - start)
                 file.write(data)
         self.size, self._additions = self.size + len(data), count + 1
-        if len(self._recent) > _KEPT:
+        self.trim(_KEPT)
+
+    def trim(self, keep: int) -> None:
+        """Delete the files for all but the latest sizes. Their bytes are in the pages too."""
+        while len(self._recent) > keep:
             os.unlink(f"{self._prefix}.{self._recent.popleft()}")
 
 
@@ -139,6 +143,8 @@ class Shelf:
         for pages in self._streams.values():
             with contextlib.suppress(OSError):
                 pages.catch_up()
+                if last:  # A reader that is further behind fetches the last page, once.
+                    pages.trim(_SHORT)
         state = State(
             version=record.VERSION,
             job_dir=self._folder.path,

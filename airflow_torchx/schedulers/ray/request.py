@@ -20,7 +20,7 @@ from airflow_torchx.core.job import JobSpec, running_replicas
 from airflow_torchx.core.paths import on_worker
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.node import record
-from airflow_torchx.node.record import Manifest
+from airflow_torchx.node.record import Manifest, Plan
 from airflow_torchx.schedulers.planning import JobRoot, make_manifest, make_plan, pending_replicas, show
 from airflow_torchx.schedulers.ray.dashboard import package_named
 from airflow_torchx.schedulers.ray.on_node_parcel import A_TOKEN, Parcel, Reservation
@@ -50,7 +50,7 @@ def make_request(job: JobSpec, key: str, handle: str, job_root: str, options: Ra
         raise InvalidJob('a container cannot be started on Ray; run Ray in that image, or use cfg["requirements"]')
     if any(role.mounts for role in job.app.roles):
         raise InvalidJob("mounts cannot be honoured on Ray; mount the storage on Ray's nodes, and use its path")
-    root = JobRoot(posixpath.normpath(job_root if job_root.startswith("~") else posixpath.join("~", job_root)))
+    root = JobRoot(home_relative(job_root))
     plan = make_plan(job, key, handle, root, options)
     plan["relay"], plan["scheduler"] = True, dict(_reservation(job, options))
     manifest = make_manifest(job, plan, root)
@@ -62,19 +62,28 @@ def make_request(job: JobSpec, key: str, handle: str, job_root: str, options: Ra
     address = package_named(f"plan_{uuid4().hex}")
     submission: dict[str, Any] = {
         "submission_id": plan["app_id"],
-        # Python would take a module in the folder where Ray was started over ours.
-        "entrypoint": f"cd / && exec {shlex.quote(options.ray_python)} -m {_DRIVER} {address}",
+        "entrypoint": driver_command(options.ray_python, _DRIVER, address),
         "runtime_env": {
             "py_modules": list(packages),
             "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(int(plan["grace"]) + _WRAP_UP)},
         },
     }
     text = show(f"POST /api/jobs/\n{json.dumps(submission, indent=2)}", plan)
-    submission["metadata"] = {MANIFEST: _brief(manifest), PARCEL: address, GRACE: str(plan["grace"])}
+    submission["metadata"] = {MANIFEST: _brief(manifest, plan), PARCEL: address, GRACE: str(plan["grace"])}
     parcel = Parcel(
         version=record.VERSION, job_dir=root.job(plan["app_id"]), manifest=manifest, plan=plan, request=text
     )
     return Request(submission, parcel, packages)
+
+
+def home_relative(job_root: str) -> str:
+    """Return the job root with a start that means the same in every process on a node."""
+    return posixpath.normpath(job_root if job_root.startswith("~") else posixpath.join("~", job_root))
+
+
+def driver_command(python: str, module: str, address: str) -> str:
+    # Python would take a module in the folder where Ray was started over ours.
+    return f"cd / && exec {shlex.quote(python)} -m {module} {address}"
 
 
 def tombstone(app_id: str, why: str) -> dict[str, Any]:
@@ -88,10 +97,11 @@ def manifest_in(metadata: Mapping[str, str]) -> Manifest:
     return cast(Manifest, manifest)
 
 
-def _brief(manifest: Manifest) -> str:
+def _brief(manifest: Manifest, plan: Plan) -> str:
     """Every poll lists every job's metadata, so the replicas are only counted."""
     counts = {each["role"]: each["replica"] + 1 for each in manifest["replicas"]}
-    return json.dumps({**manifest, "replicas": counts, "uses": []}, separators=(",", ":"))
+    uses = [posixpath.dirname(plan["private_dir"])]  # Ray keeps the runtime and the workspace's archive itself.
+    return json.dumps({**manifest, "replicas": counts, "uses": uses}, separators=(",", ":"))
 
 
 def _reservation(job: JobSpec, options: RayOptions) -> Reservation:

@@ -48,6 +48,7 @@ class Copy:
     #: It went down with its node, or with Ray's memory of the job.
     gone: bool = False
     fault: str | None = None
+    parcel_erased: bool = False
 
     def __post_init__(self) -> None:
         self.app_id = self.manifest["app_id"]

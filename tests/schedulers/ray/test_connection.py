@@ -1,5 +1,6 @@
 """Reaching a dashboard, also through a proxy, and being told what is wrong when that fails."""
 
+import json
 import os
 import ssl
 import threading
@@ -13,6 +14,7 @@ from airflow_torchx.core.cluster import Endpoint
 from airflow_torchx.core.handle import app_id_of, new_key
 from airflow_torchx.core.workspace import Snapshot
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.jobs.job import Job
 from airflow_torchx.schedulers.ray.address import address_of
 from tests.labs import free_port, run
@@ -92,6 +94,20 @@ def test_real_ray_refuses_a_missing_token_a_wrong_one_and_a_wrong_url(ray_lab):
     assert "not-the-token" not in wrong
     assert "check the URL's port and path" in refusal(scheduler(f"{ray_lab.url}/ray", ray_lab.token))
     assert "does not speak TLS" in refusal(scheduler(ray_lab.url.replace("http", "https"), ray_lab.token))
+
+
+def test_a_token_that_was_replaced_is_read_again_but_sent_to_no_other_host(ray_lab, monkeypatch):
+    def store(**changes):
+        monkeypatch.setenv("AIRFLOW_CONN_ROTATED", json.dumps({**ray_lab.connection, **changes}))
+
+    store(password="expired")
+    job = TorchXHook("rotated").job(f"ray://torchx/{app_id_of('key')}")
+    for changes in ({"password": "expired"}, {"host": f"{ray_lab.url}/another-cluster"}):
+        store(**changes)
+        with pytest.raises(ClusterUnreachable, match="refused the token"):
+            job._backend.manifests()
+    store()
+    assert not job.status().exists
 
 
 def test_an_oversized_workspace_is_refused_before_anything_is_queued(ray_lab):

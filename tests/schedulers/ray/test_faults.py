@@ -11,6 +11,7 @@ from airflow_torchx.core.job import RESTART_POLICY
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.jobs.job import Job
 from airflow_torchx.jobs.watcher import Watch, follow
+from airflow_torchx.schedulers.ray.request import PARCEL
 from tests.labs import wait_until
 from tests.schedulers.ray.harness import app_id, events, shell, wait_for_line
 
@@ -50,16 +51,26 @@ def test_a_failed_host_is_avoided_unless_the_job_needs_it(ray):
     status = kept_off.wait(timeout=300)
     assert hosts(status) == ["ray-worker", "ray-worker"]
     assert "Keeping off ray-head" in events(status)
+    # An autoscaler adds a node only if one that it has never seen would match.
+    groups = ray.lab.api("/api/v0/placement_groups?detail=1&limit=10000").json()["data"]["result"]["result"]
+    (group,) = (group for group in groups if group["name"] == app_id(kept_off))
+    assert [bundle["label_selector"]["ray.io/node-id"][:4] for bundle in group["bundles"]] == ["!in("] * 2
     assert hosts(needed.wait(timeout=300)) == ["ray-worker"]
 
 
 def test_a_killed_driver_leaves_a_lost_job_and_no_survivor(ray, monkeypatch):
-    job = ray.submit(shell("echo holding; exec sleep 654", gpu=1), cfg={"grace_period": 1})
+    cfg = {"grace_period": 1, "setup": "true", "job_root": ray.lab.state / "killed"}
+    job = ray.submit(shell("echo holding; exec sleep 654", gpu=1), cfg=cfg, secret_env={"TOKEN": "hunter2"})
     wait_for_line(job, "holding")
     ray.lab.run("head", "kill", "-KILL", ray.lab.api(f"/api/jobs/{app_id(job)}").json()["driver_info"]["pid"])
     assert job.wait(timeout=300).error["kind"] == "lost"
     wait_until(lambda: "sleep 654" not in ray.lab.run("worker", "ps", "-eo", "args"), "the program to end")
     assert list(Job(ray.backend(), job.handle).logs()) == ["holding"]
+    search = ["grep", "-rl", "hunter2", cfg["job_root"]]
+    wait_until(lambda: not ray.lab.run("client", *search, check=False), "the secret to leave the disk")
+    parcel = ray.lab.api(f"/api/jobs/{app_id(job)}").json()["metadata"][PARCEL]
+    read = f"import ray._raylet as r; print(r.GcsClient('10.213.0.2:6379').internal_kv_get(b'{parcel}', None))"
+    assert ray.lab.run("head", "python3", "-c", read).split()[-1] in ("b''", "None")
     # A new process doubts the ending for the grace period, unless that is long past.
     assert Job(ray.backend(), job.handle).status().state == AppState.UNKNOWN
     monkeypatch.setattr("airflow_torchx.schedulers.ray.adapter.ABANDONED", -60)

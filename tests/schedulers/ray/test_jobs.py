@@ -1,5 +1,6 @@
 """What a job gets on real Ray, beyond what the conformance suite asks of every scheduler."""
 
+import json
 import zipfile
 from types import SimpleNamespace
 
@@ -109,6 +110,8 @@ def test_a_job_that_cannot_fit_waits_with_the_shortfall_named_and_then_fails(ray
     patient = ray.submit(shell("true", cpu=5))
     status = ray.run(shell("true", cpu=3, num_replicas=3), cfg={"placement_timeout": 1})
     assert status.state == AppState.FAILED
+    assert (status.error["kind"], status.error["host"]) == ("node_failure", None)
+    assert status.error["message"].startswith("the cluster did not grow in 1 s")
     assert "the job needs 9 CPU, and the cluster has 8 CPU" in status.error["message"]
     wait_until(lambda: "a replica needs 5 CPU, and the largest node has 4 CPU" in patient.status().reason, "the reason")
     assert patient.status().state == AppState.PENDING
@@ -165,6 +168,9 @@ def test_requirements_are_installed_for_the_job_and_a_missing_one_is_named(ray, 
     bad = ray.run(role, cfg={"requirements": ["--no-index", "absent-package"]})
     assert "absent-package" in bad.error["message"]
     assert good.wait(timeout=300).to_dict()["logs"] == {"worker/0": "hello from the wheel"}
+    actors = ray.lab.api("/api/v0/actors?detail=1&limit=10000").json()["data"]["result"]["result"]
+    (installed,) = (env for actor in actors if "greeting" in (env := actor["serialized_runtime_env"]))
+    assert json.loads(installed)["config"]["setup_timeout_seconds"] == -1
 
 
 def test_a_programs_own_actors_get_its_env_and_workspace_and_end_with_it(ray):
