@@ -30,6 +30,8 @@ class RayLab:
     port: int
     #: The PATH of the nodes, which picks their Ray and their Python.
     path: str
+    #: The Redis in which the head keeps its state, if it has GCS fault tolerance.
+    redis: str = ""
     _relay: subprocess.Popen[bytes] | None = None
 
     @property
@@ -69,7 +71,7 @@ class RayLab:
 
     def start(self, part: str) -> None:
         if part != "dashboard":
-            run(SCRIPT, "up", self.state, part, env={"PATH": self.path, "CPUS": "4"})
+            run(SCRIPT, "up", self.state, part, env={"PATH": self.path, "CPUS": "4", "RAY_LAB_REDIS": self.redis})
             wait_until(lambda: self._serves(f"ray-{part}"), f"Ray's {part}", timeout=300)
             return
         with wait_until(self._listen, "the relay's port") as listener:
@@ -117,11 +119,15 @@ def thin_venv(folder: Path) -> Path:
 
 
 @contextmanager
-def start_ray(venv: Path | None = None) -> Iterator[RayLab]:
+def start_ray(venv: Path | None = None, *, fault_tolerant: bool = False) -> Iterator[RayLab]:
     """Start a cluster of one's own, from this Python's Ray or from that of another virtual environment."""
     with state_dir("ray", SCRIPT) as state:
         lab = RayLab(state, free_port(), search_path((venv or thin_venv(state / "venv")) / "bin"))
         run(SCRIPT, "up", state, "client", env={"PATH": lab.path})
+        if fault_tolerant:
+            lab.redis = "10.213.0.1:6380"
+            options = ["--bind", "10.213.0.1", "--port", 6380, "--protected-mode", "no", "--save", "", "--dir", state]
+            lab.run("client", "redis-server", *options, "--daemonize", "yes")
         lab.start("dashboard")
         try:
             lab.start("head")

@@ -49,6 +49,8 @@ _STATES = {
     "STOPPED": AppState.CANCELLED,
 }
 _STOP_TRIES = 20
+#: Seconds until replicas whose driver's node went silent are dead, under Ray's default health checks.
+_CUT_OFF = 80
 #: Seconds for which a job that nobody asks about is remembered. A triggerer keeps one adapter for months.
 _REMEMBER = 3600
 
@@ -240,12 +242,13 @@ def _word_of_ours(job: RayJob, copy: Copy) -> Word:
         return Word(job.id, AppState.RUNNING) if record else Word(job.id, AppState.PENDING, waiting)
     if record and record["ended"]:
         return word._replace(kind=None)  # The outcome stands, even if a stop came right after it.
+    # Replicas that lose their driver have their grace period yet, and no new job may start beside them.
+    settle = float(job.metadata[GRACE]) if record else 0.0
     if copy.gone and word.state == AppState.FAILED and job.exit_code is None:
         word = word._replace(kind="node_failure", reason="the node of the job's driver went down")
-    # Replicas that lose their driver have their grace period yet, and no new job may start beside them.
-    grace = float(job.metadata[GRACE])
-    long_over = job.ended_at and time.time() - job.ended_at > grace + ABANDONED
-    return word._replace(settle=grace) if record and not long_over else word
+        settle = max(float(job.metadata[GRACE]), _CUT_OFF)
+    long_over = job.ended_at and time.time() - job.ended_at > settle + ABANDONED
+    return word if long_over else word._replace(settle=settle)
 
 
 def _with_notice(record: Record | None, gone: bool) -> Record | None:

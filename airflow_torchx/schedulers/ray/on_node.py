@@ -90,6 +90,12 @@ class PlacementGroupAllocation(Allocation):
         ours = self._nodes.values()
         return next((n["NodeManagerHostname"] for n in ray.nodes() if n["NodeID"] in ours and not n["Alive"]), None)
 
+    def node_timeout(self) -> float:
+        """Return how long Ray's health checks can take to call a node dead: 65 s by default."""
+        config = ray._config
+        each = config.health_check_period_ms() + config.health_check_timeout_ms()
+        return float(config.health_check_failure_threshold() * each / 1000)
+
     def addresses(self) -> list[str]:
         here = ray.get_runtime_context().get_node_id()
         return [node.address for node in live_nodes() if node.id == here]

@@ -80,11 +80,16 @@ def delete(paths: list[str], idle: float) -> dict[str, bool | str]:
         try:
             outcome = sweep.discard(path, [], idle)
             if outcome and path.startswith(f"{logs}/"):
-                clerk.remove([*_matching(logs, f"{MARKS}/{name}@*"), f"{logs}/job-driver-{name}.log"])
+                clerk.remove([*_matching(logs, f"{MARKS}/{name}@*"), *_rays_own_logs(name)])
         except OSError as error:
             outcome = f"on {socket.gethostname()}: {error}"
         outcomes[path] = outcome
     return outcomes
+
+
+def _rays_own_logs(job_id: str) -> list[str]:
+    logs = os.path.realpath(logs_folder())
+    return [*_matching(logs, f"job-driver-{job_id}.log"), *_matching(logs, f"jobs/supervisor-{job_id}.log")]
 
 
 def _matching(folder: str, pattern: str) -> list[str]:
@@ -102,7 +107,7 @@ def main(address: str) -> None:
     ray.init(log_to_driver=False, logging_level="ERROR")
     name, arguments = json.loads(fetch_data(address))
     discard(address)
-    for path in _matching(os.path.realpath(logs_folder()), f"job-driver-{JOB_PREFIX}*.log"):
+    for path in _rays_own_logs(f"{JOB_PREFIX}*"):
         with contextlib.suppress(OSError):
             if time.time() - os.path.getmtime(path) > _ANSWER_KEPT:
                 os.unlink(path)

@@ -94,7 +94,9 @@ def _passphrase_of_default_keys(host: Host) -> str | None:
     """Return a passphrase that opens the keys in ~/.ssh. With none, asyncssh skips those that are encrypted."""
     for passphrase in host.passphrases:
         with suppress(ValueError):
-            asyncssh.SSHClientConnectionOptions(host=host.name, username=host.login or (), passphrase=passphrase)
+            asyncssh.SSHClientConnectionOptions(
+                host=host.name, username=host.login or (), config=(), passphrase=passphrase
+            )
             return passphrase
     return None
 

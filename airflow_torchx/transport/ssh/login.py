@@ -45,7 +45,7 @@ def _configured(host: Host) -> asyncssh.SSHClientConnectionOptions:
     """Return what the worker's ~/.ssh/config says of the host."""
     try:
         return asyncssh.SSHClientConnectionOptions(
-            host=host.name, port=host.port or (), username=host.login or (), tunnel=(), client_keys=None
+            host=host.name, port=host.port or (), username=host.login or (), config=(), client_keys=None
         )
     except (OSError, ValueError) as error:
         raise _bad_setup(host, error) from None

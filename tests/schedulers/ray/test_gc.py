@@ -35,7 +35,8 @@ def test_gc_deletes_an_ended_jobs_files_on_every_node_and_nothing_that_is_in_use
     ]
     assert collector.delete(garbage, 0.001) == (garbage, [])
 
-    (left,) = files_of(ended)
+    left = ray.lab.state / "worker/gc/tasks" / app_id(ended)
+    assert files_of(ended) == {left}
     assert [path.name for path in left.rglob("*")] == ["checkpoints", "model"]
     assert all(files_of(job) >= {p for p in before[job.handle] if "@" not in p.name} for job in (needed, live))
     assert not Job(ray.backend(), ended.handle).status().exists
