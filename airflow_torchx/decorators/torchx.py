@@ -42,6 +42,14 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
         super().__init__(**kwargs)
         self.python = python
 
+    def execute(self, context: Context) -> Any:
+        # Airflow's decorator iterates over the arguments, which are wrapped if one of them holds env values.
+        wrapped, self.op_args = self.op_args, unveiled(self.op_args)
+        try:
+            return super().execute(context)
+        finally:
+            self.op_args = wrapped
+
     def _job_params(self, context: Context) -> JobParams:
         params = super()._job_params(context)
         for name in _SAY_WHAT_RUNS:

@@ -30,7 +30,7 @@ def spellings(secret: str) -> set[str]:
     if len(stripped) >= SHORTEST:
         for value in {secret, stripped}:
             found.add(base64.b64encode(value.encode(errors="replace")).decode())
-    if re.fullmatch(r"0+[1-9][0-9]{%d,}" % SHORTEST, stripped):  # As int() leaves it.
+    if stripped.isdecimal() and len(stripped.lstrip("0")) >= SHORTEST:  # As int() leaves it.
         found.add(stripped.lstrip("0"))
     return found - {""}
 
