@@ -16,6 +16,14 @@ from tests.labs.dagtest import migrated_database
 
 pytestmark = [pytest.mark.install, pytest.mark.slow]
 
+JOB = """
+from torchx.schedulers import get_scheduler_factories
+from airflow_torchx.hooks import TorchXHook
+
+status = TorchXHook().submit(component="utils.echo", component_args={"msg": "hello"}).wait(120)
+print(status.state.name, "release" if "aws_batch" in get_scheduler_factories() else "nightly")
+"""
+
 
 @dataclass
 class Site:
@@ -34,6 +42,19 @@ class Site:
     def assert_provider_is_listed(self):
         providers = json.loads(self.shell("airflow providers list --output json").splitlines()[-1])
         assert "airflow-provider-torchx" in {provider["package_name"] for provider in providers}
+
+    def follow_the_manual(self, words):
+        """Run the commands that follow these words in the manual, with the wheel in place of the dot."""
+        manual = (ROOT / "docs/installation.md").read_text()
+        commands = re.search(rf"{words}.*?```bash\n(.*?)```", manual, re.DOTALL)[1]
+        self.shell("export PIP_COMPILE=0\n" + re.sub(r" \.$", " *.whl", commands, flags=re.MULTILINE))
+
+    def torchx_that_runs_a_job(self):
+        """Run a built-in component, and return which TorchX did that."""
+        (self.folder / "job.py").write_text(JOB)
+        state, torchx = self.shell("python job.py").splitlines()[-1].split()
+        assert state == "SUCCEEDED"
+        return torchx
 
     def assert_demo_runs(self):
         output = self.shell("bash dags_examples/demo.sh airflow_home")
@@ -55,7 +76,7 @@ def site_with_airflow(tmp_path_factory):
     site.shell("cd source; git init -q; git add .; git -c user.name=t -c user.email=t@example.com commit -qm Source")
     site.shell(f"uv build -q --wheel --out-dir . source; uv venv -q --seed --python '{sys.executable}' venv")
     site.shell(f"uv pip install -q apache-airflow=={version('apache-airflow')} 'urllib3>=2'")
-    site.shell("uv pip freeze > constraints.txt")
+    site.shell("uv pip freeze > constraints.txt")  # Like Airflow's own file, it pins urllib3 2.
     return site
 
 
@@ -65,28 +86,35 @@ def site(site_with_airflow):
     return site_with_airflow
 
 
-def follow_the_manual(site, tool, source):
-    """Run the manual's recipe for installing beside Airflow's pins, with `source` in place of the dot."""
-    manual = (ROOT / "docs/installation.md").read_text()
-    commands = re.search(rf"With {tool}\b.*?```bash\n(.*?)```", manual, re.DOTALL)[1]
-    pins = site.pins()
-    site.shell(re.sub(r" \.$", f" {source}", commands, flags=re.MULTILINE))
-    assert pins < site.pins()
+def test_one_line_installs_under_airflows_constraints_and_changes_no_version(site):
+    before = site.pins()
+    site.shell('echo "airflow-provider-torchx @ git+file://$PWD/source" > requirements.txt')
+    site.shell("pip install -q --no-compile --requirement requirements.txt --constraint constraints.txt; pip check")
+    assert before < site.pins()
+    assert not {pin for pin in site.pins() if pin.startswith(("torch==", "ray==", "torchx=="))}
     site.assert_provider_is_listed()
+    site.assert_demo_runs()
 
 
-def test_the_wheel_runs_the_demo_without_torch_or_ray(site):
+def test_an_install_without_constraints_changes_no_version_either(site):
+    before = site.pins()
     site.shell("uv pip install -q *.whl")
-    assert not {pin for pin in site.pins() if pin.startswith(("torch==", "ray=="))}
-    site.assert_provider_is_listed()
-    site.assert_demo_runs()
+    assert before < site.pins()
 
 
-def test_pip_installs_from_a_git_url_beside_airflows_pins_and_the_demo_runs(site):
-    follow_the_manual(site, "pip", "git+file://$PWD/source")
-    assert site.shell("pip check | grep -v urllib3 || true") == ""
-    site.assert_demo_runs()
+def test_a_site_with_the_released_torchx_works_after_a_plain_upgrade_and_after_each_recipe(site):
+    site.shell("uv pip install -q torchx==0.7.0 *.whl --excludes <(echo torchx-nightly)")
+    assert site.torchx_that_runs_a_job() == "release"
 
+    site.follow_the_manual("To stay on 0.7.0")
+    assert site.torchx_that_runs_a_job() == "release"
 
-def test_uv_installs_beside_airflows_pins(site):
-    follow_the_manual(site, "uv", "*.whl")
+    site.shell("pip install -q --no-compile *.whl")
+    assert site.torchx_that_runs_a_job() == "nightly"
+
+    site.follow_the_manual("To move to the nightly build")
+    assert site.torchx_that_runs_a_job() == "nightly"
+    assert not {pin for pin in site.pins() if pin.startswith("torchx==")}
+
+    site.follow_the_manual("To go back to 0.7.0")
+    assert site.torchx_that_runs_a_job() == "release"
