@@ -144,7 +144,8 @@ def lead(node: Node, host: str, port: int, workers: int, limits: tuple[float, fl
     dashboard = f"http://127.0.0.1:{node.options['--dashboard-port']}"
     print(f"Ray is up on {workers + 1} replicas. Its dashboard is {dashboard} on {socket.gethostname()}", flush=True)
     found_at = {"RAY_ADDRESS": endpoint(address, node.options["--port"]), "RAY_API_SERVER_ADDRESS": dashboard}
-    driver = subprocess.Popen(command, env={**node.env, **found_at})
+    # The supervisor finds the process that is to get the checkpoint signal by the last variable.
+    driver = subprocess.Popen(command, env={**node.env, **found_at, "TORCHX_RAY_DRIVER": "1"})
     for number in _SIGNALS:
         signal.signal(number, lambda received, _: driver.send_signal(received))
     return driver.wait()
