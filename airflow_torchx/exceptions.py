@@ -7,10 +7,12 @@ from typing import ClassVar
 __all__ = [
     "ApplicationFailed",
     "ClusterUnreachable",
+    "DiskFull",
     "InvalidJob",
     "JobCancelled",
     "JobFailed",
     "JobLost",
+    "JobOnAnotherHost",
     "NodeFailed",
     "OutOfMemory",
     "Preempted",
@@ -30,6 +32,14 @@ class InvalidJob(TorchXError):
 
 class ClusterUnreachable(TorchXError):
     """The cluster did not answer. This says nothing about its jobs."""
+
+
+class DiskFull(TorchXError):
+    """The disk or the quota of ``cfg["job_root"]`` has no room. Nothing was queued, and a later try may succeed."""
+
+
+class JobOnAnotherHost(TorchXError):
+    """A ``local`` job was started on a host whose disk this one cannot see. The job may still be running."""
 
 
 class JobFailed(TorchXError):

@@ -17,6 +17,8 @@ PATIENCE = 45.0
 #: A running job touches its record every minute. After this many seconds, no newer one is on its way.
 ABANDONED = 600.0
 
+_NO_RECORD = "the scheduler says so, but the job's last record is missing, and with it any result"
+
 
 class Word(NamedTuple):
     """What a scheduler says of a job."""
@@ -54,6 +56,8 @@ class Observation:
     fault: str | None = None
     #: Others submitted the job, so it has no record.
     foreign: bool = False
+    #: The job's plan, which holds its secrets, is still on the disk.
+    has_plan: bool = False
 
     @property
     def settled(self) -> bool:
@@ -121,10 +125,12 @@ def _rule(seen: Observation) -> _Ruling:
     # A leader that its scheduler has forgotten may still be alive, and needs time to stop its replicas.
     stopped = seen.withdrawn and (word or not record)
     patience = 0.0 if stopped or seen.certain or (word and seen.foreign) else PATIENCE
+    if word and word.state == AppState.SUCCEEDED:  # The leader exits with 0 only when the job has succeeded.
+        if seen.foreign:
+            return _Ruling(AppState.SUCCEEDED)
+        return _Ruling(AppState.SUCCEEDED, _NO_RECORD, patience=0.0 if seen.certain else PATIENCE)
     if seen.withdrawn == CANCELLED:
         return _failed(failure("cancelled", "the job was cancelled"), patience)
-    if word and seen.foreign and word.state == AppState.SUCCEEDED:
-        return _Ruling(AppState.SUCCEEDED)
     if word and word.state == AppState.FAILED and not record:
         error = failure("application", word.reason or "the job failed", host=word.host, exit_code=word.exit_code)
         return _failed(error, patience)
@@ -133,9 +139,9 @@ def _rule(seen: Observation) -> _Ruling:
 
 
 def _overrules_success(word: Word | None, record: Record) -> bool:
-    """Trainers save and exit 0 when they are interrupted. Only a result shows that they had finished."""
+    """Trainers save and exit 0 when they are interrupted. A result file is no proof that they had finished."""
     kind = word.kind if word else None
-    return kind == "cancelled" or (kind in ("preempted", "time_limit") and not record["has_result"])
+    return kind == "cancelled" or (kind in ("preempted", "time_limit") and not record.get("finished"))
 
 
 def _ended_by_scheduler(word: Word, kind: str, record: Record | None) -> Failure:

@@ -18,6 +18,7 @@ _KINDS = {
     "runtime": re.compile(r".*/store/[0-9a-f]+\.pyz"),
     "bytecode": re.compile(r".*/store/[0-9a-f]+\.pyz\.cache"),
     "working folder": re.compile(r".*/tasks/[^/]+-tx[0-9a-f]+/(work|workspace-[0-9a-f]+(\.\w+)*)"),
+    "job index": re.compile(r".*/tasks/[^/]+-tx[0-9a-f]+/latest-job"),
     "checkpoints": re.compile(r".*/tasks/[^/]+-tx[0-9a-f]+/checkpoints"),
 }
 

@@ -9,6 +9,7 @@ import contextlib
 import errno
 import fcntl
 import fnmatch
+import json
 import os
 import shutil
 import signal
@@ -18,8 +19,9 @@ import sys
 import time
 from typing import TypedDict
 
-from airflow_torchx.node import processes, record
-from airflow_torchx.node.record import JobFolder
+from airflow_torchx.node import cache, processes, record
+from airflow_torchx.node.record import JobFolder, Plan
+from airflow_torchx.node.text import to_bytes
 
 #: Faults of one file. Any other is the disk's, and so an outage.
 _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENXIO)
@@ -53,6 +55,8 @@ class Files(TypedDict):
     receipt: str | None
     withdrawn: str | None
     idle: float
+    #: Whether the plan, with the job's secrets, is still there.
+    has_plan: bool
     #: It changes when the record does. None if that cannot be told.
     stamp: str | None
 
@@ -68,7 +72,7 @@ def run(command: list[str], stdin: str, timeout: float, environment: Environment
         return Completed(code=127, stdout="", stderr=f"{command[0]}: command not found")
     with process:
         try:
-            out, err = process.communicate(stdin.encode(), timeout)
+            out, err = process.communicate(to_bytes(stdin), timeout)
         except subprocess.TimeoutExpired:
             return Completed(code=None, stdout="", stderr=f"{command[0]} did not answer in {timeout:g} s")
         finally:
@@ -143,6 +147,30 @@ def write(files: dict[str, bytes], replace: bool = True) -> None:
         record.write(path, data, replace=replace)
 
 
+def stage(path: str, plan: Plan, files: dict[str, bytes]) -> None:
+    """Write a job's reserves, its plan, and then the other files.
+
+    An earlier plan's token is kept. Two hosts may submit one key at once, and a leader may have read that plan.
+    """
+    folder = JobFolder(path)
+    write(folder.reserves(), replace=False)
+    data = json.dumps(plan).encode()
+    record.write(folder.plan, data, replace=False)
+    first = record.read(folder.plan)
+    if not first:
+        raise OSError(errno.EAGAIN, "another host is writing the plan", folder.plan)
+    if first.encode() != data:
+        record.write(folder.plan, json.dumps({**plan, "token": json.loads(first)["token"]}).encode())
+    write(files)
+
+
+def unstage(path: str) -> None:
+    """Delete what a refused submission wrote, unless another submission of the key was accepted."""
+    folder = JobFolder(path)
+    if not (cache.exists(folder.receipt) or cache.exists(folder.claim)):
+        remove([folder.manifest, folder.plan, record.reserve_of(folder.record)])
+
+
 def remove(paths: list[str]) -> None:
     """Delete files, links and whole folders."""
     for path in paths:
@@ -158,15 +186,19 @@ def list_jobs(roots: list[str]) -> list[str]:
     return sorted(names)
 
 
-def survey(roots: list[str], jobs: dict[str, str | None], stamps: dict[str, str]) -> dict[str, Files]:
+def survey(
+    roots: list[str], jobs: dict[str, str | None], stamps: dict[str, str], waiting: list[str]
+) -> dict[str, Files]:
     """Read each job's small files. Where the caller gives the job's folder, it has the manifest too.
 
-    A job whose record still has its stamp in ``stamps`` is left out.
+    A job whose record still has its stamp in ``stamps`` is left out. For one that is ``waiting`` in a queue, the
+    client's cache may say so.
     """
+    queued = set(waiting)
     return {
         app_id: _survey(roots, app_id, path)
         for app_id, path in jobs.items()
-        if not (path and app_id in stamps and stamps[app_id] == _stamp(path))
+        if not (path and app_id in stamps and stamps[app_id] == _stamp(path, cached=app_id in queued))
     }
 
 
@@ -189,7 +221,7 @@ def find(roots: list[str], app_id: str) -> str | None:
     """Return the job's folder, if it has one."""
     for root in reversed(roots):
         path = f"{expand(root)}/jobs/{app_id}"
-        if os.path.lexists(path):
+        if cache.exists(path):
             return os.readlink(path) if os.path.islink(path) else path
     return None
 
@@ -197,7 +229,7 @@ def find(roots: list[str], app_id: str) -> str | None:
 def _read(path: str, offset: int, limit: int, newest: bool) -> tuple[int, bytes, int]:
     # This may run inside Airflow, where a link would show Airflow's own files, and a pipe would hold up every job.
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        descriptor = cache.open_current(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError as error:
         if error.errno not in _NO_FILE:
             raise
@@ -213,9 +245,9 @@ def _read(path: str, offset: int, limit: int, newest: bool) -> tuple[int, bytes,
         os.close(descriptor)
 
 
-def _stamp(path: str) -> str | None:
+def _stamp(path: str, *, cached: bool = False) -> str | None:
     try:
-        descriptor = os.open(f"{path}/{record.RECORD}", os.O_RDONLY)  # NFS may answer a mere stat from its cache.
+        descriptor = (os.open if cached else cache.open_current)(f"{path}/{record.RECORD}", os.O_RDONLY)
         try:
             status = os.fstat(descriptor)
         finally:
@@ -226,25 +258,45 @@ def _stamp(path: str) -> str | None:
 
 
 def _survey(roots: list[str], app_id: str, known: str | None) -> Files:
-    path = known or find(roots, app_id)
     files = Files(
-        path=path, fault=None, manifest=None, record=None, claim=None, receipt=None, withdrawn=None, idle=0, stamp=None
+        path=known,
+        fault=None,
+        manifest=None,
+        record=None,
+        claim=None,
+        receipt=None,
+        withdrawn=None,
+        idle=0,
+        has_plan=False,
+        stamp=None,
     )
     try:
-        if path:
-            folder, files["stamp"] = JobFolder(path), _stamp(path)
-            files["manifest"] = None if known else record.read(folder.manifest)
-            files["record"] = record.read(folder.record)
-            files["withdrawn"] = record.read(folder.withdrawn)
-            if files["record"]:
-                files["idle"] = time.time() - os.stat(folder.record).st_mtime
-                return files
-            files["claim"], files["receipt"] = record.read(folder.claim), record.read(folder.receipt)
-        if not (files["claim"] or files["receipt"]):
+        files["path"] = known or f"{expand(roots[0])}/jobs/{app_id}"  # What a fault in finding it is about.
+        files["path"] = path = known or find(roots, app_id)
+        if path and cache.exists(path):
+            _read_folder(JobFolder(path), files, with_manifest=not known)
+        else:
             # A job that is not there is one thing. A disk that is not mounted is another.
             os.stat(os.path.dirname(path) if path else f"{expand(roots[0])}/jobs")
-            if known and not os.path.lexists(known):
-                files["path"] = None
+            files["path"] = None if known else path
     except OSError as error:
         files["fault"] = f"the job's folder cannot be read: {error}"
     return files
+
+
+def _read_folder(folder: JobFolder, files: Files, *, with_manifest: bool) -> None:
+    present = {f"{folder.path}/{name}" for name in cache.names(folder.path)}
+
+    def text(path: str) -> str | None:
+        return record.read(path) if path in present else None
+
+    files["stamp"] = _stamp(folder.path) if folder.record in present else ""
+    files["has_plan"] = folder.plan in present
+    files["manifest"] = text(folder.manifest) if with_manifest else None
+    files["record"] = text(folder.record)
+    if folder.withdrawn in present:  # Without hard links, it is empty for a moment.
+        files["withdrawn"] = text(folder.withdrawn) or record.CANCELLED
+    if files["record"]:
+        files["idle"] = time.time() - os.stat(folder.record).st_mtime
+    else:
+        files["claim"], files["receipt"] = text(folder.claim) or None, text(folder.receipt)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import functools
 import json
 import os
 import re
 import time
 from typing import TYPE_CHECKING, Any, TypedDict, cast
+
+from airflow_torchx.node import cache
 
 if TYPE_CHECKING:
     from airflow_torchx.node.container_command import Container
@@ -17,6 +21,11 @@ VERSION = 1
 
 #: Why a key was withdrawn: someone stopped the job, or it had ended and must not come back.
 CANCELLED, REVOKED = "cancelled", "revoked"
+
+#: The errors of a disk or a quota that has no room left.
+FULL = (errno.ENOSPC, errno.EDQUOT)
+#: Bytes that are set aside for a job's last record, so that it fits on a full disk.
+OUTCOME_ROOM = 64 * 1024
 
 RECORD = "status.json"
 LOGS = ("combined", "stdout", "stderr")
@@ -112,7 +121,12 @@ class Plan(TypedDict):
     scheduler: dict[str, Any]
 
 
-class Record(TypedDict):
+class _OptionalInRecord(TypedDict, total=False):
+    #: The program said that it had finished, so an interruption at its very end does not count.
+    finished: bool
+
+
+class Record(_OptionalInRecord):
     """How the job is doing. Only the leader writes it."""
 
     version: int
@@ -146,6 +160,15 @@ class JobFolder:
         self.withdrawn = f"{path}/withdrawn"
         #: What the leader and the scheduler themselves print.
         self.scheduler_log = f"{path}/scheduler.log"
+
+    def is_withdrawn(self) -> bool:
+        """Tell whether the key is withdrawn, also if this host has cached that it is not."""
+        return os.path.basename(self.withdrawn) in cache.names(self.path)
+
+    def reserves(self) -> dict[str, bytes]:
+        """Return the files that set room aside, so that the job can start, end and be cancelled on a full disk."""
+        sizes = {self.withdrawn: 64, self.claim: 64, self.record: OUTCOME_ROOM}
+        return {reserve_of(path): bytes(size) for path, size in sizes.items()}
 
     def replica(self, name: str) -> str:
         """Return the folder of the replica ``role/0``."""
@@ -189,33 +212,79 @@ def decode(data: str | bytes) -> Any:
 
 
 def read(path: str) -> str | None:
-    """Return a small file's text, or None if it is absent. Any other fault is raised: it does not mean absence."""
+    """Return a small file's current text, or None if it is absent. Any other fault is raised."""
     try:
-        with open(path, "rb", buffering=0) as file:
+        with open(path, "rb", buffering=0, opener=cache.open_current) as file:
             return file.read().decode()
     except FileNotFoundError:
         return None
 
 
 def write(path: str, data: bytes, *, replace: bool = True) -> None:
-    """Write a private file whole or not at all. Without ``replace``, the first writer wins, also on NFS."""
+    """Write a private file whole or not at all.
+
+    Without ``replace``, the first writer wins, also on NFS, and a full disk is met with the file's reserve.
+    """
+    if replace:
+        _write(path, data, replace=True)
+    elif not cache.exists(path):
+        write_or_use_reserve(path, data, replace=False)
+
+
+def reserve_of(path: str) -> str:
+    """Return the file that sets room aside for one write of ``path``."""
+    return f"{path}.reserve"
+
+
+def write_or_use_reserve(path: str, data: bytes, *, replace: bool = True) -> None:
+    """Write a file. If the disk is full, overwrite the file's reserve and rename that, which takes no new room."""
+    try:
+        _write(path, data, replace=replace)
+    except OSError as error:
+        if error.errno not in FULL or not cache.exists(reserve_of(path)):
+            raise
+        _write(path, data, replace=replace, reserve=reserve_of(path))
+
+
+def _write(path: str, data: bytes, *, replace: bool, reserve: str | None = None) -> None:
     draft = f"{path}.{os.urandom(6).hex()}.tmp"
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        if reserve:
+            os.rename(reserve, draft)
+        with open(os.open(draft, os.O_WRONLY | (0 if reserve else os.O_CREAT | os.O_EXCL), 0o600), "wb") as file:
             file.write(data)
-        (os.replace if replace else os.link)(draft, path)
-    except FileExistsError:
-        pass
+            if reserve:
+                file.truncate()
+        if replace:
+            os.replace(draft, path)
+        else:
+            _place_if_first(draft, path, took_reserve=bool(reserve))
     finally:
         if os.path.lexists(draft):
             os.unlink(draft)
 
 
+def _place_if_first(draft: str, path: str, *, took_reserve: bool) -> None:
+    with contextlib.suppress(FileExistsError):
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            raise
+        except OSError as error:
+            # There are no hard links here, or no room for a name. Of two on a full disk, only one gets the reserve.
+            if not (took_reserve and error.errno in FULL):
+                os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            os.replace(draft, path)
+
+
 def read_plan(folder: JobFolder) -> Plan:
-    """Read the plan on a node, where NFS may hide it for some seconds."""
+    """Read the plan on a node, whose disk may take some seconds to be mounted."""
     for _ in range(60):
+        submitted = cache.exists(folder.manifest)  # The manifest is written after the plan.
         text = read(folder.plan)
-        if text is not None:
+        if text:
             return cast(Plan, decode(text))
+        if submitted and text is None:
+            raise SystemExit("This job has ended and its plan is deleted, so it cannot run again; clear its task")
         time.sleep(0.5)
     raise SystemExit(f'{folder.plan} is not there; cfg["job_root"] must be on a disk that all nodes share')

@@ -15,7 +15,7 @@ from airflow_torchx.core.handle import app_id_of, is_ours
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import JobStatus, headline
 from airflow_torchx.core.verdict import Observation, judge
-from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob
 from airflow_torchx.node.record import CANCELLED, REVOKED
 from airflow_torchx.schedulers.backend import Submission
 from airflow_torchx.schedulers.outage import patiently
@@ -36,7 +36,7 @@ class Adapter(TorchXFace):
     def _enqueue(self, job: JobSpec, key: str) -> str:
         """Leave the plan where the job will find it, queue the job under its app id, and return the scheduler's id.
 
-        Raise ``InvalidJob`` only if nothing was queued, and ``ClusterUnreachable`` if that is not known.
+        Raise ``InvalidJob`` or ``DiskFull`` only if nothing was queued, and ``ClusterUnreachable`` in doubt.
         """
 
     @abstractmethod
@@ -59,6 +59,9 @@ class Adapter(TorchXFace):
         """Keep other submitters of this key waiting. It only saves a place in the queue: the claim is the guarantee."""
         return nullcontext()
 
+    def _remove_secrets(self, ended: Sequence[Observation]) -> None:
+        """Delete the secrets of jobs that have ended. It never raises."""
+
     def app_id_for(self, key: str) -> str:
         return app_id_of(key)
 
@@ -79,7 +82,7 @@ class Adapter(TorchXFace):
                 in_doubt, sent = sent, True
                 try:
                     return Submission(app_id, self._enqueue(job, key), adopted=False)
-                except InvalidJob:
+                except (InvalidJob, DiskFull):
                     if in_doubt:  # The submission that got no answer may land yet.
                         self._withdraw(app_id, REVOKED)
                     sent = False
@@ -88,7 +91,7 @@ class Adapter(TorchXFace):
         def attempt() -> Submission:
             try:
                 return submit_or_adopt()
-            except InvalidJob as refusal:
+            except (InvalidJob, DiskFull) as refusal:
                 if sent:  # To the caller, a refusal means that nothing will run. That is not known yet.
                     raise ClusterUnreachable(str(refusal)) from None
                 raise
@@ -110,6 +113,7 @@ class Adapter(TorchXFace):
             if status.state in _LIVE:
                 live[app_id] = seen, status
         self._live = live
+        self._remove_secrets([observations[app_id] for app_id, status in statuses.items() if status.ended])
         return statuses
 
     def stop(self, app_id: str, *, ended: bool = False) -> None:

@@ -20,6 +20,9 @@ from airflow_torchx.schedulers.outage import patiently
 
 T = TypeVar("T")
 
+#: The label that names the task instance of a job. Its value is shaped like a key.
+TASK_LABEL = "task_instance"
+
 _PAGE = 1 << 20
 #: A followed log is read each second. The scheduler is asked ever less often, down to once in this many.
 _LONGEST_POLL = 10.0
@@ -102,6 +105,18 @@ class Backend(ABC):
     @abstractmethod
     def request(self, app_id: str) -> str | None:
         """Return what the scheduler was sent, secrets masked."""
+
+    def latest_job(self, task: str) -> Manifest | None:
+        """Return the manifest of the newest job whose ``TASK_LABEL`` is ``task``."""
+        found = [each for each in self.manifests() if each["labels"].get(TASK_LABEL) == task]
+        return max(found, key=lambda manifest: manifest["created"], default=None)
+
+    def pin(self, app_id: str) -> str | None:
+        """Prepare for a new job. If it will run on this very host, return the host's name, to keep with its key."""
+        return None
+
+    def check_host(self, app_id: str, host: str | None) -> None:  # noqa: B027 - most clusters look alike from all hosts.
+        """Raise ``JobOnAnotherHost`` if a job for which ``pin`` returned ``host`` cannot be seen from here."""
 
     def lines(
         self, app_id: str, replica: str, stream: str = "combined", *, regex: str | None = None, follow: bool = False

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from errno import EACCES, EDQUOT, EEXIST, ENOENT, ENOTDIR, EPERM, EROFS
+from errno import EACCES, EEXIST, ENOENT, ENOTDIR, EPERM, EROFS
 from functools import cached_property, partial
 from typing import ClassVar
 from uuid import uuid4
@@ -17,25 +17,25 @@ from uuid import uuid4
 from torchx.specs import AppState
 
 from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.handle import app_id_of
+from airflow_torchx.core.handle import app_id_of, is_ours
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import ENDED
 from airflow_torchx.core.verdict import Observation, Word
-from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
-from airflow_torchx.node import clerk
+from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob
+from airflow_torchx.node import cleanup, clerk, record
 from airflow_torchx.node.record import JobFolder, Manifest, Plan
 from airflow_torchx.node.text import readable, to_bytes
 from airflow_torchx.schedulers.adapter import Adapter
-from airflow_torchx.schedulers.backend import Chunk, Slice
+from airflow_torchx.schedulers.backend import TASK_LABEL, Chunk, Slice
 from airflow_torchx.schedulers.containers import announce, plan_container
 from airflow_torchx.schedulers.folders import Folders
-from airflow_torchx.schedulers.outage import patiently
+from airflow_torchx.schedulers.outage import OUTAGES, patiently
 from airflow_torchx.schedulers.planning import JobRoot, make_manifest, make_plan, show
 from airflow_torchx.transport import transport_for
 from airflow_torchx.transport.base import P, R, Transport
 from airflow_torchx.transport.runtime import runtime
 
-_UNWRITABLE = (EACCES, EPERM, EROFS, ENOTDIR, EEXIST, ENOENT, EDQUOT)
+_UNWRITABLE = (EACCES, EPERM, EROFS, ENOTDIR, EEXIST, ENOENT)
 _LOCK_SECONDS = 300
 _LONGEST_REQUEST = 8 << 20
 #: Bytes of several jobs' logs in one answer. After an outage, a thousand may each have a megabyte waiting.
@@ -64,7 +64,7 @@ class BatchAdapter(Adapter):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self._roots = [cluster.job_root, cluster.index_root]
-        self._folders = Folders(lambda jobs, stamps: self.call(clerk.survey, self._roots, jobs, stamps))
+        self._folders = Folders(partial(self.call, clerk.survey, self._roots))
 
     @abstractmethod
     def _script(self, staged: Staged) -> str:
@@ -87,10 +87,14 @@ class BatchAdapter(Adapter):
         return transport_for(self.cluster)
 
     def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        """Call the transport. A fault of the disk is an outage like any other."""
+        """Call the transport. A fault of the disk is an outage like any other, but a full disk is not."""
         try:
             return self.transport.call(function, *args, **kwargs)
         except OSError as error:
+            if error.errno in record.FULL:
+                where = f"{self.cluster.job_root} on {self.transport.place}"
+                remedy = 'free some with `airflow torchx gc`, or name another cfg["job_root"]'
+                raise DiskFull(f"There is no room in {where} ({error}); {remedy}") from error
             raise ClusterUnreachable(f"on {self.transport.place}: {error}") from error
 
     def preview(self, job: JobSpec, key: str) -> str:
@@ -109,8 +113,14 @@ class BatchAdapter(Adapter):
 
     def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
         app_ids = self.call(clerk.list_jobs, self._roots) if app_ids is None else app_ids
-        found = [known.manifest for known in self._folders.find(app_ids).values()]
+        found = [known.manifest for known in self._folders.find(app_ids, skip_unreadable=True).values()]
         return [manifest for manifest in found if manifest["scheduler"] == self.cluster.scheduler]  # Roots are shared.
+
+    def latest_job(self, task: str) -> Manifest | None:
+        app_id = self.call(record.read, self._root.latest_job(task))
+        if not (app_id and is_ours(app_id) and self._folders.find([app_id])):
+            return None
+        return next(iter(self.manifests([app_id])), None)
 
     def request(self, app_id: str) -> str | None:
         if not self.manifests([app_id]):
@@ -181,19 +191,30 @@ class BatchAdapter(Adapter):
         if job.workspace:
             shared[root.workspace(job.workspace.digest)] = job.workspace.archive
         files = {path: shared[path]() for path in self.call(clerk.absent, list(shared))}
-        files[folder.plan] = json.dumps(plan).encode()
         files[folder.request] = to_bytes(show(script, plan))
         files[folder.manifest] = json.dumps(make_manifest(job, plan, root)).encode()
-        self.call(clerk.write, files)
+        if TASK_LABEL in job.labels:
+            files[root.latest_job(job.labels[TASK_LABEL])] = staged.app_id.encode()
         try:
+            self.call(clerk.stage, folder.path, plan, files)
             scheduler_id = self._send(staged, script)
-        except InvalidJob:
+        except (InvalidJob, DiskFull):
             with suppress(ClusterUnreachable):
-                self.call(clerk.remove, [folder.manifest, folder.plan])
+                self.call(clerk.unstage, folder.path)
             raise
-        with suppress(ClusterUnreachable):  # The job can be found by its name too.
+        with suppress(ClusterUnreachable, DiskFull):  # The job can be found by its name too.
             self.call(clerk.write, {folder.receipt: scheduler_id.encode()})
         return scheduler_id
+
+    def _remove_secrets(self, ended: Sequence[Observation]) -> None:
+        paths = [seen.job_dir for seen in ended if seen.job_dir and seen.has_plan and self._cannot_run_again(seen)]
+        if paths:
+            with suppress(*OUTAGES):
+                self.call(cleanup.remove_secrets_of, paths)
+
+    def _cannot_run_again(self, seen: Observation) -> bool:
+        """Tell whether an ended job is over for good. One that is only lost may be in another cluster's queue."""
+        return bool(seen.word or seen.withdrawn or seen.settled)
 
     def _withdraw(self, app_id: str, why: str) -> None:
         folder = JobFolder(self.call(clerk.open_job, self._roots, app_id))
@@ -202,7 +223,9 @@ class BatchAdapter(Adapter):
     def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
         words = self._words(app_ids)
         self._folders.make_room(app_ids)
-        observations = self._folders.read(app_ids, live=[name for name, said in words.items() if _is_live(said)])
+        live = [name for name, said in words.items() if _is_live(said)]
+        waiting = [name for name in live if words[name][0].state == AppState.PENDING]
+        observations = self._folders.read(app_ids, live, waiting)
         forgotten = {}
         for app_id, seen in observations.items():
             seen.word = seen.pick(words.get(app_id, ()))

@@ -7,8 +7,12 @@ from dataclasses import dataclass
 
 from airflow_torchx.core.handle import is_ours
 from airflow_torchx.core.verdict import ABANDONED, Observation
+from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.node import clerk, record
 from airflow_torchx.node.record import JobFolder, Manifest, Record
+
+#: ``clerk.survey``, on the cluster and with its roots.
+Survey = Callable[[dict[str, str | None], dict[str, str], list[str]], dict[str, clerk.Files]]
 
 _MOST_OTHERS = 1024
 
@@ -23,14 +27,16 @@ class Known:
 
 
 class Folders:
-    def __init__(self, survey: Callable[[dict[str, str | None], dict[str, str]], dict[str, clerk.Files]]) -> None:
+    def __init__(self, survey: Survey) -> None:
         self._survey = survey
         self._known: dict[str, Known] = {}
 
-    def find(self, app_ids: Sequence[str]) -> dict[str, Known]:
-        """Return those of the jobs that were submitted."""
-        if unknown := [app_id for app_id in app_ids if app_id not in self._known]:
-            self.read(unknown)
+    def find(self, app_ids: Sequence[str], *, skip_unreadable: bool = False) -> dict[str, Known]:
+        """Return those of the jobs that were submitted. A folder that cannot be read is an outage."""
+        unknown = [app_id for app_id in app_ids if app_id not in self._known]
+        for app_id, seen in self.read(unknown).items():
+            if seen.fault and seen.job_dir and app_id not in self._known and not skip_unreadable:
+                raise ClusterUnreachable(seen.fault)
         return {app_id: self._known[app_id] for app_id in app_ids if app_id in self._known}
 
     def forget(self, app_id: str) -> None:
@@ -41,12 +47,14 @@ class Folders:
         if len(self._known) > len(needed) + _MOST_OTHERS:
             self._known = {app_id: known for app_id in needed if (known := self._known.get(app_id))}
 
-    def read(self, app_ids: Sequence[str], live: Iterable[str] = ()) -> dict[str, Observation]:
+    def read(
+        self, app_ids: Sequence[str], live: Iterable[str] = (), waiting: Iterable[str] = ()
+    ) -> dict[str, Observation]:
         """Look at the jobs in one batch. Of one that its scheduler calls ``live``, only a new record is news."""
         known = {app_id: each for app_id in app_ids if (each := self._known.get(app_id))}
         paths = {each: known[each].folder.path if each in known else None for each in app_ids if is_ours(each)}
         stamps = {each: stamp for each in live if each in known and (stamp := known[each].stamp) is not None}
-        found = self._survey(paths, stamps) if paths else {}
+        found = self._survey(paths, stamps, list(waiting)) if paths else {}
 
         def observe(app_id: str) -> Observation:
             if app_id in found:
@@ -57,7 +65,7 @@ class Folders:
 
     def _parse(self, app_id: str, files: clerk.Files) -> Observation:
         seen = Observation(job_dir=files["path"], withdrawn=files["withdrawn"], fault=files["fault"])
-        seen.certain = files["idle"] > ABANDONED
+        seen.certain, seen.has_plan = files["idle"] > ABANDONED, files["has_plan"]
         if not files["path"]:  # It was deleted, if it was ever there.
             self.forget(app_id)
         try:

@@ -19,7 +19,8 @@ from airflow_torchx.core.options import Options
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.node import macros, record
 from airflow_torchx.node.record import Manifest, Plan, ReplicaRecord, RolePlan, WorkspacePlan
-from airflow_torchx.node.text import MASK, Redactor
+from airflow_torchx.node.text import MASK, Redactor, storable
+from airflow_torchx.schedulers.backend import TASK_LABEL
 from airflow_torchx.transport.runtime import runtime
 
 _OUR_FILES = re.compile(r"torchx_|sitecustomize\.py$")
@@ -41,6 +42,10 @@ class JobRoot:
     def task(self, lineage: str) -> str:
         """Return the folder that a task's jobs share."""
         return f"{self.path}/tasks/{app_id_of(lineage)}"
+
+    def latest_job(self, task: str) -> str:
+        """Return the file that holds the app id of the newest job with this ``TASK_LABEL``."""
+        return f"{self.task(task)}/latest-job"
 
     def workspace(self, digest: str) -> str:
         return f"{self.path}/store/{digest}.tar.gz"
@@ -100,6 +105,7 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
 
 def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
     workspace = [plan["workspace"]["archive"]] if plan["workspace"] else []
+    index = [root.latest_job(job.labels[TASK_LABEL])] if TASK_LABEL in job.labels else []
     return Manifest(
         version=record.VERSION,
         app_id=plan["app_id"],
@@ -109,7 +115,7 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
         labels=dict(job.labels),
         replicas=pending_replicas({role["name"]: role["replicas"] for role in plan["roles"]}),
         checkpoint_dir=plan["checkpoint_dir"],
-        uses=[root.runtime, root.bytecode, posixpath.dirname(plan["private_dir"]), *workspace],
+        uses=[root.runtime, root.bytecode, posixpath.dirname(plan["private_dir"]), *workspace, *index],
     )
 
 
@@ -132,7 +138,8 @@ def show(request: str, plan: Plan) -> str:
     text = f"{request.rstrip()}\n\n# The plan that the job reads\n{json.dumps(shown, indent=2, ensure_ascii=False)}\n"
     # In a command, a secret has its dollars doubled. Here, JSON leaves its other letters as they are.
     spellings = [form for secret in plan["secrets"] for form in (secret, macros.escape(secret))]
-    return Redactor([*spellings, *(json.dumps(form, ensure_ascii=False)[1:-1] for form in spellings)]).text(text)
+    redactor = Redactor([*spellings, *(json.dumps(form, ensure_ascii=False)[1:-1] for form in spellings)])
+    return storable(redactor.text(text))
 
 
 def _is_relative(path: str) -> bool:

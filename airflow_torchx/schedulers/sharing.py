@@ -71,10 +71,14 @@ def shared(cluster: Cluster, question: str, ask: Callable[[], T], suits: Callabl
 def _lock(file: IO[bytes]) -> bool:
     deadline = time.monotonic() + _LONGEST_WAIT
     while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
+        try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.02)
+        except OSError:  # The disk has no locks.
+            return False
+        else:
             return True
-        time.sleep(0.02)
     return False
 
 

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import os
 import shlex
+import socket
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import cast
 
 from pydantic import Field
 from torchx.specs import AppState
 
 from airflow_torchx.core.verdict import ABANDONED, Observation, Word
-from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.node import sweep
+from airflow_torchx.exceptions import InvalidJob, JobOnAnotherHost
+from airflow_torchx.node import clerk, sweep
 from airflow_torchx.schedulers.batch import BatchAdapter, Staged
 from airflow_torchx.schedulers.containers import ContainerOptions
 from airflow_torchx.schedulers.local import on_node
+from airflow_torchx.schedulers.outage import patiently
 
 
 class LocalOptions(ContainerOptions):
@@ -27,6 +30,24 @@ class LocalOptions(ContainerOptions):
 class LocalScheduler(BatchAdapter):
     options_type = LocalOptions
     on_node = on_node.__name__
+
+    def pin(self, app_id: str) -> str | None:
+        """Make the job's folder now, so that a host which cannot see it is known to have a disk of its own."""
+        if self.transport.remote:
+            return None
+        patiently(partial(self._open, app_id), self.cluster.options.outage_limit)
+        return socket.gethostname()
+
+    def check_host(self, app_id: str, host: str | None) -> None:
+        here = socket.gethostname()
+        find = partial(self.call, clerk.find, self._roots, app_id)
+        if host not in (None, here) and not patiently(find, self.cluster.options.outage_limit):
+            raise JobOnAnotherHost(
+                f"The job {self.handle(app_id)} is on another host, {host}, whose {self.cluster.job_root} cannot be"
+                f' seen from {here}. It may still be running. Put cfg["job_root"] on a disk that the workers and the'
+                f" triggerer share, or give the connection a host. If {host} is gone for good, delete the task state"
+                " 'torchx' and clear the task"
+            )
 
     def _default_python(self) -> str:
         return super()._default_python() if self.transport.remote else sys.executable
@@ -46,15 +67,19 @@ class LocalScheduler(BatchAdapter):
         return pid
 
     def _words(self, app_ids: Sequence[str]) -> Mapping[str, Sequence[Word]]:
-        running = self.call(on_node.running, self._roots, list(app_ids))
+        running = self.call(on_node.running, self._roots, list(app_ids), ABANDONED)
         return {app_id: [Word(pid, AppState.RUNNING)] for app_id, pid in running.items()}
 
     def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
         observations = super().observe(app_ids)
         for seen in observations.values():
-            # A free lock is proof that nothing runs, and on one machine no record can lag.
+            # `on_node.running` has made sure that nothing runs, and the record was read after that.
             seen.certain = bool(seen.scheduler_id)
         return observations
+
+    def _cannot_run_again(self, seen: Observation) -> bool:
+        """Nothing requeues a job of ours, but the folder may be that of another scheduler's job."""
+        return bool(seen.manifest and seen.manifest["scheduler"] == self.cluster.scheduler)
 
     def killed(self, folders: Mapping[str, str]) -> set[str]:
         """There is no queue to ask, and a leader that runs on another host keeps touching its record."""

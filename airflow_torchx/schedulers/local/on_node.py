@@ -1,16 +1,22 @@
-"""The machine as a scheduler. A job is alive while its leader or a supervisor holds its lock."""
+"""The machine as a scheduler.
+
+On its own machine, a job is alive while its leader or a supervisor holds its lock. Other machines may not see that
+lock, so they go by the leader's record and its heartbeat.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import itertools
+import json
 import os
 import signal
+import socket
 import time
 from typing import TYPE_CHECKING, ClassVar
 
-from airflow_torchx.node import clerk, processes, record
+from airflow_torchx.node import cache, clerk, processes, record
 from airflow_torchx.node.allocation import Allocation
 from airflow_torchx.node.record import JobFolder
 
@@ -23,20 +29,49 @@ def detach(leader: list[str], more_path: str | None) -> str:
     env = clerk.variables({})
     env["PATH"] = os.pathsep.join(filter(None, [env.get("PATH", os.defpath), more_path]))
     done = clerk.run(leader, "", 120, {"keep": [], "set": env})
-    return done["stdout"].strip() or done["stderr"].strip().rpartition("\n")[2]
+    said = done["stdout"].strip() or done["stderr"].strip().rpartition("\n")[2]
+    for number in record.FULL:
+        if said.startswith(f"OSError: [Errno {number}]"):
+            raise OSError(number, os.strerror(number), leader[-1])
+    return said
 
 
-def running(roots: list[str], app_ids: list[str]) -> dict[str, str]:
-    """Return the leader's pid for each job that is alive."""
+def running(roots: list[str], app_ids: list[str], longest_silence: float) -> dict[str, str]:
+    """Return the leader's pid for each job that is alive, or that runs elsewhere and may be."""
     pids = {}
     for app_id in app_ids:
         path = clerk.find(roots, app_id)
-        if path:
-            with contextlib.suppress(FileNotFoundError), open(_lock(path)) as lock:
-                # A shared lock, so that two who look at once do not take each other for the job.
-                if not _took(lock.fileno(), fcntl.LOCK_SH):
-                    pids[app_id] = record.read(JobFolder(path).claim) or lock.read().strip()
+        pid = _live_leader(JobFolder(path), longest_silence) if path else None
+        if pid:
+            pids[app_id] = pid
     return pids
+
+
+def _live_leader(folder: JobFolder, longest_silence: float) -> str | None:
+    try:
+        lock = open(_lock(folder.path), opener=cache.open_current)  # noqa: SIM115 - only the opening may fail so.
+    except FileNotFoundError:
+        return None
+    with lock:
+        # A shared lock, so that two who look at once do not take each other for the job.
+        is_free = _took(lock.fileno(), fcntl.LOCK_SH)
+        owner = json.loads(record.read(_owner(folder.path)) or "{}")
+        pid = owner.get("pid") or record.read(folder.claim) or lock.read().strip()
+    if is_free is False:
+        return pid
+    if is_free and owner.get("machine") == _this_machine():
+        return None
+    try:
+        last = record.decode(record.read(folder.record) or "") if cache.exists(folder.record) else None
+    except ValueError:  # The caller reads the record too, and reports that.
+        return None
+    # A job from an earlier release names no owner, but its record names its host.
+    if last and (last["ended"] or (is_free and not owner and last["host"] == socket.gethostname())):
+        return None
+    signs = [
+        os.stat(path).st_mtime for path in (folder.record, folder.claim, _owner(folder.path)) if cache.exists(path)
+    ]
+    return pid if time.time() - max(signs, default=0) <= longest_silence else None
 
 
 class Machine(Allocation):
@@ -73,22 +108,25 @@ def main(arguments: list[str]) -> int:
     folder = JobFolder(arguments[0])
     plan = record.read_plan(folder)
     lock = os.open(_lock(folder.path), os.O_RDWR | os.O_CREAT, 0o600)
-    while not _took(lock, fcntl.LOCK_EX):
-        if not _took(lock, fcntl.LOCK_SH) and (holder := record.read(folder.claim)):  # The key has its job already.
-            print(holder)
-            return 0
-        fcntl.flock(lock, fcntl.LOCK_UN)
+    log = os.open(folder.scheduler_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    owner = _owner(folder.path)
+    while _took(lock, fcntl.LOCK_EX) is False and not cache.exists(owner):
         time.sleep(0.01)
     # An orphan is out of reach of whatever ends the worker and its children.
-    pid = os.fork()
-    if pid:
-        os.write(lock, f"{pid:<20}".encode())
-        print(pid)
+    if os.fork():
+        return 0
+    # Two machines can have the same pid, so the claim alone would not tell their leaders apart.
+    me = {"machine": _this_machine(), "pid": str(os.getpid())}
+    record.write(owner, json.dumps(me).encode(), replace=False)
+    while not (first := record.read(owner)):
+        time.sleep(0.01)
+    print(json.loads(first)["pid"], flush=True)
+    if json.loads(first) != me:  # The key has its job already.
         return 0
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for descriptor in (1, 2):
-        os.dup2(os.open(folder.scheduler_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), descriptor)
+        os.dup2(log, descriptor)
     machine = Machine(folder, plan, str(os.getpid()))
     machine.lock = lock
     return lead(machine)
@@ -98,11 +136,26 @@ def _lock(path: str) -> str:
     return f"{path}/running.lock"
 
 
-def _took(lock: int, mode: int) -> bool:
+def _owner(path: str) -> str:
+    """Return the file that names the machine and the pid of the key's one leader. The first to write it wins."""
+    return f"{path}/owner.json"
+
+
+def _this_machine() -> str:
+    """Return the host's name, which two machines may share, and the id of its boot."""
+    with contextlib.suppress(FileNotFoundError), open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{socket.gethostname()} {boot.read().strip()}"
+    return socket.gethostname()
+
+
+def _took(lock: int, mode: int) -> bool | None:
+    """Try for a lock. Return None if the disk has no locks."""
     try:
         fcntl.flock(lock, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError:
+        return None
     return True
 
 
