@@ -29,9 +29,9 @@ def check_gpus(app: AppDef, cluster: Cluster) -> None:
     """Refuse a job that falls back on the worker and asks for more GPUs than the worker has."""
     needed = sum(max(role.resource.gpu, 0) * role.num_replicas for role in app.roles)
     if cluster.is_fallback and needed:
-        from airflow_torchx.schedulers.local.on_node import _gpus
+        from airflow_torchx.schedulers.local.on_node import gpus
 
         try:
-            _gpus(needed)
+            gpus(needed)
         except OSError:
             raise refusal(f"The job asks for more GPUs ({needed}) than this host has") from None

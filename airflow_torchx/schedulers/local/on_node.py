@@ -82,9 +82,11 @@ class Machine(Allocation):
 
     def start_supervisors(self, port: int) -> None:
         shares = [role["gpus"] for role in record.seat_roles(self.plan)]
-        gpus = iter(_gpus(sum(shares))) if self.plan["scheduler"]["share_gpus"] and any(shares) else None
+        devices = iter(gpus(sum(shares))) if self.plan["scheduler"]["share_gpus"] and any(shares) else None
         for seat, share in enumerate(shares):
-            env = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(itertools.islice(gpus, share))} if gpus else None
+            env = (
+                {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(itertools.islice(devices, share))} if devices else None
+            )
             self.spawn(self.supervisor_command(port, seat), env, keep=[self.lock])
 
     def brief(self, gang: Gang) -> None:
@@ -159,13 +161,14 @@ def _took(lock: int, mode: int) -> bool | None:
     return True
 
 
-def _gpus(needed: int) -> list[str]:
+def gpus(needed: int) -> list[str]:
+    """Return this machine's GPUs, or raise ``OSError`` if there are fewer than ``needed``."""
     if "CUDA_VISIBLE_DEVICES" in os.environ:
-        gpus = [gpu for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu]
+        found = [gpu for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu not in ("", "-1")]
     else:
         listing = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
         done = clerk.run(listing, "", 60, {})
-        gpus = done["stdout"].split() if done["code"] == 0 else []
-    if len(gpus) < needed:
-        raise OSError(f"the replicas ask for {needed} GPUs in all, and this machine has {len(gpus)}; lower gpu")
-    return gpus
+        found = done["stdout"].split() if done["code"] == 0 else []
+    if len(found) < needed:
+        raise OSError(f"the replicas ask for {needed} GPUs in all, and this machine has {len(found)}; lower gpu")
+    return found
