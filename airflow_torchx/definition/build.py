@@ -16,7 +16,7 @@ from airflow_torchx.core.job import JobSpec, restart_policy, spares
 from airflow_torchx.core.paths import on_worker
 from airflow_torchx.core.recovery import read_recovery
 from airflow_torchx.core.workspace import snapshot
-from airflow_torchx.definition import roles
+from airflow_torchx.definition import fallback, roles
 from airflow_torchx.definition.apps import read_app
 from airflow_torchx.definition.components import call_component
 from airflow_torchx.definition.entrypoint import entrypoint_role
@@ -69,6 +69,7 @@ def build_job(params: JobParams, cluster: Cluster, *, folder: Path | None, defau
             _fit(role, cluster)
     if cluster.scheduler in OURS:
         job = replace(job, app=appdef.with_free_port(job.app))
+    fallback.check_gpus(job.app, cluster)
     appdef.check(job)
     if cluster.options.setup:
         appdef.check_exportable(job)
@@ -110,6 +111,8 @@ def _component(params: JobParams, config: TorchXConfig, folder: Path | None, def
 
 
 def _script(job: JobSpec, params: JobParams, cluster: Cluster, folder: Path | None) -> JobSpec:
+    if cluster.is_fallback:
+        raise fallback.refusal("script is a batch script")
     # It imports two adapters, which parsing a DAG should not pay for.
     from airflow_torchx.definition.script import script_job
 

@@ -176,7 +176,11 @@ def test_the_exit_in_the_middle_of_a_requeue_is_no_ending(lsf, keywords):
 @pytest.mark.parametrize("limit", [{"cfg": {"time": "00:01:00"}}, {"directives": ("-W", "1")}], ids=["cfg", "script"])
 def test_the_checkpoint_signal_comes_ahead_of_the_run_limit(lsf, limit):
     # A busy machine may send the signal before a handler could be installed, so the signal's exit code is the proof.
-    job = lsf.submit(role("exec sleep 600"), recovery=Recovery(time_limit=1, checkpoint_lead=58), **limit)
+    job = lsf.submit(
+        role("exec sleep 600"),
+        recovery=Recovery(time_limit=1, checkpoint_lead=58, checkpoint_signal="SIGUSR1"),
+        **limit,
+    )
     status = job.wait()
     assert (status.error["kind"], status.replicas[0]["exit_code"]) == ("time_limit", 128 + signal.SIGUSR1)
 
