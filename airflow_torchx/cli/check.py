@@ -6,17 +6,21 @@ import posixpath
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 from uuid import uuid4
 
 from airflow_torchx.cli.common import backend_of, plain, print_json
 from airflow_torchx.core import typed
+from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.handle import new_key
 from airflow_torchx.core.status import headline
 from airflow_torchx.definition import JobParams, build_job
-from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.exceptions import InvalidJob, TorchXError
 from airflow_torchx.jobs.job import Job
 from airflow_torchx.node import clerk
+from airflow_torchx.node.supervisor import UNREACHABLE
+from airflow_torchx.schedulers import backend_for
 from airflow_torchx.schedulers.backend import Backend
 from airflow_torchx.schedulers.batch import BatchAdapter
 
@@ -59,6 +63,19 @@ def _note(report: list[dict[str, object]], args: Namespace, step: str, found: st
             print(f"{'':<8}{'remedy':<12}{remedy}", flush=True)
 
 
+def _spread(cluster: Cluster, nodes: int) -> Cluster:
+    """Return the cluster with the options that give each replica a host of its own."""
+    one_per_node = (f"--nodes={nodes}", "--ntasks-per-node=1")
+    changes: dict[str, dict[str, object]] = {
+        "slurm": {"sbatch_args": (*getattr(cluster.options, "sbatch_args", ()), *one_per_node)},
+        "lsf": {"replicas_per_host": 1},
+        "ray": {"exclusive": True},
+    }
+    if cluster.scheduler not in changes:
+        raise InvalidJob(f"--nodes={nodes} works on {', '.join(changes)}, not on {cluster.scheduler}; leave it out")
+    return replace(cluster, options=cluster.options.model_copy(update=changes[cluster.scheduler]))
+
+
 class _Trial:
     _backend: Backend
     _job: Job
@@ -66,6 +83,7 @@ class _Trial:
     def __init__(self, args: Namespace) -> None:
         self._args = args
         self._timeout = typed.parse("--timeout", args.timeout, typed.seconds)
+        self._nodes = max(typed.parse("--nodes", args.nodes, typed.count), 1)
         self._unfinished: Job | None = None
 
     def steps(self) -> list[_Step]:
@@ -76,6 +94,7 @@ class _Trial:
             _Step("job folder", self._write, 'Set cfg["job_root"] to a writable folder that all nodes share.'),
             _Step("submission", self._submit, "Change the connection's cfg or default_resource to suit the site."),
             _Step("start", self._wait, "Choose a queue with room, ask for less, or give a longer --timeout."),
+            _Step("network", self._meet, 'Open a port between the nodes, and name it in cfg["leader_port"].'),
             _Step(
                 "outcome", self._judge, 'Check cfg["setup"], that nodes have cfg["python"], and see cfg["job_root"].'
             ),
@@ -91,8 +110,10 @@ class _Trial:
         self._backend = backend_of(self._args, outage_limit=_PATIENCE)
         if not self._backend.cluster.options.time and isinstance(self._backend, BatchAdapter):
             self._backend = backend_of(self._args, outage_limit=_PATIENCE, time="5m")  # Short jobs start sooner.
+        if self._nodes > 1:
+            self._backend = backend_for(_spread(self._backend.cluster, self._nodes))
         cluster = self._backend.cluster
-        return f"{cluster.scheduler} on {cluster.endpoint.host or 'this host'}"
+        return f"{cluster.scheduler} on {cluster.endpoint.place or 'this host'}"
 
     def _log_in(self) -> str | None:
         if not (isinstance(self._backend, BatchAdapter) and self._backend.transport.remote):
@@ -117,6 +138,8 @@ class _Trial:
 
     def _submit(self) -> str:
         params = JobParams(entrypoint="/bin/echo", args=[_GREETING], image=self._args.image, name=_NAME)
+        if self._nodes > 1:
+            params = replace(params, num_replicas=self._nodes)
         job = build_job(params, self._backend.cluster, folder=None, default_name=_NAME)
         submission = self._backend.start(job, new_key(_NAME))
         self._job = self._unfinished = Job(self._backend, self._backend.handle(submission.app_id))
@@ -130,6 +153,15 @@ class _Trial:
             why = f" ({status.reason})" if status.reason else ""
             raise TorchXError(f"after {self._args.timeout} the job is still {status.state.name}{why}") from None
         self._unfinished = None
+
+    def _meet(self) -> str | None:
+        error = self._ending.error
+        if error and UNREACHABLE in error["message"]:
+            raise TorchXError(headline(error))
+        if error or self._nodes == 1:
+            return None
+        first, *others = (replica["host"] or "a host" for replica in self._ending.replicas)
+        return f"{', '.join(others)} reached {first}"
 
     def _judge(self) -> str:
         status = self._ending

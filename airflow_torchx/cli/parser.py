@@ -39,6 +39,7 @@ _GC = (
 _CHECK = (
     Arg(("--timeout",), default="5m", metavar="TIME", help="How long to wait for the test job (default: 5m)"),
     Arg(("--image",), help="Run the test job in this container image"),
+    Arg(("--nodes",), default="1", metavar="N", help="Run it on this many hosts, which must reach each other"),
 )
 
 

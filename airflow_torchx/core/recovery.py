@@ -26,7 +26,8 @@ class Recovery:
     :param lost: Resubmits after the job vanished with no outcome.
     :param time_limit: Resubmits after the time limit. Above 0, the trainers get ``checkpoint_signal`` beforehand.
     :param stalled: Resubmits after ``stall_timeout``.
-    :param checkpoint_signal: The signal that asks the trainers to save.
+    :param checkpoint_signal: The signal that asks the trainers to save. With ``"auto"``, each gets SIGUSR1 if it
+        catches that, else SIGTERM if it catches that, else none.
     :param checkpoint_lead: How long before the time limit. By default 2 minutes, or a quarter of a shorter limit.
     :param stall_timeout: End the job when no replica writes output, a metric or a checkpoint for this long.
     :param avoid_failed_nodes: Keep later jobs of the task off a host that failed.
@@ -37,7 +38,7 @@ class Recovery:
     lost: int = 1
     time_limit: int = 0
     stalled: int = 0
-    checkpoint_signal: str = "SIGUSR1"
+    checkpoint_signal: str = "auto"
     checkpoint_lead: float | timedelta | None = None
     stall_timeout: float | timedelta | None = None
     avoid_failed_nodes: bool = True
@@ -101,7 +102,9 @@ def _optional_seconds(value: object) -> float | None:
 
 
 def _checkpoint_signal(value: object) -> str:
+    if typed.is_blank(value) or str(value).strip().lower() == "auto":
+        return "auto"
     with suppress(ValueError):
         if (name := typed.signal_name(value)) in _SIGNALS:
             return name
-    raise ValueError(f"is not a signal that a trainer can save on; use one of {', '.join(_SIGNALS)}")
+    raise ValueError(f"is not a signal that a trainer can save on; use auto or one of {', '.join(_SIGNALS)}")

@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
-from airflow_torchx.node.record import JobFolder, Plan
+from airflow_torchx.node import clerk
+from airflow_torchx.node.record import Failure, JobFolder, Plan
+from airflow_torchx.node.text import readable
 
 if TYPE_CHECKING:
     from airflow_torchx.node.gang import Gang
 
 LOOPBACK = "127.0.0.1"
+#: Seconds of silence after which a host is dead, where the scheduler has no figure. It is Slurm's default.
+NODE_TIMEOUT = 300.0
+
+JobState = Literal["running", "ending", "cancelled", "unknown"]
+
+
+class SaveOutcome(NamedTuple):
+    """What came of sending the checkpoint signal."""
+
+    sent: Sequence[str] = ()
+    fault: str | None = None
+    #: Signals other than those in ``sent`` may have arrived.
+    uncertain: bool = False
 
 
 class Allocation:
@@ -28,10 +44,18 @@ class Allocation:
         self.folder, self.plan, self.scheduler_id = folder, plan, scheduler_id
         self.seats = sum(role["seats"] for role in plan["roles"])
         self._starters: list[subprocess.Popen[bytes]] = []
+        self._log_start = 0
 
     def addresses(self) -> list[str]:
-        """Return the names by which supervisors reach the leader. With loopback alone, it listens only there."""
+        """Return the names by which supervisors reach the leader. With loopback alone, it listens only there.
+
+        A supervisor tries them in turn, and reads ``$NAME`` from its own environment.
+        """
         return [LOOPBACK]
+
+    def node_timeout(self) -> float:
+        """Return the seconds for which the scheduler lets a host be silent before it calls it dead."""
+        return NODE_TIMEOUT
 
     def peer_address(self, host: str, address: str) -> str:
         """Return how other replicas reach a supervisor, given its host's name and the address that it called from."""
@@ -51,8 +75,28 @@ class Allocation:
     def brief(self, gang: Gang) -> None:
         """Called twice a second: tell the gang what only the scheduler knows, as a note or as a reason to end."""
 
-    def ask_to_save(self, name: str) -> None:
+    def ask_to_save(self, name: str) -> SaveOutcome:
         """Send the checkpoint signal to the job's trainers that run below no supervisor."""
+        return SaveOutcome()
+
+    def watch_for_warning(self) -> None:
+        """Called while the scheduler's warning can come, in case that goes only to processes below no supervisor."""
+
+    def was_warned(self) -> bool:
+        """Tell whether ``watch_for_warning`` has seen the warning."""
+        return False
+
+    def state(self) -> JobState:
+        """Ask the scheduler what is happening to the job."""
+        return "unknown"
+
+    def is_batch_shell(self) -> bool:
+        """Tell whether the leader gets the signals that the scheduler means for the shell of the user's script."""
+        return False
+
+    def explain(self, error: Failure) -> Failure:
+        """Return the true cause of a ``node_failure``, once the supervisors have left."""
+        return error
 
     def signals_programs(self) -> bool:
         """Tell whether a signal that the scheduler sends to a supervisor reaches its program too."""
@@ -69,6 +113,19 @@ class Allocation:
     def seconds_left(self) -> float | None:
         """Return the time until the job's limit, when it has just started."""
         return self.plan["time_limit"]
+
+    def current_seconds_left(self, elapsed: float) -> float | None:
+        """Ask the scheduler for the time until the limit, ``elapsed`` seconds into the job. Return None if unknown."""
+        return None
+
+    def read_log(self, *, consume: bool = False) -> str:
+        """Return what the scheduler, the starters and the supervisors have printed since the log was last consumed."""
+        with contextlib.suppress(OSError):
+            ((_, data, size),) = clerk.read([(self.folder.scheduler_log, self._log_start, 1 << 20, True)])
+            if consume:
+                self._log_start = size
+            return readable(data)
+        return ""
 
     def busy(self) -> bool:
         """Tell whether dismissed supervisors are still on their way out."""

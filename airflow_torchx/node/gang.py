@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_torchx.node import cause
@@ -26,13 +28,14 @@ class Seat:
         self.host: str | None = None
         self.address, self.port = "", 0
         self.gone = False
-        self.failures = 0
         self.replica: Replica | None = None
 
 
 class Replica:
     def __init__(self, role: RolePlan, number: int, seat: Seat) -> None:
         self.role, self.number, self.seat = role, number, seat
+        #: Sorts the job's replicas, whichever seats they move to.
+        self.position = seat.number
         self.name = replica_name(role["name"], number)
         self.state = "PENDING"
         self.exit_code: int | None = None
@@ -54,6 +57,8 @@ class Replica:
 
 
 class Gang:
+    """No event but the first of an incident costs more than the replicas that it starts or stops."""
+
     def __init__(self, roles: list[RolePlan], grace: float) -> None:
         self.seats: list[Seat] = []
         self.replicas: list[Replica] = []
@@ -70,9 +75,20 @@ class Gang:
         self._grace = grace
         self._port = 0
         self._spent = {role["name"]: 0 for role in roles}
-        # The incident in hand: its failures as they were heard of, and the replicas that it stops.
+        self._joined = 0
+        self._running: dict[Replica, None] = {}
+        #: By role, how many replicas run or have succeeded, and the idle seats, longest idle first.
+        self._healthy: Counter[str] = Counter()
+        self._spares: dict[str, dict[Seat, None]] = {role["name"]: {} for role in roles}
+        for seat in self.seats:
+            if not seat.replica:
+                self._spares[seat.role["name"]][seat] = None
+        # The incident in hand: its failures as they were heard of, the replicas that it stops, the roles that it
+        # stops whole, and how many of those replicas still run.
         self._failures: list[tuple[Replica, Failure]] = []
         self._affected: set[Replica] = set()
+        self._affected_roles: set[str] = set()
+        self._stopping = 0
         self._halted: Failure | None = None
         self._interrupted: Failure | None = None
 
@@ -81,37 +97,45 @@ class Gang:
         return next((replica.result for replica in self.replicas if replica.result), None)
 
     @property
+    def interrupted(self) -> bool:
+        return self._interrupted is not None
+
+    @property
     def winding_down(self) -> bool:
         return bool(self._halted or self._interrupted or self._failures)
 
     def joined(self, number: int, host: str, address: str, port: int) -> None:
         seat = self.seats[number]
         seat.host, seat.address, seat.port = host, address, port
-        if all(seat.host for seat in self.seats) and not self.ended:
+        self._joined += 1
+        if self._joined == len(self.seats) and not self.ended:
             self.started = True
             self._start(self.replicas)
 
     def exited(self, number: int, ended: Exit, port: int) -> None:
         seat = self.seats[number]
         seat.port, replica = port, seat.replica
+        self.notes += ended.get("notes", [])
         if replica:
             replica.exit_code, replica.result = ended["exit_code"], ended["result"]
             obeyed = replica.stopping and not ended["error"]
-            replica.state = "CANCELLED" if obeyed else "FAILED" if ended["exit_code"] else "SUCCEEDED"
+            self._set_state(replica, "CANCELLED" if obeyed else "FAILED" if ended["exit_code"] else "SUCCEEDED")
             if replica.state == "FAILED":
                 error = ended["error"] or failure("application", "was terminated", exit_code=ended["exit_code"])
                 self._failed(replica, error)
         self._advance()
 
-    def vanished(self, number: int) -> None:
+    def vanished(self, number: int, why: str = "the host went down, or its supervisor was killed") -> None:
+        """Give up a seat, on which nothing can run any more."""
         seat = self.seats[number]
         seat.gone, replica = True, seat.replica
-        error = failure("node_failure", "the host went down, or its supervisor was killed", host=seat.host)
+        self._spares[seat.role["name"]].pop(seat, None)
+        error = failure("node_failure", why, host=seat.host)
         if not self.started:
             self.halt(error)
         elif replica and replica.state == "RUNNING":
-            replica.state = "FAILED"
-            if self._can_do_without(replica):
+            self._set_state(replica, "FAILED")
+            if self._healthy[replica.role["name"]] >= replica.role["quorum"]:
                 self.notes.append(f"Lost {replica.name} with its host {seat.host}; the others are a quorum, and go on")
             else:
                 self._failed(replica, error)
@@ -119,44 +143,64 @@ class Gang:
 
     def halt(self, error: Failure) -> None:
         """End the job now, for this reason, unless it is already failing for its own."""
-        self._halted = self._halted or error
-        self._stop(self.replicas)
+        if not self._halted:
+            self._halted = error
+            self._stop(self.replicas)
         self._advance()
 
-    def interrupt(self, error: Failure, topic: str, **fields: Any) -> None:
-        """Note that the allocation is ending, and tell the replicas. They exit in their own time, and never restart."""
+    def interrupt(self, error: Failure, topic: str | None = None, **fields: Any) -> None:
+        """Note that the allocation is ending, and give any order. Replicas exit when they like, and never restart."""
         self._interrupted = self._interrupted or error
-        self.tell(topic, **fields)
+        if topic:
+            self.tell(topic, **fields)
         self._advance()
 
     def tell(self, topic: str, **fields: Any) -> None:
-        self.orders += [Order(replica.seat.number, topic, fields) for replica in self._running(self.replicas)]
+        """Give an order to each replica that runs."""
+        self.orders += [Order(replica.seat.number, topic, fields) for replica in self._running]
+
+    def _set_state(self, replica: Replica, state: str) -> None:
+        healthy = ("RUNNING", "SUCCEEDED")
+        self._healthy[replica.role["name"]] += (state in healthy) - (replica.state in healthy)
+        replica.state = state
+        if state == "RUNNING":
+            self._running[replica] = None
+        elif replica in self._running:
+            del self._running[replica]
+            self._stopping -= replica in self._affected
 
     def _failed(self, replica: Replica, error: Failure) -> None:
-        replica.seat.failures += not cause.is_echo(error)
         if self._halted or (self._interrupted and not self._failures):
             return
         self._failures.append((replica, replica.blamed_for(error)))
+        self._affected.add(replica)
         policy = replica.role["policy"]
         # An echo shows that the replicas depend on each other, whatever the policy says.
         if policy == "APPLICATION" or cause.is_echo(error) or not self._has_budget(replica):
-            self._affected.update(self.replicas)
+            self._affect(self._spent)
         elif policy == "ROLE":
-            self._affected.update(other for other in self.replicas if other.role is replica.role)
-        self._affected.add(replica)
-        self._stop([other for other in self.replicas if other in self._affected])
+            self._affect([replica.role["name"]])
+
+    def _affect(self, roles: Iterable[str]) -> None:
+        """Add whole roles to the incident, and stop their replicas."""
+        new = set(roles) - self._affected_roles
+        if new:
+            self._affected_roles |= new
+            replicas = [replica for replica in self.replicas if replica.role["name"] in new]
+            self._affected.update(replicas)
+            self._stopping += sum(replica in self._running for replica in replicas)
+            self._stop(replicas)
 
     def _advance(self) -> None:
         if self.ended:
             return
-        affected = [replica for replica in self.replicas if replica in self._affected]
-        if self._failures and not self._running(affected) and not self._restart(affected):
-            self._affected.update(self.replicas)
-            self._stop(self.replicas)
-        if (self.started or self.winding_down) and not self._running(self.replicas):
+        if self._failures and not self._stopping and not self._restart():
+            self._affect(self._spent)
+        if (self.started or self.winding_down) and not self._running:
             self.ended, self.error = True, self._outcome()
 
-    def _restart(self, affected: list[Replica]) -> bool:
+    def _restart(self) -> bool:
+        affected = sorted(self._affected, key=lambda replica: replica.position)
         replica, error = self._culprit()
         # A late echo of a failure that was already paid for is free.
         free = cause.is_echo(error) and replica.generation < self.restarts
@@ -171,8 +215,12 @@ class Gang:
         self.notes.append(f"Restarting {what}, as {replica.name} on {error['host']} failed: {error['message']}")
         for moved, seat in moves.items():
             self.notes.append(f"The spare on {seat.host} takes over {moved.name}")
+            spares = self._spares[seat.role["name"]]
+            del spares[seat]
+            if not moved.seat.gone:
+                spares[moved.seat] = None
             moved.seat.replica, moved.seat, seat.replica = None, seat, moved
-        self._failures, self._affected = [], set()
+        self._failures, self._affected, self._affected_roles = [], set(), set()
         self._start(affected)
         return True
 
@@ -182,12 +230,11 @@ class Gang:
 
     def _find_seats(self, affected: list[Replica], culprit: Replica) -> dict[Replica, Seat] | None:
         """Give spares to those who lost their seats, then to the culprit. Return None if there are too few."""
-        spares = sorted((s for s in self.seats if not s.replica and not s.gone), key=lambda seat: seat.failures)
+        spares = {role: iter(seats) for role, seats in self._spares.items()}
         moves = {}
         for replica in sorted(affected, key=lambda replica: not replica.seat.gone):
-            spare = next((seat for seat in spares if seat.role is replica.role), None)
-            if spare and (replica.seat.gone or replica is culprit):
-                spares.remove(spare)
+            spare = next(spares[replica.role["name"]], None) if replica.seat.gone or replica is culprit else None
+            if spare:
                 moves[replica] = spare
             elif replica.seat.gone:
                 return None
@@ -196,10 +243,6 @@ class Gang:
     def _has_budget(self, replica: Replica) -> bool:
         return self._spent[replica.role["name"]] < replica.role["max_restarts"]
 
-    def _can_do_without(self, replica: Replica) -> bool:
-        peers = [other for other in self.replicas if other.role is replica.role]
-        return sum(other.state in ("RUNNING", "SUCCEEDED") for other in peers) >= replica.role["quorum"]
-
     def _outcome(self) -> Failure | None:
         if self._failures:
             replica, error = self._culprit()
@@ -207,8 +250,8 @@ class Gang:
             passing = error["kind"] == "application" and (cause.is_echo(error) or self._has_budget(replica))
             if not (self._interrupted and passing):
                 return error
-        finished = self.result and all(replica.exit_code == 0 for replica in self.replicas)
-        if self._interrupted and not finished and not (self._halted and self._halted["kind"] == "cancelled"):
+        # Trainers save, write their result and exit 0 when they are interrupted, just as when they have finished.
+        if self._interrupted and not (self._halted and self._halted["kind"] == "cancelled"):
             return self._interrupted
         if self._halted:
             return self._halted
@@ -223,17 +266,14 @@ class Gang:
         if replicas == self.replicas:  # Peers that run on keep the port that they know.
             self._port = rank0.port
         for replica in replicas:
-            replica.state, replica.stopping, replica.generation = "RUNNING", False, self.restarts
+            self._set_state(replica, "RUNNING")
+            replica.stopping, replica.generation = False, self.restarts
             replica.exit_code = replica.result = None
             assignment = {"rank0_host": rank0.address, "rank0_port": self._port, "restarts": self.restarts}
             self.orders.append(Order(replica.seat.number, "start", {"replica": replica.number, **assignment}))
 
     def _stop(self, replicas: list[Replica]) -> None:
-        for replica in self._running(replicas):
-            if not replica.stopping:
+        for replica in replicas:
+            if replica in self._running and not replica.stopping:
                 replica.stopping = True
                 self.orders.append(Order(replica.seat.number, "stop", {"grace": self._grace}))
-
-    @staticmethod
-    def _running(replicas: list[Replica]) -> list[Replica]:
-        return [replica for replica in replicas if replica.state == "RUNNING"]

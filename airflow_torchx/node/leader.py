@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
-import hmac
 import json
 import math
 import resource
@@ -14,26 +14,28 @@ import sys
 import time
 from typing import Any
 
-from airflow_torchx.node import clerk, processes, record
-from airflow_torchx.node.allocation import LOOPBACK, Allocation
+from airflow_torchx.node import processes, record
+from airflow_torchx.node.allocation import Allocation
 from airflow_torchx.node.gang import Gang
 from airflow_torchx.node.link import Link
+from airflow_torchx.node.listener import Listener, open_port
 from airflow_torchx.node.loop import ENDING_SIGNALS, USER_SIGNALS, Loop
 from airflow_torchx.node.output import LogFiles
 from airflow_torchx.node.place import starting_folder
 from airflow_torchx.node.record import Event, Record, failure
-from airflow_torchx.node.supervisor import host_name, look_interval
-from airflow_torchx.node.text import readable
+from airflow_torchx.node.supervisor import CONNECT_SECONDS, UNREACHABLE, host_name, look_interval
+from airflow_torchx.node.time_limit import TimeLimit
 
 #: Seconds for all supervisors to join, for a stalled program to print its stacks, and for supervisors to leave.
 _JOIN, _STACKS, _LEAVE = 600, 2, 5
+#: Seconds to wait for another job to give up a fixed port.
+_PORT_WAIT = 100
 _HEARTBEAT = 60
-_DEFAULT_CHECKPOINT_LEAD = 120
-#: Seconds after which a host that has not acknowledged an order is dead. Keep-alives pause while one is on its way.
-_UNACKNOWLEDGED = 35
+#: Seconds from losing a link until the program at its other end is dead. Its supervisor loses the link within a
+#: keep-alive of the leader, and then sends SIGKILL.
+_FENCE = 15
 #: Descriptors that the leader needs besides one for each seat.
 _OWN_FILES = 256
-_LONGEST_HELLO = 4096
 _MOST_EVENTS = 1000
 
 
@@ -57,11 +59,16 @@ class Leader:
         self._loop = Loop(ENDING_SIGNALS + USER_SIGNALS, lambda n: self._on_signal(signal.Signals(n).name))
         self._links: dict[int, Link] = {}
         self._seats: dict[Link, int] = {}
+        self._listener: Listener | None = None
+        self._time_limit = TimeLimit(allocation, self._gang)
+        #: When each seat whose link was lost can be given up.
+        self._cut_off: dict[int, float] = {}
+        self._signals_heard: set[str] = set()
         self._events: list[Event] = []
         self._saved, self._next_save, self._next_touch = b"", 0.0, 0.0
         self._alive_at = 0.0
-        self._limit = self._save_at = self._stalled_at = math.inf
-        self._next_chores = self._next_look = 0.0
+        self._stalled_at = math.inf
+        self._next_chores = self._next_look = self._next_link_check = 0.0
 
     def run(self) -> record.Failure | None:
         gang = self._gang
@@ -79,6 +86,9 @@ class Leader:
             gang.orders.clear()
         if gang.result:
             gang.notes += gang.result["notices"]
+        if gang.error and gang.error["kind"] == "node_failure":
+            self._dismiss()
+            gang.error = self._allocation.explain(gang.error)
         self._save()
         self._dismiss()
         return gang.error
@@ -88,28 +98,40 @@ class Leader:
         if earlier:
             self._events = record.decode(earlier)["events"]
             self._gang.notes.append("The scheduler requeued the job, and it runs again")
+        self._allocation.read_log(consume=True)
         left, began = self._allocation.seconds_left(), time.monotonic()
         cwd, what = starting_folder(self._plan)
+        self._gang.notes.append(f"The job starts in {cwd} ({what})")
+        self._node_timeout = self._allocation.node_timeout()
         if left:
             # Unpacking a workspace can take minutes, which the loop's clock would take for a suspension.
-            self._limit = left - (time.monotonic() - began)
-            if self._plan["checkpoint_signal"]:
-                self._save_at = self._limit - (self._plan["checkpoint_lead"] or min(_DEFAULT_CHECKPOINT_LEAD, left / 4))
-        self._gang.notes.append(f"The job starts in {cwd} ({what})")
-        listener = _listen(self._allocation.addresses(), self._plan["leader_port"])
-        self._loop.watch(listener.fileno(), functools.partial(self._accept, listener))
+            self._time_limit.begin(left, time.monotonic() - began)
+        self._listener = self._listen()
+        if not self._listener:
+            return
         if not self._allocation.enforces_limits:
             processes.adopt_orphans()
-        self._allocation.start_supervisors(listener.getsockname()[1])
+        self._allocation.start_supervisors(self._listener.port)
         _allow_open_files(self._allocation.seats + _OWN_FILES)  # Only now, so that the replicas keep the site's limit.
 
-    def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            link = Link(listener.accept()[0])
-            if sys.platform == "linux":
-                with contextlib.suppress(OSError):
-                    link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED * 1000)
-            self._loop.watch(link.socket.fileno(), functools.partial(self._listen_to, link))
+    def _listen(self) -> Listener | None:
+        """Open the port, unless the job ends first. Jobs with one ``leader_port`` take turns on a host."""
+        while not self._gang.ended:
+            try:
+                server = open_port(self._allocation.addresses(), self._plan["leader_port"])
+                return Listener(self._loop, server, self._plan["token"], self._welcome)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE or self._loop.now > _PORT_WAIT:
+                    raise
+            self._loop.turn(0.5)
+            self._halt_if_withdrawn()
+        return None
+
+    def _welcome(self, connection: socket.socket) -> None:
+        link = Link(connection)
+        link.expire_after(self._node_timeout)
+        link.send("welcome", node_timeout=self._node_timeout)
+        self._loop.watch(connection.fileno(), functools.partial(self._listen_to, link))
 
     def _listen_to(self, link: Link) -> None:
         messages = link.receive()
@@ -119,57 +141,79 @@ class Leader:
             elif not self._admit(link, message):
                 messages = None
                 break
-        if messages is None or (link not in self._seats and link.buffered > _LONGEST_HELLO):
+        if messages is None:
             self._hang_up(link)
             if link in self._seats:
                 self._gang.vanished(self._seats[link])
 
     def _admit(self, link: Link, hello: dict[str, Any]) -> bool:
-        if not hmac.compare_digest(ascii(hello.get("token")), ascii(self._plan["token"])):
-            return False
         seat, host = hello["seat"], hello["host"]
-        if self._gang.seats[seat].host:
+        if self._gang.seats[seat].host or self._gang.ended:
             return False
         self._links[seat], self._seats[link] = link, seat
         self._alive_at = self._loop.now
         self._gang.joined(seat, host, self._allocation.peer_address(host, hello["address"]), hello["port"])
+        if self._gang.started and self._listener:
+            self._listener.close()
         return True
 
     def _hang_up(self, link: Link) -> None:
         self._loop.forget(link.socket.fileno())
-        link.socket.close()
+        link.close()
         self._links.pop(self._seats.get(link, -1), None)
 
     def _on_message(self, seat: int, message: dict[str, Any]) -> None:
         self._alive_at = self._loop.now
         if message["topic"] == "exit":
+            self._time_limit.before_exit()
             self._gang.exited(seat, message["exit"], message["port"])
         elif message["topic"] == "signalled":
             self._on_signal(message["signal"], seat)
+        elif message["topic"] == "asked_to_save":
+            self._time_limit.on_answer(seat, message["signals"])
         elif message["topic"] == "output":
             with contextlib.suppress(OSError):
                 LogFiles(self._folder, message["replica"]).write(message["stream"], message["data"])
 
     def _on_signal(self, name: str, seat: int | None = None) -> None:
         """Take a signal that reached the leader itself, or the supervisor on ``seat``."""
-        kind = self._allocation.interruptions.get(name)
-        if kind is None:
+        if name not in self._allocation.interruptions:
+            self._time_limit.on_user_signal(name, self._loop.now)
             if seat is None:
                 self._gang.tell("forward", signal=name)
             elif not self._allocation.signals_programs():
                 self._links[seat].send("forward", signal=name)
-        elif not self._halt_if_withdrawn():
-            if self._loop.now > self._limit - self._allocation.warning_seconds() - 1:
-                kind = "time_limit"
-            error = failure(kind, f"the job was ended from outside, with {name}")
+        elif seat is None or name not in self._signals_heard:  # Every supervisor reports the same one.
+            if seat is not None:
+                self._signals_heard.add(name)
+            self._on_ending_signal(name, for_shell=seat is None and self._allocation.is_batch_shell())
+
+    def _on_ending_signal(self, name: str, *, for_shell: bool) -> None:
+        if self._halt_if_withdrawn():
+            return
+        state = self._allocation.state()
+        if state == "cancelled":
+            # The marker says so even if the scheduler kills us before the replicas end, and then forgets the job.
+            with contextlib.suppress(OSError):
+                record.write(self._folder.withdrawn, record.CANCELLED.encode(), replace=False)
+            self._halt_as_cancelled()
+            return
+        kind = "time_limit" if self._time_limit.is_near(self._loop.now) else self._allocation.interruptions[name]
+        error = failure(kind, f"the job was ended from outside, with {name}")
+        if for_shell and state != "ending":
+            self._gang.interrupt(error, "forward", signal=name)
+        else:
             self._gang.interrupt(error, "stop", grace=self._allocation.grace_after(name))
 
     def _halt_if_withdrawn(self) -> bool:
         with contextlib.suppress(OSError):
             if record.read(self._folder.withdrawn):
-                self._gang.halt(failure("cancelled", "the job was cancelled"))
+                self._halt_as_cancelled()
                 return True
         return False
+
+    def _halt_as_cancelled(self) -> None:
+        self._gang.halt(failure("cancelled", "the job was cancelled"))
 
     def _keep_time(self) -> None:
         gang, now = self._gang, self._loop.now
@@ -181,24 +225,36 @@ class Leader:
             self._next_look = now + (5 if self._allocation.enforces_limits else 0)
             self._halt_if_withdrawn()
         self._allocation.brief(gang)
+        self._check_links()
+        self._time_limit.tick(now)
         if not gang.started:
             self._check_joining()
-        elif now >= self._save_at and (name := self._plan["checkpoint_signal"]):
-            self._save_at = math.inf
-            gang.notes.append(f"The time limit is near: sent {name} to the training processes")
-            gang.interrupt(failure("time_limit", "the job was stopped ahead of its time limit"), "save", signal=name)
-            self._allocation.ask_to_save(name)
         elif self._plan["stall_timeout"]:
             self._check_stall(self._plan["stall_timeout"])
-        if now >= self._limit and not self._allocation.enforces_limits:
-            gang.interrupt(failure("time_limit", "the job reached its time limit"), "stop", grace=self._plan["grace"])
+
+    def _check_links(self) -> None:
+        """Give up the hosts that were silent for longer than the scheduler allows, once their programs are dead."""
+        now = self._loop.now
+        if now < self._next_link_check:
+            return
+        self._next_link_check = now + 1
+        for seat, link in list(self._links.items()):
+            if link.is_lost():
+                self._hang_up(link)
+                self._cut_off[seat] = now + _FENCE
+        for seat in [seat for seat, dead_at in self._cut_off.items() if now >= dead_at]:
+            del self._cut_off[seat]
+            self._gang.vanished(seat, f"the host did not answer for {self._node_timeout:g} s")
 
     def _check_joining(self) -> None:
-        trouble = self._allocation.trouble()
+        # The starter of a supervisor that cannot reach us may run on, with those that can.
+        said = self._allocation.read_log() if self._loop.now > CONNECT_SECONDS / 2 else ""
+        unreachable = next((line for line in said.splitlines() if UNREACHABLE in line), None)
+        trouble = unreachable or self._allocation.trouble()
         if trouble:
             said = self._scheduler_said()
             first_line = said.partition("\n")[0]
-            message = f"the replicas could not be started: {first_line or trouble}"
+            message = f"the replicas could not be started: {unreachable or first_line or trouble}"
             self._gang.halt(failure("application", message, traceback=said or None))
         elif self._allocation.enforces_limits and self._loop.now > self._alive_at + _JOIN:
             message = f"some hosts did not start their replicas in {_JOIN} s"
@@ -206,8 +262,7 @@ class Leader:
 
     def _scheduler_said(self) -> str:
         """Return the end of the log in which the starters, and supervisors that could not join, say why."""
-        ((_, data, _),) = clerk.read([(self._folder.scheduler_log, 0, 2000, True)])
-        return readable(data).strip()
+        return self._allocation.read_log()[-2000:].strip()
 
     def _check_stall(self, timeout: float) -> None:
         # A metric or a checkpoint is only noticed at a supervisor's next look.
@@ -224,7 +279,7 @@ class Leader:
         gang, now = self._gang, self._loop.now
         if now < self._next_save and not gang.ended:
             return
-        self._next_save = now + 0.2
+        self._next_save = now + 0.2 + len(gang.replicas) / 1000  # A larger record is made less often.
         self._events += [Event(time=time.time(), text=note) for note in gang.notes][: _MOST_EVENTS - len(self._events)]
         gang.notes.clear()
         result = gang.result if gang.ended else None
@@ -270,11 +325,3 @@ def _allow_open_files(needed: int) -> None:
     if 0 <= soft < needed:  # No limit is -1.
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard) if hard >= 0 else needed, hard))
-
-
-def _listen(addresses: list[str], port: int) -> socket.socket:
-    if addresses == [LOOPBACK]:
-        return socket.create_server((LOOPBACK, 0), backlog=4096)
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
-    return socket.create_server(("", port), backlog=4096)

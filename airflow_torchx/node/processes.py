@@ -15,7 +15,12 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh"})
 # Programs that only start another, and would die of a signal that is meant for it.
 _WRAPPERS = _SHELLS | {"env", "time", "timeout", "nohup", "uv", "conda", "pixi", "poetry", "nsys", "appinit", "tini"}
-_LAUNCHERS = re.compile(rb"torchrun\0|torch\.distributed\.(run|launch)\0|ft_launcher\0|accelerate\0|deepspeed[.\0]")
+_LAUNCHERS = re.compile(
+    rb"torchrun\0|torch\.distributed\.(run|launch)\0|ft_launcher\0|/torchx_ray\.py\0"
+    rb"|(?<![-\w])(accelerate\0|deepspeed[.\0])"
+)
+# Every launcher gives its ranks a LOCAL_RANK. SlurmRay marks its one command.
+_RANK = re.compile(rb"(^|\0)(LOCAL_RANK|TORCHX_RAY_DRIVER)=")
 
 
 class Process(NamedTuple):
@@ -77,21 +82,35 @@ def through_wrappers(family: list[Process]) -> list[Process]:
 
 def trainers(family: list[Process]) -> list[Process]:
     """Return the processes that do the training: not their launcher, a shell around them, or their data loaders."""
-    # Every launcher gives its ranks a LOCAL_RANK.
-    ranks = [process for process in family if b"\0LOCAL_RANK=" in b"\0" + _read(process.pid, "environ")]
-    reached = through_wrappers(ranks or family)
+    reached = through_wrappers(list(filter(_is_rank, family)) or family)
     found = [process for process in reached if not is_wrapper(process)] or reached
     # srun would pass a signal on to its tasks, which may be launchers.
     return [process for process in found if process.name != "srun"]
 
 
-def ask_to_save(family: list[Process], number: int) -> None:
-    targets = trainers(family)
+def ask_to_save(family: list[Process], name: str) -> list[str]:
+    """Send the checkpoint signal to the trainers, and return the names of the signals that were sent.
+
+    With ``"auto"``, each trainer gets SIGUSR1 if it catches that, else SIGTERM if it catches that, else nothing.
+    """
+    found = trainers(family)
     # Lightning's rank 0 starts the other ranks itself, and so looks like a launcher. But it has a handler.
-    parents = {trainer.parent for trainer in targets}
-    if number in (signal.SIGUSR1, signal.SIGUSR2):
-        targets += [each for each in family if each.pid in parents and handles(each, number) and not is_launcher(each)]
-    send(targets, number)
+    parents = {trainer.parent for trainer in found}
+    others = [each for each in family if each.pid in parents and not is_launcher(each)]
+    if name == "auto":
+        # A launcher that has no ranks yet would take SIGTERM for the end.
+        others += [each for each in found if _is_rank(each) or not _LAUNCHERS.search(_read(each.pid, "cmdline"))]
+        chosen, candidates = {}, [signal.SIGUSR1, signal.SIGTERM]
+    else:
+        number = signal.Signals[name]
+        chosen, candidates = dict.fromkeys(found, number), [number] * (number in (signal.SIGUSR1, signal.SIGUSR2))
+    for process in others:
+        for number in candidates:
+            if handles(process, number):
+                chosen.setdefault(process, number)
+    for process, number in chosen.items():
+        send([process], number)
+    return sorted({number.name for number in chosen.values()})
 
 
 def inheritable() -> dict[str, str]:
@@ -133,6 +152,10 @@ def kill_descendants() -> bool:
     family = descendants()
     send(family, signal.SIGKILL)
     return bool(family)
+
+
+def _is_rank(process: Process) -> bool:
+    return _RANK.search(_read(process.pid, "environ")) is not None
 
 
 def _executable(process: Process) -> str:

@@ -18,7 +18,9 @@ from airflow_torchx.node.record import JobFolder, Plan
 from airflow_torchx.node.run import Exit, Run
 from airflow_torchx.node.text import Redactor, storable
 
-_CONNECT_SECONDS = 60
+#: For how long a supervisor tries to reach the leader, and the words by which the leader learns that it could not.
+CONNECT_SECONDS = 60
+UNREACHABLE = "cannot reach the job's leader"
 # A scheduler may suspend with SIGTSTP, which the kernel drops for a program in a session of its own.
 _PAUSES: dict[int, int] = {signal.SIGTSTP: signal.SIGSTOP, signal.SIGCONT: signal.SIGCONT}
 # Below the range from which the kernel draws ports for outgoing connections, which could take ours meanwhile.
@@ -39,25 +41,45 @@ class Supervisor:
 
     def serve(self, addresses: list[str], port: int) -> None:
         processes.adopt_orphans()
-        self._link = Link(_connect(addresses, port))
+        self._link, node_timeout = _connect(addresses, port, self._plan["token"])
+        if self._link.expire_after(node_timeout):
+            import threading
+
+            threading.Thread(target=self._kill_when_cut_off, daemon=True).start()
         self._loop.watch(self._link.socket.fileno(), self._on_orders)
         here = self._link.socket.getsockname()[0]
-        hello = {"token": self._plan["token"], "seat": self._seat, "host": host_name(), "address": here}
-        self._link.send("hello", port=_free_port(), **hello)
+        self._link.send("hello", seat=self._seat, host=host_name(), address=here, port=_free_port())
         while self._run or not self._dismissed:
             self._loop.turn(0.1 if self._run and self._run.ending else 1)
             if self._run:
                 self._tend(self._run)
+
+    def _kill_when_cut_off(self) -> None:
+        """Kill the program once the leader is out of reach, since a spare or a new job is about to take its place.
+
+        This has a thread of its own, as the same cut may leave the main one waiting for the shared disk.
+        """
+        while not self._link.is_lost():
+            time.sleep(1)
+            if self._dismissed:
+                return
+        while processes.kill_descendants():
+            time.sleep(0.1)
+        with contextlib.suppress(OSError):
+            self._link.socket.shutdown(socket.SHUT_RDWR)
 
     def _on_orders(self) -> None:
         orders = self._link.receive()
         if orders is None:  # The job is over or the leader died. Either way, nothing may run on.
             self._loop.forget(self._link.socket.fileno())
             self._dismissed = True
-            orders = [{"topic": "stop", "grace": self._plan["grace"]}]
+            orders = [{"topic": "stop", "grace": 0 if self._link.is_lost() else self._plan["grace"]}]
         for order in orders:
             if order["topic"] == "start":
                 self._start(cast(launch.Assignment, order))
+            elif order["topic"] == "save":
+                family = self._run.program.family() if self._run else []
+                self._link.send("asked_to_save", signals=processes.ask_to_save(family, order["signal"]))
             elif self._run:
                 self._obey(self._run, order)
 
@@ -66,8 +88,6 @@ class Supervisor:
             run.stop(order["grace"])
         elif order["topic"] == "forward":
             run.program.forward(signal.Signals[order["signal"]])
-        elif order["topic"] == "save":
-            run.program.ask_to_save(signal.Signals[order["signal"]])
         elif order["topic"] == "stacks":
             from airflow_torchx.node import stall
 
@@ -147,17 +167,30 @@ def host_name() -> str:
     return os.environ.get("TORCHX_HOST_NAME") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
-def _connect(addresses: list[str], port: int) -> socket.socket:
-    deadline = time.monotonic() + _CONNECT_SECONDS
+def _connect(addresses: list[str], port: int, token: str) -> tuple[Link, float]:
+    """Show the token at each address in turn, until the leader answers. Return the link and the node timeout."""
+    deadline = time.monotonic() + CONNECT_SECONDS
+    faults: dict[str, OSError] = {}
     while True:
         for address in addresses:
             try:
-                return socket.create_connection((address, port), timeout=10)
+                return _greet(Link(socket.create_connection((address, port), timeout=5)), token)
             except OSError as error:
-                if time.monotonic() > deadline:
-                    remedy = 'if a firewall is in the way, name an open port in cfg["leader_port"]'
-                    raise SystemExit(f"{host_name()} cannot reach {address}:{port} ({error}); {remedy}") from None
+                faults[address] = error
+            if time.monotonic() > deadline and len(faults) == len(addresses):
+                tried = ", ".join(f"{name} ({fault.strerror or fault})" for name, fault in faults.items())
+                remedy = 'if a firewall is in the way, name an open port in cfg["leader_port"]'
+                raise SystemExit(f"{host_name()} {UNREACHABLE} on port {port} of {tried}; {remedy}")
         time.sleep(0.5)
+
+
+def _greet(link: Link, token: str) -> tuple[Link, float]:
+    link.socket.sendall(token.encode())
+    for messages in iter(link.receive, None):
+        if messages:
+            return link, messages[0]["node_timeout"]
+    link.close()
+    raise ConnectionError("it hung up")
 
 
 def _free_port() -> int:
@@ -173,5 +206,6 @@ def main(arguments: list[str]) -> int:
     path, addresses, port, first_seat, *rank_variable = arguments
     seat = int(first_seat) + sum(int(os.environ[name]) for name in rank_variable)
     folder = JobFolder(path)
-    Supervisor(folder, record.read_plan(folder), seat).serve(addresses.split(","), int(port))
+    known = [address for address in os.path.expandvars(addresses).split(",") if not address.startswith("$")]
+    Supervisor(folder, record.read_plan(folder), seat).serve(list(dict.fromkeys(known)), int(port))
     return 0

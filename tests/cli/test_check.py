@@ -40,6 +40,12 @@ def test_a_wrong_option_fails_its_own_step(torchx, connect, cfg, step, fault):
     assert fault in detail
 
 
+def test_several_nodes_are_refused_where_there_is_only_one(torchx):
+    step, detail = failed_step(torchx, "--nodes", "2")
+    assert step == "connection"
+    assert "not on local" in detail
+
+
 def test_a_closed_port_fails_the_login(torchx, connect):
     connect({"conn_type": "torchx", "host": "127.0.0.1", "port": free_port(), "extra": {"scheduler": "slurm"}})
     assert failed_step(torchx)[0] == "login"
@@ -60,9 +66,8 @@ def test_a_job_that_never_starts_is_explained_and_cancelled(torchx, connect, slu
     assert not [name for name in slurm.queue(fields="%j") if name.startswith("airflow-check")]
 
 
-def test_ray_passes_and_has_nothing_for_gc(torchx, connect, ray_lab):
+def test_ray_passes(torchx, connect, ray_lab):
     connect(ray_lab.connection, job_root=None)
     steps = torchx("check", "-o", "json").json
     assert [step["step"] for step in steps if step["ok"]] == ["connection", "scheduler", "submission", "outcome", "log"]
     assert "airflow-check" in torchx("list").out
-    assert "cannot reach the disks of ray" in torchx("gc").error

@@ -116,15 +116,20 @@ def test_a_quorum_outlives_a_host_but_not_a_bug():
     assert blamed(gang) == ("application", 1, "n1")
 
 
-@pytest.mark.parametrize(
-    ("code", "result", "kind"), [(0, None, "time_limit"), (1, RESULT, "time_limit"), (0, RESULT, None)]
-)
-def test_after_an_interruption_only_exit_0_with_a_result_is_success(code, result, kind):
+@pytest.mark.parametrize(("code", "result"), [(0, None), (1, RESULT), (0, RESULT)])
+def test_after_an_interruption_not_even_exit_0_with_a_result_is_success(code, result):
     gang = started(role(seats=1, max_restarts=3))
     gang.interrupt(failure("time_limit", "near"), "save", signal="SIGUSR1")
     exits(gang, 0, code, BUG if code else None, result)
-    assert gang.ended
-    assert (gang.error and gang.error["kind"]) == kind
+    assert blamed(gang) == ("time_limit", None, None)
+
+
+def test_a_seat_that_a_replica_left_is_a_spare_again_unless_it_vanished():
+    gang = started(role(seats=3, replicas=1, policy="HOT_SPARE", max_restarts=5))
+    gang.vanished(2)
+    exits(gang, 0, 1, BUG)
+    exits(gang, 1, 1, BUG)
+    assert orders(gang) == [("start", 0), ("start", 1), ("start", 0)]
 
 
 def test_a_bug_stays_the_cause_when_the_job_is_interrupted_while_stopping():

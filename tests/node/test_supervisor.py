@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -143,19 +142,6 @@ def test_a_second_leader_gives_way_and_watchers_do_not_take_each_other_for_the_j
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda _: job.status().state, range(500))) == {AppState.CANCELLED}
     assert list(job.logs()) == ["ready"]
-
-
-def test_a_stranger_at_the_leaders_port_changes_nothing(local, tmp_path):
-    job = submit(local(), shell(f"echo ready; until [ -e {tmp_path}/go ]; do sleep 0.05; done"))
-    wait_for_line(job, "ready")
-    (address,) = (each.laddr for each in leader_of(job).net_connections() if each.status == psutil.CONN_LISTEN)
-    assert address.ip == "127.0.0.1"
-    for junk in b"GET / HTTP/1.0\n\n", b'{"topic": "exit", "size": 0, "seat": 0}\n', b"[]\n", b"x" * 5000:
-        with socket.create_connection(tuple(address), timeout=60) as stranger:
-            stranger.sendall(junk)
-            assert stranger.recv(1) == b""
-    (tmp_path / "go").touch()
-    assert job.wait(60).state == AppState.SUCCEEDED
 
 
 def test_secrets_reach_the_program_and_no_log_error_or_result(local):

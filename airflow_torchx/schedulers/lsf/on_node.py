@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import signal
+import socket
 from collections import Counter
 from typing import ClassVar
 
@@ -22,7 +24,12 @@ class LsfAllocation(Allocation):
 
     def addresses(self) -> list[str]:
         hosts = slot_hosts()
-        return own_names(hosts[0]) if len(set(hosts)) > 1 else super().addresses()
+        if len(set(hosts)) == 1:
+            return super().addresses()
+        names = own_names(hosts[0])
+        with contextlib.suppress(OSError):  # LSF has a host file of its own, so other hosts may not resolve our names.
+            names += [address for address in socket.gethostbyname_ex(names[-1])[2] if not address.startswith("127.")]
+        return names
 
     def start_supervisors(self, port: int) -> None:
         if not self.plan["scheduler"]["slots"]:  # A batch script, which runs here and calls blaunch itself.
@@ -49,11 +56,14 @@ class LsfAllocation(Allocation):
     def seconds_left(self) -> float | None:
         """The limit is in whole minutes, and may be the queue's own or a script's."""
         minutes = self.plan["scheduler"]["minutes"]
-        if not minutes and self.plan["checkpoint_signal"]:
-            listing = clerk.run(["bjobs", "-UF", self.scheduler_id], "", 30, {})["stdout"]
-            limit = re.search(r"^\s*RUNLIMIT\s+([\d.]+) min", listing, re.MULTILINE)
-            minutes = limit and limit[1]
-        return float(minutes) * 60 if minutes else None
+        if minutes:
+            return float(minutes) * 60
+        return self.current_seconds_left(0) if self.plan["checkpoint_signal"] else None
+
+    def current_seconds_left(self, elapsed: float) -> float | None:
+        listing = clerk.run(["bjobs", "-UF", self.scheduler_id], "", 30, {})["stdout"]
+        limit = re.search(r"^\s*RUNLIMIT\s+([\d.]+) min", listing, re.MULTILINE)
+        return float(limit[1]) * 60 - elapsed if limit else None
 
 
 def slot_hosts() -> list[str]:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-import signal
 
 from airflow_torchx.node import processes
 
 
 def main(arguments: list[str]) -> int:
-    """Argument: the signal's name. This runs as one more step of the job."""
+    """Send the signal that the argument names, and print what was sent. This runs as one more step of the job."""
     job, step = (f"{name}={os.environ[name]}" for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
     family = []
     for process in processes.descendants(root=1):
         env = processes.environment(process)
         if job in env and step not in env and any(each.startswith("SLURM_STEP_ID=") for each in env):
             family.append(process)
-    processes.ask_to_save(family, signal.Signals[arguments[0]])
+    for name in processes.ask_to_save(family, arguments[0]):
+        print(f"sent {name}")
     return 0

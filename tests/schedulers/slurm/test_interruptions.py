@@ -33,6 +33,14 @@ def test_a_preempted_trainer_gets_the_sites_grace_and_its_exit_0_is_not_success(
     assert "saved" in list(job.logs())
 
 
+def test_a_result_that_was_written_early_does_not_make_a_preempted_job_finished(lab):
+    early = shell("""echo 1 >"$TORCHX_RESULT_FILE"; trap 'exit 0' TERM; echo ready; while :; do sleep 1; done""")
+    job = submit(backend("slurm", partition="polite"), early)
+    wait_for_line(job, "ready")
+    lab.run("sbatch", "-purgent", "-N3", "--exclusive", "-o/dev/null", "--wrap=true")
+    assert job.wait(120).error["kind"] == "preempted"
+
+
 def test_the_time_limit_with_a_signal_ahead_of_it_a_self_requeue_and_neither(lab):
     saves = """
         import os, signal, subprocess, time

@@ -1,0 +1,75 @@
+"""Which signal a trainer gets ahead of the time limit, and what its exit then means."""
+
+import sys
+
+import pytest
+from torchx.specs import AppState
+
+from airflow_torchx import Recovery
+from tests.bare import backend, role, submit
+from tests.labs import wait_until
+
+# As Hugging Face's Trainer does, it leaves its loop when signalled, and the script goes on to write its result.
+TRAINER = """
+import os, signal, sys, time
+heard = []
+for name in sys.argv[2:]:
+    signal.signal(signal.Signals[name], lambda number, _: heard.append(signal.Signals(number).name))
+while not heard and not os.path.exists(sys.argv[1]):
+    time.sleep(0.1)
+print("heard", *heard)
+open(os.environ["TORCHX_RESULT_FILE"], "w").write("86")
+"""
+# As torchrun does, it gives its ranks a LOCAL_RANK, and kills them if it gets SIGTERM.
+LAUNCHER = """
+import os, signal, subprocess, sys
+ranks = [subprocess.Popen(sys.argv[1:], env={**os.environ, "LOCAL_RANK": str(n)}) for n in range(2)]
+signal.signal(signal.SIGTERM, lambda *_: [rank.kill() for rank in ranks])
+sys.exit(any([rank.wait() for rank in ranks]))
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("trainers")
+
+
+@pytest.fixture(scope="module")
+def jobs(folder):
+    (folder / "train.py").write_text(TRAINER)
+    (folder / "torchrun").write_text(LAUNCHER)
+    cluster = backend("local", time="00:05:00", job_root=str(folder / "jobs"))
+    train = [sys.executable, folder / "train.py", folder / "finish"]
+
+    def start(*command, **more):
+        return submit(cluster, role(*map(str, command)), recovery=Recovery(time_limit=1, checkpoint_lead=285, **more))
+
+    started = {
+        "both": start(*train, "SIGTERM", "SIGUSR1"),
+        "term": start(*train, "SIGTERM"),
+        "ranks": start(sys.executable, folder / "torchrun", *train, "SIGTERM"),
+        "named": start(*train, "SIGUSR1", "SIGUSR2", checkpoint_signal="SIGUSR2"),
+        "neither": start(*train),
+    }
+    yield started
+    (folder / "finish").touch()
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "ranks"),
+    [("both", "SIGUSR1", 1), ("term", "SIGTERM", 1), ("ranks", "SIGTERM", 2), ("named", "SIGUSR2", 1)],
+)
+def test_a_trainer_gets_the_signal_that_it_catches_and_its_result_does_not_make_it_finished(jobs, case, name, ranks):
+    status = jobs[case].wait(120)
+    assert "".join(jobs[case].logs()).count(name) == ranks
+    assert (status.error["kind"], status.replicas[0]["exit_code"]) == ("time_limit", 0)
+    assert f"The time limit is near: sent {name} to the training processes" in [e["text"] for e in status.events]
+
+
+def test_a_trainer_that_catches_neither_is_told_how_to_save_and_may_still_finish(jobs, folder):
+    job = jobs["neither"]
+    wait_until(lambda: any("enable_jit_checkpoint" in event["text"] for event in job.status().events), "the advice")
+    for case in jobs.keys() - {"neither"}:
+        jobs[case].wait(120)
+    (folder / "finish").touch()
+    assert (job.wait(120).state, list(job.logs())) == (AppState.SUCCEEDED, ["heard"])
