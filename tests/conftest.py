@@ -22,6 +22,8 @@ MARKERS_OF_FIXTURES = {
     "lsf_lab": ("lsf",),
     "ray_lab": ("ray", "slow"),
     "airflow_lab": ("services", "slow"),
+    "cached_disk": ("mounts",),
+    "small_disk": ("mounts",),
     "dag_test": ("slow",),
 }
 

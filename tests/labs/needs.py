@@ -51,6 +51,7 @@ def missing():
         "celery": package("celery") or programs("redis-server", "sudo") or namespaces(),
         "lmod": programs("/usr/share/lmod/lmod/libexec/lmod"),
         "mpi": programs("mpirun.mpich", "mpirun.openmpi"),
+        "mounts": programs("bindfs", "strace") or namespaces(),
         "torch": package("torch"),
         "browser": programs("chromium"),
         "apptainer": programs("apptainer", "/usr/bin/python3") or namespaces(),
