@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import json
 import math
 import resource
 import signal
@@ -14,7 +13,7 @@ import sys
 import time
 from typing import Any
 
-from airflow_torchx.node import processes, record
+from airflow_torchx.node import cleanup, processes, record
 from airflow_torchx.node.allocation import Allocation
 from airflow_torchx.node.gang import Gang
 from airflow_torchx.node.link import Link
@@ -23,6 +22,7 @@ from airflow_torchx.node.loop import ENDING_SIGNALS, USER_SIGNALS, Loop
 from airflow_torchx.node.output import LogFiles
 from airflow_torchx.node.place import starting_folder
 from airflow_torchx.node.record import Event, Record, failure
+from airflow_torchx.node.record_writer import RecordWriter
 from airflow_torchx.node.supervisor import CONNECT_SECONDS, UNREACHABLE, host_name, look_interval
 from airflow_torchx.node.time_limit import TimeLimit
 
@@ -30,11 +30,10 @@ from airflow_torchx.node.time_limit import TimeLimit
 _JOIN, _STACKS, _LEAVE = 600, 2, 5
 #: Seconds to wait for another job to give up a fixed port.
 _PORT_WAIT = 100
-_HEARTBEAT = 60
 #: Seconds from losing a link until the program at its other end is dead. Its supervisor loses the link within a
 #: keep-alive of the leader, and then sends SIGKILL.
 _FENCE = 15
-#: Descriptors that the leader needs besides one for each seat.
+#: Descriptors that the leader needs besides those for each seat's link and relayed output.
 _OWN_FILES = 256
 _MOST_EVENTS = 1000
 
@@ -45,11 +44,26 @@ def lead(allocation: Allocation) -> int:
     record.write(folder.claim, allocation.scheduler_id.encode(), replace=False)
     holder = record.read(folder.claim)
     # Whoever withdraws a key writes first and looks for jobs second. We claim first and look second: none slips by.
-    if holder != allocation.scheduler_id or record.read(folder.withdrawn):
+    if holder != allocation.scheduler_id or folder.is_withdrawn():
         print(f"Job {allocation.scheduler_id} runs nothing: its key is withdrawn or taken by {holder}", file=sys.stderr)
         return 1
     error = Leader(allocation).run()
+    cleanup.remove_secrets(folder, keep_plan=_may_be_requeued(allocation, error))
     return (error["exit_code"] or 1) if error else 0
+
+
+def _may_be_requeued(allocation: Allocation, error: record.Failure | None) -> bool:
+    if not allocation.enforces_limits or _is_withdrawn(allocation.folder):
+        return False
+    # A job that succeeded is asked about only if it has secrets. Otherwise, the worker deletes its plan soon enough.
+    return bool(error) or not allocation.plan["secrets"] or allocation.state() != "running"
+
+
+def _is_withdrawn(folder: record.JobFolder) -> bool:
+    """Tell whether the key is known to be withdrawn. A job that runs outlasts a fault of the disk."""
+    with contextlib.suppress(OSError):
+        return folder.is_withdrawn()
+    return False
 
 
 class Leader:
@@ -65,10 +79,13 @@ class Leader:
         self._cut_off: dict[int, float] = {}
         self._signals_heard: set[str] = set()
         self._events: list[Event] = []
-        self._saved, self._next_save, self._next_touch = b"", 0.0, 0.0
+        self._writer = RecordWriter(self._folder)
+        #: By replica, where the supervisors relay their output.
+        self._logs: dict[str, LogFiles] = {}
+        self._next_save = 0.0
         self._alive_at = 0.0
         self._stalled_at = math.inf
-        self._next_chores = self._next_look = self._next_link_check = 0.0
+        self._next_chores = self._next_look = self._next_second = 0.0
 
     def run(self) -> record.Failure | None:
         gang = self._gang
@@ -84,6 +101,7 @@ class Leader:
                 if order.seat in self._links:
                     self._links[order.seat].send(order.topic, **order.fields)
             gang.orders.clear()
+        gang.notes += filter(None, [logs.close() for logs in self._logs.values()])
         if gang.result:
             gang.notes += gang.result["notices"]
         if gang.error and gang.error["kind"] == "node_failure":
@@ -112,7 +130,8 @@ class Leader:
         if not self._allocation.enforces_limits:
             processes.adopt_orphans()
         self._allocation.start_supervisors(self._listener.port)
-        _allow_open_files(self._allocation.seats + _OWN_FILES)  # Only now, so that the replicas keep the site's limit.
+        # Only now, so that the replicas keep the site's limit.
+        _allow_open_files(self._allocation.seats * (1 + len(record.STREAMS) * self._plan["relay"]) + _OWN_FILES)
 
     def _listen(self) -> Listener | None:
         """Open the port, unless the job ends first. Jobs with one ``leader_port`` take turns on a host."""
@@ -173,7 +192,11 @@ class Leader:
             self._time_limit.on_answer(seat, message["signals"])
         elif message["topic"] == "output":
             with contextlib.suppress(OSError):
-                LogFiles(self._folder, message["replica"]).write(message["stream"], message["data"])
+                if message["replica"] not in self._logs:
+                    self._logs[message["replica"]] = LogFiles(self._folder, message["replica"])
+                self._logs[message["replica"]].write(message["stream"], message["data"])
+        elif message["topic"] == "note":
+            self._gang.notes.append(message["text"])
 
     def _on_signal(self, name: str, seat: int | None = None) -> None:
         """Take a signal that reached the leader itself, or the supervisor on ``seat``."""
@@ -206,11 +229,10 @@ class Leader:
             self._gang.interrupt(error, "stop", grace=self._allocation.grace_after(name))
 
     def _halt_if_withdrawn(self) -> bool:
-        with contextlib.suppress(OSError):
-            if record.read(self._folder.withdrawn):
-                self._halt_as_cancelled()
-                return True
-        return False
+        withdrawn = _is_withdrawn(self._folder)
+        if withdrawn:
+            self._halt_as_cancelled()
+        return withdrawn
 
     def _halt_as_cancelled(self) -> None:
         self._gang.halt(failure("cancelled", "the job was cancelled"))
@@ -225,7 +247,11 @@ class Leader:
             self._next_look = now + (5 if self._allocation.enforces_limits else 0)
             self._halt_if_withdrawn()
         self._allocation.brief(gang)
-        self._check_links()
+        if now >= self._next_second:
+            self._next_second = now + 0.9
+            self._check_links()
+            for logs in self._logs.values():
+                logs.flush()
         self._time_limit.tick(now)
         if not gang.started:
             self._check_joining()
@@ -235,9 +261,6 @@ class Leader:
     def _check_links(self) -> None:
         """Give up the hosts that were silent for longer than the scheduler allows, once their programs are dead."""
         now = self._loop.now
-        if now < self._next_link_check:
-            return
-        self._next_link_check = now + 1
         for seat, link in list(self._links.items()):
             if link.is_lost():
                 self._hang_up(link)
@@ -295,20 +318,7 @@ class Leader:
             restarts=gang.restarts,
             events=self._events,
         )
-        data = json.dumps(current).encode()
-        if data != self._saved or now >= self._next_touch:
-            self._write(data, tries=60 if gang.ended else 1)
-
-    def _write(self, data: bytes, tries: int) -> None:
-        """Write the record. The job outlasts a fault of the disk, and waits for it only with its outcome."""
-        for remaining in reversed(range(tries)):
-            try:
-                record.write(self._folder.record, data)
-            except OSError:
-                time.sleep(min(remaining, 1))
-            else:
-                self._saved, self._next_touch = data, self._loop.now + _HEARTBEAT
-                return
+        self._writer.save(current)
 
     def _dismiss(self) -> None:
         for link in list(self._links.values()):

@@ -33,6 +33,7 @@ class Supervisor:
         self._role = record.seat_roles(plan)[seat]
         self._loop = Loop((*ENDING_SIGNALS, *USER_SIGNALS, *_PAUSES), self._on_signal)
         self._run: Run | None = None
+        self._logs: LogFiles | None = None
         self._dismissed = False
         self._alive = False
         self._next_chores = self._next_look = 0.0
@@ -50,7 +51,7 @@ class Supervisor:
         here = self._link.socket.getsockname()[0]
         self._link.send("hello", seat=self._seat, host=host_name(), address=here, port=_free_port())
         while self._run or not self._dismissed:
-            self._loop.turn(0.1 if self._run and self._run.ending else 1)
+            self._loop.turn(0.1 if self._run and self._run.ending else 0.5)
             if self._run:
                 self._tend(self._run)
 
@@ -100,6 +101,7 @@ class Supervisor:
         self._link.send("signalled", signal=signal.Signals(number).name)
         if self._run and number in ENDING_SIGNALS:
             self._run.stop(None)
+            self._next_chores = 0
 
     def _start(self, assignment: launch.Assignment) -> None:
         self._replica = record.replica_name(self._role["name"], assignment["replica"])
@@ -116,8 +118,11 @@ class Supervisor:
     def _tend(self, run: Run) -> None:
         ended = run.poll()
         if ended or self._loop.now >= self._next_chores:
-            self._next_chores = self._loop.now + 1
+            # A run that is ending may soon get the scheduler's SIGKILL, which takes any output that waits.
+            self._next_chores = self._loop.now + (0.3 if run.ending else 1)
             run.flush()
+            if self._logs:
+                self._logs.flush()
             if self._plan["relay"]:
                 self._relay_metrics(run.launch.metrics_file)
             if self._plan["stall_timeout"]:
@@ -128,6 +133,10 @@ class Supervisor:
             self._report(ended)
 
     def _report(self, ended: Exit) -> None:
+        logs, self._logs = self._logs, None
+        lost_output = logs.close() if logs else None
+        if lost_output:
+            self._link.send("note", text=lost_output)
         self._link.send("exit", exit=ended, port=_free_port())
 
     def _write(self, stream: str, data: bytes) -> None:
@@ -135,8 +144,7 @@ class Supervisor:
         if self._plan["relay"]:
             self._link.send("output", data, replica=self._replica, stream=stream)
         elif self._logs:
-            with contextlib.suppress(OSError):  # A full disk must not end the training.
-                self._logs.write(stream, data)
+            self._logs.write(stream, data)
 
     def _relay_metrics(self, path: str) -> None:
         with contextlib.suppress(OSError), open(path, "rb") as file:
