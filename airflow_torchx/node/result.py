@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypedDict
 
+from airflow_torchx.node import cache
 from airflow_torchx.node.spellings import SHORTEST
 from airflow_torchx.node.text import MASK, storable
 
@@ -29,7 +30,7 @@ class Result(TypedDict):
 
 def read(path: str, redact: Callable[[str], str]) -> Result | None:
     """Return None if the job wrote no result."""
-    if not os.path.lexists(path):
+    if not cache.exists(path):
         return None
     result = Result(value=None, problem=None, notices=[])
 

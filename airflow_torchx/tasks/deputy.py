@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -61,6 +62,7 @@ def _hand_over(cluster: Cluster, app_id: str) -> None:
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     assert process.stdin
     assert process.stdout
+    cluster = replace(cluster, reread=None)  # It would import Airflow, which fails in a task's environment.
     with process.stdin:
         pickle.dump((cluster, app_id), process.stdin)  # By pipe, as the cluster has the connection's credentials.
     process.stdout.read()
