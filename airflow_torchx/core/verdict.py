@@ -116,7 +116,7 @@ def _rule(seen: Observation) -> _Ruling:
         return _Ruling(word.state, word.reason)
     if seen.fault:
         return _Ruling(AppState.UNKNOWN, seen.fault)
-    if record and record["ended"] and not record["error"] and not _overrules_success(word, record):
+    if record and record["ended"] and not record["error"] and not _overrules_success(word):
         return _Ruling(AppState.SUCCEEDED)
     if word and word.kind:
         return _failed(_ended_by_scheduler(word, word.kind, record))
@@ -138,10 +138,9 @@ def _rule(seen: Observation) -> _Ruling:
     return _failed(failure("lost", f"the job is lost: {how}, and it left no outcome"), patience)
 
 
-def _overrules_success(word: Word | None, record: Record) -> bool:
-    """Trainers save and exit 0 when they are interrupted. A result file is no proof that they had finished."""
-    kind = word.kind if word else None
-    return kind == "cancelled" or (kind in ("preempted", "time_limit") and not record.get("finished"))
+def _overrules_success(word: Word | None) -> bool:
+    """Tell whether the scheduler interrupted the job. Trainers then save, may write a result, and exit with 0."""
+    return word is not None and word.kind in ("cancelled", "preempted", "time_limit")
 
 
 def _ended_by_scheduler(word: Word, kind: str, record: Record | None) -> Failure:

@@ -121,12 +121,7 @@ class Plan(TypedDict):
     scheduler: dict[str, Any]
 
 
-class _OptionalInRecord(TypedDict, total=False):
-    #: The program said that it had finished, so an interruption at its very end does not count.
-    finished: bool
-
-
-class Record(_OptionalInRecord):
+class Record(TypedDict):
     """How the job is doing. Only the leader writes it."""
 
     version: int

@@ -26,6 +26,11 @@ def slurm_over_ssh(lab):
     return lab("slurm_lab").ssh_connection, {}
 
 
+def slurm_with_cache(lab):
+    cached = lab("cached_slurm_lab")
+    return {"conn_type": "torchx", "extra": {"scheduler": "slurm", "cfg": {"job_root": str(cached.jobs)}}}, cached.env
+
+
 def lsf(lab):
     return lab("lsf_lab").connection, {}
 
@@ -40,6 +45,7 @@ CLUSTERS = {
     slurm: ["slurm"],
     slurm_without_accounting: ["slurm"],
     slurm_over_ssh: ["slurm", "ssh"],
+    slurm_with_cache: ["slurm"],
     lsf: ["lsf"],
     ray: ["ray"],
 }
@@ -55,6 +61,12 @@ def parameter(cluster):
 @pytest.fixture(scope="session")
 def bare_slurm_lab():
     with start_slurm(accounting=False) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def cached_slurm_lab():
+    with start_slurm(accounting=False, cache_s=60) as lab:
         yield lab
 
 

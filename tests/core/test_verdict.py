@@ -33,18 +33,20 @@ DONE, WITH_RESULT, RUNNING, BUG = record(), record(has_result=True), record(Fals
         ("REQUEUED", record(kind="preempted"), None, "PENDING", False),
         ("COMPLETED", DONE, None, "SUCCEEDED", False),
         ("COMPLETED", DONE, CANCELLED, "SUCCEEDED", False),
-        ("COMPLETED", RUNNING, None, "lost", True),
-        ("COMPLETED", None, None, "lost", True),
+        ("COMPLETED", RUNNING, None, "SUCCEEDED", True),
+        ("COMPLETED", None, None, "SUCCEEDED", True),
         ("FAILED", BUG, None, "application", False),
         ("FAILED", None, None, "application", True),
         ("TIMEOUT", DONE, None, "time_limit", False),
-        ("TIMEOUT", WITH_RESULT, None, "SUCCEEDED", False),
+        ("TIMEOUT", WITH_RESULT, None, "time_limit", False),
+        ("PREEMPTED", WITH_RESULT, None, "preempted", True),
         ("TIMEOUT", record(kind="preempted"), None, "time_limit", False),
         ("PREEMPTED", DONE, None, "preempted", True),
         ("NODE_FAIL", RUNNING, None, "node_failure", True),
         ("OUT_OF_MEMORY", BUG, None, "out_of_memory", False),
         ("CANCELLED by 0", WITH_RESULT, None, "cancelled", False),
         (None, DONE, None, "SUCCEEDED", False),
+        (None, record(kind="cancelled"), None, "cancelled", False),
         (None, BUG, None, "application", False),
         (None, RUNNING, None, "lost", True),
         (None, RUNNING, REVOKED, "lost", True),
@@ -55,6 +57,10 @@ DONE, WITH_RESULT, RUNNING, BUG = record(), record(has_result=True), record(Fals
 def test_the_outcome(state, own, withdrawn, outcome, doubted):
     status, patience = judge("h", Observation(word=slurm(state), record=own, withdrawn=withdrawn))
     assert (status.error["kind"] if status.error else status.state.name, patience > 0) == (outcome, doubted)
+
+
+def test_a_success_without_its_record_says_that_the_result_is_missing():
+    assert "result" in judge("h", Observation(word=slurm("COMPLETED"), record=RUNNING)).status.reason
 
 
 def test_a_disk_that_cannot_be_read_is_no_outcome():
@@ -102,8 +108,8 @@ def test_of_two_jobs_with_one_name_the_claim_decides():
     st.sampled_from([None, DONE, WITH_RESULT, RUNNING, BUG]),
     st.sampled_from([None, CANCELLED, REVOKED]),
 )
-def test_success_needs_the_record_and_no_end_comes_while_the_scheduler_has_the_job(word, own, withdrawn):
+def test_success_needs_evidence_and_no_end_comes_while_the_scheduler_has_the_job(word, own, withdrawn):
     status = judge("h", Observation(word=word, record=own, withdrawn=withdrawn)).status
-    assert status.state != AppState.SUCCEEDED or own in (DONE, WITH_RESULT)
+    assert status.state != AppState.SUCCEEDED or own in (DONE, WITH_RESULT) or word.state == status.state
     assert not (status.ended and word and word.state.name not in ("SUCCEEDED", "FAILED", "CANCELLED"))
     assert (status.error is not None) == (status.state in (AppState.FAILED, AppState.CANCELLED))
