@@ -221,8 +221,12 @@ def find(roots: list[str], app_id: str) -> str | None:
     """Return the job's folder, if it has one."""
     for root in reversed(roots):
         path = f"{expand(root)}/jobs/{app_id}"
-        if cache.exists(path):
-            return os.readlink(path) if os.path.islink(path) else path
+        try:
+            if cache.exists(path):
+                return os.readlink(path) if os.path.islink(path) else path
+        except PermissionError:
+            if root == roots[0]:  # The other may lie in a home that this user cannot enter.
+                raise
     return None
 
 

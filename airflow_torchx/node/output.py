@@ -29,7 +29,9 @@ class LogFiles:
         os.makedirs(folder.replica(replica), exist_ok=True)
         self._files = {name: _File(folder.stream(replica, name), is_text=name != "metrics") for name in STREAMS}
         # For a batch script, a link of this name leads to the file that its own directives name.
-        self._copies = {name: _File(f"{folder.replica(replica)}/{name}.copy") for name in ("stdout", "stderr")}
+        self._copies = {
+            name: _File(f"{folder.replica(replica)}/{name}.copy", only_if_present=True) for name in ("stdout", "stderr")
+        }
         self._last_output = -_QUIET
 
     def write(self, stream: str, data: bytes) -> None:
@@ -56,8 +58,8 @@ class LogFiles:
 class _File:
     """One file that is kept open, and the bytes that wait for it."""
 
-    def __init__(self, path: str, *, is_text: bool = True) -> None:
-        self._path, self._is_text = path, is_text
+    def __init__(self, path: str, *, is_text: bool = True, only_if_present: bool = False) -> None:
+        self._path, self._is_text, self._only_if_present = path, is_text, only_if_present
         self._descriptor: int | None = None
         self._waiting = bytearray()
         self._failing = False
@@ -96,7 +98,7 @@ class _File:
         if not self._waiting:
             return
         if self._descriptor is None:
-            if self._path.endswith(".copy") and not os.path.exists(self._path):
+            if self._only_if_present and not os.path.exists(self._path):
                 self._waiting.clear()
                 return
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)

@@ -38,7 +38,8 @@ def test_a_log_is_read_to_its_end_though_its_folder_was_missing_and_then_its_siz
 
 def test_a_node_that_has_cached_no_withdrawal_sees_one(cached_disk):
     folder = JobFolder(str(cached_disk.client))
-    assert not (folder.is_withdrawn() or os.path.exists(folder.withdrawn))
+    assert not folder.is_withdrawn()
+    assert not os.path.exists(folder.withdrawn)
     (cached_disk.server / "withdrawn").write_text("cancelled")
     assert not os.path.exists(folder.withdrawn)
     assert folder.is_withdrawn()

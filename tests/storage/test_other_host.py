@@ -50,6 +50,12 @@ def test_it_is_adopted_and_watched_through_a_shared_folder(here, there, tmp_path
     assert runs.read_text() == "there\n"
 
 
+def test_it_is_seen_to_run_through_another_mount_on_its_own_host(here, cached_disk):
+    job = Job(here, submit(local_in(cached_disk.server), shell("exec sleep 600")).handle)
+    assert job.status().state.name == "RUNNING"
+    job.cancel()
+
+
 def test_a_cancel_returns_only_once_the_program_has_stopped(here, there):
     role = shell("trap 'sleep 2; exit' TERM; echo $$; echo ready; while :; do sleep 0.1; done")
     job = Job(here, submit(there, role).handle)

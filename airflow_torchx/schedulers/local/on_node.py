@@ -1,6 +1,6 @@
 """The machine as a scheduler.
 
-On its own machine, a job is alive while its leader or a supervisor holds its lock. Other machines may not see that
+On its own machine, a job is alive while its leader runs or a supervisor holds its lock. Other machines may not see that
 lock, so they go by the leader's record and its heartbeat.
 """
 
@@ -60,7 +60,7 @@ def _live_leader(folder: JobFolder, longest_silence: float) -> str | None:
     if is_free is False:
         return pid
     if is_free and owner.get("machine") == _this_machine():
-        return None
+        return pid if _is_leader(pid, folder) else None  # Each mount of a disk may have locks of its own.
     try:
         last = record.decode(record.read(folder.record) or "") if cache.exists(folder.record) else None
     except ValueError:  # The caller reads the record too, and reports that.
@@ -72,6 +72,12 @@ def _live_leader(folder: JobFolder, longest_silence: float) -> str | None:
         os.stat(path).st_mtime for path in (folder.record, folder.claim, _owner(folder.path)) if cache.exists(path)
     ]
     return pid if time.time() - max(signs, default=0) <= longest_silence else None
+
+
+def _is_leader(pid: str, folder: JobFolder) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
+        return os.fsencode(os.path.basename(folder.path)) in command.read()
+    return False
 
 
 class Machine(Allocation):
