@@ -13,7 +13,7 @@ from airflow_torchx.node.text import Redactor, readable
 _TAIL = 128 * 1024
 _LONGEST_WAITING_LINE = 64 * 1024
 #: Seconds of quiet after which output is written at once, and does not wait for the next flush.
-_QUIET = 0.0
+_QUIET = 1.0
 #: Bytes that wait for one file. More are written at once, or lost if the disk does not take them.
 _BUFFER = 1 << 20
 
