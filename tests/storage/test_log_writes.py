@@ -1,6 +1,10 @@
 """What printing costs the shared file system, as strace counts it."""
 
+import pytest
+
 from benchmarks.log_writes import chatter
+
+pytestmark = pytest.mark.mounts
 
 
 def test_printing_opens_each_log_once_and_writes_many_lines_at_a_time():
