@@ -74,7 +74,16 @@ class LsfScheduler(BatchAdapter):
         request, commands = self._request(staged), self._commands
         if staged.job.directives is None:
             commands = replace(commands, sets={**commands.sets, **_OUTLIVE_TASKS})
-        done = commands.submit(*request.command(*self._place(request, staged)), script=request.script)
+        placement = self._place(request, staged)
+        command = request.command(*placement)
+        done = commands.submit(*command, script=request.script)
+        if parsing.is_refusal(done["stderr"] + done["stdout"]):
+            # LSF before Fix Pack 9 does not know mem=N/host, nor may a site's esub.
+            options = cast(LsfOptions, self.cluster.options)
+            unscoped = options.model_copy(update={"memory_scope": options.memory_scope or "host"})
+            if (plain := Request(staged, unscoped, self._shebang).command(*placement)) != command:
+                log.info("bsub refused the job (%s). Trying again without /host after its memory", said(done))
+                done = commands.submit(*plain, script=request.script)
         job_id = parsing.job_id(done["stdout"])
         if job_id:
             return job_id

@@ -19,6 +19,6 @@ class LsfOptions(ContainerOptions):
     bsub_args: tuple[str, ...] = Field((), description="More options for bsub, such as `-G research`")
     replicas_per_host: int | None = Field(None, ge=1, description="How many replicas share a host")
     memory_unit: Literal["KB", "MB", "GB", "TB"] = Field("MB", description="The site's `LSF_UNIT_FOR_LIMITS`")
-    memory_scope: Literal["host", "task"] = Field(
-        "host", description="`task` where the site sets `RESOURCE_RESERVE_PER_TASK`"
+    memory_scope: Literal["host", "task"] | None = Field(
+        None, description="Before Fix Pack 9: `task` where the site sets `RESOURCE_RESERVE_PER_TASK`"
     )

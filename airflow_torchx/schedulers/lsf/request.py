@@ -80,8 +80,8 @@ class Request:
             strings = [self._requirement(self._needs(part, compound=len(parts) > 1), avoid) for part in parts]
             terms = (f"{part.slots}*{{{text}}}" for part, text in zip(parts, strings, strict=True))
             requirements = strings if len(parts) == 1 else [" + ".join(terms)]
-            if len(parts) == 1 and parts[0].per_host.gpus:
-                flags["-gpu"] = self._gpus(parts[0].per_host.gpus)
+            if any(part.per_host.gpus for part in parts):
+                flags["-gpu"] = self._gpus(parts)
         pairs = [*flags.items(), *(("-R", text) for text in requirements if text)]
         return ["bsub", *(word for pair in pairs for word in pair if word is not None)]
 
@@ -94,19 +94,22 @@ class Request:
             )
             # Rounded up, to a whole number in a small unit. A whole GB for each slot could be far too much.
             digits = {"GB": 3, "TB": 6}.get(options.memory_unit, 0)
-            usage.append(f"mem={math.ceil(amount * 10**digits) / 10**digits:f}".rstrip("0").rstrip("."))
-        if host.gpus and compound:  # -gpu would apply to every part.
-            if options.gpu_type or "-gpu" in self.flags:
-                remedy = 'choose hosts with cfg["bsub_args"]=["-R", "select[...]"]'
-                raise InvalidJob(f'LSF takes no cfg["gpu_type"] or -gpu for roles of different sizes; {remedy}')
+            number = f"{math.ceil(amount * 10**digits) / 10**digits:f}".rstrip("0").rstrip(".")
+            usage.append(f"mem={number}" if options.memory_scope else f"mem={number}/host")
+        if host.gpus and compound:
             usage.append(f"ngpus_physical={host.gpus}/host")
+            usage += [f"gmodel={options.gpu_type}"] if options.gpu_type else []
         span = "hosts=1" if host.slots == part.slots else f"ptile={host.slots}"
         return {"rusage": usage, "span": [] if part.loose else [span]}
 
-    def _gpus(self, count: int) -> str:
-        ours = {"j_exclusive": "yes", **({"gmodel": self._options.gpu_type} if self._options.gpu_type else {})}
+    def _gpus(self, parts: Sequence[Part]) -> str:
+        """Return the value of ``-gpu``. Each of several parts has its number and model in its own ``rusage``."""
+        ours = {"j_exclusive": "yes"}
+        if len(parts) == 1:
+            model = {"gmodel": self._options.gpu_type} if self._options.gpu_type else {}
+            ours = {"num": f"{parts[0].per_host.gpus}/host", **ours, **model}
         theirs = dict(item.split("=", 1) for item in (self.flags.get("-gpu") or "").split(":") if "=" in item)
-        return ":".join(f"{key}={value}" for key, value in {"num": f"{count}/host", **ours, **theirs}.items())
+        return ":".join(f"{key}={value}" for key, value in {**ours, **theirs}.items())
 
     def _requirement(self, needs: dict[str, list[str]], avoid: Sequence[str]) -> str:
         """Join the user's requirements and ours into one string, since not every LSF takes a second ``-R``."""

@@ -6,7 +6,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 from torchx.specs import AppState
@@ -20,8 +20,9 @@ from airflow_torchx.schedulers.batch import BatchAdapter, Staged
 from airflow_torchx.schedulers.commands import CommandMissing, Commands, said
 from airflow_torchx.schedulers.shebang import shebang_for
 from airflow_torchx.schedulers.slurm import on_node, parsing
+from airflow_torchx.schedulers.slurm.memory import fit_to_site
 from airflow_torchx.schedulers.slurm.options import SlurmOptions
-from airflow_torchx.schedulers.slurm.request import batch_script, excluding
+from airflow_torchx.schedulers.slurm.request import Group, Request, excluding
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,9 @@ _SHUNNED = (
     "SLURM_JOB*",
     "SLURM_CPU*",
 )
-_SQUEUE = ("squeue", "--noheader", "--all", "--states=all", f"--format={parsing.SQUEUE_FORMAT}")
+# With --all, --federation would show only the revoked copy of a job that runs on another cluster.
+_SQUEUE = ("squeue", "--noheader", "--all", "--sibling", "--states=all", f"--format={parsing.SQUEUE_FORMAT}")
+_SACCT = ("sacct", "-nXP", "--federation", f"--format={parsing.SACCT_FORMAT}")
 _NO_ACCOUNTING = "accounting storage is disabled"
 
 
@@ -56,13 +59,21 @@ class SlurmScheduler(BatchAdapter):
     def _shebang(self) -> str:
         return shebang_for(self)
 
+    def _request(self, staged: Staged) -> Request:
+        return Request(staged, cast(SlurmOptions, self.cluster.options), self._shebang)
+
     def _script(self, staged: Staged) -> str:
-        return batch_script(staged, cast(SlurmOptions, self.cluster.options), self._shebang)
+        request = self._request(staged)
+        staged.plan["scheduler"] = request.for_leader()
+        return request.script(request.groups)
 
     def _send(self, staged: Staged, script: str) -> str:
-        avoid = list(staged.job.avoid_hosts)
+        request, avoid = self._request(staged), list(staged.job.avoid_hosts)
+        groups = [fit_to_site(group, partial(self._try_out, request)) for group in request.groups]
+        if groups != request.groups:
+            log.info("The site adds CPUs to this job, so its memory is asked for by the host")
         while True:
-            done = self._commands.submit("sbatch", "--parsable", script=excluding(script, avoid))
+            done = self._commands.submit("sbatch", "--parsable", script=excluding(request.script(groups), avoid))
             job_id = parsing.job_id(done["stdout"])
             if job_id:
                 if avoid:
@@ -70,10 +81,20 @@ class SlurmScheduler(BatchAdapter):
                 return job_id
             if done["code"] == 0 or (done["code"] or 0) < 0 or on_node.is_outage(said(done)):
                 raise ClusterUnreachable(f"sbatch gave no job id: {said(done)}")
-            if not avoid:
+            by_cpu = [group._replace(per_host=None) for group in groups]
+            if "--mem-per-cpu" in said(done) and groups != by_cpu:  # Some sites take no --mem, and say so.
+                groups = by_cpu
+            elif avoid:  # Slurm itself knows best whether the job fits without those hosts.
+                log.info("The job may not fit without %s, so that host is allowed again", avoid.pop())
+            else:
                 raise InvalidJob(f"sbatch refused the job: {said(done)}")
-            # Slurm itself knows best whether the job fits without those hosts.
-            log.info("The job may not fit without %s, so that host is allowed again", avoid.pop())
+
+    def _try_out(self, request: Request, group: Group) -> parsing.Placement | None:
+        """Return what Slurm would give one group of the job, or None if it would refuse it. Nothing is queued."""
+        done = self._commands.submit("sbatch", "--test-only", script=request.script([group]))
+        if done["code"] and on_node.is_outage(said(done)):
+            raise ClusterUnreachable(f"sbatch: {said(done)}")
+        return parsing.placement(done["stderr"])
 
     def _words(self, app_ids: Sequence[str]) -> Mapping[str, Sequence[Word]]:
         ours, foreign = list(filter(is_ours, app_ids)), list(filter(_JOB_ID.fullmatch, app_ids))
@@ -90,7 +111,7 @@ class SlurmScheduler(BatchAdapter):
         if not wanted or not self._has_accounting:
             return {}
         try:
-            done = self._commands.run("sacct", "-nXP", f"--format={parsing.SACCT_FORMAT}", f"--jobs={','.join(wanted)}")
+            done = self._commands.run(*_SACCT, f"--jobs={','.join(wanted)}")
         except CommandMissing:
             self._has_accounting = False
             return {}
@@ -107,9 +128,16 @@ class SlurmScheduler(BatchAdapter):
     def _kill(self, app_id: str) -> None:
         if not (is_ours(app_id) or _JOB_ID.fullmatch(app_id)):
             raise InvalidJob(f"{app_id!r} is not a Slurm job id")
-        done = self._commands.run(
-            "scancel", "--quiet", *(["--me", f"--name={app_id}"] if is_ours(app_id) else [app_id])
-        )
+        if not is_ours(app_id):
+            self._scancel(app_id)
+            return
+        self._scancel("--me", f"--name={app_id}")
+        word = self.observe([app_id])[app_id].word
+        if word and word.state not in ENDED:  # It may have been renamed.
+            self._scancel(word.scheduler_id)
+
+    def _scancel(self, *selection: str) -> None:
+        done = self._commands.run("scancel", "--quiet", *selection)
         if on_node.is_outage(done["stderr"]):
             raise ClusterUnreachable(said(done))
 

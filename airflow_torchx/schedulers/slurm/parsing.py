@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import NamedTuple
 
 from torchx.specs import AppState
 
+from airflow_torchx.core.handle import is_ours
 from airflow_torchx.core.verdict import Word
 
-# The name comes last, as others' jobs may have anything in theirs.
-SQUEUE_FORMAT = "%i|%T|%B|%r|%j"
-SACCT_FORMAT = "JobID,State,NodeList,ExitCode,JobName"
+# The name and the working folder come last, as they may hold anything.
+SQUEUE_FORMAT = "%i|%T|%B|%r|%j|%Z"
+SACCT_FORMAT = "JobID,State,NodeList,ExitCode,JobName,WorkDir"
 
 _RUNNING = {"RUNNING", "COMPLETING", "STAGE_OUT", "SIGNALING", "RESIZING", "UPDATE_DB"}
 _WAITING = {"PENDING", "CONFIGURING", "POWER_UP_NODE", "REQUEUED", "REQUEUE_FED", "EXPEDITING", "SUSPENDED", "STOPPED"}
@@ -33,9 +35,20 @@ _ENDED_BY_SLURM = {
 _SETTLE = {"preempted": 1.0, "node_failure": 1.0}
 
 
+class Placement(NamedTuple):
+    """What Slurm would give a job."""
+
+    cpus: int
+    hosts: int
+
+
 def squeue(text: str) -> Iterator[tuple[str, Word]]:
-    """Yield each job's name and word."""
-    for job_id, state, host, reason, name in _rows(text):
+    """Yield each job's name and word. Of a federation's copies of a job, a revoked one counts only if it is alone."""
+    jobs: dict[str, list[str]] = {}
+    for row in _rows(text):
+        if row[0] not in jobs or row[1] != "REVOKED":
+            jobs[row[0]] = row
+    for job_id, state, host, reason, name in jobs.values():
         yield name, _word(job_id, state, reason, host if host != "n/a" else None, None)
 
 
@@ -51,13 +64,32 @@ def job_id(text: str) -> str | None:
     return match[1] if match else None
 
 
+def placement(text: str) -> Placement | None:
+    """Read what ``sbatch --test-only`` says. Its hosts are written as in ``gpu[01-03,07],cpu1``."""
+    match = re.search(r"using (\d+) processors on (?:nodes )?(\S+)", text)
+    if not match:
+        return None
+    hosts = 0
+    for numbers in re.findall(r"[^,\[]+(?:\[([^\]]*)\][^,]*)?", match[2]):
+        spans = [span.split("-") for span in (numbers or "1").split(",")]
+        hosts += sum(int(span[-1]) - int(span[0]) + 1 for span in spans)
+    return Placement(int(match[1]), hosts)
+
+
 def _rows(text: str) -> Iterator[list[str]]:
     for line in text.splitlines():
         row = line.strip().split("|", 4)
         # The first part of a heterogeneous job, 21+0, speaks for the whole.
         if len(row) == 5 and row[0][:1].isdecimal() and row[0].partition("+")[2] in ("", "0"):
             row[0] = row[0].partition("+")[0]
+            row[4] = _submitted_name(row[4])
             yield row
+
+
+def _submitted_name(name_and_folder: str) -> str:
+    """Return a job's name. If one of ours was renamed, its working folder still bears the app id."""
+    name, folder = name_and_folder.partition("|")[0], name_and_folder.rpartition("/")[2]
+    return folder if not is_ours(name) and is_ours(folder) else name
 
 
 def _exit_code(text: str) -> int | None:

@@ -27,6 +27,7 @@ class Site:
 
     memory_unit: str = "MB"  # LSF_UNIT_FOR_LIMITS
     reserve_per_task: bool = False  # RESOURCE_RESERVE_PER_TASK
+    scoped_usage: bool = True  # False: before Fix Pack 9, rusage takes no /host, /task or /job.
     required_project: str = ""  # An esub refuses any other -P.
     terminate_interval: float = 10  # JOB_TERMINATE_INTERVAL, and the wait after a run limit's SIGUSR2.
     kill_parallel_jobs_at_once: bool = False  # Jobs of several slots get SIGKILL alone.

@@ -82,14 +82,14 @@ def terms(options, site):
     strings = options.get("-R", [])
     if any("{" in string for string in strings):
         parts = [re.fullmatch(r"\s*(\d+)\*\{([^{}]*)\}\s*", part) for part in strings[0].split("+")]
-        if len(strings) > 1 or not all(parts) or "-gpu" in options:
+        if len(strings) > 1 or not all(parts):
             raise Refused(BAD_REQUIREMENT)
         found = [_term(int(part[1]), part[2], site) for part in parts]
         if "-n" in options and slots != sum(term.slots for term in found):
             raise Refused("The number of slots in the compound resource requirement differs from -n")
     else:
         found = [_term(slots, " ".join(strings), site)]
-    if "-gpu" in options:
+    if "-gpu" in options and not any(term.gpus for term in found):
         number = re.search(r"num=(\d+)(/task|/host)?", options["-gpu"]) or [None, 1, None]
         found[0].gpus = int(number[1])
         found[0].gpus_per_slot = number[2] == "/task" or (not number[2] and site.reserve_per_task)
@@ -128,8 +128,10 @@ def _select(term, body):
 
 def _rusage(term, body, site):
     for usage in re.split(r"\s*[:,]\s*", body):
+        if term.gpus and re.fullmatch(r"gmodel=[\w.-]+", usage):
+            continue
         match = re.fullmatch(r"(mem|swp|tmp|ngpus_physical)=(\d+(?:\.\d+)?)(?:([KMGT])B?)?(/task|/host|/job)?", usage)
-        if not match:
+        if not match or (match[4] and not site.scoped_usage):
             raise Refused(BAD_REQUIREMENT)
         name, number, unit, scope = match.groups()
         per_slot = scope == "/task" or (not scope and site.reserve_per_task)

@@ -22,18 +22,24 @@ def options_for(*roles, directives=None, **cfg):
         ([role()], {"time": "UNLIMITED", "queue": "short"}, "-q short -n 1 -R 'span[hosts=1]'"),
         ([role(num_replicas=40)], {}, "-n 40"),
         ([role(num_replicas=2)], {"exclusive": True}, "-x -n 2 -R 'span[ptile=1]'"),
-        ([role(num_replicas=2, memory=100)], {}, "-n 2 -R 'rusage[mem=100] span[ptile=1]'"),
+        ([role(num_replicas=2, memory=100)], {}, "-n 2 -R 'rusage[mem=100/host] span[ptile=1]'"),
         ([role(cpu=3, memory=1000)], {"memory_scope": "task"}, "-n 3 -R 'rusage[mem=334] span[hosts=1]'"),
-        ([role(memory=100)], {"memory_unit": "GB"}, "-n 1 -R 'rusage[mem=0.098] span[hosts=1]'"),
+        ([role(memory=100)], {"memory_unit": "GB"}, "-n 1 -R 'rusage[mem=0.098/host] span[hosts=1]'"),
         (
             [role(num_replicas=4, cpu=8, gpu=2, memory=1000)],
             {"replicas_per_host": 2, "gpu_type": "H100"},
-            "-n 32 -gpu num=4/host:j_exclusive=yes:gmodel=H100 -R 'rusage[mem=2000] span[ptile=16]'",
+            "-n 32 -gpu num=4/host:j_exclusive=yes:gmodel=H100 -R 'rusage[mem=2000/host] span[ptile=16]'",
         ),
         (
             [role(name="server"), role(num_replicas=2, cpu=4, gpu=1)],
             {},
-            "-n 9 -R '1*{span[hosts=1]} + 8*{rusage[ngpus_physical=1/host] span[ptile=4]}'",
+            "-n 9 -gpu j_exclusive=yes -R '1*{span[hosts=1]} + 8*{rusage[ngpus_physical=1/host] span[ptile=4]}'",
+        ),
+        (
+            [role(name="server"), role(gpu=2)],
+            {"gpu_type": "H100", "bsub_args": "-gpu mode=exclusive_process"},
+            "-gpu j_exclusive=yes:mode=exclusive_process -n 2 "
+            "-R '1*{span[hosts=1]} + 1*{rusage[ngpus_physical=2/host:gmodel=H100] span[hosts=1]}'",
         ),
         (
             [role()],
@@ -43,7 +49,7 @@ def options_for(*roles, directives=None, **cfg):
         (
             [role(memory=5, gpu=1)],
             {"bsub_args": ["-R", "a || b", '-R "select[c] rusage[tmp=9]"', "-r", "-gpu", "j_exclusive=no"]},
-            "-r -gpu num=1/host:j_exclusive=no -n 1 -R 'select[(a || b) && c] rusage[tmp=9:mem=5] span[hosts=1]'",
+            "-r -gpu num=1/host:j_exclusive=no -n 1 -R 'select[(a || b) && c] rusage[tmp=9:mem=5/host] span[hosts=1]'",
         ),
     ],
 )

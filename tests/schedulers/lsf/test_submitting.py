@@ -42,8 +42,10 @@ def test_each_replica_sees_only_its_own_gpus_also_on_a_shared_host(lsf):
 
 def test_roles_of_different_sizes_each_get_their_own(lsf):
     show = 'echo "gpus=$CUDA_VISIBLE_DEVICES"'
-    job = lsf.submit(role(show, name="server", memory=100), role(show, num_replicas=2, cpu=4, gpu=1, memory=2000))
+    roles = role(show, name="server", memory=100), role(show, num_replicas=2, cpu=4, gpu=1, memory=2000)
+    job = lsf.submit(*roles, cfg={"gpu_type": "H100"})
     job.wait()
+    assert job.queued[0]["options"]["-gpu"] == "j_exclusive=yes"
     shares = [(share["slots"], share["memory_mb"], share["gpus"]) for share in job.queued[0]["shares"]]
     assert shares == [(1, 100, []), (4, 2000, [7]), (4, 2000, [7])]
     assert [job.output(name) for name in ("server/0", "worker/0", "worker/1")] == ["gpus=\n", "gpus=7\n", "gpus=7\n"]
@@ -55,6 +57,13 @@ def test_memory_is_reserved_in_the_sites_unit_and_scope(lsf, unit, scope):
         job = lsf.submit(role(cpu=4, gpu=1, memory=6144), cfg={"memory_unit": unit, "memory_scope": scope})
     (share,) = job.queued[0]["shares"]
     assert (share["memory_mb"], len(share["gpus"])) == (6144, 1)
+
+
+@pytest.mark.parametrize("site", [{"reserve_per_task": True}, {"scoped_usage": False}], ids=["per task", "an old LSF"])
+def test_memory_needs_no_scope(lsf, site):
+    with lsf.lab.site(**site):
+        job = lsf.submit(role(cpu=4, memory=6144))
+    assert [share["memory_mb"] for queued in job.queued for share in queued["shares"]] == [6144]
 
 
 def test_a_job_inherits_what_finds_lsf_and_nothing_private(lsf, monkeypatch):

@@ -53,6 +53,7 @@ def test_hosts_are_avoided_only_while_the_job_still_fits(slurm):
     assert sorted(replica["host"] for replica in status.replicas) == ["n2", "n3"]
 
 
+@pytest.mark.each_slurm
 def test_others_jobs_are_described_with_what_slurm_knows(slurm):
     commands = {"exit 3": [], "true": [], "exit $SLURM_ARRAY_TASK_ID": ["--array=0-1"], "sleep 600": []}
     ids = [slurm.run("sbatch", "--parsable", "-o/dev/null", *more, f"--wrap={each}") for each, more in commands.items()]

@@ -58,6 +58,7 @@ def test_more_replicas_than_nodes_run_as_one_plain_job(cluster, slurm):
     assert "HetJob" not in slurm.run("scontrol", "show", "job", status.scheduler_id)
 
 
+@pytest.mark.each_slurm
 def test_roles_of_different_sizes_get_their_own(cluster):
     report = 'echo "$TORCHX_REPLICA_ID $SLURM_CPUS_PER_TASK ${CUDA_VISIBLE_DEVICES:-none}"'
     job, status = finish(
@@ -69,6 +70,7 @@ def test_roles_of_different_sizes_get_their_own(cluster):
     assert [(words[:2], len(words[2].split(","))) for words in seen] == [(["0", "4"], 2), (["1", "4"], 2)]
 
 
+@pytest.mark.each_slurm
 def test_replicas_that_share_a_host_do_not_share_gpus(cluster):
     job, status = finish(cluster, shell("echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES", replicas=2, gpu=2))
     (host_a, gpus_a), (host_b, gpus_b) = (next(job.logs("worker", n)).split() for n in range(2))
@@ -145,7 +147,7 @@ def test_options_reach_slurm_as_text(cluster, slurm):
     cfg = {"account": "vision", "qos": "normal", "comment": comment, "time": "01:30:00", "partition": "scavenge"}
     job = submit(backend("slurm", **cfg, sbatch_args=["--hold", "--nice=7"]), role("true", cpu=2, memMB=1001))
     shown = slurm.queue(f"--jobs={job.status().scheduler_id}", fields="%a|%q|%l|%P|%y|%C|%m|%k")
-    assert shown == [f"vision|normal|1:30:00|scavenge|7|2|501M|{comment}"]
+    assert shown == [f"vision|normal|1:30:00|scavenge|7|2|1001M|{comment}"]
 
 
 @pytest.mark.parametrize(
