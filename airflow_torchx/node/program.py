@@ -67,9 +67,6 @@ class Program:
         if self.exit_code is None:
             os.kill(self._process.pid, number)
 
-    def ask_to_save(self, number: int) -> None:
-        processes.ask_to_save(self.family(), number)
-
     def kill(self) -> None:
         processes.kill_descendants()
         with contextlib.suppress(OSError):  # Where orphans cannot be adopted, they are still in the group.

@@ -1,0 +1,3 @@
+#!/bin/bash
+srun sh -c 'exit 4'
+echo "$?" >step-status

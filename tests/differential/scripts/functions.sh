@@ -1,0 +1,4 @@
+#!/bin/bash
+declare -F >functions
+greet script >greeted
+srun bash -c 'greet step' >>greeted

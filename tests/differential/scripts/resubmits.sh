@@ -1,0 +1,3 @@
+#!/bin/bash
+next=$(sbatch --parsable --hold --output=/dev/null "$0")
+echo "$next" >../next
