@@ -30,8 +30,6 @@ class Result(TypedDict):
 
 def read(path: str, redact: Callable[[str], str]) -> Result | None:
     """Return None if the job wrote no result."""
-    if not cache.exists(path):
-        return None
     result = Result(value=None, problem=None, notices=[])
 
     def changed(value: Any, notice: str) -> Any:
@@ -59,6 +57,8 @@ def read(path: str, redact: Callable[[str], str]) -> Result | None:
         return redact(storable(value)) if isinstance(value, str) else value
 
     try:
+        if not cache.exists(path):
+            return None
         result["value"] = plain(_parse(path), 0)
     except RecursionError:
         result["problem"] = f"$TORCHX_RESULT_FILE is nested deeper than {MAX_DEPTH} levels; flatten it"
