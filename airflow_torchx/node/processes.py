@@ -96,18 +96,16 @@ def ask_to_save(family: list[Process], name: str) -> list[str]:
     found = trainers(family)
     # Lightning's rank 0 starts the other ranks itself, and so looks like a launcher. But it has a handler.
     parents = {trainer.parent for trainer in found}
-    others = [each for each in family if each.pid in parents and not is_launcher(each)]
+    starters = [each for each in family if each.pid in parents and not is_launcher(each)]
     if name == "auto":
         # A launcher that has no ranks yet would take SIGTERM for the end.
-        others += [each for each in found if _is_rank(each) or not _LAUNCHERS.search(_read(each.pid, "cmdline"))]
-        chosen, candidates = {}, [signal.SIGUSR1, signal.SIGTERM]
+        found = [each for each in found if _is_rank(each) or not _LAUNCHERS.search(_read(each.pid, "cmdline"))]
+        chosen = _first_caught([*found, *starters], [signal.SIGUSR1, signal.SIGTERM])
     else:
-        number = signal.Signals[name]
-        chosen, candidates = dict.fromkeys(found, number), [number] * (number in (signal.SIGUSR1, signal.SIGUSR2))
-    for process in others:
-        for number in candidates:
-            if handles(process, number):
-                chosen.setdefault(process, number)
+        named = signal.Signals[name]
+        chosen = dict.fromkeys(found, named)
+        if named in (signal.SIGUSR1, signal.SIGUSR2):
+            chosen.update(_first_caught(starters, [named]))
     for process, number in chosen.items():
         send([process], number)
     return sorted({number.name for number in chosen.values()})
@@ -136,9 +134,9 @@ def is_python(process: Process) -> bool:
 
 
 def handles(process: Process, number: int) -> bool:
-    """Tell whether the process has a handler for the signal."""
-    _, found, rest = _read(process.pid, "status").partition(b"SigCgt:")
-    return bool(found) and bool(int(rest.split()[0], 16) >> (number - 1) & 1)
+    """Tell whether the process has a handler for the signal, or blocks it in order to take it in another thread."""
+    masks = re.findall(rb"^Sig(?:Cgt|Blk):\s*(\w+)", _read(process.pid, "status"), re.MULTILINE)
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
 
 def send(targets: Iterable[Process], number: int) -> None:
@@ -152,6 +150,11 @@ def kill_descendants() -> bool:
     family = descendants()
     send(family, signal.SIGKILL)
     return bool(family)
+
+
+def _first_caught(candidates: list[Process], numbers: list[signal.Signals]) -> dict[Process, signal.Signals]:
+    """Return the first of these signals that each process handles. Those that handle none are left out."""
+    return {each: number for each in candidates for number in reversed(numbers) if handles(each, number)}
 
 
 def _is_rank(process: Process) -> bool:

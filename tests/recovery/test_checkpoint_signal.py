@@ -20,6 +20,11 @@ while not heard and not os.path.exists(sys.argv[1]):
 print("heard", *heard)
 open(os.environ["TORCHX_RESULT_FILE"], "w").write("86")
 """
+WAITS_IN_A_THREAD = """
+import signal, threading
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+threading.Thread(target=lambda: print(signal.sigwait([signal.SIGUSR1]).name)).start()
+"""
 # As torchrun does, it gives its ranks a LOCAL_RANK, and kills them if it gets SIGTERM.
 LAUNCHER = """
 import os, signal, subprocess, sys
@@ -49,6 +54,7 @@ def jobs(folder):
         "term": start(*train, "SIGTERM"),
         "ranks": start(sys.executable, folder / "torchrun", *train, "SIGTERM"),
         "named": start(*train, "SIGUSR1", "SIGUSR2", checkpoint_signal="SIGUSR2"),
+        "thread": start(sys.executable, "-c", WAITS_IN_A_THREAD),
         "neither": start(*train),
     }
     yield started
@@ -57,7 +63,13 @@ def jobs(folder):
 
 @pytest.mark.parametrize(
     ("case", "name", "ranks"),
-    [("both", "SIGUSR1", 1), ("term", "SIGTERM", 1), ("ranks", "SIGTERM", 2), ("named", "SIGUSR2", 1)],
+    [
+        ("both", "SIGUSR1", 1),
+        ("term", "SIGTERM", 1),
+        ("ranks", "SIGTERM", 2),
+        ("named", "SIGUSR2", 1),
+        ("thread", "SIGUSR1", 1),
+    ],
 )
 def test_a_trainer_gets_the_signal_that_it_catches_and_its_result_does_not_make_it_finished(jobs, case, name, ranks):
     status = jobs[case].wait(120)
