@@ -83,6 +83,7 @@ def test_outcomes_outlive_the_controllers_memory(accounting, monkeypatch):
     with start_slurm(nodes=1, accounting=accounting, conf="MinJobAge=2") as lab, lab.activated():
         failed = submit(backend("slurm"), shell("exit 3"))
         never_started = submit(backend("slurm", sbatch_args=["--hold"]), role("true"))
+        lab.run("scontrol", "update", f"job={never_started.status().scheduler_id}", "name=renamed")
         lab.run("scancel", never_started.status().scheduler_id)
         wait_until(lambda: not lab.queue("--states=all"), "Slurm to forget", timeout=180)
         assert (failed.status().state, failed.status().error["exit_code"]) == (AppState.FAILED, 3)
