@@ -64,7 +64,7 @@ class BatchAdapter(Adapter):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self._roots = [cluster.job_root, cluster.index_root]
-        self._folders = Folders(partial(self.call, clerk.survey, self._roots))
+        self._folders = Folders(lambda *wanted: self.call(clerk.survey, self._roots, *wanted))
 
     @abstractmethod
     def _script(self, staged: Staged) -> str:
