@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from airflow_torchx.cli.common import backend_of, print_json, print_table, span
 from airflow_torchx.cli.owners import owners_of
 from airflow_torchx.core import typed
-from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.limits import size_text
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.jobs.cleanup import Garbage, delete, find_garbage
-from airflow_torchx.schedulers import OURS
+from airflow_torchx.node.record import Manifest
 from airflow_torchx.schedulers.batch import BatchAdapter
+from airflow_torchx.schedulers.ray import RayScheduler
+from airflow_torchx.schedulers.ray.gc import RayGarbage
 
 
 def collect(args: Namespace) -> None:
@@ -24,14 +27,20 @@ def collect(args: Namespace) -> None:
         raise InvalidJob(f"--older-than={args.older_than!r} could mean minutes or months; write, say, 6min or 180d")
     age = typed.parse("--older-than", args.older_than, typed.seconds)
     backend = backend_of(args)
-    if not isinstance(backend, BatchAdapter):
-        raise InvalidJob(f"gc works on local, slurm and lsf; {_why_not(backend.cluster)}")
-    # A retry that finds no trace of its job would run the program again.
-    needed = {app_id for app_id, owner in owners_of(backend.manifests()).items() if owner.needs_job}
-    garbage = find_garbage(backend, age, checkpoints=args.checkpoints, needed=needed)
+    garbage: Sequence[Garbage | RayGarbage]
+    delete_all: Callable[[Any, float], tuple[Sequence[Garbage | RayGarbage], list[OSError]]]
+    if isinstance(backend, BatchAdapter):
+        garbage = find_garbage(backend, age, checkpoints=args.checkpoints, needed=_needed(backend.manifests()))
+        delete_all = partial(_delete_all, backend)
+    elif isinstance(backend, RayScheduler):
+        collector = backend.collector()
+        garbage, delete_all = collector.find(age, checkpoints=args.checkpoints, needed=_needed), collector.delete
+    else:
+        remedy = f"{backend.cluster.scheduler} has no job folders of ours, so clean up with its own tools"
+        raise InvalidJob(f"gc works on local, slurm, lsf and ray; {remedy}")
     if args.output == "table" and garbage:
         print_table([{"kind": g.kind, "unused": span(g.idle), "size": _size([g]), "path": g.path} for g in garbage])
-    deleted, faults = _delete_all(backend, garbage if args.delete else [], age)
+    deleted, faults = delete_all(garbage if args.delete else [], age)
     if args.output == "json":
         gone = {each.path for each in deleted}
         print_json([_as_json(each, deleted=each.path in gone) for each in garbage])
@@ -45,13 +54,9 @@ def collect(args: Namespace) -> None:
         raise ClusterUnreachable(f"{len(faults)} could not be deleted; the first: {faults[0]}")
 
 
-def _why_not(cluster: Cluster) -> str:
-    if cluster.scheduler not in OURS:
-        return f"{cluster.scheduler} has no job folders of ours, so clean up with its own tools"
-    return (
-        f"it cannot reach the disks of {cluster.scheduler}. On the head node, delete {cluster.job_root}/jobs/APP_ID"
-        " for each job that `airflow torchx list` shows as ended"
-    )
+def _needed(manifests: list[Manifest]) -> set[str]:
+    """Return the jobs that a task may still ask for. A retry that found no trace of its job would run it again."""
+    return {app_id for app_id, owner in owners_of(manifests).items() if owner.needs_job}
 
 
 def _delete_all(backend: BatchAdapter, garbage: list[Garbage], age: float) -> tuple[list[Garbage], list[OSError]]:
@@ -67,10 +72,10 @@ def _delete_all(backend: BatchAdapter, garbage: list[Garbage], age: float) -> tu
     return deleted, faults
 
 
-def _as_json(garbage: Garbage, *, deleted: bool) -> dict[str, object]:
-    kind, path, _, size, idle = garbage
-    return {"kind": kind, "path": path, "bytes": size, "unused_seconds": int(idle), "deleted": deleted}
+def _as_json(garbage: Garbage | RayGarbage, *, deleted: bool) -> dict[str, object]:
+    usage = {"bytes": garbage.size, "unused_seconds": int(garbage.idle)}
+    return {"kind": garbage.kind, "path": garbage.path, **usage, "deleted": deleted}
 
 
-def _size(garbage: Sequence[Garbage]) -> str:
+def _size(garbage: Sequence[Garbage | RayGarbage]) -> str:
     return size_text(sum(each.size for each in garbage))

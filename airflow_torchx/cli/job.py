@@ -75,7 +75,7 @@ def _find(args: Namespace) -> tuple[Job, JobStatus]:
     job = Job(backend, args.handle.strip())
     found = job.status()
     if not found.exists:
-        where = backend.cluster.endpoint.host or "this host"
+        where = backend.cluster.endpoint.place or "this host"
         unknown = f"{job.handle} is not known to {backend.cluster.scheduler} on {where}"
         # With no ending, the reason may be a folder that cannot be read, which is not the same as no job.
         why = f" ({found.reason})" if found.reason and not found.ended else ""

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 from airflow.sdk import literal
-from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_decorator_factory
 
+from airflow_torchx._compat.decorators import DecoratedOperator, TaskDecorator, task_decorator_factory
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.decorators.call import Call
@@ -78,17 +78,12 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
         result = super()._returned(values)
         return values.get("request", result)
 
-    def _do_render_template_fields(
-        self,
-        parent: Any,
-        template_fields: Iterable[str],
-        context: Context,
-        jinja_env: jinja2.Environment,
-        seen_oids: set[int],
+    def _render_fields(
+        self, parent: Any, names: Iterable[str], context: Context, jinja_env: jinja2.Environment, resolved: set[int]
     ) -> None:
         # A mapped task's arguments arrive resolved. What came from an XCom is never taken for a template.
-        self.op_kwargs = {key: literal(item) if id(item) in seen_oids else item for key, item in self.op_kwargs.items()}
-        super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
+        self.op_kwargs = {key: literal(item) if id(item) in resolved else item for key, item in self.op_kwargs.items()}
+        super()._render_fields(parent, names, context, jinja_env, resolved)
 
 
 def torchx_task(

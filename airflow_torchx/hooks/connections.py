@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-import os
-import sys
 from typing import Any
 
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from airflow_torchx._compat.process import started_by_airflow
 from airflow_torchx.core.cluster import Endpoint
 from airflow_torchx.definition.connection import ConnectionFields, read_connection
 from airflow_torchx.definition.fallback import ConnectionNotFound
@@ -24,8 +23,11 @@ def find_connection(conn_id: str) -> ConnectionFields | None:
         found = BaseHook.get_connection(conn_id)
     except AirflowNotFoundException:
         found = None if started_by_airflow() else _from_database(conn_id)
-    if found is None:
-        return None
+    return fields_of(conn_id, found) if found else None
+
+
+def fields_of(conn_id: str, found: Any) -> ConnectionFields:
+    """Return the fields of one of Airflow's connections, and have its credentials masked."""
     mask_credentials(found.extra)
     return ConnectionFields(conn_id, found.host, found.port, found.login, found.password, found.schema, found.extra)
 
@@ -48,18 +50,12 @@ def not_found(conn_id: str) -> ConnectionNotFound:
     return ConnectionNotFound(f"torchx_conn_id={conn_id!r} was not found; {remedy}")
 
 
-def started_by_airflow() -> bool:
-    """Tell whether this process is a task or one of Airflow's services, and not a plain script."""
-    task_runner = sys.modules.get("airflow.sdk.execution_time.task_runner")
-    return "_AIRFLOW_PROCESS_CONTEXT" in os.environ or getattr(task_runner, "SUPERVISOR_COMMS", None) is not None
-
-
 def _from_database(conn_id: str) -> Any:
     """Read a connection from Airflow's database, which the Task SDK leaves out for a plain script."""
-    from airflow.secrets.metastore import MetastoreBackend
+    from airflow_torchx._compat.database import stored_connection
 
     try:
-        return MetastoreBackend().get_connection(conn_id)
+        return stored_connection(conn_id)
     except Exception as error:  # A script needs no database, and Airflow treats a backend that fails in the same way.
         log.debug("Airflow's database cannot be asked for the connection %r: %r", conn_id, error)
         return None

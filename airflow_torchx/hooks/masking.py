@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-# The SDK exports no way to ask which values are masked.
-from airflow.sdk._shared.secrets_masker import _secrets_masker
 from airflow.sdk.log import mask_secret
 
+from airflow_torchx._compat.secrets import is_sensitive_name, masked_parts, shortest_masked
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.node import macros
@@ -19,11 +17,10 @@ from airflow_torchx.node import macros
 
 def with_masked_values(job: JobSpec, cluster: Cluster | None = None) -> JobSpec:
     """Return the job with every value of its own that Airflow masks among its ``secrets``."""
-    masker = _secrets_masker()
     setup = cluster.options.setup if cluster else None
     texts = [*_texts(job), ("", setup or "")]
     found = {secret for name, text in texts for secret in _masked(name, text)}
-    long_enough = sorted(secret for secret in found if len(secret) >= masker.min_length_to_mask)
+    long_enough = sorted(secret for secret in found if len(secret) >= shortest_masked())
     return replace(job, secrets=(*job.secrets, *long_enough))
 
 
@@ -43,11 +40,6 @@ def _texts(job: JobSpec) -> Iterator[tuple[str, str]]:
 
 
 def _masked(name: str, text: str) -> Iterator[str]:
-    masker = _secrets_masker()
-    # Airflow matches any part of a name. Redacting TOKENIZER_PATH or MAX_TOKENS would spoil logs and results.
-    words = "|".join(map(re.escape, masker.sensitive_variables_fields))
-    named = masker.should_hide_value_for_key(name) and re.search(f"(?:{words})(?![a-z])", name.lower())
-    if named and text.lower() != "false":
+    if is_sensitive_name(name) and text.lower() != "false":
         yield text
-    if masker.replacer:
-        yield from (match[0] for match in masker.replacer.finditer(text))
+    yield from masked_parts(text)

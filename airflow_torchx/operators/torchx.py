@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from airflow.sdk import XComArg
+from torchx.specs import AppState
 
 from airflow_torchx.core import typed
 from airflow_torchx.core.cluster import Cluster
@@ -16,6 +17,7 @@ from airflow_torchx.core.handle import new_key
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.recovery import Recovery, read_recovery
 from airflow_torchx.definition import JobParams, build_job
+from airflow_torchx.definition.fallback import refusal
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks.torchx import JOB_ARGUMENTS
 from airflow_torchx.sensors.watching import POLL_INTERVAL, WatchingOperator
@@ -80,6 +82,14 @@ class TorchXOperator(WatchingOperator):
 
     recovery: Recovery | Mapping[str, Any] | Late
 
+    _written: frozenset[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> TorchXOperator:
+        """Note which arguments the task itself gives. By the time of ``__init__``, Airflow has added the defaults."""
+        operator = super().__new__(cls)
+        object.__setattr__(operator, "_written", frozenset(kwargs))
+        return operator
+
     def __init__(
         self,
         *,
@@ -125,7 +135,7 @@ class TorchXOperator(WatchingOperator):
         for field in JOB_ARGUMENTS:
             setattr(self, field, given[field])
         defaults = kwargs.get("default_args") or {}
-        self._defaulted = frozenset(field for field in JOB_ARGUMENTS if defaults.get(field) is given[field])
+        self._defaulted = frozenset(name for name in JOB_ARGUMENTS if defaults.get(name) is given[name]) - self._written
         self.torchx_conn_id, self.scheduler, self.cfg = torchx_conn_id, scheduler, cfg
         self.deferrable, self.wait_for_completion, self.poll_interval = deferrable, wait_for_completion, poll_interval
         self.xcom_log_lines, self.dryrun = xcom_log_lines, dryrun
@@ -143,8 +153,7 @@ class TorchXOperator(WatchingOperator):
                 if deadline := self._deadline(life):
                     life.inherit_timeout(deadline.at - life.ledger.started, deadline.error)
                 self._submit_or_adopt(life, context)
-                if not self._waits:
-                    life.glance()
+                if not self._waits and life.glance().state != AppState.CANCELLED:
                     return self._returned(outputs(life, self._log_lines))
             while life.settle(self._watch(life), self._recovery):
                 self._keep_to_deadline(life)
@@ -158,9 +167,18 @@ class TorchXOperator(WatchingOperator):
             values["app"] = values["app"](context)
         return JobParams(**values, defaulted=self._defaulted)
 
+    def _recover(self, life: Lifecycle) -> None:
+        turn = life.ledger.turn
+        may_have_run = turn.try_number > 1 or turn.clears or self._event is not None
+        if may_have_run and not typed.parse("dryrun", self.dryrun, typed.boolean):
+            hook = self._hook(self.scheduler)
+            life.recover(self._instance.locate(hook, has_job=False), hook._backend)
+
     def _submit_or_adopt(self, life: Lifecycle, context: Context) -> None:
         hook = self._hook(self.scheduler)
         place = self._instance.locate(hook, has_job=life.may_be_running)
+        if hook._cluster.is_fallback and life.ledger.job and life.job.place.conn_id:
+            raise refusal("The task's last job ran on a cluster")
         life.submit_or_adopt(place, hook._backend, lambda: self._build(context, hook._cluster))
 
     def _dry_run(self, context: Context) -> Any:

@@ -19,6 +19,7 @@ from airflow.sdk.exceptions import (
 )
 from torchx.specs import AppState
 
+from airflow_torchx._compat.task import TRIGGER_FAILED, state_of
 from airflow_torchx.core import typed
 from airflow_torchx.core.status import JobStatus, exception_for
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
@@ -27,7 +28,8 @@ from airflow_torchx.links import TorchXJobLink
 from airflow_torchx.tasks import alarm
 from airflow_torchx.tasks.decisions import killed_on_purpose, ran_out_of_time
 from airflow_torchx.tasks.ending import Ending
-from airflow_torchx.tasks.instance import Instance, as_raised, state_of
+from airflow_torchx.tasks.impersonation import why_others_cannot_follow
+from airflow_torchx.tasks.instance import Instance, as_raised
 from airflow_torchx.tasks.kill import Killed, KillSwitch
 from airflow_torchx.tasks.lifecycle import Lifecycle
 from airflow_torchx.tasks.operator import TemplatedOperator
@@ -35,6 +37,7 @@ from airflow_torchx.tasks.outputs import no_outputs, outputs
 from airflow_torchx.tasks.veil import unveiled
 from airflow_torchx.triggers.bookmark import leave_bookmark, take_bookmark
 from airflow_torchx.triggers.log_file import set_aside_trigger_logs
+from airflow_torchx.triggers.teams import encrypt_connection
 from airflow_torchx.triggers.torchx import Outcome, TorchXTrigger
 
 if TYPE_CHECKING:
@@ -78,7 +81,7 @@ class WatchingOperator(TemplatedOperator):
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         kwargs = next_kwargs or {}
-        if next_method == "__fail__":  # A fault of the triggerer is no reason to give up on a job.
+        if next_method == TRIGGER_FAILED:  # A fault of the triggerer is no reason to give up on a job.
             problem = "".join(kwargs.get("traceback") or [str(kwargs.get("error"))])
             self.log.warning("The trigger did not finish, so this worker takes over: %s", problem)
             return self.execute_complete(context, {})
@@ -101,10 +104,13 @@ class WatchingOperator(TemplatedOperator):
         life = None
         try:
             life = Lifecycle(self._instance, self._interval)
-            if life.follows_a_try:  # A clear that finds a resumed task running hands its event on to the next try.
-                self._event = None
             _ = self._deferrable, self._log_lines  # A bad value is refused before a job is queued.
             with self._switch.armed():
+                if life.is_blank:
+                    self._recover(life)
+                if not life.carries_on or not (life.ledger.job and life.job.submitted):
+                    # The event is of an earlier try, which was cleared as it resumed, or the ledger was deleted since.
+                    self._event = None
                 yield life
         except (TaskDeferred, AirflowRescheduleException):
             # The link is pushed already. Airflow would do it again while the task may be due on another worker.
@@ -121,12 +127,18 @@ class WatchingOperator(TemplatedOperator):
                 raise
             raise final from None
 
+    def _recover(self, life: Lifecycle) -> None:
+        """Look on the cluster for a job of this task, which has no ledger. A sensor has its handle, and need not."""
+
     def _watch(self, life: Lifecycle) -> JobStatus:
         """Return the job's last status. A deferrable task whose job goes on comes back here with the event."""
         event, self._event = self._event, None
         deadline = self._deadline(life)
         status = None if event is None else self._take_over(life, event, deadline)
         defers = self._deferrable and event != {}
+        if reason := why_others_cannot_follow(self, life.backend.cluster):
+            self.log.warning("%s", reason)
+            defers = False
         while not (status and status.ended):
             status = self._look(life, 0 if defers else None)
             if defers and not (status and status.ended):
@@ -178,6 +190,7 @@ class WatchingOperator(TemplatedOperator):
             alarm.bring_forward(remaining)
 
     def _defer(self, life: Lifecycle, deadline: Deadline | None) -> NoReturn:
+        connection = self._instance.team_connection(life.job.place)
         trigger = TorchXTrigger(
             handle=str(life.job.handle),
             place=life.job.place.model_dump(mode="json"),
@@ -186,6 +199,8 @@ class WatchingOperator(TemplatedOperator):
             deferred_at=time.time(),
             deadline=deadline and deadline.at,
             owns_job=self._owns_job,
+            host=life.job.host,
+            connection=encrypt_connection(connection) if connection else None,
         )
         set_aside_trigger_logs(self._instance.ti)
         with self._instance.undisturbed():

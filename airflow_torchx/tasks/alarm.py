@@ -7,17 +7,17 @@ from contextlib import suppress
 from typing import NoReturn
 
 from airflow.sdk.exceptions import AirflowTaskTimeout
-from airflow.sdk.execution_time.timeout import TimeoutPosix
+
+from airflow_torchx._compat.task import is_timeout_handler
 
 
 def keep_from_logging() -> None:
     """Airflow's handler logs before it raises. If it interrupts a write to the log, it waits for that lock for ever."""
-    airflows = getattr(signal.getsignal(signal.SIGALRM), "__self__", None)
 
     def ring(*_: object) -> NoReturn:
         raise AirflowTaskTimeout("The task ran past its execution_timeout")
 
-    if isinstance(airflows, TimeoutPosix):
+    if is_timeout_handler(signal.getsignal(signal.SIGALRM)):
         with suppress(ValueError):  # Only the main thread may set a handler, and only there does one run.
             signal.signal(signal.SIGALRM, ring)
 

@@ -27,19 +27,31 @@ class Step(Enum):
 
 
 def was_cleared(before: Turn, now: Turn) -> bool:
-    """Tell a clear from a retry. A clear keeps the state store, but sets ``max_tries`` to the try plus ``retries``."""
+    """Tell a clear from a retry. A clear renews the trace context, and most clears change ``max_tries``."""
     if now.max_tries != before.max_tries or now.try_number < before.try_number:
         return True
-    # It stays as it is if the worker was dead, or if the DAG's new version has fewer retries. A try after the last is
-    # no proof by itself: a scheduler that restarts gives one to each task that was running.
+    if before.trace and now.trace:
+        return before.trace != now.trace
+    # An earlier release noted no trace, and ``max_tries`` stays if the worker was dead or the DAG has fewer retries.
+    # A try after the last is no proof by itself: a scheduler that restarts gives one to each task that was running.
     return now.clears != before.clears and (before.is_last or now.retries != before.retries)
+
+
+def is_same_try(before: Turn, now: Turn) -> bool:
+    """Tell whether a try has only come back to a worker. A task that Airflow expands anew counts its tries anew."""
+    return now.try_number == before.try_number and not (before.trace and now.trace and before.trace != now.trace)
+
+
+def is_same_task(before: Turn, now: Turn) -> bool:
+    """Tell whether a job's try can be one of this task instance, and not of a namesake in another Airflow."""
+    return now.clears > before.clears or (now.clears == before.clears and not was_cleared(before, now))
 
 
 def begin(ledger: Ledger | None, turn: Turn, now: float, new_lineage: str) -> Ledger:
     """Return the ledger for this try. A try that only comes back to a worker keeps its own."""
     if ledger is None:
         return Ledger(turn=turn, started=now, lineage=new_lineage)
-    if turn.try_number == ledger.turn.try_number:
+    if is_same_try(ledger.turn, turn):
         return ledger
     if was_cleared(ledger.turn, turn):
         return Ledger(turn=turn, started=now, lineage=new_lineage, job=ledger.job)
@@ -79,9 +91,7 @@ def overran(before: Ledger, now: Ledger, limit: float) -> bool:
 
 def cancelled_at_deadline(before: Ledger, status: JobStatus) -> bool:
     """Tell whether a try that overran had its job cancelled by a trigger. That may still be under way."""
-    if before.cancel_at is None:
-        return status.state == AppState.CANCELLED
-    return ran_out_of_time(status, trigger_cancels=True)
+    return before.cancel_at is not None and ran_out_of_time(status, trigger_cancels=True)
 
 
 def after_ending(ledger: Ledger, status: JobStatus) -> Ledger:

@@ -9,11 +9,12 @@ from functools import cached_property
 
 from airflow.sdk.exceptions import AirflowTaskTerminated, AirflowTaskTimeout
 
+from airflow_torchx._compat.task import state_of
 from airflow_torchx.core.handle import Handle
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.tasks.decisions import goes_on_elsewhere, killed_on_purpose, why_killed
 from airflow_torchx.tasks.deputy import Deputy
-from airflow_torchx.tasks.instance import Instance, state_of
+from airflow_torchx.tasks.instance import Instance
 from airflow_torchx.tasks.lifecycle import Lifecycle
 
 #: A killed task has five seconds. What it has not seen end by then, its deputy makes sure of.

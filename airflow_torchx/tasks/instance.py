@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import NEVER_EXPIRE, RetryAction  # type: ignore[attr-defined]
+from airflow.sdk import NEVER_EXPIRE, RetryAction, conf  # type: ignore[attr-defined]
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowSkipException
-from airflow.sdk.execution_time.context import context_to_airflow_vars
-from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.sdk.log import mask_secret
 
 from airflow_torchx import exceptions
+from airflow_torchx._compat.task import context_variables, loop_index, trace_of
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.job import JobSpec
+from airflow_torchx.definition import ConnectionFields
+from airflow_torchx.definition.fallback import ConnectionNotFound
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.hooks.masking import with_masked_values
 from airflow_torchx.schedulers import OURS
@@ -37,26 +40,40 @@ class InvalidJob(exceptions.InvalidJob, AirflowFailException):
     """A refusal, as a task raises it: Airflow does not retry it."""
 
 
+class JobCancelled(exceptions.JobCancelled, AirflowFailException):
+    """A person's cancel, as a task raises it: Airflow does not retry it."""
+
+
 def as_raised(error: BaseException, *, has_job: bool) -> BaseException:
     """Return the exception with which a task fails, which tells Airflow whether to retry it."""
-    if has_job and isinstance(error, LoginRefused | CommandMissing):  # It has worked before, so it may again.
+    if isinstance(error, exceptions.JobCancelled):
+        return JobCancelled(*error.args)
+    # A secrets backend that is down hides connections, and a login that has worked before may work again.
+    if isinstance(error, ConnectionNotFound) or (has_job and isinstance(error, LoginRefused | CommandMissing)):
         return exceptions.ClusterUnreachable(*error.args)
     return InvalidJob(*error.args) if isinstance(error, exceptions.InvalidJob) else error
 
 
-def hook_at(place: Place) -> TorchXHook:
-    """Return a hook on the very cluster that a job went to."""
+def hook_at(place: Place, team_connection: ConnectionFields | None = None) -> TorchXHook:
+    """Return a hook on the very cluster that a job went to. Outside a task, it cannot look up a team's connection."""
     hook = TorchXHook(place.conn_id, place.scheduler, place.cfg)
-    if place.conn_id is None:
+    if team_connection:
+        hook._connection = team_connection
+        hook._cluster = replace(hook._cluster, reread=None)  # That would find another connection of the same id.
+    elif place.conn_id is None:
         hook._connection = None  # A default connection that was made since is another cluster.
     return hook
 
 
-def state_of(ti: Any) -> str | None:
-    """Ask Airflow for a task instance's state now. None if it was cleared, or is gone."""
-    found = RuntimeTaskInstance.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[ti.run_id])
-    state = next(iter(found.get(ti.run_id, {}).values()), None)
-    return state and str(getattr(state, "value", state))
+def _identity(context: Context, store_key: str) -> str:
+    """Return the name under which a cluster finds a task instance's jobs. Several Airflows may share that cluster."""
+    ti = context["ti"]
+    addresses = (("api", "base_url"), ("core", "execution_api_server_url"), ("core", "dags_folder"))
+    airflow = next(filter(None, (conf.get(*option, fallback=None) for option in addresses)), None)
+    # A run that was deleted and made again under the same id is another run.
+    run = ti.dag_id, ti.run_id, context["dag_run"].run_after.timestamp()
+    parts = airflow, *run, ti.task_id, ti.map_index, loop_index(context), store_key
+    return f"{ti.task_id}/{sha256(json.dumps(parts).encode()).hexdigest()[:32]}"
 
 
 def _store_key(operator: BaseOperator, ti: Any) -> str:
@@ -78,9 +95,11 @@ class Instance:
             max_tries=self.ti.max_tries,
             retries=operator.retries or 0,
             clears=getattr(context.get("dag_run"), "clear_number", 0),
+            trace=trace_of(self.ti),
         )
         self._key = _store_key(operator, self.ti)
-        self._backends: dict[str, Backend] = {}
+        self.identity = _identity(context, self._key)
+        self._hooks: dict[str, TorchXHook] = {}
 
     def undisturbed(self) -> AbstractContextManager[None]:
         """Hold ``Killed`` back. Raised within a call to Airflow, it would leave that call's answer to the next one."""
@@ -106,7 +125,7 @@ class Instance:
 
     def stamped(self, job: JobSpec, cluster: Cluster) -> JobSpec:
         """Return the job with what only Airflow knows: who asked, its context's variables, and what is secret."""
-        variables = context_to_airflow_vars(self._context, in_env_var_format=True)
+        variables = context_variables(self._context)
         escaped = {name: value.replace("$", "$$") for name, value in variables.items()}
         roles = [replace(role, env={**escaped, **role.env}) for role in job.app.roles]
         labels = {name: str(getattr(self.ti, name)) for name in _LABELS}
@@ -129,15 +148,22 @@ class Instance:
         if cluster.scheduler in OURS and "job_root" in cluster.options.locating:
             cfg["job_root"] = cluster.job_root  # Also the default, as the connection may gain another.
         place = Place(conn_id=connection.conn_id if connection else None, scheduler=cluster.scheduler, cfg=cfg)
-        self._backends[place.model_dump_json()] = hook._backend
+        self._hooks[place.model_dump_json()] = hook
         return place
 
     def backend(self, place: Place) -> Backend:
+        with self._finding_cluster(has_job=True):
+            return self._hook(place)._backend
+
+    def team_connection(self, place: Place) -> ConnectionFields | None:
+        """Return the place's connection if the task belongs to a team."""
+        return self._hook(place)._connection if getattr(self._context["dag_run"], "team_name", None) else None
+
+    def _hook(self, place: Place) -> TorchXHook:
         key = place.model_dump_json()
-        if key not in self._backends:
-            with self._finding_cluster(has_job=True):
-                self._backends[key] = hook_at(place)._backend
-        return self._backends[key]
+        if key not in self._hooks:
+            self._hooks[key] = hook_at(place)
+        return self._hooks[key]
 
     @contextmanager
     def _finding_cluster(self, has_job: bool) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""All that a task instance remembers: one value in Airflow's task state store, which outlives tries and clears."""
+"""All that a task instance remembers: one value in Airflow's task state store, which outlives its tries."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from airflow_torchx.exceptions import TorchXError
 
 STORE_KEY = "torchx"
+SUBMITTER_LABEL = "submitter"
 #: Tasks outlive upgrades: ``decode`` must open every released version.
 VERSION = 1
 
@@ -38,6 +39,8 @@ class Turn(Stored):
     retries: int
     #: How often any task of the DAG run was cleared.
     clears: int = 0
+    #: Airflow gives the task instance a new trace context at each clear, and at no other time.
+    trace: str | None = None
 
     @property
     def is_last(self) -> bool:
@@ -56,12 +59,16 @@ class Entry(Stored):
     handle: str | None
     scheduler_id: str | None = None
     submitted: bool = False
-    #: We set out to cancel it, so no later try may adopt it.
+    #: We set out to cancel it, so no later try may adopt it. Any other cancel is a person's.
     condemned: bool = False
     #: The state in which it was seen to end.
     ending: str | None = None
     #: Its failure leaves the task no retry. If one comes all the same, Airflow never heard of that failure.
     final: bool = False
+    #: The host of a ``local`` job.
+    host: str | None = None
+    #: A digest of the host that the connection named when the job was submitted.
+    endpoint: str | None = None
 
     @property
     def name(self) -> str:
@@ -90,6 +97,15 @@ class Ledger(Stored):
         lines = (f"{each['handle']} {each['kind'] or each['state']}: {each['message'] or ''}" for each in self.attempts)
         numbered = [f"  {number}. {line.splitlines()[0]}" for number, line in enumerate(lines, 1)]
         return ["This task's jobs:", *numbered] if len(numbered) > 1 else []
+
+
+class Submitter(Stored):
+    """The part of the ledger that a job carries in a label, from which a ledger that was lost is made again."""
+
+    key: str
+    turn: Turn
+    started: float
+    lineage: str
 
 
 def encode(ledger: Ledger) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 from typing import Any, Protocol
 
 from torchx.specs import AppState
@@ -15,15 +16,15 @@ from airflow_torchx.core.handle import Handle, new_key
 from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.recovery import Recovery, budget, hosts_to_avoid
 from airflow_torchx.core.status import JobStatus, exception_for, headline
-from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, TorchXError
+from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob, TorchXError
 from airflow_torchx.jobs.job import cancel
 from airflow_torchx.jobs.watcher import Watch, follow
 from airflow_torchx.node.record import Failure
-from airflow_torchx.schedulers.backend import Backend
+from airflow_torchx.schedulers.backend import TASK_LABEL, Backend
 from airflow_torchx.schedulers.outage import OUTAGES, patiently
 from airflow_torchx.tasks import decisions
 from airflow_torchx.tasks.decisions import Step
-from airflow_torchx.tasks.ledger import Entry, Ledger, Place, Turn, decode, encode
+from airflow_torchx.tasks.ledger import SUBMITTER_LABEL, Entry, Ledger, Place, Submitter, Turn, decode, encode
 
 IF_IT_RUNS_ON = "If it runs on, the next try or `airflow torchx list --orphans` finds it"
 #: Seconds beyond its grace period for which a task that is giving up waits to see its job end.
@@ -34,6 +35,8 @@ class Task(Protocol):
     """What the life cycle needs of Airflow."""
 
     name: str
+    #: Names the task instance on a cluster. It is the same in every try, and after a clear.
+    identity: str
     turn: Turn
 
     def load(self) -> object: ...
@@ -54,15 +57,23 @@ class Task(Protocol):
 class Lifecycle:
     def __init__(self, task: Task, interval: float = 10) -> None:
         self._task, self._interval = task, interval
-        self._stored = decode(task.load())
-        self.ledger = decisions.begin(self._stored, task.turn, time.time(), new_key(task.name))
-        #: An earlier try wrote the ledger, so this one has not been on a worker before.
-        self.follows_a_try = bool(self._stored and self._stored.turn.try_number != task.turn.try_number)
+        self._begin(decode(task.load()))
         #: The last that was seen of the job.
         self.status: JobStatus | None = None
         self._watch: Watch | None = None
         #: The cursor after the last lines that reached the task log.
         self._shown: Mapping[str, Any] | None = None
+
+    def _begin(self, stored: Ledger | None) -> None:
+        self._stored = stored
+        self.ledger = decisions.begin(stored, self._task.turn, time.time(), new_key(self._task.name))
+        #: This try has been on a worker before, and has its own ledger.
+        self.carries_on = bool(stored and decisions.is_same_try(stored.turn, self._task.turn))
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether Airflow has no ledger: no try has left one, or it was deleted."""
+        return self._stored is None
 
     @property
     def job(self) -> Entry:
@@ -72,22 +83,56 @@ class Lifecycle:
 
     @property
     def backend(self) -> Backend:
-        return self._task.backend(self.job.place)
+        """The job's backend. It raises if the job cannot be seen from here, where it would seem to be lost."""
+        job = self.job
+        backend = self._task.backend(job.place)
+        if not job.handle or (job.ending and decisions.next_step(self.ledger, job.place) == Step.RETIRE):
+            return backend
+        if job.host:
+            backend.check_host(self._app_id, job.host)
+        moved = job.submitted and job.lineage == self.ledger.lineage and job.endpoint not in (None, _endpoint(backend))
+        if moved and not backend.manifests([self._app_id]):
+            raise ClusterUnreachable(
+                f"The connection {job.place.conn_id!r} now names another host, which does not know {job.name}. "
+                "Change the connection back, or make sure that the job has ended and clear the task"
+            )
+        return backend
 
     @property
     def may_be_running(self) -> bool:
         return bool(self.ledger.job and not self.job.ending)
 
+    def recover(self, place: Place, backend: Backend) -> None:
+        """Make a lost ledger again from the task's latest job, if the cluster has one."""
+        limit = backend.cluster.options.outage_limit
+        manifest = patiently(partial(backend.latest_job, self._task.identity), limit, first_contact=True)
+        if not manifest:
+            return
+        by = Submitter.model_validate_json(manifest["labels"][SUBMITTER_LABEL])
+        if not decisions.is_same_task(by.turn, self._task.turn):
+            return
+        # A manifest is written before its job is queued, so the job does not count as submitted yet.
+        handle = backend.handle(manifest["app_id"])
+        job = Entry(key=by.key, place=place, lineage=by.lineage, try_number=by.turn.try_number, handle=handle)
+        self._task.say(f"The task's state is gone, but the cluster has {job.name} from try {job.try_number}")
+        found = Ledger(turn=by.turn, started=by.started, lineage=by.lineage, job=job)
+        self._task.save(encode(found))
+        self._begin(found)
+
     def submit_or_adopt(self, place: Place, backend: Backend, build: Callable[[], JobSpec]) -> None:
-        """Come by the one job to watch. ``build`` is only called if one may have to be submitted."""
-        self._keep(self.ledger)
+        """Submit the job, or adopt an earlier try's. ``build`` is only called if one may have to be submitted."""
+        if not self.is_blank:  # A ledger with no job would keep the next try from looking on the cluster.
+            self._keep(self.ledger)
         while True:
             step = decisions.next_step(self.ledger, place)
             if step == Step.RETIRE:
                 self._retire(place)
-            elif self._adopt() if step == Step.ADOPT else self._submit(place, backend, build()):
-                self._task.announce(self._handle)
-                return
+            elif step == Step.ADOPT:
+                self._adopt()
+                break
+            elif self._submit(place, backend, build()):
+                break
+        self._task.announce(self._handle)
 
     def inherit_timeout(self, limit: float, timeout: BaseException) -> None:
         """If the try before ran out of time, give up its job, and raise ``timeout`` if that was to leave no retry."""
@@ -95,7 +140,9 @@ class Lifecycle:
         if not (before and decisions.overran(before, self.ledger, limit)):
             return
         job = self.job
-        if not job.condemned and (job.ending or not decisions.cancelled_at_deadline(before, self._status_past_doubt())):
+        if job.final or not (
+            job.condemned or (not job.ending and decisions.cancelled_at_deadline(before, self._status_past_doubt()))
+        ):
             return
         if self._task.will_retry(timeout, before.turn):
             self.condemn()
@@ -121,12 +168,13 @@ class Lifecycle:
             self._tell(lines)
         return status
 
-    def glance(self) -> None:
+    def glance(self) -> JobStatus:
         """Take the status of a job that the task does not wait for, if the cluster answers at once."""
         self.status = JobStatus(self._handle, AppState.SUBMITTED, scheduler_id=self.job.scheduler_id)
         with suppress(ClusterUnreachable):
             status = self.backend.statuses([self._app_id])[self._app_id]
             self.status = replace(status, state=AppState.SUBMITTED) if status.state == AppState.UNKNOWN else status
+        return self.status
 
     def pause(self, cancel_at: float | None = None) -> dict[str, Any]:
         """Note how far the log has been shown, as this try is about to give up its worker. Return that cursor."""
@@ -151,11 +199,14 @@ class Lifecycle:
         """Note how the job ended, and tell whether another is to take its place in this try."""
         ledger = decisions.after_ending(self.ledger, status)
         again = bool(status.error) and decisions.wants_resubmit(ledger, recovery)
-        if self.job.key and not again and decisions.may_turn_up(status):  # Nobody would be watching it.
-            self._try_to_cancel(ended=True)
         if ledger.job and ledger.job.key and status.error and not again:
-            final = not self._task.will_retry(exception_for(status.error, *ledger.history))
+            # A job that we cancel is not watched any further, so this cancel is a person's.
+            by_a_person = status.state == AppState.CANCELLED
+            final = by_a_person or not self._task.will_retry(exception_for(status.error, *ledger.history))
             ledger = ledger.but(job=ledger.job.but(final=final))
+            if decisions.may_turn_up(status):  # Nobody would be watching it.
+                self._keep(self.ledger.but(job=self.job.but(final=final, condemned=True)))
+                self._try_to_cancel(ended=True)
         self._keep(ledger)
         if again and status.error:
             kind = status.error["kind"]
@@ -184,12 +235,18 @@ class Lifecycle:
         if is_new:
             key = new_key(spec.app.name)
             app_id = backend.app_id_for(key)
-            job = Entry(key=key, handle=app_id and backend.handle(app_id), **self._origin(place))
+            where = {"host": app_id and backend.pin(app_id), "endpoint": _endpoint(backend), **self._origin(place)}
+            job = Entry(key=key, handle=app_id and backend.handle(app_id), **where)
             self._keep(self.ledger.but(job=job, cursor=None))
-        avoid = hosts_to_avoid(spec.recovery, self.ledger.attempts)
+        elif self.job.handle and self.job.host:
+            backend.check_host(self._app_id, self.job.host)
+        ledger = self.ledger
+        by = Submitter(key=str(self.job.key), turn=ledger.turn, started=ledger.started, lineage=ledger.lineage)
+        labels = {**spec.labels, TASK_LABEL: self._task.identity, SUBMITTER_LABEL: by.model_dump_json()}
+        avoid = hosts_to_avoid(spec.recovery, ledger.attempts)
         try:
-            sent = backend.start(replace(spec, lineage=self.ledger.lineage, avoid_hosts=avoid), str(self.job.key))
-        except InvalidJob:
+            sent = backend.start(replace(spec, lineage=ledger.lineage, avoid_hosts=avoid, labels=labels), by.key)
+        except (InvalidJob, DiskFull):
             if is_new:  # Nothing was queued.
                 self._keep(self.ledger.but(job=None))
             raise
@@ -199,21 +256,14 @@ class Lifecycle:
         job = self.job.but(handle=backend.handle(sent.app_id), scheduler_id=sent.scheduler_id, submitted=True)
         self._keep(self.ledger.but(job=job if sent.adopted else job.but(try_number=self.ledger.turn.try_number)))
         if sent.adopted and not is_new:
-            return self._adopt()
-        self._task.say(f"Submitted {job.name} as {job.handle}")
+            self._adopt()
+        else:
+            self._task.say(f"Submitted {job.name} as {job.handle}")
         return True
 
-    def _adopt(self) -> bool:
-        job = self.job
-        if job.try_number == self.ledger.turn.try_number:
-            return True
-        status = self._fetch_status()
-        if status.state == AppState.CANCELLED and not job.ending:  # The try that cancelled it could not note that.
-            self._show_rest(status)
-            self._keep(decisions.after_ending(self.ledger, status))
-            return False
-        self._task.say(f"Adopted {job.name} from try {job.try_number}")
-        return True
+    def _adopt(self) -> None:
+        if self.job.try_number != self.ledger.turn.try_number:
+            self._task.say(f"Adopted {self.job.name} from try {self.job.try_number}")
 
     def _retire(self, new_place: Place) -> None:
         job, ledger = self.job, self.ledger
@@ -286,3 +336,8 @@ class Lifecycle:
         if ledger != self._stored:
             self._task.save(encode(ledger))
             self._stored = ledger
+
+
+def _endpoint(backend: Backend) -> str:
+    """Return a digest of the connection's host. The host itself may be an address with credentials in it."""
+    return sha256((backend.cluster.endpoint.place or "").encode()).hexdigest()[:12]

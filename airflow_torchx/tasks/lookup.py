@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import json
+import logging
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from airflow.models.task_state_store import TaskStateStoreModel
-from airflow.models.taskinstance import TaskInstance
-from airflow.models.xcom import XComModel
-from airflow.utils.session import create_session
-from airflow.utils.state import State
-from sqlalchemy import ColumnElement, select
+from sqlalchemy.exc import SQLAlchemyError
 
+from airflow_torchx._compat import database
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.tasks.ledger import STORE_KEY, Ledger, decode
+
+log = logging.getLogger(__name__)
 
 
 class TaskKey(NamedTuple):
@@ -30,42 +28,35 @@ class TaskRow(NamedTuple):
     ledger: Ledger | None
     #: Why the ledger cannot be read. That is not the same as having none.
     fault: str | None = None
+    #: The team that owns its DAG, if Airflow has teams.
+    team: str | None = None
 
     @property
     def finished(self) -> bool:
-        return self.state in State.finished
+        return database.is_finished(self.state)
 
 
 def look_up(task: TaskKey) -> TaskRow | None:
     """Return None if there is no such task instance."""
-    store = TaskStateStoreModel
-    with create_session(scoped=False) as session:
-        row = session.execute(select(TaskInstance.state).where(*_rows_of(task, TaskInstance))).first()
-        stored = session.scalar(select(store.value).where(*_rows_of(task, store), store.key == STORE_KEY))
-    if not row:
+    found = database.find_task(*task)
+    if not found:
         return None
     try:
-        return TaskRow(row.state, decode(json.loads(stored) if stored else None))
+        ledger = decode(database.task_state(found.scope, STORE_KEY))
+    except SQLAlchemyError:
+        raise
     except TorchXError as error:
-        return TaskRow(row.state, None, str(error))
-    except ValueError as error:
-        return TaskRow(row.state, None, f"The task state {STORE_KEY!r} is not JSON: {error}")
+        return TaskRow(found.state, None, str(error))
+    except Exception as error:  # A custom backend may raise anything.
+        return TaskRow(found.state, None, f"The task state {STORE_KEY!r} cannot be read: {error}")
+    return TaskRow(found.state, ledger, team=database.team_of(task.dag_id))
 
 
 def pushed(task: TaskKey, keys: Iterable[str]) -> dict[str, Any]:
-    """Return the task's XComs of those keys, as the plain JSON that the database holds."""
-    query = select(XComModel.key, XComModel.value).where(*_rows_of(task, XComModel), XComModel.key.in_(list(keys)))
-    with create_session(scoped=False) as session:
-        return {key: _plain(value) for key, value in session.execute(query)}
-
-
-def _rows_of(task: TaskKey, model: type[Any]) -> list[ColumnElement[bool]]:
-    return [getattr(model, column) == value for column, value in task._asdict().items()]
-
-
-def _plain(value: object) -> Any:
-    """Some of Airflow's writers encode a value twice. ``XComModel.deserialize_value`` would import what it names."""
+    """Return the task's XComs of those keys. There are none if the XCom backend cannot be read from this host."""
+    found = database.find_task(*task)
     try:
-        return json.loads(value) if isinstance(value, str) and value[:1] in '"[{n' else value
-    except ValueError:
-        return value
+        return {key: database.xcom(found.scope, key) for key in keys} if found else {}
+    except Exception as error:
+        log.warning("The XComs of %s cannot be read: %s", task, error)
+        return {}

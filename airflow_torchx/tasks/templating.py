@@ -11,9 +11,9 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import jinja2
-from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from jinja2.nativetypes import NativeEnvironment
 
+from airflow_torchx._compat.operator import ResolveMixin
 from airflow_torchx.core import limits, typed
 
 if TYPE_CHECKING:

@@ -11,10 +11,7 @@ import time
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from airflow.sdk.execution_time import task_runner
-
-# The messages themselves pass any custom XCom backend by, where each write would leave an object behind.
-from airflow.sdk.execution_time.comms import DeleteXCom, GetXCom, SetXCom
+from airflow_torchx._compat import xcom
 
 KEY = "_torchx_cursor"
 #: Names the deferral that was given up while its job may be running. It stays until the next try starts.
@@ -34,7 +31,7 @@ class Bookmark:
         self._writer: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        stored = getattr(await self._ask(GetXCom), "value", None)
+        stored = await self._pull(KEY)
         if isinstance(stored, dict) and stored.get("deferral") == self._deferral:
             self.cursor = self._stored = stored["cursor"]
 
@@ -50,10 +47,10 @@ class Bookmark:
 
     async def hand_back(self) -> None:
         """Leave word for a triggerer that had this task before, and may yet wake from a stall."""
-        await self._ask(SetXCom, _HANDED_BACK, value=self._deferral)
+        await self._push(_HANDED_BACK, self._deferral)
 
     async def was_handed_back(self) -> bool:
-        return getattr(await self._ask(GetXCom, _HANDED_BACK), "value", None) == self._deferral
+        return bool(await self._pull(_HANDED_BACK) == self._deferral)
 
     async def close(self) -> None:
         if self._writer:
@@ -73,27 +70,27 @@ class Bookmark:
     async def _write(self) -> None:
         if not self._dropped and self.cursor != self._stored:
             cursor = self.cursor
-            await self._ask(SetXCom, value={"deferral": self._deferral, "cursor": cursor})
+            await self._push(KEY, {"deferral": self._deferral, "cursor": cursor})
             self._stored = cursor
 
-    async def _ask(self, message: type[GetXCom | SetXCom], key: str = KEY, **more: Any) -> object:
-        if self._ti:
-            with suppress(Exception):  # At worst, some lines are shown twice.
-                return await task_runner.SUPERVISOR_COMMS.asend(message(**_address(self._ti, key), **more))
+    async def _pull(self, key: str) -> Any:
+        with suppress(Exception):  # At worst, some lines are shown twice.
+            return await xcom.apull(self._ti, key) if self._ti else None
         return None
+
+    async def _push(self, key: str, value: object) -> None:
+        if self._ti:
+            with suppress(Exception):
+                await xcom.apush(self._ti, key, value)
 
 
 def leave_bookmark(ti: Any, deferral: float, cursor: dict[str, Any]) -> None:
     """On a worker, as it defers. A triggerer logs an error for each XCom that it asks for in vain."""
-    task_runner.SUPERVISOR_COMMS.send(SetXCom(**_address(ti), value={"deferral": deferral, "cursor": cursor}))
+    xcom.push(ti, KEY, {"deferral": deferral, "cursor": cursor})
 
 
 def take_bookmark(ti: Any, *, read: bool) -> dict[str, Any] | None:
     """On a worker, as it resumes: remove the bookmark from the task's XComs. With ``read``, return its cursor."""
-    stored = getattr(task_runner.SUPERVISOR_COMMS.send(GetXCom(**_address(ti))), "value", None) if read else None
-    task_runner.SUPERVISOR_COMMS.send(DeleteXCom(**_address(ti)))
+    stored = xcom.pull(ti, KEY) if read else None
+    xcom.delete(ti, KEY)
     return stored.get("cursor") if isinstance(stored, dict) else None
-
-
-def _address(ti: Any, key: str = KEY) -> dict[str, Any]:
-    return {"key": key, "dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": ti.map_index}

@@ -10,21 +10,26 @@ from contextlib import aclosing
 from functools import lru_cache
 from typing import Any
 
+from airflow_torchx.core.options import Options
+from airflow_torchx.exceptions import ClusterUnreachable, JobOnAnotherHost
 from airflow_torchx.jobs.poller import follow_async
 from airflow_torchx.jobs.watcher import Watch
 from airflow_torchx.schedulers.backend import Backend
-from airflow_torchx.schedulers.outage import OUTAGES, Outage
 from airflow_torchx.tasks.instance import hook_at
 from airflow_torchx.tasks.ledger import Place
+from airflow_torchx.triggers.teams import decrypt_connection
 
 #: Seconds for which a connection is not read again.
 _FRESH = 10
+#: Seconds after which a cancel is repeated: if it had no effect, and if it failed for the first time.
+_CANCEL_AGAIN, _FIRST_PAUSE = 10.0, 1.0
 
 _background: set[asyncio.Task[None]] = set()
 
 
-async def backend_at(place: Place) -> Backend:
-    return await asyncio.to_thread(lambda: _backend(place.model_dump_json(), time.monotonic() // _FRESH))
+async def backend_at(place: Place, connection: str | None) -> Backend:
+    """Return a place's backend. ``connection`` is a team's connection, encrypted."""
+    return await asyncio.to_thread(_backend, place.model_dump_json(), connection, time.monotonic() // _FRESH)
 
 
 def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -35,30 +40,53 @@ def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     return task
 
 
-async def cancel(backend: Backend, watch: Watch, tell: Callable[[list[str]], Awaitable[None]]) -> None:
-    """Stop a job and see it end, as ``jobs.job.cancel`` does, but in the shared poll and with no thread held."""
-    await _stop(backend, watch.app_id)
+async def cancel(
+    connect: Callable[[], Awaitable[Backend]], watch: Watch, tell: Callable[[list[str]], Awaitable[None]]
+) -> None:
+    """Stop a job and see it end, as ``jobs.job.cancel`` does, but in the shared poll and with no thread held.
+
+    The cancel is repeated, whatever goes wrong. At the outage limit, this raises ``ClusterUnreachable``.
+    """
+    began, limit, pause = time.monotonic(), Options().outage_limit, _FIRST_PAUSE
+    ending: asyncio.Task[None] | None = None
+    try:
+        while True:
+            try:
+                backend = await connect()
+                limit, threads = backend.cluster.options.outage_limit, _stoppers(backend.cluster.identity)
+                await asyncio.get_running_loop().run_in_executor(threads, backend.stop, watch.app_id)
+                if not ending or (ending.done() and ending.exception()):
+                    ending = asyncio.create_task(_see_end(backend, watch, tell))
+                await asyncio.wait([ending], timeout=_CANCEL_AGAIN)
+                if ending.done():
+                    return ending.result()
+                problem = "it was cancelled, but runs on"
+            except JobOnAnotherHost:
+                raise
+            except Exception as error:
+                problem = str(error) or repr(error)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _CANCEL_AGAIN)
+            if time.monotonic() >= began + limit:
+                raise ClusterUnreachable(f"gave up after {limit:g} s: {problem}")
+    finally:
+        if ending:
+            ending.cancel()
+
+
+async def _see_end(backend: Backend, watch: Watch, tell: Callable[[list[str]], Awaitable[None]]) -> None:
     async with aclosing(follow_async(backend.cluster, watch)) as updates:
         async for update in updates:
             await tell(update.lines)
 
 
 @lru_cache(maxsize=64)
-def _backend(place: str, period: float) -> Backend:
-    return hook_at(Place.model_validate_json(place))._backend
+def _backend(place: str, connection: str | None, period: float) -> Backend:
+    fields = None if connection is None else decrypt_connection(connection)
+    return hook_at(Place.model_validate_json(place), fields)._backend
 
 
 @lru_cache(maxsize=64)
 def _stoppers(cluster: str) -> ThreadPoolExecutor:
     """Each cluster has its own, so that one that hangs holds up no other's cancels."""
     return ThreadPoolExecutor(4, thread_name_prefix="torchx-stop")
-
-
-async def _stop(backend: Backend, app_id: str) -> None:
-    outage, threads = None, _stoppers(backend.cluster.identity)
-    while True:
-        try:
-            return await asyncio.get_running_loop().run_in_executor(threads, backend.stop, app_id)
-        except OUTAGES as problem:
-            outage = outage or Outage(backend.cluster.options.outage_limit)
-            await asyncio.sleep(outage.pause(problem))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import glob
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from airflow.sdk import conf
-from airflow.utils.helpers import log_filename_template_renderer
+
+from airflow_torchx._compat.logs import log_path
 
 
 def set_aside_trigger_logs(ti: Any) -> None:
@@ -20,7 +20,6 @@ def set_aside_trigger_logs(ti: Any) -> None:
     if conf.getboolean("logging", "remote_logging", fallback=False):  # Uploads append, and go by the file's name.
         return
     with suppress(Exception):  # A site's own file names may need more than a worker knows. The job keeps its own logs.
-        name = log_filename_template_renderer()(ti=ti, try_number=ti.try_number)
-        log = Path(conf.get("logging", "base_log_folder") or "").expanduser() / name
+        log = log_path(ti)
         for path in log.parent.glob(f"{glob.escape(log.name)}.trigger.*.log"):
             path.rename(f"{path}.{time.time_ns()}")

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 
-import structlog
+from airflow_torchx._compat.logs import log_descriptor
 
 #: In bytes: how much of ours may wait in the socket, and the room to ask for. Airflow logs a line for each trigger
 #: that it starts, and it may start a thousand at once.
@@ -75,7 +75,7 @@ def _turn(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
 def _channel() -> socket.socket | None:
     """Return the triggerer's socket. ``airflow dags test`` has none."""
     with suppress(AttributeError, OSError, ValueError):
-        descriptor = structlog.get_config()["logger_factory"].io.fileno()
+        descriptor = log_descriptor()
         if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and descriptor > _STDERR:
             return socket.socket(fileno=os.dup(descriptor))
     return None

@@ -11,14 +11,15 @@ from functools import cache
 from typing import Any, Literal
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
+from tenacity import retry, stop_after_delay, wait_fixed
 
+from airflow_torchx._compat.task import state_of
 from airflow_torchx.core.handle import Handle
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.jobs.poller import follow_async
 from airflow_torchx.jobs.watcher import Watch
 from airflow_torchx.schedulers.backend import Backend
 from airflow_torchx.tasks.decisions import AWAITING_A_WORKER, trigger_killed_on_purpose, why_killed
-from airflow_torchx.tasks.instance import state_of
 from airflow_torchx.tasks.ledger import Place, Stored
 from airflow_torchx.tasks.lifecycle import IF_IT_RUNS_ON
 from airflow_torchx.triggers import clusters, task_log
@@ -61,6 +62,8 @@ class TorchXTrigger(BaseTrigger):
     :param deferred_at: In seconds since the epoch. It tells this deferral's stored cursor from an earlier one's.
     :param deadline: When the try runs out of time, in seconds since the epoch.
     :param owns_job: Whether the job ends with its task.
+    :param host: The host of a ``local`` job.
+    :param connection: For a team's task, its connection, encrypted.
     """
 
     def __init__(
@@ -74,17 +77,22 @@ class TorchXTrigger(BaseTrigger):
         deadline: float | None,
         owns_job: bool,
         version: int = VERSION,
+        host: str | None = None,
+        connection: str | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.handle, self.place, self.cursor, self.interval = handle, place, cursor, interval
         self.deferred_at, self.deadline, self.owns_job, self.version = deferred_at, deadline, owns_job, version
+        self.host, self.connection = host, connection
         self._app_id = Handle.parse(handle).app_id
         self._bookmark = Bookmark(None, deferred_at, cursor)
         self._killing: asyncio.Task[None] | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         names = ("handle", "place", "cursor", "interval", "deferred_at", "deadline", "owns_job", "version")
-        return "airflow_torchx.triggers.TorchXTrigger", {name: getattr(self, name) for name in names}
+        # These two are left out where they can be, as a triggerer that has yet to be upgraded refuses them.
+        optional = [name for name in ("host", "connection") if getattr(self, name) is not None]
+        return "airflow_torchx.triggers.TorchXTrigger", {name: getattr(self, name) for name in (*names, *optional)}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         if self.task_instance:
@@ -119,7 +127,7 @@ class TorchXTrigger(BaseTrigger):
 
     async def _cancel_if_meant(self) -> None:
         try:
-            state = await asyncio.to_thread(state_of, self.task_instance)
+            state = await self._task_state()
             handed_back = state in AWAITING_A_WORKER and await self._bookmark.was_handed_back()
             if not trigger_killed_on_purpose(state, handed_back=handed_back):
                 await self._tell(f"Leaving {self.handle} to the triggerer or the try that has the task now")
@@ -132,6 +140,10 @@ class TorchXTrigger(BaseTrigger):
                 "Could not ask Airflow why the trigger was stopped, so %s runs on: %s", self.handle, problem
             )
 
+    @retry(stop=stop_after_delay(_KILL_WAIT), wait=wait_fixed(1), reraise=True)
+    async def _task_state(self) -> str | None:
+        return await asyncio.to_thread(state_of, self.task_instance)
+
     async def _cancel(self, why: str, *, logs: bool = False) -> None:
         """With ``logs``, show the job's last lines, as no worker will come for them."""
 
@@ -142,7 +154,7 @@ class TorchXTrigger(BaseTrigger):
         self.log.info("Cancelling %s: %s", self.handle, why)
         try:
             watch = Watch(self._app_id, self._bookmark.cursor, interval=_CANCEL_INTERVAL, logs=logs)
-            await clusters.cancel(await self._backend(), watch, tell)
+            await clusters.cancel(self._backend, watch, tell)
         except TorchXError as problem:
             self.log.warning("Did not see %s end: %s. %s", self.handle, problem, IF_IT_RUNS_ON)
         else:
@@ -154,6 +166,8 @@ class TorchXTrigger(BaseTrigger):
         try:
             return await asyncio.wait_for(self._follow(), self.deadline and self.deadline - time.time())
         except asyncio.TimeoutError:
+            if not self.deadline or time.time() < self.deadline:  # It is a socket's timeout, say, and not the task's.
+                raise
             if self.owns_job:  # Here and now, as the task may wait long for a worker. That worker makes sure.
                 await asyncio.wait([clusters.in_background(self._cancel("the task has run out of time"))], timeout=1)
             return Outcome(why="deadline", cursor=self._bookmark.cursor)
@@ -179,7 +193,10 @@ class TorchXTrigger(BaseTrigger):
         return Outcome(why="ended", cursor=self._bookmark.cursor, state=status.state.name, error=error)
 
     async def _backend(self) -> Backend:
-        return await clusters.backend_at(Place.model_validate(self.place))
+        backend = await clusters.backend_at(Place.model_validate(self.place), self.connection)
+        if self.host:
+            await asyncio.to_thread(backend.check_host, self._app_id, self.host)
+        return backend
 
     async def _tell(self, *lines: str) -> None:
         await task_log.tell(self.log.info, lines)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from asyncio import to_thread
 from typing import Annotated, NamedTuple
 
-from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
-from airflow.api_fastapi.core_api.security import GetUserDep, requires_access_dag
 from fastapi import Depends, HTTPException, Query, Request
 
+from airflow_torchx._compat.auth import GetUserDep, require_task_logs
 from airflow_torchx.core.status import JobStatus
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.node.record import Manifest, replica_name
@@ -25,7 +24,7 @@ class Viewer:
         self._request, self._user = request, user
 
     def require_logs_of(self, dag_id: str) -> None:
-        requires_access_dag("GET", DagAccessEntity.TASK_LOGS, dag_id)(self._request, self._user)
+        require_task_logs(self._request, self._user, dag_id)
 
 
 ViewerDep = Annotated[Viewer, Depends()]

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-from airflow.api_fastapi.core_api.security import get_user
 from cachetools import LRUCache, cached
 from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import FileResponse, Response, StreamingResponse
 
+from airflow_torchx._compat.auth import get_user
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.schedulers.backend import Slice
 from airflow_torchx.ui import logs

@@ -66,7 +66,7 @@ def _recalled(job: Attempt) -> JobStatus:
 
 def _with_xcom(status: JobStatus, xcom: dict[str, Any]) -> _Known:
     def held(key: str, kind: type) -> Any:
-        """XCom speaks of the latest job only, and another XCom backend leaves mere references here."""
+        """XCom speaks of the latest job only."""
         return xcom[key] if xcom.get("handle") == status.handle and isinstance(xcom.get(key), kind) else None
 
     error: Failure | None = held("error", dict) or status.error

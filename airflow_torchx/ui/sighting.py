@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import threading
 from typing import NamedTuple
 
 from cachetools import LRUCache, TTLCache, cached
 
+from airflow_torchx._compat.database import team_connection
 from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.core.handle import Handle
 from airflow_torchx.core.status import Attempt
 from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.hooks.connections import fields_of, not_found
 from airflow_torchx.schedulers import backend_for, canonical_name
 from airflow_torchx.tasks.instance import hook_at
 from airflow_torchx.tasks.ledger import Place
@@ -56,13 +57,17 @@ class Sighting(NamedTuple):
         """It blocks, to read the connection."""
         if not self.place:
             raise ClusterUnreachable("the task does not name its cluster just now")
-        return _board(_cluster(self.place))
+        return _board(_cluster(self.place, self.row.team))
 
 
-@cached(TTLCache(256, 30), key=lambda place: json.dumps(place.model_dump(), sort_keys=True), lock=threading.Lock())
-def _cluster(place: Place) -> Cluster:
-    cfg = {key: value for key, value in place.cfg.items() if key not in _NOT_FROM_A_TASK}
-    return hook_at(place.but(cfg=cfg))._cluster
+@cached(TTLCache(256, 30), key=lambda place, team: (place.model_dump_json(), team), lock=threading.Lock())
+def _cluster(place: Place, team: str | None) -> Cluster:
+    place = place.but(cfg={key: value for key, value in place.cfg.items() if key not in _NOT_FROM_A_TASK})
+    if not (team and place.conn_id):
+        return hook_at(place)._cluster
+    if found := team_connection(place.conn_id, team):
+        return hook_at(place, fields_of(place.conn_id, found))._cluster
+    raise not_found(place.conn_id)
 
 
 @cached(LRUCache(32), key=lambda cluster: cluster.identity, lock=threading.Lock())

@@ -13,7 +13,6 @@ import traceback
 from collections import defaultdict
 from pathlib import Path
 
-import httpx
 from airflow import settings
 from airflow.dag_processing.dagbag import BundleDagBag
 from airflow.models.renderedtifields import RenderedTaskInstanceFields
@@ -21,7 +20,6 @@ from airflow.models.xcom import XComModel
 from airflow.sdk.definitions import dag as dag_module
 from airflow.sdk.execution_time.supervisor import in_process_api_server
 from airflow.utils.session import create_session
-from sqlalchemy import select as select_rows
 from sqlalchemy.orm import configure_mappers
 
 
@@ -30,7 +28,9 @@ def warm_up():
         importlib.import_module(name)
     configure_mappers()
     # The API builds its routes at its first request, which takes longer than most DAGs. This one starts no thread.
-    asyncio.run(httpx.AsyncClient(transport=in_process_api_server().atransport).get("http://in-process/nothing"))
+    transport = in_process_api_server().atransport
+    httpx = sys.modules[type(transport).__module__.partition(".")[0]]  # It is httpx2 since Airflow 3.4.
+    asyncio.run(httpx.AsyncClient(transport=transport).get("http://in-process/nothing"))
     gc.freeze()
 
 
@@ -56,6 +56,11 @@ def find_dag(file, dag_id):
     return dag
 
 
+def map_index_of(ti):
+    """The database's model has another name for it since Airflow 3.4."""
+    return ti.region_index if hasattr(ti, "region_index") else ti.map_index
+
+
 def run_dag(dag, conf):
     output = Path("output.log").resolve()
     logs, errors = defaultdict(str), {}
@@ -65,33 +70,30 @@ def run_dag(dag, conf):
     def run_task_and_take_notes(*, ti, **kwargs):
         start = output.stat().st_size
         result = run_task(ti=ti, **kwargs)
-        logs[ti.task_id, ti.map_index] += output.read_bytes()[start:].decode(errors="replace")
-        errors[ti.task_id, ti.map_index] = result and result.error
+        logs[ti.task_id, map_index_of(ti)] += output.read_bytes()[start:].decode(errors="replace")
+        errors[ti.task_id, map_index_of(ti)] = result and result.error
         return result
 
     dag_module._run_task = run_task_and_take_notes
     run = dag.test(run_conf=conf)
 
     def describe(ti, session):
-        def rows(model):
-            where = {"dag_id": ti.dag_id, "task_id": ti.task_id, "map_index": ti.map_index}
-            return session.scalars(select_rows(model).filter_by(**where)).all()
-
-        error = errors.get((ti.task_id, ti.map_index))
+        where = {"run_id": ti.run_id, "dag_ids": ti.dag_id, "task_ids": ti.task_id, "map_indexes": map_index_of(ti)}
+        error = errors.get((ti.task_id, map_index_of(ti)))
         return {
             "task_id": ti.task_id,
-            "map_index": ti.map_index,
+            "map_index": map_index_of(ti),
             "state": ti.state,
             "tries": ti.try_number,
             "error": error and str(error),
             "error_types": [kind.__name__ for kind in type(error).__mro__] if error else [],
-            "xcom": {row.key: row.value for row in rows(XComModel)},
-            "rendered": next((row.rendered_fields for row in rows(RenderedTaskInstanceFields)), {}),
-            "log": logs[ti.task_id, ti.map_index],
+            "xcom": {row.key: row.value for row in session.scalars(XComModel.get_many(**where))},
+            "rendered": RenderedTaskInstanceFields.get_templated_fields(ti, session=session) or {},
+            "log": logs[ti.task_id, map_index_of(ti)],
         }
 
     with create_session(scoped=False) as session:
-        instances = sorted(run.get_task_instances(session=session), key=lambda ti: (ti.task_id, ti.map_index))
+        instances = sorted(run.get_task_instances(session=session), key=lambda ti: (ti.task_id, map_index_of(ti)))
         return {"state": run.state, "tasks": [describe(ti, session) for ti in instances]}
 
 

@@ -77,6 +77,12 @@ for mode, deferrable in {"blocking": False, "deferred": True}.items():
 with DAG("recovering_deferred"):
     alone(ONE, {"recovery": Recovery(lost=1, node_failure=0, preempted=0, stalled=0)}, deferrable=True)
 
+with DAG("detached_blocking"):
+    alone(ONE, {"wait_for_completion": False}, deferrable=False)
+
+with DAG("timed_retrying_deferred"):
+    alone(ONE, {**TIMED, **RETRY}, deferrable=True)
+
 with DAG("secret_deferred"):
     alone(ONE, {"secret_env": {"TOKEN": "{{ conn.vault.password }}"}}, deferrable=True)
 

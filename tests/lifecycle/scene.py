@@ -41,8 +41,11 @@ class WatchedTask(Task):
     @property
     def info(self):
         columns = ("state", "try_number", "pid")
+        # Airflow 3.4 keeps a row for each try, and has another name for the map index.
+        index = "coalesce(to_jsonb(ti) ->> 'region_index', to_jsonb(ti) ->> 'map_index')::int"
         rows = self.run.lab.sql(
-            f"select {', '.join(columns)} from task_instance where (dag_id, run_id, task_id, map_index) = %s",
+            f"select {', '.join(columns)} from task_instance ti where (dag_id, run_id, task_id, {index}) = %s"
+            " order by try_number desc",
             (self.run.dag_id, self.run.run_id, self.task_id, self.map_index),
         )
         return dict(zip(columns, rows[0], strict=True)) if rows else {}
@@ -139,6 +142,9 @@ class Scene(Program):
 
     def wait_until_cancelled(self):
         until(lambda: self.states() == ["CANCELLED"], f"{self.name} to be cancelled")
+
+    def delete_ledger(self):
+        self.airflow.api("DELETE", f"{self.task.path}/state-store/torchx")
 
     def spoil_sbatch(self, script):
         (self.root / "faults" / self.name).write_text(script)

@@ -20,6 +20,7 @@ STEPS = {
     "key_stored": lambda job: job and not job["submitted"],
     "submitted": lambda job: job and job["submitted"],
     "recorded": lambda job: job and job["submitted"],
+    "ledger_lost": lambda job: job and job["submitted"],
 }
 
 
@@ -37,6 +38,8 @@ class Dying(TorchXOperator):
             dies = STEPS[self.task_id](ledger["job"])
             if not (dies and self.task_id == "submitted"):
                 save(instance, ledger)
+            if dies and self.task_id == "ledger_lost":
+                context["task_state_store"].clear()
             if dies:
                 raise SystemExit
 
@@ -63,7 +66,7 @@ def test_a_retry_finds_the_one_job_wherever_the_worker_died(request, dag_test, t
     connections = (
         {} if scheduler == "local" else {"torchx_default": request.getfixturevalue(f"{scheduler}_lab").connection}
     )
-    programs = {step: Program(tmp_path / step) for step in ("key_stored", "submitted", "recorded")}
+    programs = {step: Program(tmp_path / step) for step in ("key_stored", "submitted", "recorded", "ledger_lost")}
     run = dag_test(DAG.replace("ARGUMENTS", repr([str(tmp_path), str(JOB)])), connections=connections)
     for step, program in programs.items():
         task = run[step]

@@ -9,7 +9,7 @@ from uuid import uuid4
 import psutil
 import pytest
 
-from tests.lifecycle.scene import Program, until
+from tests.lifecycle.scene import PATIENCE, Program, until
 
 pytestmark = [pytest.mark.services, pytest.mark.slurm, pytest.mark.slow]
 
@@ -68,6 +68,14 @@ def test_a_job_that_its_trigger_cancelled_has_timed_out_even_if_the_event_is_los
     assert "AirflowTaskTimeout" in scene.task.log()
 
 
+def test_a_job_that_was_cancelled_at_the_timeout_is_retried(scene):
+    scene.trigger("timed_retrying", "deferred")
+    until(lambda: len(scene.jobs()) == 2)
+    scene.task.mark("failed")
+    assert scene.states()[0] == "CANCELLED"
+    until(lambda: scene.states() == ["CANCELLED"] * 2)
+
+
 def test_a_deferral_does_not_set_the_clock_back(scene):
     assert scene.trigger("overdue", "deferred").outcome() == "failed"
     assert "AirflowTaskTimeout" in scene.task.log()
@@ -95,6 +103,63 @@ def test_clearing_a_task_that_has_come_back_to_a_worker_submits_a_new_job_too(sc
     scene.exit()
     assert scene.outcome(2) == "success"
     assert (scene.states(), scene.task.xcom("result")) == (["CANCELLED", "COMPLETED"], "done")
+
+
+def test_clearing_a_task_whose_worker_has_died_unnoticed_is_not_taken_for_a_retry(scene):
+    scene.start("retrying", "blocking")
+    worker = scene.task.process()
+    supervisor = worker.parent()
+    supervisor.suspend()
+    try:
+        worker.kill()
+        scene.task.clear()
+    finally:
+        supervisor.resume()
+    scene.wait_for_run(2)
+    scene.exit()
+    assert scene.outcome(2) == "success"
+    assert (scene.states(), len(set(scene.runs))) == (["CANCELLED", "COMPLETED"], 2)
+
+
+def test_clearing_a_task_that_left_its_job_and_lost_its_ledger_cancels_the_job(scene):
+    """That is what `[state_store] clear_on_success` does to it."""
+    assert scene.trigger("detached", "blocking").run.wait() == "success"
+    scene.wait_for_run()
+    scene.delete_ledger()
+    scene.task.clear()
+    scene.wait_for_run(2)
+    scene.exit()
+    until(lambda: scene.states() == ["CANCELLED", "COMPLETED"])
+    assert [mark[0] for mark in scene.marks] == ["start", "end", "start", "end"]
+
+
+@both_modes
+def test_a_task_whose_ledger_is_deleted_keeps_its_job_through_a_retry_or_a_deferral(scene, mode):
+    scene.start("retrying", mode)
+    scene.delete_ledger()
+    if mode == "blocking":
+        scene.task.process().kill()
+    scene.exit()
+    assert scene.outcome(2 if mode == "blocking" else 1) == "success"
+    assert (scene.states(), scene.task.xcom("result")) == (["COMPLETED"], "done")
+
+
+@pytest.mark.parametrize(("mode", "watched"), [("blocking", True), ("blocking", False), ("deferred", True)])
+def test_after_scancel_no_retry_runs_the_job_again_but_a_clear_does(scene, mode, watched):
+    scene.start("retrying", mode)
+    worker, tries = (None, 1) if watched else (scene.task.process(), 2)
+    if worker:
+        worker.suspend()
+    scene.slurm.run("scancel", scene.jobs()[0][0])
+    if worker:
+        scene.wait_until_cancelled()
+        worker.kill()
+    assert scene.run.wait(PATIENCE) == "failed"
+    assert (scene.task.info["try_number"], scene.states()) == (tries, ["CANCELLED"])
+    assert (scene.task.xcom("error")["kind"], "JobCancelled" in scene.task.log()) == ("cancelled", True)
+    scene.exit()
+    scene.task.clear()
+    assert scene.outcome(tries + 1) == "success"
 
 
 def test_clearing_a_finished_task_runs_it_afresh(scene):

@@ -40,6 +40,18 @@ def failed(kind):
         pytest.param(turn(1, 0, 0), turn(2, 0, 0), False, id="another try after the scheduler's restart"),
         pytest.param(turn(1, 0, 0), turn(2, 0, 0, clears=1), True, id="clear of a last try whose worker was dead"),
         pytest.param(turn(1, 2, 2), turn(2, 2, 1, clears=1), True, id="clear with one retry fewer"),
+        pytest.param(
+            turn(1, 2, 2).but(trace="a"),
+            turn(2, 2, 2, clears=1).but(trace="b"),
+            True,
+            id="clear of a dead worker's try",
+        ),
+        pytest.param(
+            turn(1, 0, 0).but(trace="a"),
+            turn(2, 0, 0, clears=1).but(trace="a"),
+            False,
+            id="restart and another's clear",
+        ),
     ],
 )
 def test_a_clear_is_told_from_a_retry(before, now, cleared):

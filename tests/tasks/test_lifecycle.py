@@ -4,64 +4,17 @@ import time
 from contextlib import nullcontext
 
 import pytest
-from torchx.specs import AppDef, AppState, Role
+from torchx.specs import AppState
 
 from airflow_torchx import Recovery
-from airflow_torchx.core.job import JobSpec
 from airflow_torchx.core.status import JobStatus
-from airflow_torchx.definition import resolve_cluster
 from airflow_torchx.exceptions import ApplicationFailed, ClusterUnreachable, Preempted
 from airflow_torchx.jobs.job import Job
 from airflow_torchx.node.record import failure
-from airflow_torchx.schedulers import backend_for
 from airflow_torchx.tasks.kill import Killed, KillSwitch
-from airflow_torchx.tasks.ledger import Place, Turn
 from airflow_torchx.tasks.lifecycle import Lifecycle
 from tests.labs import wait_until
-
-PLACE = Place(conn_id=None, scheduler="local", cfg={})
-
-
-class Crash(BaseException):
-    pass
-
-
-class MemoryTask:
-    name, final_errors = "train", ()
-
-    def __init__(self, folder):
-        self.marks = folder / "marks"
-        self.cluster = backend_for(resolve_cluster(None, scheduler="local", cfg={"job_root": str(folder)}))
-        self.turn = Turn(try_number=0, max_tries=5, retries=5)
-        self.stored, self.lines, self.saves_left = None, [], -1
-
-    def next_try(self, command="true", recovery=None):
-        self.turn = self.turn.but(try_number=self.turn.try_number + 1)
-        role = Role("worker", "", entrypoint="sh", args=["-c", f"echo run >>{self.marks}; {command}"])
-        life = Lifecycle(self, interval=0.3)
-        life.submit_or_adopt(PLACE, self.cluster, lambda: JobSpec(AppDef("train", [role]), recovery=recovery))
-        return life
-
-    def load(self):
-        return self.stored
-
-    def save(self, ledger):
-        self.saves_left -= 1
-        if self.saves_left == -1:
-            raise Crash
-        self.stored = ledger
-
-    def say(self, line):
-        self.lines.append(line)
-
-    def announce(self, handle):
-        self.handle = handle
-
-    def backend(self, place):
-        return self.cluster
-
-    def will_retry(self, error, turn=None):
-        return not isinstance(error, self.final_errors)
+from tests.tasks.memory import Crash, MemoryTask, finish
 
 
 @pytest.fixture
@@ -69,13 +22,7 @@ def task(tmp_path):
     return MemoryTask(tmp_path)
 
 
-def finish(life):
-    status = life.watch()
-    life.settle(status)
-    return status
-
-
-@pytest.mark.parametrize("saves", range(4))
+@pytest.mark.parametrize("saves", range(3))
 def test_a_crash_at_any_save_runs_the_program_once(task, saves):
     task.saves_left = saves
     with pytest.raises(Crash):
@@ -125,7 +72,7 @@ def retry(task, limit):
 @pytest.mark.parametrize(
     ("fate", "limit", "timed_out"),
     [
-        (cancelled, 0, True),
+        (cancelled, 0, False),
         (still_deferred, 0, True),
         (resumed_late, 0, True),
         (resumed_in_time, 0, False),
@@ -198,9 +145,8 @@ def test_a_try_that_gives_up_shows_the_log_even_as_the_scheduler_goes_down(task,
     assert life.may_be_running is not sees_the_end
 
 
-@pytest.mark.parametrize("fate", [cancelled, lambda life, job: life.condemn()])
-def test_a_retry_shows_the_log_of_the_job_that_it_replaces_if_no_try_saw_that_end(task, fate):
-    fate(*talking(task))
+def test_a_retry_shows_the_log_of_the_job_that_it_replaces_if_no_try_saw_that_end(task):
+    talking(task)[0].condemn()
     assert finish(task.next_try()).state == AppState.SUCCEEDED
     assert task.lines.count(LAST_WORDS) == 1
 
@@ -238,7 +184,7 @@ def test_a_condemned_job_that_succeeds_before_it_is_cancelled_is_not_run_again(t
 
 
 def test_a_key_that_was_withdrawn_before_it_had_a_job_is_replaced(task):
-    task.saves_left = 2
+    task.saves_left = 1
     task.cluster.start, start = lambda job, key: task.save(None), task.cluster.start
     with pytest.raises(Crash):
         task.next_try()

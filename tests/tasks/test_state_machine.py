@@ -51,6 +51,8 @@ class OneTask(RuleBasedStateMachine):
         self.cluster, self.task = ModelCluster(self.world), None
         #: Jobs from before a clear, and those that may be run again: also from before a timeout, or lost while alive.
         self.cleared, self.given_up = set(), set()
+        #: The job that the ledger named when a clear deleted it.
+        self.unlisted = None
         self.sound = False
         for name, module in list(sys.modules.items()):
             if name.startswith("airflow_torchx.") and ".node." not in name and vars(module).get("time") is time:
@@ -97,12 +99,15 @@ class OneTask(RuleBasedStateMachine):
         if self.task.busy and self.task.state == "running":
             self.task.reset(dead=dead)
 
-    @rule(steps=STEPS, clears=st.booleans())
-    def a_person_stops_the_task(self, steps, clears):
+    @rule(steps=STEPS, clears=st.booleans(), deletes=st.booleans())
+    def a_person_stops_the_task(self, steps, clears, deletes=False):
         self.work(steps)
         if clears:
             self.cleared |= {job.name for job in self.cluster.jobs} | {self.named()}
             self.task.clear()
+            # Airflow 3.4 deletes the ledger. Nothing can find the job that a worker which is cut off has yet to submit.
+            if deletes and all(each.process.dead or each is self.task.worker for each in self.task.tries):
+                self.unlisted, self.task.stored = self.named(), None
         elif not self.task.final:
             self.task.mark_failed()
 
@@ -157,7 +162,9 @@ class OneTask(RuleBasedStateMachine):
 
     def named(self):
         """The job that the ledger names."""
-        job = self.task.stored and self.task.stored["job"]
+        if not self.task.stored:
+            return self.unlisted
+        job = self.task.stored["job"]
         return job and job["handle"].rpartition("/")[2]
 
     @invariant()

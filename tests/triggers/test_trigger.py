@@ -9,9 +9,11 @@ from types import SimpleNamespace
 import pytest
 from torchx.specs import AppState
 
+from airflow_torchx._compat import secrets
+from airflow_torchx.definition import ConnectionFields
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.hooks import TorchXHook
-from airflow_torchx.triggers import TorchXTrigger
+from airflow_torchx.triggers import TorchXTrigger, clusters, teams
 
 PLACE = {"conn_id": None, "scheduler": "local", "cfg": {}}
 
@@ -61,6 +63,67 @@ def test_on_kill_is_seen_through_although_airflow_cancels_it(submit, monkeypatch
 
     asyncio.run(kill())
     assert job.status().state == ending
+
+
+def failing_once(function, error):
+    """Without an error, the first call returns and does nothing."""
+    calls = []
+
+    def call(*args, **kwargs):
+        calls.append(args)
+        if len(calls) > 1:
+            return function(*args, **kwargs)
+        if error:
+            raise error
+        return None
+
+    return call
+
+
+@pytest.mark.parametrize("step", ["stop", "stop in silence", "connection", "state"])
+def test_a_cancel_that_fails_once_is_repeated(submit, monkeypatch, step):
+    job, error = submit("exec sleep 300"), None if step == "stop in silence" else RuntimeError("only this once")
+    monkeypatch.setattr(clusters, "_CANCEL_AGAIN", 1)
+    monkeypatch.setattr("airflow_torchx.triggers.torchx.state_of", lambda ti: "failed")
+    if step == "state":
+        monkeypatch.setattr("airflow_torchx.triggers.torchx.state_of", failing_once(lambda ti: "failed", error))
+    elif step == "connection":
+        monkeypatch.setattr(clusters, "_backend", failing_once(clusters._backend, error))
+    else:
+        monkeypatch.setattr(type(job._backend), "stop", failing_once(type(job._backend).stop, error))
+    asyncio.run(trigger_for(job.handle).on_kill())
+    assert job.status().state == AppState.CANCELLED
+
+
+@pytest.mark.parametrize("seconds", [None, 3600])
+@pytest.mark.parametrize("step", ["connection", "log"])
+def test_a_timeout_that_is_not_the_deadline_cancels_nothing(submit, monkeypatch, step, seconds):
+    job, error = submit("exec sleep 300"), asyncio.TimeoutError("a socket's")
+    owner, name = (clusters, "_backend") if step == "connection" else (TorchXTrigger, "_tell")
+    monkeypatch.setattr(owner, name, failing_once(getattr(owner, name), error))
+    with pytest.raises(asyncio.TimeoutError):
+        asyncio.run(event_of(trigger_for(job.handle, deadline=seconds and time.time() + seconds)))
+    assert job.status().state == AppState.RUNNING
+
+
+def test_the_deadline_cancels_the_job(submit):
+    job = submit("exec sleep 300")
+
+    async def run():
+        event = await event_of(trigger_for(job.handle, deadline=time.time() + 0.5))
+        await asyncio.gather(*clusters._background)
+        return event
+
+    assert (asyncio.run(run())["why"], job.status().state) == ("deadline", AppState.CANCELLED)
+
+
+def test_a_teams_connection_is_never_passed_on_in_plain_text(monkeypatch):
+    monkeypatch.setenv("AIRFLOW__CORE__FERNET_KEY", "")
+    monkeypatch.setattr(secrets, "get_fernet", secrets.get_fernet.__wrapped__)
+    connection = teams.encrypt_connection(ConnectionFields("gpu", password="hunter2-hunter2"))
+    assert connection == ""
+    with pytest.raises(TorchXError, match=r"the same \[core\] fernet_key"):
+        asyncio.run(event_of(trigger_for("local://airflow/job", connection=connection)))
 
 
 def test_a_triggerer_that_hands_a_task_over_keeps_its_log_from_being_emptied(monkeypatch, tmp_path):

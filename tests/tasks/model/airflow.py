@@ -1,11 +1,13 @@
 """One task instance as Airflow treats it. Each try is a process that runs the real `Lifecycle` and `Ending`."""
 
+from uuid import uuid4
+
 from airflow.sdk.exceptions import AirflowTaskTimeout
 from torchx.specs import AppState
 
 from airflow_torchx import Recovery
 from airflow_torchx.core.status import exception_for
-from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.exceptions import JobCancelled, TorchXError
 from airflow_torchx.tasks.ending import Ending
 from airflow_torchx.tasks.kill import Killed, KillSwitch
 from airflow_torchx.tasks.ledger import Place, Turn
@@ -24,7 +26,7 @@ class TaskInstance:
         self.final_errors = final_errors
         self.turn = Turn(try_number=0, max_tries=retries, retries=retries)
         self.state = self.worker = self.stored = None
-        self.log = []
+        self.log, self.tries, self.identity = [], [], f"train/{uuid4().hex}"
         #: The try whose calls Airflow still serves.
         self.served = None
         #: The handle of the job whose success the task reported.
@@ -45,6 +47,7 @@ class TaskInstance:
             self.turn = self.turn.but(try_number=self.turn.try_number + 1)
             self.state, self.unattended = "running", False
             self.worker = self.served = Try(self)
+            self.tries.append(self.worker)
 
     def fail(self, *, for_good=False):
         self.state, self.served = "failed" if for_good or self.turn.is_last else "up_for_retry", None
@@ -86,7 +89,7 @@ class Try:
 
     def __init__(self, ti):
         self.ti, self.turn, self.switch = ti, ti.turn, KillSwitch()
-        self.attending = True
+        self.attending, self.identity = True, ti.identity
         self._backend = ti.connect()
         self.process = ti.world.spawn(self._run)
         self.process.switch()
@@ -113,7 +116,7 @@ class Try:
         return self._backend
 
     def will_retry(self, error):
-        return not (self.turn.is_last or isinstance(error, self.ti.final_errors))
+        return not (self.turn.is_last or isinstance(error, (JobCancelled, self.ti.final_errors)))
 
     def time_out(self):
         if self.attending:
@@ -143,6 +146,8 @@ class Try:
                 ti.fail(for_good=for_good)
 
     def _execute(self):
+        if self._life.is_blank and self.turn.try_number > 1:
+            self._life.recover(PLACE, self._backend)
         while True:
             self._life.submit_or_adopt(PLACE, self._backend, lambda: JOB)
             status = self._watch()

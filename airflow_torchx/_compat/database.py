@@ -1,0 +1,104 @@
+"""What the API server and the command line read of Airflow, through its backends. No task may import this."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from airflow.configuration import conf
+from airflow.exceptions import AirflowNotFoundException
+from airflow.models.connection import Connection
+from airflow.models.dag import DagModel
+from airflow.models.taskinstance import TaskInstance
+from airflow.models.xcom import XComModel
+from airflow.sdk.bases.xcom import BaseXCom
+from airflow.sdk.execution_time.comms import XComResult
+from airflow.sdk.execution_time.context import _get_worker_state_store_backend, _unwrap_external_ref
+from airflow.sdk.execution_time.xcom import resolve_xcom_backend
+from airflow.secrets.metastore import MetastoreBackend
+from airflow.state import TaskScope, get_state_backend
+from airflow.utils.session import create_session
+from airflow.utils.state import State
+from sqlalchemy import select
+
+#: Since Airflow 3.4, a mapped or looped task's instances and their data lie in regions, and have no map index column.
+_HAS_REGIONS = hasattr(TaskInstance, "region_id")
+if _HAS_REGIONS:
+    from airflow.models.task_coordinates import (  # type: ignore[import-not-found, unused-ignore]
+        public_map_index_expression,
+    )
+
+
+class FoundTask(NamedTuple):
+    state: str | None
+    #: Where its state and its XComs are kept.
+    scope: TaskScope
+
+
+def find_task(dag_id: str, run_id: str, task_id: str, map_index: int) -> FoundTask | None:
+    """Return a task instance, or None if there is none. Of a task in a loop, it is the latest iteration."""
+    index = public_map_index_expression(TaskInstance) if _HAS_REGIONS else TaskInstance.map_index
+    names = ("region_index", "region_id") if _HAS_REGIONS else ("map_index",)
+    query = (
+        select(TaskInstance.state, *(getattr(TaskInstance, name) for name in names))
+        .where(TaskInstance.dag_id == dag_id, TaskInstance.run_id == run_id, TaskInstance.task_id == task_id)
+        .where(index == map_index)
+        .order_by(TaskInstance.id.desc())  # The ids rise with time.
+        .limit(1)
+    )
+    with create_session(scoped=False) as session:
+        row = session.execute(query).first()
+    return FoundTask(row[0], TaskScope(dag_id, run_id, task_id, *row[1:])) if row else None
+
+
+def is_finished(state: str | None) -> bool:
+    return state in State.finished
+
+
+def task_state(scope: TaskScope, key: str) -> Any:
+    """Return a value of the task state store, as the task itself would get it. None if there is none."""
+    with create_session(scoped=False) as session:
+        text = get_state_backend().get(scope, key, session=session)
+    value = json.loads(text) if text else None
+    reference = _unwrap_external_ref(value) if isinstance(value, dict) else None
+    if not reference:
+        return value
+    backend = _get_worker_state_store_backend()
+    if backend is None:
+        raise LookupError("it is kept in the workers' [workers] state_store_backend, which is not set on this host")
+    return backend.deserialize_task_state_store_from_ref(reference)
+
+
+def xcom(scope: TaskScope, key: str) -> Any:
+    """Return an XCom's value, or None. Only a custom backend deserializes it, as that may import what a value names."""
+    where: dict[str, Any] = {"map_indexes": scope.map_index}
+    if _HAS_REGIONS:
+        where["region_id"] = vars(scope)["region_id"]
+    query = XComModel.get_many(run_id=scope.run_id, key=key, task_ids=scope.task_id, dag_ids=scope.dag_id, **where)
+    with create_session(scoped=False) as session:
+        value = getattr(session.scalars(query.limit(1)).first(), "value", None)
+    if isinstance(value, str) and value[:1] in '"[{n':  # Some of Airflow's writers encode a value twice.
+        with suppress(ValueError):
+            value = json.loads(value)
+    backend = resolve_xcom_backend()
+    if value is None or backend is BaseXCom:
+        return value
+    return backend.deserialize_value(XComResult(key=key, value=value))
+
+
+def team_of(dag_id: str) -> str | None:
+    """Return the team that owns a DAG, if Airflow has teams."""
+    return DagModel.get_team_name(dag_id) if conf.getboolean("core", "multi_team") else None
+
+
+def team_connection(conn_id: str, team: str) -> Connection | None:
+    """Return the connection that a task of the team gets under this id, from any secrets backend."""
+    with suppress(AirflowNotFoundException):
+        return Connection.get_connection_from_secrets(conn_id, team_name=team)
+    return None
+
+
+def stored_connection(conn_id: str) -> Connection | None:
+    """Return a connection from the database, which the Task SDK does not ask in a plain script."""
+    return MetastoreBackend().get_connection(conn_id)

@@ -1,0 +1,5 @@
+"""What a task decorator is built from. Airflow's guide for providers names these, but ``airflow.sdk`` lacks them."""
+
+from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_decorator_factory
+
+__all__ = ["DecoratedOperator", "TaskDecorator", "task_decorator_factory"]

@@ -1,0 +1,42 @@
+"""What a worker or a trigger needs to know of its task instance."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk.execution_time.context import context_to_airflow_vars
+from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+from airflow.sdk.execution_time.timeout import TimeoutPosix
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+#: The ``next_method`` with which a task resumes after its trigger has raised or timed out.
+TRIGGER_FAILED = "__fail__"
+
+
+def state_of(ti: Any) -> str | None:
+    """Ask Airflow for a task instance's state now. None if it was cleared, or is gone."""
+    found = RuntimeTaskInstance.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[ti.run_id])
+    state = next(iter(found.get(ti.run_id, {}).values()), None)
+    return state and str(getattr(state, "value", state))
+
+
+def trace_of(ti: Any) -> str | None:
+    """Return the task instance's trace context. Airflow makes a new one at each clear, also with tracing off."""
+    return (ti.context_carrier or {}).get("traceparent")
+
+
+def loop_index(context: Context) -> int | None:
+    """Return the iteration of the loop that the task is in. Loops came with Airflow 3.4."""
+    return getattr(dict(context).get("loop"), "index", None)
+
+
+def context_variables(context: Context) -> dict[str, str]:
+    """Return the ``AIRFLOW_CTX_*`` variables that Airflow's own operators give to their programs."""
+    return context_to_airflow_vars(context, in_env_var_format=True)
+
+
+def is_timeout_handler(handler: object) -> bool:
+    """Tell whether a handler of SIGALRM is the one by which Airflow keeps ``execution_timeout``."""
+    return isinstance(getattr(handler, "__self__", None), TimeoutPosix)
