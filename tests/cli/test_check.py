@@ -71,3 +71,19 @@ def test_ray_passes(torchx, connect, ray_lab):
     steps = torchx("check", "-o", "json").json
     assert [step["step"] for step in steps if step["ok"]] == ["connection", "scheduler", "submission", "outcome", "log"]
     assert "airflow-check" in torchx("list").out
+
+
+def hosts_that_met(torchx):
+    (network,) = (step for step in torchx("check", "--nodes", "2", "-o", "json").json if step["step"] == "network")
+    assert network["ok"]
+    return set(network["detail"].split(" reached "))
+
+
+def test_two_nodes_are_two_hosts_on_lsf(torchx, connect, lsf_standin):
+    connect(lsf_standin.connection)
+    assert len(hosts_that_met(torchx)) == 2
+
+
+def test_two_nodes_are_two_hosts_on_ray(torchx, connect, ray_lab):
+    connect(ray_lab.connection, job_root=None)
+    assert len(hosts_that_met(torchx)) == 2

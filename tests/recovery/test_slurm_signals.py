@@ -73,7 +73,7 @@ def jobs(lab, folder, train):
     def warned(signal):
         return submit(backend("slurm", time="00:02:00", sbatch_args=[f"--signal={signal}@70"]), role(*train.split()))
 
-    tells_child = f"{train} &\ntrap 'kill -USR1 $!; wait; exit 0' TERM\nwait"
+    tells_child = f"{train} &\ntrap 'sleep 1; kill -USR1 $!; wait; exit 0' TERM\nwait"
     saves = Recovery(time_limit=1, checkpoint_lead=90)
     extended = submit(backend("slurm", time="00:02:00"), role(*train.split()), recovery=saves)
     wait_for_line(extended, "ready")
