@@ -13,6 +13,7 @@ from importlib import import_module
 
 from airflow.cli.cli_config import ActionCommand, Arg, CLICommand, GroupCommand
 
+from airflow_torchx._compat.process import act_as_service
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.node.record import LOGS
 
@@ -63,7 +64,7 @@ def _action(name: str, function: str, summary: str, *args: Arg) -> ActionCommand
 def _entry(function: str) -> Callable[[Namespace], None]:
     def run(args: Namespace) -> None:
         # Without this, a hook outside a task does not look for its connection in Airflow's database.
-        os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")
+        act_as_service()
         from airflow_torchx.cli.common import keep_logging_off_stdout, one_line
 
         keep_logging_off_stdout()
