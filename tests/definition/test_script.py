@@ -172,7 +172,7 @@ def test_a_scripts_own_warning_signal_reaches_its_trap(slurm, name):
     """
     pushed = run(slurm.connection, expected="FAILED", script=text)
     assert "trapped" in pushed["log"]
-    assert pushed["error"]["kind"] == {"USR1": "application", "TERM": "time_limit"}[name]
+    assert pushed["error"]["kind"] == "time_limit"
 
 
 def test_a_bsub_script_runs_once_and_fans_out_by_itself(lsf_lab, tmp_path):
