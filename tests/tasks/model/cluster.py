@@ -39,6 +39,9 @@ class Job:
     #: By its program's own fault.
     failed: bool = False
 
+    enforces_limits = True
+    plan = {"secrets": ()}  # noqa: RUF012
+
     @property
     def state(self):
         return self.word and self.word.state
