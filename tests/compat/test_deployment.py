@@ -8,7 +8,7 @@ import pytest
 
 from tests.labs import state_dir
 from tests.labs.services import start_airflow
-from tests.lifecycle.scene import JOB, PATIENCE, Program, until
+from tests.lifecycle.scene import JOB, PATIENCE, Program, WatchedTask, until
 
 pytestmark = [pytest.mark.services, pytest.mark.slow]
 
@@ -46,7 +46,7 @@ def seen():
         lab.add_connection("gpu", {"conn_type": "torchx", "password": PASSWORD, "team_name": "ml", "extra": extra})
         lab.add_dags("team", DAG)
         program = Program(root / "program")
-        task = lab.trigger("team", {"job": str(JOB), "folder": str(program.folder)})["train", 0]
+        task = WatchedTask(lab.trigger("team", {"job": str(JOB), "folder": str(program.folder)}), "train", 0)
 
         def tab():
             where = {"dag_id": "team", "run_id": task.run.run_id, "task_id": "train", "map_index": 0}
