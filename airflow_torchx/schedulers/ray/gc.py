@@ -116,7 +116,7 @@ def choose(
             folder = manifest["checkpoint_dir"] or ""
             if folder in stock["real_paths"] and not _is_default(folder):
                 named[PurePosixPath(stock["real_paths"][folder])].add(app_id)
-        holding = defaultdict(set)
+        holding: dict[PurePosixPath, set[str]] = defaultdict(set)
         for real, app_ids in named.items():
             for parent in real.parents:
                 holding[parent] |= app_ids

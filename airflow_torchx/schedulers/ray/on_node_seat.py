@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import glob
+import errno
+import fcntl
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ import sys
 from typing import Any, cast
 
 from airflow_torchx.node import launch, processes, record
+from airflow_torchx.node.cleanup import remove_secrets
 from airflow_torchx.node.place import starting_folder
 from airflow_torchx.node.record import JobFolder, Plan
 from airflow_torchx.schedulers.ray.on_node_memory import SeatSupervisor
@@ -113,19 +115,26 @@ def main(arguments: list[str]) -> int:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's workers block SIGINT.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.adopt_orphans()
+    lock = os.open(f"{folder.path}/seats.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    with contextlib.suppress(OSError):  # Some shared disks have no locks.
+        fcntl.lockf(lock, fcntl.LOCK_SH)
     pid = os.fork()
     if not pid:
         SeatSupervisor(folder, plan, int(seat)).serve(leader.split(","), int(port))
-        _delete_variables(folder)
         return 0
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.waitpid(pid, 0)
     processes.kill_descendants()  # A supervisor that was killed left its program to us.
+    if _is_last_seat(lock):
+        remove_secrets(folder)
     return 0
 
 
-def _delete_variables(folder: JobFolder) -> None:
-    """Delete the files through which the replicas of a job with ``setup`` got their variables."""
-    for path in glob.glob(f"{glob.escape(folder.path)}/replicas/*/env.sh"):
-        with contextlib.suppress(FileNotFoundError):  # Another seat on this disk came first.
-            os.unlink(path)
+def _is_last_seat(lock: int) -> bool:
+    """Give up this seat's share of the lock, and tell whether no other seat that shares the job's folder is left."""
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_UN)
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.EAGAIN, errno.EACCES)
+    return True

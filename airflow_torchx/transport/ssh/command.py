@@ -53,8 +53,8 @@ class CommandChannel(Channel, asyncio.Protocol):
             with theirs:
                 self._process = subprocess.Popen(
                     [program, *options, *arguments, command],
-                    stdin=theirs,
-                    stdout=theirs,
+                    stdin=theirs.fileno(),
+                    stdout=theirs.fileno(),
                     stderr=stderr,
                     env=inheritable(),
                     # It has no terminal to prompt on, and outlasts a signal to a task that has a job to cancel.

@@ -83,11 +83,10 @@ class PasswordClient(asyncssh.SSHClient):
 
 def _unlock(load: Callable[[str | None], T], passphrases: Sequence[str]) -> T:
     """Load a key with the first passphrase that opens it."""
-    *earlier, last = passphrases or [None]
-    for passphrase in earlier:
+    for passphrase in passphrases[:-1]:
         with suppress(ValueError):
             return load(passphrase)
-    return load(last)
+    return load(passphrases[-1] if passphrases else None)
 
 
 def _passphrase_of_default_keys(host: Host) -> str | None:

@@ -41,6 +41,7 @@ class Followed:
         data = os.urandom(size)
         self.written += data
         self.files.write("combined", data)
+        self.files.flush()
         self.shelf.publish()
 
     def read(self, offset, limit=1 << 30, newest=False):
@@ -88,3 +89,12 @@ def test_anothers_log_is_followed_without_fetching_it_again_and_repeats_lose_no_
         seen += driver.read(Slice("theirs", "driver/0", len(seen), 1 << 20, newest=True)).data
         assert seen == written
         assert b"same" in step or sum(log.fetched) < 1.1 * len(written)
+
+
+def test_an_ended_jobs_log_is_kept_about_once(tmp_path):
+    log = Followed(tmp_path)
+    for _ in range(300):
+        log.write(100)
+    log.shelf.publish(last=True)
+    assert sum(path.stat().st_size for path in tmp_path.glob("torchx/app/0/*")) < 1.4 * len(log.written)
+    assert log.read(5000).data == log.written[5000:]
