@@ -151,7 +151,7 @@ class RayScheduler(Adapter):
     def _erase_parcel(self, job: RayJob, copy: Copy) -> None:
         """Empty the parcel of a driver that was killed, and so could not delete it. Ray's API deletes no package."""
         record = copy.state["record"] if copy.state else None
-        if job.ended and not copy.parcel_erased and not (record and record["ended"]):
+        if (job.ended or copy.gone) and not copy.parcel_erased and not (record and record["ended"]):
             with suppress(ClusterUnreachable):
                 if self._dashboard.hold(job.metadata[PARCEL]):
                     self._dashboard.upload(job.metadata[PARCEL], b"", "the job")
@@ -237,9 +237,11 @@ def _word(job: RayJob) -> Word:
 
 def _word_of_ours(job: RayJob, copy: Copy) -> Word:
     word, record = _word(job), copy.state["record"] if copy.state else None
-    if not copy.ended:
+    if not (copy.ended or copy.gone):
         waiting = copy.state["waiting"] if copy.state else "the driver is starting"
         return Word(job.id, AppState.RUNNING) if record else Word(job.id, AppState.PENDING, waiting)
+    if not copy.ended:  # After a restart with GCS fault tolerance, Ray goes on listing the dead driver as running.
+        word = Word(job.id, AppState.FAILED)
     if record and record["ended"]:
         return word._replace(kind=None)  # The outcome stands, even if a stop came right after it.
     # Replicas that lose their driver have their grace period yet, and no new job may start beside them.

@@ -195,3 +195,22 @@ def test_an_older_rays_marks_are_taken_off_a_log_even_if_it_loses_an_error():
     with serving(old_ray) as url:
         dashboard = scheduler(url)._dashboard
         assert [dashboard.file("head", name) for name in ("absent", "there")] == [None, b"100 lines"]
+
+
+def test_a_job_that_ray_lists_as_running_on_a_dead_node_ends_once_its_replicas_must_be_dead(monkeypatch):
+    """These are Ray's answers after its head has restarted with GCS fault tolerance."""
+    submission = scheduler(None)._request(JOB, "key").submission
+    listed = {**submission, "status": "RUNNING", "driver_node_id": "old-head"}
+    nodes = {"data": {"result": {"result": [{"state": "DEAD"}]}}}
+
+    def restarted(method, path, headers, body):
+        answers = {"/api/jobs/": [listed], f"/api/jobs/{app_id_of('key')}": listed, "/api/v0/nodes": nodes}
+        answer = answers.get(path.partition("?")[0])
+        return (200, "application/json", json.dumps(answer).encode()) if answer else (500, "text/plain", b"no agent")
+
+    with serving(restarted) as url:
+        backend = scheduler(url, grace_period=0.01)
+        job = Job(backend, backend.handle(app_id_of("key")))
+        assert job.status().state == AppState.UNKNOWN
+        monkeypatch.setattr("airflow_torchx.schedulers.ray.adapter._CUT_OFF", 0)
+        assert job.wait(timeout=60).error["kind"] == "node_failure"
