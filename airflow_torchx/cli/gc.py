@@ -16,7 +16,7 @@ from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.jobs.cleanup import Garbage, delete, find_garbage
 from airflow_torchx.node.record import Manifest
 from airflow_torchx.schedulers.batch import BatchAdapter
-from airflow_torchx.schedulers.ray import RayScheduler
+from airflow_torchx.schedulers.ray.adapter import RayScheduler
 from airflow_torchx.schedulers.ray.gc import RayGarbage
 
 
@@ -27,8 +27,8 @@ def collect(args: Namespace) -> None:
         raise InvalidJob(f"--older-than={args.older_than!r} could mean minutes or months; write, say, 6min or 180d")
     age = typed.parse("--older-than", args.older_than, typed.seconds)
     backend = backend_of(args)
-    garbage: Sequence[Garbage | RayGarbage]
-    delete_all: Callable[[Any, float], tuple[Sequence[Garbage | RayGarbage], list[OSError]]]
+    garbage: Any  # Each way to delete takes the kind of garbage that was found with it.
+    delete_all: Callable[[Any, float], tuple[Sequence[Any], list[OSError]]]
     if isinstance(backend, BatchAdapter):
         garbage = find_garbage(backend, age, checkpoints=args.checkpoints, needed=_needed(backend.manifests()))
         delete_all = partial(_delete_all, backend)

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 def find_connection(conn_id: str) -> ConnectionFields | None:
     """Return the connection, or None if Airflow does not find it."""
+    found: Any
     try:
         found = BaseHook.get_connection(conn_id)
     except AirflowNotFoundException:

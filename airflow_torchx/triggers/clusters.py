@@ -47,7 +47,7 @@ async def cancel(
 
     The cancel is repeated, whatever goes wrong. At the outage limit, this raises ``ClusterUnreachable``.
     """
-    began, limit, pause = time.monotonic(), Options().outage_limit, _FIRST_PAUSE
+    began, limit, pause = time.monotonic(), Options.model_fields["outage_limit"].default, _FIRST_PAUSE
     ending: asyncio.Task[None] | None = None
     try:
         while True:
