@@ -2,10 +2,13 @@
 
 The seed gives each task its job and its faults, the same for both: sbatch times out before it queues, after, or lands
 late; the worker gets SIGKILL inside sbatch, or at a random moment. The triggerer is killed now and then, and the
-controller is stopped for a while. A tenth of the jobs fail, and a few run until their task's `execution_timeout`.
+controller is stopped for a while. The workers see the job folders through a cache of 60 s. Their disk is full
+for a while, and nodes are unplugged for 45 s each. A quarter of the jobs have a second replica on another node, a tenth
+fail, and a few run until their task's `execution_timeout`. Stock TorchX writes its logs to another disk.
 
 All is counted from the marks that the jobs leave. A duplicate is any second run, an orphan a job that runs after all
-tasks have ended, and a line is lost if no try's log has it. CHAOS_TASKS and CHAOS_SEED choose another run.
+tasks have ended, and a line is lost if no try's log has it or says that output was lost. CHAOS_TASKS and CHAOS_SEED
+choose another run.
 """
 
 from __future__ import annotations
@@ -30,16 +33,18 @@ from benchmarks.table import Row
 from tests.labs import wait_until
 from tests.labs.services import FINAL
 
-HARMS = ("duplicates", "orphans", "wrong outcomes", "lost log lines")
+HARMS = ("duplicates", "orphans", "wrong outcomes", "log lines lost in silence")
 SBATCH_FAULTS = ("never", "queued", "late", "killed")
-TIMEOUT, OUTAGE, FOR_EVER = 30, 20, 100_000
+TIMEOUT, OUTAGE, FULL_DISK, LINK_CUT, FOR_EVER = 30, 20, 15, 45, 100_000
 _JOBS_LINE = r"line ([\d.]+);"
+_LOSS_NOTICE = r"output (was|were) lost"
 
 
 class Case(NamedTuple):
     name: str
     seconds: int
     code: int
+    replicas: int
     sbatch_fault: str | None
     #: Seconds from the task's start until its worker is killed: then, or as soon as it has one again.
     kill_after: float | None
@@ -58,12 +63,13 @@ def make_plan(tasks: int, seed: int) -> Plan:
         return random.sample(hand + [None] * (tasks - len(hand)), tasks)
 
     plan: Plan = defaultdict(list)
-    faults = zip(deal(0.1, (1,)), deal(0.2, SBATCH_FAULTS), deal(0.15, (True, True)), strict=True)
-    for number, (code, sbatch_fault, killed) in enumerate(faults):
+    hands = deal(0.1, (1,)), deal(0.2, SBATCH_FAULTS), deal(0.15, (True, True)), deal(0.25, (2, 2))
+    for number, (code, sbatch_fault, killed, replicas) in enumerate(zip(*hands, strict=True)):
         endless = number < max(2, tasks // 20)
         group = ("endless_" if endless else "") + ("deferred" if number % 2 else "blocking")
         seconds = FOR_EVER if endless else random.randrange(7)
-        plan[group].append(Case(f"task{number:04}", seconds, code or 0, sbatch_fault, killed and random.uniform(0, 8)))
+        kill_after = killed and random.uniform(0, 8)
+        plan[group].append(Case(f"task{number:04}", seconds, code or 0, replicas or 1, sbatch_fault, kill_after))
     return plan
 
 
@@ -91,7 +97,8 @@ class Trial:
                 (self._faults / case.name).write_text(case.sbatch_fault)
         with self._slurm.wrapped("sbatch", self._sbatch), ThreadPoolExecutor() as pool:
             self._airflow.trigger(self._rival)
-            outages = [pool.submit(self._kill_triggerers), pool.submit(self._stop_controller)]
+            faults = self._kill_triggerers, self._stop_controller, self._fill_disk, self._cut_links
+            outages = [pool.submit(fault) for fault in faults]
             try:
                 wait_until(self._kill_workers, "the tasks to end", timeout=600 + 6 * len(self._cases), interval=0.5)
             finally:
@@ -161,6 +168,20 @@ class Trial:
             time.sleep(OUTAGE)
         self.struck["controller outages"] += 1
 
+    def _fill_disk(self) -> None:
+        self._wait_for_progress(0.25)
+        with self._slurm.disk_full():
+            time.sleep(FULL_DISK)
+        self.struck["full disks"] += 1
+
+    def _cut_links(self) -> None:
+        cuts = 1 + len(self._cases) // 100
+        for number in range(cuts):
+            self._wait_for_progress((number + 0.35) / cuts)
+            with self._slurm.unplugged(("n2", "n1")[number % 2]):
+                time.sleep(LINK_CUT)
+            self.struck["links cut"] += 1
+
     def _wait_for_progress(self, share: float) -> None:
         def reached() -> bool:
             return sum(bool(marks.stat().st_size) for marks in self._marks.iterdir()) >= share * len(self._cases)
@@ -193,11 +214,10 @@ class Trial:
                 is_right = runs > 0 and state == ("failed" if case.code else "success")
             harms["wrong outcomes"] += [case.name] * (not is_right)
             printed = {where for what, where in marks if what == "printed"}
-            harms["lost log lines"] += [case.name] * len(printed - self._shown(group, index))
+            logged = "".join(log.read_text() for log in self._logs(group, index))
+            if not re.search(_LOSS_NOTICE, logged):
+                harms["log lines lost in silence"] += [case.name] * len(printed - set(re.findall(_JOBS_LINE, logged)))
         return harms
-
-    def _shown(self, group: str, index: int) -> set[str]:
-        return {line for log in self._logs(group, index) for line in re.findall(_JOBS_LINE, log.read_text())}
 
     def _logs(self, group: str, index: int) -> Iterator[Path]:
         return self._airflow.state.glob(f"logs/dag_id={self._rival}/*/task_id={group}/map_index={index}/*")
@@ -207,7 +227,7 @@ class Trial:
 def stack_for(plan: Plan) -> Iterator[Stack]:
     groups = {group: [case._asdict() for case in cases] for group, cases in plan.items()}
     # Slurm's default. With the lab's 2 s, a busy machine kills a cancelled job before its last lines are written.
-    with start_stack("KillWait=30") as stack:
+    with start_stack(conf="KillWait=30", network=True, cache_s=60, disk_mb=64) as stack:
         stack.add_dags("chaos", {"folder": str(stack.folder), "timeout": TIMEOUT, "groups": groups})
         yield stack
 

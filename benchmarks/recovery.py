@@ -90,7 +90,7 @@ def restart_delay(stack: Stack) -> float:
 def measure() -> list[Row]:
     steps = int(os.environ.get("RECOVERY_STEPS", "480"))
     useful = steps * STEP_SECONDS
-    with start_stack("SlurmdTimeout=15") as stack:
+    with start_stack(conf="SlurmdTimeout=15") as stack:
         times = {"poll": POLL, "stall_timeout": STALL_TIMEOUT, "timeout": max(1.25 * useful, 40)}
         stack.add_dags("recovery", {"folder": str(stack.folder), "steps": steps, **times})
         stack.airflow.trigger("warm_up").wait()  # Airflow's services are slow with their first task and trigger.

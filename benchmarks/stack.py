@@ -36,13 +36,14 @@ class Stack(NamedTuple):
 
 
 @contextmanager
-def start_stack(slurm_conf: str = "") -> Iterator[Stack]:
+def start_stack(**slurm_options: Any) -> Iterator[Stack]:
+    """Start both. The options are those of `start_slurm`."""
     with (
         state_dir("bench") as folder,
-        start_slurm(conf=slurm_conf) as slurm,
+        start_slurm(**slurm_options) as slurm,
         start_airflow(SETTINGS) as airflow,
     ):
-        extra = {"scheduler": "slurm", "cfg": {"job_root": str(folder / "root")}}
+        extra = {"scheduler": "slurm", "cfg": {"job_root": str(slurm.jobs)}}
         airflow.add_commands(slurm.bin)
         airflow.add_connection("cluster", {**slurm.connection, "extra": extra})
         yield Stack(airflow, slurm, folder)

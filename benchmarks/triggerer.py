@@ -54,7 +54,7 @@ def cpu_seconds(process: psutil.Process) -> float:
 
 def submit(stack: Stack, pipes: list[Path], queued: int) -> list[str]:
     """Return the handles of a job for each pipe, which runs until that is closed, and of the queued ones."""
-    root = str(stack.folder / "root")
+    root = str(stack.slurm.jobs)
     now, later = backend("slurm", job_root=root), backend("slurm", job_root=root, sbatch_args=["--begin=now+1days"])
     jobs = [(now, role("cat", pipe)) for pipe in pipes] + [(later, role("true"))] * queued
     with stack.slurm.activated():

@@ -19,11 +19,12 @@ FINAL = RetryRule(exception=[ApplicationFailed, AirflowTaskTimeout], action=Retr
 RETRIES = {"retries": 10, "retry_delay": timedelta(seconds=2), "retry_policy": ExceptionRetryPolicy(rules=[FINAL])}
 
 
-def run_with_stock_torchx(name, args):
+def run_with_stock_torchx(name, args, num_replicas, **_):
     from torchx.runner import get_runner
 
     os.chdir(FOLDER)  # Its logs go to the current folder.
-    role = Role(name, "", entrypoint="sh", args=args, resource=Resource(cpu=1, gpu=0, memMB=100))
+    size = Resource(cpu=1, gpu=0, memMB=100)
+    role = Role(name, "", entrypoint="sh", args=args, num_replicas=num_replicas, resource=size)
     runner = get_runner()
     handle = runner.run(AppDef(name, [role]), "slurm")
     status = None
@@ -41,8 +42,9 @@ def run_with_stock_torchx(name, args):
 
 def jobs(rival, group):
     for job in PLAN["groups"][group]:
-        args = [FOLDER / "chaos_job.sh", FOLDER / rival / job["name"], job["seconds"], job["code"]]
-        yield {"name": job["name"], "args": [str(arg) for arg in args]}
+        args = [FOLDER / "chaos_job.sh", FOLDER / rival / job["name"], job["seconds"], job["code"], "${replica_id}"]
+        cfg = {"sbatch_args": f"--nodes={job['replicas']}"}
+        yield {"name": job["name"], "args": [str(arg) for arg in args], "num_replicas": job["replicas"], "cfg": cfg}
 
 
 def limit(group):

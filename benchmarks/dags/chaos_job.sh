@@ -1,5 +1,7 @@
 #!/bin/sh
-# chaos_job.sh MARKS SECONDS CODE: print a few lines a second, mark each in the file MARKS, and exit with CODE.
+# chaos_job.sh MARKS SECONDS CODE REPLICA: print a few lines a second, mark each in the file MARKS, and exit with CODE.
+# A second replica only waits as long.
+[ "$4" = 0 ] || exec sleep "$2"
 mark() { echo "$1 $SLURM_JOB_ID.$line" >>"$marks"; }
 marks=$1 line=0
 mark start

@@ -15,7 +15,7 @@ parser.add_argument("--rate", type=float, default=0.03)
 args = parser.parse_args()
 
 # Recovery sends this signal ahead of the time limit. Every epoch is saved, so there is nothing left to do but
-# leave. With no result written, that counts as an interruption, and the next job carries on.
+# leave. That counts as an interruption, and the next job carries on.
 signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))
 
 data = spirals.load_data(args.data)
