@@ -52,7 +52,12 @@ class Collector:
         :param checkpoints: Include the default checkpoint folders. One that a user named is never included.
         :param needed: Gives the app ids of those jobs whose outcome a task may still ask for.
         """
-        listed = [manifest_in(job.metadata) for job in self._dashboard.jobs().values() if MANIFEST in job.metadata]
+        before = self._dashboard.jobs().values()
+        for job in before:
+            # Only those of earlier runs: Ray brings back a job that is deleted just as it ends, and calls it failed.
+            if job.id.startswith(JOB_PREFIX) and job.ended_at and time.time() - job.ended_at > _LONGEST_SWEEP:
+                self._dashboard.forget(job.id)
+        listed = [manifest_in(job.metadata) for job in before if MANIFEST in job.metadata]
         roots = {posixpath.dirname(posixpath.dirname(task)) for each in listed for task in _task_folders(each)}
         roots.update(map(home_relative, self._roots))
         folders = list({each["checkpoint_dir"] for each in listed})
@@ -97,7 +102,6 @@ class Collector:
                 raise ClusterUnreachable(f"Ray's nodes did not go through their disks in {_LONGEST_SWEEP} s")
             time.sleep(0.5)
         log = dashboard.file(job.node, f"job-driver-{job_id}.log") if job and job.node else None
-        dashboard.forget(job_id)
         with suppress(ValueError):
             return dict(json.loads((log or b"").partition(ANSWER.encode())[2].partition(b"\n")[0]))
         why = job.message.strip().rpartition("\n")[2] if job else "Ray has forgotten it"

@@ -40,7 +40,6 @@ def test_gc_deletes_an_ended_jobs_files_on_every_node_and_nothing_that_is_in_use
     assert [path.name for path in left.rglob("*")] == ["checkpoints", "model"]
     assert all(files_of(job) >= {p for p in before[job.handle] if "@" not in p.name} for job in (needed, live))
     assert not Job(ray.backend(), ended.handle).status().exists
-    assert "torchx-gc" not in ray.lab.api("/api/jobs/").text
     assert live.status().state == AppState.RUNNING
     assert ray.run(shell("true"), cfg=cfg, key=key).state == AppState.SUCCEEDED
 
