@@ -52,7 +52,7 @@ class TorchXFace(Backend, WorkspaceMixin[None], Scheduler):  # type: ignore[type
 
     def describe_many(self, app_ids: Sequence[str]) -> dict[str, DescribeAppResponse | None]:
         """Describe many jobs for the price of one."""
-        statuses = {}
+        statuses: dict[str, JobStatus] = {}
         for backend in {self._backend_of(app_id) for app_id in app_ids}:
             statuses |= backend.statuses([app_id for app_id in app_ids if self._backend_of(app_id) is backend])
         return {app_id: _description(app_id, status) if status.exists else None for app_id, status in statuses.items()}
