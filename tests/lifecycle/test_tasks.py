@@ -123,7 +123,8 @@ def test_clearing_a_task_whose_worker_has_died_unnoticed_is_not_taken_for_a_retr
 
 def test_clearing_a_task_that_left_its_job_and_lost_its_ledger_cancels_the_job(scene):
     """That is what `[state_store] clear_on_success` does to it."""
-    assert scene.trigger("detached", "blocking").run.wait() == "success"
+    assert scene.trigger("detached", "blocking").outcome() == "success"
+    scene.run.wait()
     scene.wait_for_run()
     scene.delete_ledger()
     scene.task.clear()
