@@ -10,10 +10,10 @@ import tempfile
 from collections.abc import Callable
 from unittest.mock import patch
 
-from airflow_torchx.node.allocation import Allocation
-from airflow_torchx.node.leader import Leader
-from airflow_torchx.node.record import JobFolder, failure
-from airflow_torchx.schedulers.planning import JobRoot, make_plan
+from airflow_torchx.backends.planning import JobRoot, make_plan
+from airflow_torchx.runtime.allocation import Allocation
+from airflow_torchx.runtime.leader import Leader
+from airflow_torchx.runtime.record import JobFolder, failure
 from benchmarks.table import Row
 from tests.bare import cluster, role, spec
 
@@ -46,12 +46,12 @@ def lines_run(work: Callable[[], None]) -> int:
 
 def cost(replicas: int, policy: str, signalled: bool, exit_code: int) -> int:
     job = spec(role("true", replicas=replicas, policy=policy, max_retries=replicas))
-    with tempfile.TemporaryDirectory() as folder, patch("airflow_torchx.node.leader.Loop") as loop:
+    with tempfile.TemporaryDirectory() as folder, patch("airflow_torchx.runtime.leader.Loop") as loop:
         loop.return_value.now = 0.0
         plan = make_plan(job, "wave", "local://airflow/wave", JobRoot(folder), cluster("local").options)
         leader = Leader(Allocation(JobFolder(folder), plan, "1"))
         for seat in range(replicas):
-            leader._gang.joined(seat, "host", "address", 1)
+            leader._group.joined(seat, "host", "address", 1)
         error = failure("application", "ValueError", exit_code=exit_code) if exit_code else None
         ended = {"exit_code": exit_code, "error": error, "result": None}
 
@@ -62,7 +62,7 @@ def cost(replicas: int, policy: str, signalled: bool, exit_code: int) -> int:
                 leader._on_message(seat, {"topic": "exit", "exit": ended, "port": 1})
 
         lines = lines_run(wave)
-    assert leader._gang.restarts if exit_code else leader._gang.ended
+    assert leader._group.restarts if exit_code else leader._group.ended
     return lines
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.table import Row
-from tests.bare import backend, role, submit
+from tests.bare import client, role, submit
 
 CHATTER = """
 import sys, time
@@ -42,7 +42,7 @@ def chatter(seconds: float) -> Cost:
             f"until [ -s {root}/pid ]; do sleep 0.05; done; cat {root}/pid\n"
         )
         python.chmod(0o755)
-        job = submit(backend("local", job_root=root, python=str(python)), role(sys.executable, "-c", CHATTER, seconds))
+        job = submit(client("local", job_root=root, python=str(python)), role(sys.executable, "-c", CHATTER, seconds))
         seen, delay, ended = 0, 0.0, False
         while not ended:
             time.sleep(0.05)

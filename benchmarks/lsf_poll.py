@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torchx.specs import AppDef, AppState, Role
 
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.handle import app_id_of, new_key
-from airflow_torchx.core.job import JobSpec
-from airflow_torchx.schedulers.lsf.adapter import LsfScheduler
-from airflow_torchx.schedulers.lsf.options import LsfOptions
+from airflow_torchx.backends.lsf.adapter import LsfScheduler
+from airflow_torchx.backends.lsf.options import LsfOptions
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.handle import app_id_of, new_key
+from airflow_torchx.models.job_spec import JobSpec
 from benchmarks.table import Row, render
 from tests.labs.lsf import LsfLab
 

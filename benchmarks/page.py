@@ -15,7 +15,7 @@ from functools import partial
 
 from playwright.sync_api import BrowserContext, expect
 
-from airflow_torchx.ui.board import PERIOD
+from airflow_torchx.ui.status_cache import PERIOD
 from benchmarks.table import Row
 from benchmarks.timing import medians, seconds
 from tests.labs.services import Task, start_airflow

@@ -11,20 +11,20 @@ import sys
 
 from torchx.specs import AppState
 
-from airflow_torchx.core.handle import new_key
-from airflow_torchx.jobs.watcher import Watch, follow, poll
+from airflow_torchx.client.watcher import Watch, follow, poll
+from airflow_torchx.models.handle import new_key
 from benchmarks.table import Row, render
 from benchmarks.timing import medians
+from tests.backends.ray.harness import Ray, app_id, recorded, shell, spec, wait_for_line
 from tests.labs import ROOT
 from tests.labs.ray import start_ray
-from tests.schedulers.ray.harness import Ray, app_id, recorded, shell, spec, wait_for_line
 
 JOBS, RUNNING = 200, 4
 
 
 def log_traffic(ray: Ray) -> Row:
     job = ray.submit(shell("for n in `seq 100`; do seq -f %0100g 100; sleep 0.2; done"))
-    backend = ray.backend()
+    backend = ray.client()
     responses = recorded(backend)
     lines = [line for update in follow(backend, Watch(app_id(job), interval=2)) for line in update.lines]
     written = 100 * 100 * 101
@@ -36,7 +36,7 @@ def log_traffic(ray: Ray) -> Row:
 
 
 def polling(ray: Ray) -> list[Row]:
-    backend, role = ray.backend(), shell("echo ready; sleep 3600")
+    backend, role = ray.client(), shell("echo ready; sleep 3600")
     running = [ray.submit(role) for _ in range(RUNNING)]
     for job in running:
         wait_for_line(job, "ready")

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from benchmarks.stack import Stack, start_stack
 from benchmarks.table import Row
-from tests.bare import backend, finish, shell
+from tests.bare import client, finish, shell
 from tests.labs import wait_until
 from tests.labs.services import FINAL
 
@@ -82,7 +82,7 @@ def restart_delay(stack: Stack) -> float:
     marks.mkdir()
     with stack.slurm.activated():
         role = shell(FAILS_ONCE, replicas=2, max_retries=1, env={"MARKS": str(marks)})
-        _, status = finish(backend("slurm", grace_period=GRACE, exclusive=True), role)
+        _, status = finish(client("slurm", grace_period=GRACE, exclusive=True), role)
     assert (status.error, status.restarts) == (None, 1), status
     return max(map(float, (marks / "restarted").read_text().split())) - float((marks / "failed").read_text()) - GRACE
 

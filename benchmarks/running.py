@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 
-from airflow_torchx.core.status import JobStatus
-from airflow_torchx.node import record
-from airflow_torchx.node.output import LogFiles
-from airflow_torchx.node.record import JobFolder, Record
+from airflow_torchx.models.status import JobStatus
+from airflow_torchx.runtime import record
+from airflow_torchx.runtime.output import LogFiles
+from airflow_torchx.runtime.record import JobFolder, Record
 
 
 def give_files(jobs: Iterable[JobStatus]) -> None:

@@ -12,13 +12,13 @@ from functools import partial
 from submitit.slurm.slurm import SlurmInfoWatcher
 from torchx.schedulers.slurm_scheduler import create_scheduler
 
-from airflow_torchx.core.handle import new_key
-from airflow_torchx.jobs.watcher import Watch, poll_with_others
-from airflow_torchx.schedulers.slurm.parsing import SQUEUE_FORMAT
+from airflow_torchx.backends.slurm.parsing import SQUEUE_FORMAT
+from airflow_torchx.client.watcher import Watch, poll_with_others
+from airflow_torchx.models.handle import new_key
 from benchmarks.running import give_files
 from benchmarks.table import Row
 from benchmarks.timing import medians, peak_bytes, seconds
-from tests.bare import backend, role, spec
+from tests.bare import client, role, spec
 from tests.labs import wait_until
 from tests.labs.slurm import SlurmLab, start_slurm
 
@@ -33,7 +33,7 @@ def compare(lab: SlurmLab, jobs: dict[str, str]) -> dict[str, float]:
         timeout=600,
     )
     # With so short an interval, each round shares its answer as in a triggerer, and can never reuse the last one.
-    ours, watches = backend("slurm"), [Watch(app_id, interval=1e-6) for app_id in jobs]
+    ours, watches = client("slurm"), [Watch(app_id, interval=1e-6) for app_id in jobs]
     submitit = SlurmInfoWatcher()
     for job_id in jobs.values():
         submitit.register_job(job_id)
@@ -66,7 +66,7 @@ def measure() -> list[Row]:
     logging.disable(logging.INFO)
     found, jobs = {}, {}
     with start_slurm() as lab, lab.activated():
-        held = backend("slurm", sbatch_args=["--begin=now+1days"])
+        held = client("slurm", sbatch_args=["--begin=now+1days"])
         for count in (100, 200, 1000):
             while len(jobs) < count:
                 app_id, job_id, _ = held.start(spec(role("true")), new_key("bench"))

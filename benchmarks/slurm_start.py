@@ -20,7 +20,7 @@ from torchx.specs import AppDef
 
 from benchmarks.table import Row
 from benchmarks.timing import seconds
-from tests.bare import backend, role, submit
+from tests.bare import client, role, submit
 from tests.labs import wait_until
 from tests.labs.slurm import start_slurm
 
@@ -44,7 +44,7 @@ def measure() -> list[Row]:
 
     ways = {
         "stock": lambda command: create_scheduler("bench").submit(AppDef("bench", [replicas(command)]), {}),
-        "ours": lambda command: submit(backend("slurm"), replicas(command)),
+        "ours": lambda command: submit(client("slurm"), replicas(command)),
         "bare": lambda command: subprocess.check_output(["sbatch", "-n2", f"--wrap=srun {' '.join(command)}"]),
     }
     samples: dict[str, list[float]] = {name: [] for name in ways}

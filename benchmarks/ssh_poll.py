@@ -13,13 +13,13 @@ from pathlib import Path
 
 from torchx.specs import AppState
 
-from airflow_torchx.core.cluster import Endpoint
-from airflow_torchx.core.handle import new_key
-from airflow_torchx.core.workspace import snapshot
-from airflow_torchx.jobs.watcher import Watch, poll
-from airflow_torchx.node.record import JobFolder
-from airflow_torchx.schedulers import backend_for
-from airflow_torchx.schedulers.backend import Backend
+from airflow_torchx.backends import client_for
+from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.client.watcher import Watch, poll
+from airflow_torchx.models.cluster import Endpoint
+from airflow_torchx.models.handle import new_key
+from airflow_torchx.models.workspace import snapshot
+from airflow_torchx.runtime.record import JobFolder
 from benchmarks.table import Row
 from tests.bare import cluster, role, spec
 from tests.labs import wait_until
@@ -30,44 +30,44 @@ from tests.labs.sshd import Relay
 NODES = 4
 
 
-def through(relay: Relay, lab: SlurmLab, **cfg: object) -> Backend:
+def through(relay: Relay, lab: SlurmLab, **cfg: object) -> ClusterClient:
     keys = {name: lab.ssh_connection["extra"][name] for name in ("key_file", "known_hosts")}
     known = Path(keys["known_hosts"]).read_text().split(maxsplit=1)[1]
     endpoint = Endpoint("127.0.0.1", relay.port, lab.ssh_connection["login"], extra={**keys, "host_key": known})
-    return backend_for(replace(cluster("slurm", **cfg), endpoint=endpoint))
+    return client_for(replace(cluster("slurm", **cfg), endpoint=endpoint))
 
 
 def poll_costs(lab: SlurmLab, count: int) -> tuple[int, float]:
     """Return the round trips of a poll of running jobs, and its bytes for each byte that they had newly logged."""
     with Relay(lab.ssh_port) as relay:
-        backend = through(relay, lab)
+        client = through(relay, lab)
         job = spec(role("sleep", 3600, cpu=1, memMB=100))
-        watches = [Watch(backend.start(job, new_key("bench")).app_id) for _ in range(count)]
+        watches = [Watch(client.start(job, new_key("bench")).app_id) for _ in range(count)]
         try:
 
             def running() -> list[str] | None:
-                statuses = [update.status for update in poll(backend, watches)]
+                statuses = [update.status for update in poll(client, watches)]
                 states = {each["state"] for status in statuses for each in status.replicas or [{"state": None}]}
                 return [status.job_dir for status in statuses] if states == {AppState.RUNNING.name} else None
 
             logs = [
                 JobFolder(path).stream("worker/0", "combined") for path in wait_until(running, timeout=900, interval=1)
             ]
-            rounds = [_round(backend, watches, [lab.outside(path) for path in logs], relay) for _ in range(5)]
+            rounds = [_round(client, watches, [lab.outside(path) for path in logs], relay) for _ in range(5)]
         finally:
             for watch in watches:
-                backend.stop(watch.app_id)
+                client.stop(watch.app_id)
     return sorted(rounds)[len(rounds) // 2]  # The median, as a keep-alive may fall into one.
 
 
-def _round(backend: Backend, watches: list[Watch], logs: list[Path], relay: Relay) -> tuple[int, float]:
+def _round(client: ClusterClient, watches: list[Watch], logs: list[Path], relay: Relay) -> tuple[int, float]:
     lines = [f"step {step} {random.randbytes(35).hex()}" for step in range(100)]
     written = 0
     for log in logs:
         with log.open("a") as file:
             written += file.write("\n".join(lines) + "\n")
     trips, carried = relay.round_trips, relay.sent + relay.received
-    for update in poll(backend, watches):
+    for update in poll(client, watches):
         assert [line.partition(" ")[2] for line in update.lines if line.startswith("[")] == lines
     return relay.round_trips - trips, (relay.sent + relay.received - carried) / written
 
@@ -78,12 +78,12 @@ def workspace_costs(lab: SlurmLab, files: int = 2000) -> tuple[int, int, int]:
         size = sum(Path(folder, f"file{number}").write_bytes(random.randbytes(1000)) for number in range(files))
         sent = []
         for _ in range(2):
-            backend = through(relay, lab, sbatch_args=["--begin=now+1days"])
-            backend.manifests()  # The login is not the workspace's cost.
+            client = through(relay, lab, sbatch_args=["--begin=now+1days"])
+            client.manifests()  # The login is not the workspace's cost.
             before = relay.sent
-            submission = backend.start(spec(role("true"), workspace=snapshot(Path(folder))), new_key("bench"))
+            submission = client.start(spec(role("true"), workspace=snapshot(Path(folder))), new_key("bench"))
             sent.append(relay.sent - before)
-            backend.stop(submission.app_id)
+            client.stop(submission.app_id)
     return size, *sent
 
 

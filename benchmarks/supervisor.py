@@ -19,11 +19,11 @@ from typing import NamedTuple
 
 import psutil
 
-from airflow_torchx.core.handle import Handle
-from airflow_torchx.jobs.watcher import Watch, follow
+from airflow_torchx.client.watcher import Watch, follow
+from airflow_torchx.models.handle import Handle
 from benchmarks.table import Row
 from benchmarks.timing import peak_bytes
-from tests.bare import backend, role, submit
+from tests.bare import client, role, submit
 from tests.labs import wait_until
 
 MB = 10**6
@@ -52,12 +52,12 @@ class Flood(NamedTuple):
     watcher: int = 0
 
 
-def gang(replicas: int) -> tuple[float, int, int, int]:
+def group(replicas: int) -> tuple[float, int, int, int]:
     """Return the seconds until all replicas run, and the memory of the largest supervisor, the leader, and all."""
     with tempfile.TemporaryDirectory() as marks:
         started = time.perf_counter()
         job = submit(
-            backend("local"), role("sh", "-c", f': >"{marks}/$TORCHX_REPLICA_ID"; exec sleep 600', replicas=replicas)
+            client("local"), role("sh", "-c", f': >"{marks}/$TORCHX_REPLICA_ID"; exec sleep 600', replicas=replicas)
         )
         wait_until(lambda: len(list(Path(marks).iterdir())) == replicas, interval=0.01)
         took = time.perf_counter() - started
@@ -68,7 +68,7 @@ def gang(replicas: int) -> tuple[float, int, int, int]:
 
 
 def flood(megabytes: int, end: str, *, watched: bool = False) -> Flood:
-    local = backend("local")
+    local = client("local")
     job = submit(local, role(sys.executable, "-c", FLOOD, megabytes, end))
     watch = Watch(Handle.parse(job.handle).app_id)
     watcher = peak_bytes(lambda: deque(follow(local, watch), maxlen=0)) if watched else 0
@@ -85,9 +85,9 @@ def bare_flood(megabytes: int, end: str) -> Flood:
 
 
 def measure() -> list[Row]:
-    gang(1)
-    few, memory, _, few_total = sorted(gang(16) for _ in range(3))[1]
-    many, _, leader, many_total = sorted(gang(160) for _ in range(3))[1]
+    group(1)
+    few, memory, _, few_total = sorted(group(16) for _ in range(3))[1]
+    many, _, leader, many_total = sorted(group(160) for _ in range(3))[1]
     # With all cores busy starting them, each costs its share of the cores' time.
     each = many * len(psutil.Process().cpu_affinity()) / 160
     rows = [

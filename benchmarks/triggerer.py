@@ -19,11 +19,11 @@ from uuid import uuid4
 
 import psutil
 
-from airflow_torchx.core.handle import new_key
+from airflow_torchx.models.handle import new_key
 from benchmarks.running import give_files
 from benchmarks.stack import Stack, start_stack
 from benchmarks.table import Row
-from tests.bare import backend, role, spec
+from tests.bare import client, role, spec
 from tests.labs import wait_until
 from tests.labs.services import AirflowLab
 
@@ -55,7 +55,7 @@ def cpu_seconds(process: psutil.Process) -> float:
 def submit(stack: Stack, pipes: list[Path], queued: int) -> list[str]:
     """Return the handles of a job for each pipe, which runs until that is closed, and of the queued ones."""
     root = str(stack.slurm.jobs)
-    now, later = backend("slurm", job_root=root), backend("slurm", job_root=root, sbatch_args=["--begin=now+1days"])
+    now, later = client("slurm", job_root=root), client("slurm", job_root=root, sbatch_args=["--begin=now+1days"])
     jobs = [(now, role("cat", pipe)) for pipe in pipes] + [(later, role("true"))] * queued
     with stack.slurm.activated():
         app_ids = [cluster.start(spec(program), new_key("bench")).app_id for cluster, program in jobs]

@@ -4,12 +4,12 @@ from textwrap import dedent
 
 from torchx.specs import AppDef, AppState, Resource, Role
 
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.handle import new_key
-from airflow_torchx.core.job import RESTART_POLICY, JobSpec
-from airflow_torchx.jobs.job import Job
-from airflow_torchx.node.macros import escape
-from airflow_torchx.schedulers import adapter_type, backend_for
+from airflow_torchx.backends import adapter_type, client_for
+from airflow_torchx.client.job import Job
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.handle import new_key
+from airflow_torchx.models.job_spec import RESTART_POLICY, JobSpec
+from airflow_torchx.runtime.macros import escape
 from tests.labs import wait_until
 
 
@@ -17,8 +17,8 @@ def cluster(scheduler, **cfg):
     return Cluster(scheduler, adapter_type(scheduler).options_type.parse(cfg))
 
 
-def backend(scheduler, **cfg):
-    return backend_for(cluster(scheduler, **cfg))
+def client(scheduler, **cfg):
+    return client_for(cluster(scheduler, **cfg))
 
 
 def role(entrypoint, *args, name="worker", replicas=1, cpu=-1, gpu=-1, memMB=-1, policy=None, **more):
@@ -51,14 +51,14 @@ def spec(*roles, **more):
     return JobSpec(AppDef("test", list(roles)), **more)
 
 
-def submit(backend, *roles, key=None, **more):
-    submission = backend.start(spec(*roles, **more), key or new_key("test"))
-    return Job(backend, backend.handle(submission.app_id))
+def submit(client, *roles, key=None, **more):
+    submission = client.start(spec(*roles, **more), key or new_key("test"))
+    return Job(client, client.handle(submission.app_id))
 
 
-def finish(backend, *roles, **more):
+def finish(client, *roles, **more):
     """Run a job to its end, and return it with its last status."""
-    job = submit(backend, *roles, **more)
+    job = submit(client, *roles, **more)
     return job, job.wait(180)
 
 

@@ -67,17 +67,17 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_has_every_public_name_argument_key_and_variable():
+    from airflow_torchx.client.job import Job
     from airflow_torchx.hooks import TorchXHook
-    from airflow_torchx.jobs.job import Job
     from airflow_torchx.operators import TorchXOperator, TorchXSensor
-    from airflow_torchx.tasks.outputs import no_outputs
+    from airflow_torchx.task.outputs import no_outputs
 
     modules = ("", ".operators", ".sensors", ".hooks", ".launchers", ".exceptions")
     names = {name for module in modules for name in import_module(f"airflow_torchx{module}").__all__}
     for function in TorchXOperator.__init__, TorchXSensor.__init__, TorchXHook.__init__, Job.logs:
         names |= parameters(function)
     names |= {name for kind in (TorchXHook, Job) for name, member in vars(kind).items() if inspect.isfunction(member)}
-    names |= {*no_outputs(), *re.findall(r'"(TORCHX_\w+)"', (ROOT / "airflow_torchx/node/launch.py").read_text())}
+    names |= {*no_outputs(), *re.findall(r'"(TORCHX_\w+)"', (ROOT / "airflow_torchx/runtime/launch.py").read_text())}
     assert unnamed({name for name in names if not name.startswith("_")}, "reference.md") == []
 
 
@@ -91,7 +91,7 @@ def test_the_reference_has_no_argument_that_the_operator_lacks():
 
 @pytest.mark.parametrize("scheduler", ["local", "slurm", "lsf", "ray"])
 def test_every_cfg_key_is_documented(scheduler):
-    from airflow_torchx.schedulers import adapter_type
+    from airflow_torchx.backends import adapter_type
 
     assert (
         unnamed(adapter_type(scheduler).options_type.model_fields, "jobs.md", "containers.md", f"{scheduler}.md") == []

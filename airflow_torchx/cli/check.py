@@ -10,19 +10,19 @@ from dataclasses import replace
 from typing import NamedTuple
 from uuid import uuid4
 
+from airflow_torchx.backends import client_for
+from airflow_torchx.backends.batch import BatchAdapter
+from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.cli.common import backend_of, plain, print_json
-from airflow_torchx.core import typed
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.handle import new_key
-from airflow_torchx.core.status import headline
-from airflow_torchx.definition import JobParams, build_job
+from airflow_torchx.client.job import Job
 from airflow_torchx.exceptions import InvalidJob, TorchXError
-from airflow_torchx.jobs.job import Job
-from airflow_torchx.node import clerk
-from airflow_torchx.node.supervisor import UNREACHABLE
-from airflow_torchx.schedulers import backend_for
-from airflow_torchx.schedulers.backend import Backend
-from airflow_torchx.schedulers.batch import BatchAdapter
+from airflow_torchx.models import typed
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.handle import new_key
+from airflow_torchx.models.status import headline
+from airflow_torchx.runtime import remote_ops
+from airflow_torchx.runtime.supervisor import UNREACHABLE
+from airflow_torchx.spec import JobParams, build_job
 
 _NAME = "airflow-check"
 _GREETING = "Hello from Airflow"
@@ -77,7 +77,7 @@ def _spread(cluster: Cluster, nodes: int) -> Cluster:
 
 
 class _Trial:
-    _backend: Backend
+    _client: ClusterClient
     _job: Job
 
     def __init__(self, args: Namespace) -> None:
@@ -107,42 +107,42 @@ class _Trial:
                 self._unfinished.cancel()
 
     def _connect(self) -> str:
-        self._backend = backend_of(self._args, outage_limit=_PATIENCE)
-        if not self._backend.cluster.options.time and isinstance(self._backend, BatchAdapter):
-            self._backend = backend_of(self._args, outage_limit=_PATIENCE, time="5m")  # Short jobs start sooner.
+        self._client = backend_of(self._args, outage_limit=_PATIENCE)
+        if not self._client.cluster.options.time and isinstance(self._client, BatchAdapter):
+            self._client = backend_of(self._args, outage_limit=_PATIENCE, time="5m")  # Short jobs start sooner.
         if self._nodes > 1:
-            self._backend = backend_for(_spread(self._backend.cluster, self._nodes))
-        cluster = self._backend.cluster
+            self._client = client_for(_spread(self._client.cluster, self._nodes))
+        cluster = self._client.cluster
         return f"{cluster.scheduler} on {cluster.endpoint.place or 'this host'}"
 
     def _log_in(self) -> str | None:
-        if not (isinstance(self._backend, BatchAdapter) and self._backend.transport.remote):
+        if not (isinstance(self._client, BatchAdapter) and self._client.transport.remote):
             return None
-        return f"{self._backend.transport.place} answers; its home is {self._backend.call(clerk.expand, '~')}"
+        return f"{self._client.transport.place} answers; its home is {self._client.call(remote_ops.expand, '~')}"
 
     def _ask(self) -> str | None:
-        app_id = self._backend.app_id_for(new_key(_NAME))
+        app_id = self._client.app_id_for(new_key(_NAME))
         if not app_id:
             return None
-        self._backend.statuses([app_id])
-        return f"{self._backend.cluster.scheduler} answers"
+        self._client.statuses([app_id])
+        return f"{self._client.cluster.scheduler} answers"
 
     def _write(self) -> str | None:
-        if not isinstance(self._backend, BatchAdapter):
+        if not isinstance(self._client, BatchAdapter):
             return None
-        root = self._backend.call(clerk.expand, self._backend.cluster.job_root)
+        root = self._client.call(remote_ops.expand, self._client.cluster.job_root)
         probe = posixpath.join(root, f"check-{uuid4().hex}")
-        self._backend.call(clerk.write, {probe: b""})
-        self._backend.call(clerk.remove, [probe])
+        self._client.call(remote_ops.write, {probe: b""})
+        self._client.call(remote_ops.remove, [probe])
         return f"{root} is writable"
 
     def _submit(self) -> str:
         params = JobParams(entrypoint="/bin/echo", args=[_GREETING], image=self._args.image, name=_NAME)
         if self._nodes > 1:
             params = replace(params, num_replicas=self._nodes)
-        job = build_job(params, self._backend.cluster, folder=None, default_name=_NAME)
-        submission = self._backend.start(job, new_key(_NAME))
-        self._job = self._unfinished = Job(self._backend, self._backend.handle(submission.app_id))
+        job = build_job(params, self._client.cluster, folder=None, default_name=_NAME)
+        submission = self._client.start(job, new_key(_NAME))
+        self._job = self._unfinished = Job(self._client, self._client.handle(submission.app_id))
         return f"queued as {submission.scheduler_id}, {self._job.handle}"
 
     def _wait(self) -> None:

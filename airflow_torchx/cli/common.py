@@ -11,18 +11,18 @@ from pathlib import Path
 
 from tabulate import tabulate  # type: ignore[import-untyped, unused-ignore]
 
-from airflow_torchx.core.handle import Handle
+from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks import TorchXHook
-from airflow_torchx.node.text import readable
-from airflow_torchx.schedulers.backend import Backend
+from airflow_torchx.models.handle import Handle
+from airflow_torchx.runtime.text import readable
 
 
-def backend_of(args: Namespace, **defaults: object) -> Backend:
+def backend_of(args: Namespace, **defaults: object) -> ClusterClient:
     """Return the cluster that the arguments name. ``--cfg`` is laid over ``defaults``."""
     handle = Handle.parse(args.handle) if "handle" in args else None
     hook = TorchXHook(args.conn_id, args.scheduler, {**defaults, **_cfg(args.cfg)}, folder=Path.cwd())
-    return (hook._holding(str(handle)) if handle else hook)._backend
+    return (hook.for_handle(str(handle)) if handle else hook).client
 
 
 def keep_logging_off_stdout() -> None:

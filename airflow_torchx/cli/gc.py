@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from airflow_torchx.backends.batch import BatchAdapter
+from airflow_torchx.backends.ray.adapter import RayScheduler
+from airflow_torchx.backends.ray.gc import RayGarbage
 from airflow_torchx.cli.common import backend_of, print_json, print_table, span
 from airflow_torchx.cli.owners import owners_of
-from airflow_torchx.core import typed
-from airflow_torchx.core.limits import size_text
+from airflow_torchx.client.garbage import Garbage, delete, find_garbage
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
-from airflow_torchx.jobs.cleanup import Garbage, delete, find_garbage
-from airflow_torchx.node.record import Manifest
-from airflow_torchx.schedulers.batch import BatchAdapter
-from airflow_torchx.schedulers.ray.adapter import RayScheduler
-from airflow_torchx.schedulers.ray.gc import RayGarbage
+from airflow_torchx.models import typed
+from airflow_torchx.models.limits import size_text
+from airflow_torchx.runtime.record import Manifest
 
 
 def collect(args: Namespace) -> None:
@@ -26,17 +26,17 @@ def collect(args: Namespace) -> None:
     if re.search(r"\d\s*m\b", args.older_than, re.IGNORECASE):
         raise InvalidJob(f"--older-than={args.older_than!r} could mean minutes or months; write, say, 6min or 180d")
     age = typed.parse("--older-than", args.older_than, typed.seconds)
-    backend = backend_of(args)
+    client = backend_of(args)
     garbage: Any  # Each way to delete takes the kind of garbage that was found with it.
     delete_all: Callable[[Any, float], tuple[Sequence[Any], list[OSError]]]
-    if isinstance(backend, BatchAdapter):
-        garbage = find_garbage(backend, age, checkpoints=args.checkpoints, needed=_needed(backend.manifests()))
-        delete_all = partial(_delete_all, backend)
-    elif isinstance(backend, RayScheduler):
-        collector = backend.collector()
+    if isinstance(client, BatchAdapter):
+        garbage = find_garbage(client, age, checkpoints=args.checkpoints, needed=_needed(client.manifests()))
+        delete_all = partial(_delete_all, client)
+    elif isinstance(client, RayScheduler):
+        collector = client.collector()
         garbage, delete_all = collector.find(age, checkpoints=args.checkpoints, needed=_needed), collector.delete
     else:
-        remedy = f"{backend.cluster.scheduler} has no job folders of ours, so clean up with its own tools"
+        remedy = f"{client.cluster.scheduler} has no job folders of ours, so clean up with its own tools"
         raise InvalidJob(f"gc works on local, slurm, lsf and ray; {remedy}")
     if args.output == "table" and garbage:
         print_table([{"kind": g.kind, "unused": span(g.idle), "size": _size([g]), "path": g.path} for g in garbage])
@@ -59,11 +59,11 @@ def _needed(manifests: list[Manifest]) -> set[str]:
     return {app_id for app_id, owner in owners_of(manifests).items() if owner.needs_job}
 
 
-def _delete_all(backend: BatchAdapter, garbage: list[Garbage], age: float) -> tuple[list[Garbage], list[OSError]]:
+def _delete_all(client: BatchAdapter, garbage: list[Garbage], age: float) -> tuple[list[Garbage], list[OSError]]:
     deleted, faults = [], []
     for each in garbage:
         try:
-            if delete(backend, each, age):
+            if delete(client, each, age):
                 deleted.append(each)
         except ClusterUnreachable as problem:
             if not isinstance(problem.__cause__, OSError):

@@ -8,11 +8,11 @@ from argparse import Namespace
 from torchx.specs import AppState
 
 from airflow_torchx.cli.common import backend_of, plain, print_json, print_table
-from airflow_torchx.core.status import JobStatus, headline
+from airflow_torchx.client.job import Job, with_logs
+from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.jobs.job import Job, with_logs
-from airflow_torchx.jobs.watcher import Watch, follow
-from airflow_torchx.tasks.decisions import may_turn_up
+from airflow_torchx.models.status import JobStatus, headline
+from airflow_torchx.task.decisions import may_turn_up
 
 #: Seconds for which a person at a terminal waits for a cluster that has stopped answering, or a job that will not end.
 _PATIENCE = 120
@@ -52,7 +52,7 @@ def cancel(args: Namespace) -> None:
     job, found = _find(args)
     if found.ended:
         if may_turn_up(found):
-            job._backend.stop(job._app_id, ended=True)
+            job._client.stop(job._app_id, ended=True)
         print(f"{job.handle} had already ended: {found.state.name}")
         return
     job.cancel()
@@ -64,19 +64,19 @@ def _past_doubt(job: Job, found: JobStatus) -> JobStatus:
     if found.state != AppState.UNKNOWN or found.unreadable:
         return found
     print(f"Waiting, as the state is unknown: {plain(found.reason)}", file=sys.stderr)
-    for update in follow(job._backend, Watch(job._app_id, logs=False, interval=2), _LONGEST_DOUBT):
+    for update in follow(job._client, Watch(job._app_id, logs=False, interval=2), _LONGEST_DOUBT):
         if update.status and update.status.state != AppState.UNKNOWN:
-            return with_logs(job._backend, job.handle, update.status)
+            return with_logs(job._client, job.handle, update.status)
     return found
 
 
 def _find(args: Namespace) -> tuple[Job, JobStatus]:
-    backend = backend_of(args, outage_limit=_PATIENCE)
-    job = Job(backend, args.handle.strip())
+    client = backend_of(args, outage_limit=_PATIENCE)
+    job = Job(client, args.handle.strip())
     found = job.status()
     if not found.exists:
-        where = backend.cluster.endpoint.place or "this host"
-        unknown = f"{job.handle} is not known to {backend.cluster.scheduler} on {where}"
+        where = client.cluster.endpoint.place or "this host"
+        unknown = f"{job.handle} is not known to {client.cluster.scheduler} on {where}"
         # With no ending, the reason may be a folder that cannot be read, which is not the same as no job.
         why = f" ({found.reason})" if found.reason and not found.ended else ""
         raise InvalidJob(f"{unknown}{why}; check it and --conn-id")

@@ -9,16 +9,16 @@ from typing import Any
 
 from airflow_torchx.cli.common import backend_of, print_json, print_table, span, task_name
 from airflow_torchx.cli.owners import Owner, owners_of
-from airflow_torchx.core.status import JobStatus
-from airflow_torchx.node.record import Manifest
+from airflow_torchx.models.status import JobStatus
+from airflow_torchx.runtime.record import Manifest
 
 
 def list_jobs(args: Namespace) -> None:
-    backend = backend_of(args)
-    manifests = sorted(backend.manifests(), key=lambda manifest: manifest["created"])
+    client = backend_of(args)
+    manifests = sorted(client.manifests(), key=lambda manifest: manifest["created"])
     # Tasks first: a job that is still live after its task was seen to be over has truly outlived it.
     owners = owners_of(manifests)
-    statuses = backend.statuses([manifest["app_id"] for manifest in manifests])
+    statuses = client.statuses([manifest["app_id"] for manifest in manifests])
     jobs = [_describe(each, statuses[each["app_id"]], owners.get(each["app_id"])) for each in manifests]
     jobs = [job for job in jobs if job["orphan"] or not args.orphans]
     if args.output == "json":

@@ -11,8 +11,8 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_torchx.cli.common import one_line, task_name
 from airflow_torchx.exceptions import TorchXError
-from airflow_torchx.node.record import Manifest
-from airflow_torchx.tasks.lookup import TaskKey, TaskRow, look_up
+from airflow_torchx.runtime.record import Manifest
+from airflow_torchx.worker.lookup import TaskKey, TaskRow, look_up
 
 
 class Owner(NamedTuple):

@@ -15,7 +15,7 @@ from airflow.cli.cli_config import ActionCommand, Arg, CLICommand, GroupCommand
 
 from airflow_torchx._compat.process import act_as_service
 from airflow_torchx.exceptions import TorchXError
-from airflow_torchx.node.record import LOGS
+from airflow_torchx.runtime.record import LOGS
 
 _WHERE = (
     Arg(("--conn-id",), help="The torchx connection; by default torchx_default, if there is one"),

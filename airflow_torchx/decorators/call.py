@@ -18,12 +18,12 @@ from uuid import UUID
 from torchx.specs import Role
 
 from airflow_torchx import launchers
-from airflow_torchx.core import limits
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.job import JobSpec
 from airflow_torchx.decorators.source import source_of
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site
+from airflow_torchx.models import limits
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.job_spec import JobSpec
 
 MAX_BYTES = 4 * limits.MIB
 

@@ -11,14 +11,14 @@ import jinja2
 from airflow.sdk import literal
 
 from airflow_torchx._compat.decorators import DecoratedOperator, TaskDecorator, task_decorator_factory
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.job import JobSpec
 from airflow_torchx.decorators.call import Call
-from airflow_torchx.definition import JobParams
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks.masking import with_masked_values
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.operators import TorchXOperator
-from airflow_torchx.tasks.veil import unveiled
+from airflow_torchx.spec import JobParams
+from airflow_torchx.worker.masked_value import unmasked
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -44,7 +44,7 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
 
     def execute(self, context: Context) -> Any:
         # Airflow's decorator iterates over the arguments, which are wrapped if one of them holds env values.
-        wrapped, self.op_args = self.op_args, unveiled(self.op_args)
+        wrapped, self.op_args = self.op_args, unmasked(self.op_args)
         try:
             return super().execute(context)
         finally:
@@ -55,7 +55,7 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
         for name in _SAY_WHAT_RUNS:
             if params.insists_on(name):
                 raise InvalidJob(f"{name} does not go with @task.torchx, whose function is what runs; remove it")
-        self._call = Call(self.python_callable, unveiled(self.op_args), self._keywords(context), params.launcher)
+        self._call = Call(self.python_callable, unmasked(self.op_args), self._keywords(context), params.launcher)
         unset: dict[str, Any] = dict.fromkeys(_SAY_WHAT_RUNS)
         return replace(params, **{**unset, "entrypoint": self.python, "launcher": self._call})
 
@@ -68,7 +68,7 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
     def _keywords(self, context: Context) -> dict[str, Any]:
         """As with ``@task``, a parameter that is named after a key of the context gets its value."""
         signature = inspect.signature(self.python_callable)
-        by_position = signature.bind_partial(*unveiled(self.op_args)).arguments
+        by_position = signature.bind_partial(*unmasked(self.op_args)).arguments
         kinds = {parameter.kind for parameter in signature.parameters.values()}
         wanted = [*signature.parameters, *(_CONTEXT if inspect.Parameter.VAR_KEYWORD in kinds else ())]
         known: dict[str, Any] = dict(context)

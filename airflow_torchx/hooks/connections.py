@@ -9,10 +9,10 @@ from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_torchx._compat.process import started_by_airflow
-from airflow_torchx.core.cluster import Endpoint
-from airflow_torchx.definition.connection import ConnectionFields, read_connection
-from airflow_torchx.definition.fallback import ConnectionNotFound
 from airflow_torchx.hooks.masking import mask_credentials
+from airflow_torchx.models.cluster import Endpoint
+from airflow_torchx.spec.connection import ConnectionFields, read_connection
+from airflow_torchx.spec.fallback import ConnectionNotFound
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 from airflow.sdk.log import mask_secret
 
 from airflow_torchx._compat.secrets import is_sensitive_name, masked_parts, shortest_masked
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.job import JobSpec
-from airflow_torchx.node import macros
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.job_spec import JobSpec
+from airflow_torchx.runtime import macros
 
 
 def with_masked_values(job: JobSpec, cluster: Cluster | None = None) -> JobSpec:

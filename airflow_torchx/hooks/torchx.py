@@ -12,24 +12,25 @@ from typing import TYPE_CHECKING, Any, cast
 
 from airflow.sdk import BaseHook
 
-from airflow_torchx.core import typed
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.handle import SESSION, Handle, new_key
-from airflow_torchx.core.job import JobSpec
-from airflow_torchx.core.status import JobStatus
-from airflow_torchx.definition import ConnectionFields, JobParams, build_job, resolve_cluster
+from airflow_torchx.backends import NATIVE_SCHEDULERS, canonical_name, client_for
+from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.client.job import Job, statuses
 from airflow_torchx.exceptions import InvalidJob, TorchXError
 from airflow_torchx.hooks.connections import find_connection, not_found, read_endpoint
 from airflow_torchx.hooks.masking import with_masked_values
-from airflow_torchx.jobs.job import Job, statuses
-from airflow_torchx.schedulers import OURS, backend_for, canonical_name
-from airflow_torchx.schedulers.backend import Backend
+from airflow_torchx.models import typed
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.handle import SESSION, Handle, new_key
+from airflow_torchx.models.job_spec import JobSpec
+from airflow_torchx.models.status import JobStatus
+from airflow_torchx.spec import ConnectionFields, JobParams, build_job, resolve_cluster
+from airflow_torchx.task.state import ClusterRef
 
 if TYPE_CHECKING:
     from torchx.runner import Runner
     from torchx.specs import AppDef
 
-    from airflow_torchx.schedulers.adapter import Adapter
+    from airflow_torchx.backends.adapter import Adapter
 
 JOB_ARGUMENTS = tuple(field.name for field in fields(JobParams) if field.name != "defaulted")
 
@@ -66,8 +67,8 @@ class TorchXHook(BaseHook):
 
     def dryrun(self, app: AppDef | Mapping[str, Any] | None = None, **params: Any) -> str:
         """Return exactly what ``submit`` would send, secrets masked."""
-        job = self._build(app, self._cluster, **params)
-        return self._backend.preview(job, new_key(job.app.name))
+        job = self._build(app, self.cluster, **params)
+        return self.client.preview(job, new_key(job.app.name))
 
     def submit(self, app: AppDef | Mapping[str, Any] | None = None, key: str | None = None, **params: Any) -> Job:
         """Submit a job. The same ``key`` gives the same job, from any process, even at once.
@@ -76,13 +77,13 @@ class TorchXHook(BaseHook):
         """
         if key is not None and not (isinstance(key, str) and key):
             raise InvalidJob(f"key={key!r} is not a key; pass some text, or None for a new job each time")
-        job = self._build(app, self._cluster, **params)
-        submission = self._backend.start(job, key or new_key(job.app.name))
-        return Job(self._backend, self._backend.handle(submission.app_id))
+        job = self._build(app, self.cluster, **params)
+        submission = self.client.start(job, key or new_key(job.app.name))
+        return Job(self.client, self.client.handle(submission.app_id))
 
     def job(self, handle: str) -> Job:
         """Return the job of a handle, without asking the cluster."""
-        return Job(self._holding(handle)._backend, handle)
+        return Job(self.for_handle(handle).client, handle)
 
     def statuses(self, handles: Iterable[str]) -> dict[str, JobStatus]:
         """Describe many jobs in one batch."""
@@ -90,11 +91,9 @@ class TorchXHook(BaseHook):
             raise InvalidJob(f"handles={handles!r} is one handle; pass a list of them, or use job(handle).status()")
         batches: dict[TorchXHook, list[str]] = defaultdict(list)
         for handle in handles:
-            batches[self._holding(handle)].append(handle)
+            batches[self.for_handle(handle)].append(handle)
         return {
-            handle: status
-            for hook, batch in batches.items()
-            for handle, status in statuses(hook._backend, batch).items()
+            handle: status for hook, batch in batches.items() for handle, status in statuses(hook.client, batch).items()
         }
 
     def get_runner(self) -> Runner:
@@ -104,11 +103,11 @@ class TorchXHook(BaseHook):
 
         def ours(scheduler: str, session_name: str, **_: object) -> Any:
             hook = self._on(scheduler)
-            adapter = cast("Adapter", hook._backend)
+            adapter = cast("Adapter", hook.client)
             adapter.define = hook._build
             return adapter
 
-        factories: dict[str, Any] = {name: partial(ours, name) for name in (*OURS, "local_cwd")}
+        factories: dict[str, Any] = {name: partial(ours, name) for name in (*NATIVE_SCHEDULERS, "local_cwd")}
         return Runner(SESSION, {**get_scheduler_factories(), **factories})
 
     def get_conn(self) -> Runner:
@@ -117,26 +116,26 @@ class TorchXHook(BaseHook):
     def test_connection(self) -> tuple[bool, str]:
         """Ask about a job that does not exist, which takes the login, the scheduler and the job folder to answer."""
         try:
-            scheduler, app_id = self._cluster.scheduler, self._backend.app_id_for(new_key("test"))
-            if scheduler not in OURS or not app_id:
+            scheduler, app_id = self.cluster.scheduler, self.client.app_id_for(new_key("test"))
+            if scheduler not in NATIVE_SCHEDULERS or not app_id:
                 return True, f"TorchX has the scheduler {scheduler}; only a job can show whether its cluster answers"
-            self._backend.statuses([app_id])
+            self.client.statuses([app_id])
         except TorchXError as error:
             return False, str(error)
-        return True, f"The {scheduler} scheduler on {self._cluster.endpoint.place or 'this host'} answered"
+        return True, f"The {scheduler} scheduler on {self.cluster.endpoint.place or 'this host'} answered"
 
     @cached_property
-    def _cluster(self) -> Cluster:
-        cluster = resolve_cluster(self._connection, scheduler=self.scheduler, cfg=self.cfg, folder=self.folder)
-        conn_id = self._connection.conn_id if self._connection else None
+    def cluster(self) -> Cluster:
+        cluster = resolve_cluster(self.connection, scheduler=self.scheduler, cfg=self.cfg, folder=self.folder)
+        conn_id = self.connection.conn_id if self.connection else None
         return replace(cluster, reread=partial(read_endpoint, conn_id)) if conn_id else cluster
 
     @cached_property
-    def _backend(self) -> Backend:
-        return backend_for(self._cluster)
+    def client(self) -> ClusterClient:
+        return client_for(self.cluster)
 
     @cached_property
-    def _connection(self) -> ConnectionFields | None:
+    def connection(self) -> ConnectionFields | None:
         found = find_connection(self.torchx_conn_id or self.default_conn_name)
         if self.torchx_conn_id and not found:
             raise not_found(self.torchx_conn_id)
@@ -152,7 +151,7 @@ class TorchXHook(BaseHook):
         job = build_job(JobParams(app=app, **params), cluster, folder=self.folder, default_name="job")
         return with_masked_values(job, cluster)
 
-    def _holding(self, handle: str) -> TorchXHook:
+    def for_handle(self, handle: str) -> TorchXHook:
         """Return the hook for a handle's scheduler, so that the handle and the connection are enough."""
         scheduler = canonical_name(Handle.parse(handle).scheduler)
         if self.scheduler and canonical_name(str(self.scheduler)) != scheduler:
@@ -166,3 +165,14 @@ class TorchXHook(BaseHook):
         if scheduler not in self._by_scheduler:
             self._by_scheduler[scheduler] = TorchXHook(self.torchx_conn_id, scheduler, self.cfg, folder=self.folder)
         return self._by_scheduler[scheduler]
+
+
+def hook_at(place: ClusterRef, team_connection: ConnectionFields | None = None) -> TorchXHook:
+    """Return a hook on the very cluster that a job went to. Outside a task, it cannot look up a team's connection."""
+    hook = TorchXHook(place.conn_id, place.scheduler, place.cfg)
+    if team_connection:
+        hook.connection = team_connection
+        hook.cluster = replace(hook.cluster, reread=None)  # That would find another connection of the same id.
+    elif place.conn_id is None:
+        hook.connection = None  # A default connection that was made since is another cluster.
+    return hook

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, ClassVar
 
 from torchx.specs import Role
 
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.job import JobSpec
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.nsys import Nsys
 from airflow_torchx.launchers.settings import Settings
-from airflow_torchx.node.macros import FILES
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.job_spec import JobSpec
+from airflow_torchx.runtime.macros import FILES
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -83,7 +83,7 @@ class Launcher(Settings, ABC):
 
 def shipped(*names: str) -> dict[str, str]:
     """Return files of ``shipped/``, as ``JobSpec.files`` takes them. They run on the node, and need only Python 3.8."""
-    return {name: (resources.files(__package__) / "shipped" / name).read_text("utf-8") for name in names}
+    return {name: (resources.files("airflow_torchx.runtime") / "launchers" / name).read_text("utf-8") for name in names}
 
 
 def run_by(starter: Sequence[str], role: Role) -> Role:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from airflow_torchx.core import typed
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.job import JobSpec
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher
 from airflow_torchx.launchers.ray import SlurmRay
 from airflow_torchx.launchers.template import SlurmTemplate
 from airflow_torchx.launchers.torchrun import FaultTolerance, Torchrun
+from airflow_torchx.models import typed
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.job_spec import JobSpec
 
 _BY_NAME: dict[str, type[Launcher]] = {
     "torchrun": Torchrun,

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from airflow_torchx.core import structured, typed
 from airflow_torchx.launchers.settings import Settings
-from airflow_torchx.node.macros import escape
+from airflow_torchx.models import structured, typed
+from airflow_torchx.runtime.macros import escape
 
 
 @dataclass

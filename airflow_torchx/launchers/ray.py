@@ -12,15 +12,15 @@ from typing import ClassVar
 
 from torchx.specs import Role, macros
 
-from airflow_torchx.core import structured, typed
-from airflow_torchx.core.appdef import is_shell_name
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.job import RESTART_POLICY, JobSpec, running_replicas
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site, run_by
 from airflow_torchx.launchers.settings import port
-from airflow_torchx.node import launch
-from airflow_torchx.node.macros import FILES, escape
+from airflow_torchx.models import structured, typed
+from airflow_torchx.models.appdef import is_shell_name
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.job_spec import RESTART_POLICY, JobSpec, running_replicas
+from airflow_torchx.runtime import launch
+from airflow_torchx.runtime.macros import FILES, escape
 
 log = logging.getLogger(__name__)
 

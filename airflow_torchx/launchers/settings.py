@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import ClassVar, TypeVar
 
-from airflow_torchx.core import typed
+from airflow_torchx.models import typed
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import re
 import textwrap
 from pathlib import Path
 
-from airflow_torchx.core.paths import on_worker
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models.paths import on_worker
 
 #: Slurm's own default limit for a batch script.
 MAX_BYTES = 4 << 20

@@ -12,11 +12,11 @@ from typing import Any, ClassVar
 
 from torchx.specs import Role
 
-from airflow_torchx.core import structured, typed
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site, run_by
 from airflow_torchx.launchers.shell import DIRECTIVE, inline_script, read_script, runnable
-from airflow_torchx.node.macros import FILES
+from airflow_torchx.models import structured, typed
+from airflow_torchx.runtime.macros import FILES
 
 log = logging.getLogger(__name__)
 

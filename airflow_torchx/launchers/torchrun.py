@@ -9,12 +9,12 @@ from typing import ClassVar
 
 from torchx.specs import Role, macros
 
-from airflow_torchx.core import typed
-from airflow_torchx.core.job import running_replicas
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site, run_by
 from airflow_torchx.launchers.settings import port
-from airflow_torchx.node.macros import escape
+from airflow_torchx.models import typed
+from airflow_torchx.models.job_spec import running_replicas
+from airflow_torchx.runtime.macros import escape
 
 
 @dataclass

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from airflow.sdk import XComArg
 from torchx.specs import AppState
 
-from airflow_torchx.core import typed
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.handle import new_key
-from airflow_torchx.core.job import JobSpec
-from airflow_torchx.core.recovery import Recovery, read_recovery
-from airflow_torchx.definition import JobParams, build_job
-from airflow_torchx.definition.fallback import refusal
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks.torchx import JOB_ARGUMENTS
-from airflow_torchx.sensors.watching import POLL_INTERVAL, WatchingOperator
-from airflow_torchx.tasks.lifecycle import Lifecycle
-from airflow_torchx.tasks.outputs import no_outputs, outputs
-from airflow_torchx.tasks.veil import unveiled
+from airflow_torchx.models import typed
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.handle import new_key
+from airflow_torchx.models.job_spec import JobSpec
+from airflow_torchx.models.recovery import Recovery, read_recovery
+from airflow_torchx.spec import JobParams, build_job
+from airflow_torchx.spec.fallback import refusal
+from airflow_torchx.task.outputs import no_outputs, outputs
+from airflow_torchx.task.runner import TaskRunner
+from airflow_torchx.worker.base_operator import POLL_INTERVAL, WatchingOperator
+from airflow_torchx.worker.masked_value import unmasked
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -146,45 +146,45 @@ class TorchXOperator(WatchingOperator):
         return self._run(context)
 
     def _run(self, context: Context) -> Any:
-        with self._attending(context) as life:
+        with self._attending(context) as runner:
             if self._event is None:
                 if typed.parse("dryrun", self.dryrun, typed.boolean):
                     return self._dry_run(context)
-                if deadline := self._deadline(life):
-                    life.inherit_timeout(deadline.at - life.ledger.started, deadline.error)
-                self._submit_or_adopt(life, context)
-                if not self._waits and life.glance().state != AppState.CANCELLED:
-                    return self._returned(outputs(life, self._log_lines))
-            while life.settle(self._watch(life), self._recovery):
-                self._keep_to_deadline(life)
-                self._submit_or_adopt(life, context)
-            return self._report(life)
+                if deadline := self._deadline(runner):
+                    runner.inherit_timeout(deadline.at - runner.ledger.started, deadline.error)
+                self._submit_or_adopt(runner, context)
+                if not self._waits and runner.poll_once().state != AppState.CANCELLED:
+                    return self._returned(outputs(runner, self._log_lines))
+            while runner.settle(self._watch(runner), self._recovery):
+                self._keep_to_deadline(runner)
+                self._submit_or_adopt(runner, context)
+            return self._report(runner)
 
     def _job_params(self, context: Context) -> JobParams:
         """Return what to run. A subclass that makes its own command overrides this."""
-        values = {field: unveiled(getattr(self, field)) for field in JOB_ARGUMENTS}
+        values = {field: unmasked(getattr(self, field)) for field in JOB_ARGUMENTS}
         if callable(values["app"]):
             values["app"] = values["app"](context)
         return JobParams(**values, defaulted=self._defaulted)
 
-    def _recover(self, life: Lifecycle) -> None:
-        turn = life.ledger.turn
+    def _recover(self, runner: TaskRunner) -> None:
+        turn = runner.ledger.turn
         may_have_run = turn.try_number > 1 or turn.clears or self._event is not None
         if may_have_run and not typed.parse("dryrun", self.dryrun, typed.boolean):
             hook = self._hook(self.scheduler)
-            life.recover(self._instance.locate(hook, has_job=False), hook._backend)
+            runner.recover(self._instance.locate(hook, has_job=False), hook.client)
 
-    def _submit_or_adopt(self, life: Lifecycle, context: Context) -> None:
+    def _submit_or_adopt(self, runner: TaskRunner, context: Context) -> None:
         hook = self._hook(self.scheduler)
-        place = self._instance.locate(hook, has_job=life.may_be_running)
-        if hook._cluster.is_fallback and life.ledger.job and life.job.place.conn_id:
+        place = self._instance.locate(hook, has_job=runner.may_be_running)
+        if hook.cluster.is_fallback and runner.ledger.job and runner.job.place.conn_id:
             raise refusal("The task's last job ran on a cluster")
-        life.submit_or_adopt(place, hook._backend, lambda: self._build(context, hook._cluster))
+        runner.submit_or_adopt(place, hook.client, lambda: self._build(context, hook.cluster))
 
     def _dry_run(self, context: Context) -> Any:
         hook = self._hook(self.scheduler)
-        job = self._build(context, hook._cluster)
-        request = hook._backend.preview(job, new_key(job.app.name))
+        job = self._build(context, hook.cluster)
+        request = hook.client.preview(job, new_key(job.app.name))
         self.log.info("A dry run, so nothing is submitted. The request:\n%s", request)
         return self._returned({**no_outputs(), "request": request})
 

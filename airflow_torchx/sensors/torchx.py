@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseSensorOperator
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
-from airflow_torchx.core import typed
-from airflow_torchx.core.status import exception_for
 from airflow_torchx.exceptions import JobFailed
-from airflow_torchx.sensors.watching import POLL_INTERVAL, Deadline, WatchingOperator
-from airflow_torchx.tasks.lifecycle import Lifecycle
+from airflow_torchx.models import typed
+from airflow_torchx.models.status import exception_for
+from airflow_torchx.task.runner import TaskRunner
+from airflow_torchx.worker.base_operator import POLL_INTERVAL, Deadline, WatchingOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context, XComArg
@@ -35,7 +35,7 @@ class TorchXSensor(WatchingOperator, BaseSensorOperator):
 
     template_fields: Sequence[str] = ("handle", *WatchingOperator.template_fields)
 
-    _life: Lifecycle | None = None
+    _runner: TaskRunner | None = None
 
     def __init__(
         self,
@@ -68,43 +68,43 @@ class TorchXSensor(WatchingOperator, BaseSensorOperator):
         return self._run(context)
 
     def poke(self, context: Context) -> bool:
-        if self._life is None:  # Other code is calling, and not `execute`.
+        if self._runner is None:  # Other code is calling, and not `execute`.
             status = self._hook(self.scheduler).job(str(self.handle)).status()
             if status.error:
                 raise exception_for(status.error)
             return status.ended
         if self.reschedule and not self._deferrable:
-            return self._poke_once(self._life)
-        return self._watch(self._life).ended
+            return self._poke_once(self._runner)
+        return self._watch(self._runner).ended
 
-    def _poke_once(self, life: Lifecycle) -> bool:
-        status = self._past_doubt(life, self._look(life, 0))
-        life.pause()
+    def _poke_once(self, runner: TaskRunner) -> bool:
+        status = self._past_doubt(runner, self._look(runner, 0))
+        runner.pause()
         return bool(status and status.ended)
 
     def _run(self, context: Context) -> Any:
         try:
-            with self._attending(context) as life:
+            with self._attending(context) as runner:
                 if self._event is None:
-                    hook = self._hook(self.scheduler)._holding(self.handle)  # type: ignore[arg-type]
-                    place = self._instance.locate(hook, has_job=life.may_be_running)
-                    life.attach(place, str(self.handle).strip())
-                self._life = life
+                    hook = self._hook(self.scheduler).for_handle(self.handle)  # type: ignore[arg-type]
+                    place = self._instance.locate(hook, has_job=runner.may_be_running)
+                    runner.attach(place, str(self.handle).strip())
+                self._runner = runner
                 BaseSensorOperator.execute(self, context)
-                assert life.status
-                life.settle(life.status)
-                return self._report(life)
+                assert runner.status
+                runner.settle(runner.status)
+                return self._report(runner)
         except JobFailed as error:
             if self.soft_fail or self.never_fail:
                 raise AirflowSkipException(f"Skipping, as the job failed: {error}") from error
             raise
 
-    def _deadlines(self, life: Lifecycle) -> Iterator[Deadline]:
-        yield from super()._deadlines(life)
+    def _deadlines(self, runner: TaskRunner) -> Iterator[Deadline]:
+        yield from super()._deadlines(runner)
         error = AirflowSensorTimeout(
-            f"{life.job.handle} has not ended within the sensor's timeout of {self.timeout:g} s"
+            f"{runner.job.handle} has not ended within the sensor's timeout of {self.timeout:g} s"
         )
-        yield Deadline(life.ledger.started + self.timeout, error)
+        yield Deadline(runner.ledger.started + self.timeout, error)
 
     @property
     def _owns_job(self) -> bool:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from airflow_torchx.core.cluster import Cluster
+from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.transport.base import Transport
-from airflow_torchx.transport.here import Here
+from airflow_torchx.transport.local import LocalTransport
 
 
 def transport_for(cluster: Cluster) -> Transport:
     if not (cluster.endpoint.host or cluster.endpoint.extra.get("ssh_command")):
-        return Here()
+        return LocalTransport()
     from airflow_torchx.transport.ssh import connect  # The SSH library is slow to import.
 
     return connect(cluster)

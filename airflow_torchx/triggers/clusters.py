@@ -10,13 +10,13 @@ from contextlib import aclosing
 from functools import lru_cache
 from typing import Any
 
-from airflow_torchx.core.options import Options
+from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.client.poller import follow_async
+from airflow_torchx.client.watcher import Watch
 from airflow_torchx.exceptions import ClusterUnreachable, JobOnAnotherHost
-from airflow_torchx.jobs.poller import follow_async
-from airflow_torchx.jobs.watcher import Watch
-from airflow_torchx.schedulers.backend import Backend
-from airflow_torchx.tasks.instance import hook_at
-from airflow_torchx.tasks.ledger import Place
+from airflow_torchx.hooks.torchx import hook_at
+from airflow_torchx.models.options import Options
+from airflow_torchx.task.state import ClusterRef
 from airflow_torchx.triggers.teams import decrypt_connection
 
 #: Seconds for which a connection is not read again.
@@ -27,9 +27,9 @@ _CANCEL_AGAIN, _FIRST_PAUSE = 10.0, 1.0
 _background: set[asyncio.Task[None]] = set()
 
 
-async def backend_at(place: Place, connection: str | None) -> Backend:
+async def client_at(place: ClusterRef, connection: str | None) -> ClusterClient:
     """Return a place's backend. ``connection`` is a team's connection, encrypted."""
-    return await asyncio.to_thread(_backend, place.model_dump_json(), connection, time.monotonic() // _FRESH)
+    return await asyncio.to_thread(_client, place.model_dump_json(), connection, time.monotonic() // _FRESH)
 
 
 def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -41,7 +41,7 @@ def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 
 
 async def cancel(
-    connect: Callable[[], Awaitable[Backend]], watch: Watch, tell: Callable[[list[str]], Awaitable[None]]
+    connect: Callable[[], Awaitable[ClusterClient]], watch: Watch, tell: Callable[[list[str]], Awaitable[None]]
 ) -> None:
     """Stop a job and see it end, as ``jobs.job.cancel`` does, but in the shared poll and with no thread held.
 
@@ -52,11 +52,11 @@ async def cancel(
     try:
         while True:
             try:
-                backend = await connect()
-                limit, threads = backend.cluster.options.outage_limit, _stoppers(backend.cluster.identity)
-                await asyncio.get_running_loop().run_in_executor(threads, backend.stop, watch.app_id)
+                client = await connect()
+                limit, threads = client.cluster.options.outage_limit, _stoppers(client.cluster.identity)
+                await asyncio.get_running_loop().run_in_executor(threads, client.stop, watch.app_id)
                 if not ending or (ending.done() and ending.exception()):
-                    ending = asyncio.create_task(_see_end(backend, watch, tell))
+                    ending = asyncio.create_task(_see_end(client, watch, tell))
                 await asyncio.wait([ending], timeout=_CANCEL_AGAIN)
                 if ending.done():
                     return ending.result()
@@ -74,16 +74,16 @@ async def cancel(
             ending.cancel()
 
 
-async def _see_end(backend: Backend, watch: Watch, tell: Callable[[list[str]], Awaitable[None]]) -> None:
-    async with aclosing(follow_async(backend.cluster, watch)) as updates:
+async def _see_end(client: ClusterClient, watch: Watch, tell: Callable[[list[str]], Awaitable[None]]) -> None:
+    async with aclosing(follow_async(client.cluster, watch)) as updates:
         async for update in updates:
             await tell(update.lines)
 
 
 @lru_cache(maxsize=64)
-def _backend(place: str, connection: str | None, period: float) -> Backend:
+def _client(place: str, connection: str | None, period: float) -> ClusterClient:
     fields = None if connection is None else decrypt_connection(connection)
-    return hook_at(Place.model_validate_json(place), fields)._backend
+    return hook_at(ClusterRef.model_validate_json(place), fields).client
 
 
 @lru_cache(maxsize=64)

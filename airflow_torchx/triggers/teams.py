@@ -12,9 +12,9 @@ from dataclasses import asdict
 from airflow.sdk.log import mask_secret
 
 from airflow_torchx._compat import secrets
-from airflow_torchx.definition import ConnectionFields
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.hooks.connections import fields_of
+from airflow_torchx.spec import ConnectionFields
 
 
 def encrypt_connection(connection: ConnectionFields) -> str:

@@ -14,17 +14,17 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from tenacity import retry, stop_after_delay, wait_fixed
 
 from airflow_torchx._compat.task import state_of
-from airflow_torchx.core.handle import Handle
+from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.client.poller import follow_async
+from airflow_torchx.client.watcher import Watch
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
-from airflow_torchx.jobs.poller import follow_async
-from airflow_torchx.jobs.watcher import Watch
-from airflow_torchx.schedulers.backend import Backend
-from airflow_torchx.tasks.decisions import AWAITING_A_WORKER, trigger_killed_on_purpose, why_killed
-from airflow_torchx.tasks.ledger import Place, Stored
-from airflow_torchx.tasks.lifecycle import IF_IT_RUNS_ON
+from airflow_torchx.models.handle import Handle
+from airflow_torchx.task.decisions import AWAITING_A_WORKER, trigger_killed_on_purpose, why_killed
+from airflow_torchx.task.runner import IF_IT_RUNS_ON
+from airflow_torchx.task.state import ClusterRef, Stored
 from airflow_torchx.triggers import clusters, task_log
-from airflow_torchx.triggers.bookmark import Bookmark
 from airflow_torchx.triggers.log_file import set_aside_trigger_logs
+from airflow_torchx.triggers.stored_cursor import StoredCursor
 
 #: Of the kwargs and the event. Both wait in the database through upgrades.
 VERSION = 1
@@ -85,7 +85,7 @@ class TorchXTrigger(BaseTrigger):
         self.deferred_at, self.deadline, self.owns_job, self.version = deferred_at, deadline, owns_job, version
         self.host, self.connection = host, connection
         self._app_id = Handle.parse(handle).app_id
-        self._bookmark = Bookmark(None, deferred_at, cursor)
+        self._bookmark = StoredCursor(None, deferred_at, cursor)
         self._killing: asyncio.Task[None] | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
@@ -98,7 +98,7 @@ class TorchXTrigger(BaseTrigger):
         if self.task_instance:
             _prepare_triggerer()
         not_before = time.monotonic() + (_SHORTEST_DEFERRAL if self.task_instance else 0)
-        self._bookmark = Bookmark(self.task_instance, self.deferred_at, self.cursor)
+        self._bookmark = StoredCursor(self.task_instance, self.deferred_at, self.cursor)
         try:
             outcome = await self._outcome()
         except Exception:
@@ -154,7 +154,7 @@ class TorchXTrigger(BaseTrigger):
         self.log.info("Cancelling %s: %s", self.handle, why)
         try:
             watch = Watch(self._app_id, self._bookmark.cursor, interval=_CANCEL_INTERVAL, logs=logs)
-            await clusters.cancel(self._backend, watch, tell)
+            await clusters.cancel(self._client, watch, tell)
         except TorchXError as problem:
             self.log.warning("Did not see %s end: %s. %s", self.handle, problem, IF_IT_RUNS_ON)
         else:
@@ -177,7 +177,7 @@ class TorchXTrigger(BaseTrigger):
     async def _follow(self) -> Outcome:
         await self._bookmark.open()
         watch = Watch(self._app_id, self._bookmark.cursor, interval=self.interval)
-        async with aclosing(follow_async((await self._backend()).cluster, watch)) as updates:
+        async with aclosing(follow_async((await self._client()).cluster, watch)) as updates:
             while True:
                 status, lines = await anext(updates)
                 if status and status.ended:
@@ -192,11 +192,11 @@ class TorchXTrigger(BaseTrigger):
         }
         return Outcome(why="ended", cursor=self._bookmark.cursor, state=status.state.name, error=error)
 
-    async def _backend(self) -> Backend:
-        backend = await clusters.backend_at(Place.model_validate(self.place), self.connection)
+    async def _client(self) -> ClusterClient:
+        client = await clusters.client_at(ClusterRef.model_validate(self.place), self.connection)
         if self.host:
-            await asyncio.to_thread(backend.check_host, self._app_id, self.host)
-        return backend
+            await asyncio.to_thread(client.check_host, self._app_id, self.host)
+        return client
 
     async def _tell(self, *lines: str) -> None:
         await task_log.tell(self.log.info, lines)

@@ -8,13 +8,13 @@ from typing import Annotated, NamedTuple
 from fastapi import Depends, HTTPException, Query, Request
 
 from airflow_torchx._compat.auth import GetUserDep, require_task_logs
-from airflow_torchx.core.status import JobStatus
 from airflow_torchx.exceptions import TorchXError
-from airflow_torchx.node.record import Manifest, replica_name
-from airflow_torchx.tasks.lookup import TaskKey, look_up
-from airflow_torchx.ui.board import Board
-from airflow_torchx.ui.sighting import Sighting
+from airflow_torchx.models.status import JobStatus
+from airflow_torchx.runtime.record import Manifest, replica_name
+from airflow_torchx.ui.job_view import JobView
+from airflow_torchx.ui.status_cache import StatusCache
 from airflow_torchx.ui.stream import Stream
+from airflow_torchx.worker.lookup import TaskKey, look_up
 
 _Id = Annotated[str, Query(min_length=1, max_length=250, pattern=r"^[^\x00]+$")]
 
@@ -40,21 +40,21 @@ def sighting(
     run_id: _Id,
     task_id: _Id,
     map_index: Annotated[int, Query(ge=-1, lt=2**31)] = -1,
-) -> Sighting:
+) -> JobView:
     task = TaskKey(dag_id, run_id, task_id, map_index)
     row = look_up(task)
     if row is None:
         raise HTTPException(404, "There is no such task instance.")
     if row.fault:
         raise TorchXError(row.fault)
-    return Sighting.of(task, row)
+    return JobView.of(task, row)
 
 
-SightingDep = Annotated[Sighting, Depends(sighting)]
+SightingDep = Annotated[JobView, Depends(sighting)]
 AttemptNumber = Annotated[int | None, Query(ge=0)]
 
 
-async def permitted_manifest(viewer: Viewer, seen: Sighting, board: Board, app_id: str) -> Manifest | None:
+async def permitted_manifest(viewer: Viewer, seen: JobView, board: StatusCache, app_id: str) -> Manifest | None:
     """A sensor may watch another DAG's job, whose logs are still that DAG's."""
     manifest = await board.manifest(app_id)
     owner = manifest["labels"].get("dag_id") if manifest else None
@@ -64,7 +64,7 @@ async def permitted_manifest(viewer: Viewer, seen: Sighting, board: Board, app_i
 
 
 class ViewedJob(NamedTuple):
-    board: Board
+    board: StatusCache
     app_id: str
     manifest: Manifest | None
 
@@ -78,7 +78,7 @@ class ViewedJob(NamedTuple):
     async def stream(self, replica: str, name: str) -> Stream:
         if replica not in await self.replicas():
             raise HTTPException(404, "The job has no such replica.")
-        return Stream(self.board.backend, self.app_id, replica, name)
+        return Stream(self.board.client, self.app_id, replica, name)
 
 
 async def viewed_job(viewer: ViewerDep, seen: SightingDep, attempt: AttemptNumber = None) -> ViewedJob:

@@ -14,8 +14,8 @@ from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import FileResponse, Response, StreamingResponse
 
 from airflow_torchx._compat.auth import get_user
+from airflow_torchx.backends.client import LogRange
 from airflow_torchx.exceptions import TorchXError
-from airflow_torchx.schedulers.backend import Slice
 from airflow_torchx.ui import logs
 from airflow_torchx.ui.access import AttemptNumber, JobDep, SightingDep, ViewerDep, permitted_dag
 from airflow_torchx.ui.metrics import Digest
@@ -79,7 +79,7 @@ async def job_overview(viewer: ViewerDep, seen: SightingDep, attempt: AttemptNum
 
 @app.get("/api/request")
 async def submitted_request(job: JobDep) -> Response:
-    return _json({"request": await job.board.run(job.board.backend.request, job.app_id)})
+    return _json({"request": await job.board.run(job.board.client.request, job.app_id)})
 
 
 @app.get("/api/log")
@@ -121,7 +121,7 @@ async def log_download(job: JobDep, log: _LogDep) -> Response:
 async def metric_plots(job: JobDep, replica: str, ended: bool = False) -> Response:
     """Plot the first few replicas that write metrics, and always the one named."""
     names = await job.replicas()
-    chunks = await job.board.run(job.board.backend.read, [Slice(job.app_id, name, 0, 0, "metrics") for name in names])
+    chunks = await job.board.run(job.board.client.read, [LogRange(job.app_id, name, 0, 0, "metrics") for name in names])
     writers = [name for name, chunk in zip(names, chunks, strict=True) if chunk.size]
     plotted = writers[:_MOST_PLOTTED]
     if replica in writers and replica not in plotted:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import TypedDict
 
-from airflow_torchx.node.text import as_on_a_terminal, readable
+from airflow_torchx.runtime.text import as_on_a_terminal, readable
 from airflow_torchx.ui.stream import Stream
 
 WINDOW = 64 << 10

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from torchx.specs import AppState
 
-from airflow_torchx.core.status import Attempt, JobStatus, headline
 from airflow_torchx.exceptions import TorchXError
-from airflow_torchx.node.record import Failure, Manifest, failure
-from airflow_torchx.tasks.lookup import pushed
+from airflow_torchx.models.status import Attempt, JobStatus, headline
+from airflow_torchx.runtime.record import Failure, Manifest, failure
 from airflow_torchx.ui.access import Viewer, permitted_manifest
-from airflow_torchx.ui.sighting import Sighting
+from airflow_torchx.ui.job_view import JobView
+from airflow_torchx.worker.lookup import pushed
 
 _XCOMS = ("handle", "error", "replicas", "job_dir", "checkpoint_dir", "logs")
 _MOST_JOBS = 50
@@ -26,7 +26,7 @@ class _Known(NamedTuple):
     logs: dict[str, str] | None = None
 
 
-async def overview(viewer: Viewer, seen: Sighting, attempt: int | None) -> dict[str, Any]:
+async def overview(viewer: Viewer, seen: JobView, attempt: int | None) -> dict[str, Any]:
     page: dict[str, Any] = {"task_state": seen.row.state, "task_finished": seen.row.finished}
     page.update(notice=None, attempt=None, job=None, jobs=[])
     if not seen.jobs:
@@ -47,7 +47,7 @@ async def overview(viewer: Viewer, seen: Sighting, attempt: int | None) -> dict[
     return {**page, "attempt": index, "job": _in_full(known[index]), "jobs": [_in_brief(job) for job in known]}
 
 
-async def _ask_cluster(viewer: Viewer, seen: Sighting, chosen: int) -> dict[int, _Known]:
+async def _ask_cluster(viewer: Viewer, seen: JobView, chosen: int) -> dict[int, _Known]:
     board = await to_thread(seen.board)
     wanted = {chosen, *range(len(seen.jobs))[-_MOST_JOBS:]}
     app_ids = {index: app_id for index in wanted if (app_id := seen.app_id(index))}

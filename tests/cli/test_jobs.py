@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from torchx.specs import AppDef, Role
 
+from airflow_torchx.backends import adapter
 from airflow_torchx.hooks import TorchXHook
-from airflow_torchx.schedulers import adapter
-from airflow_torchx.tasks.lookup import TaskRow
+from airflow_torchx.worker.lookup import TaskRow
 from tests.labs import wait_until
 
 FAILS = """

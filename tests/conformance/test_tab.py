@@ -5,10 +5,10 @@ from unittest.mock import Mock
 import pytest
 from fastapi.testclient import TestClient
 
-from airflow_torchx.ui import access, sighting
+from airflow_torchx.ui import access, job_view
 from airflow_torchx.ui.app import app, get_user
 from tests.labs import wait_until
-from tests.ui.sightings import running_task
+from tests.ui.job_views import running_task
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def get(cluster, job, monkeypatch):
     stand_ins = {get_user: lambda: None, access.Viewer: lambda: Mock(), access.sighting: lambda: seen}
     for real, stand_in in stand_ins.items():
         monkeypatch.setitem(app.dependency_overrides, real, stand_in)
-    sighting._cluster.cache_clear()  # Every cluster's connection has the same name.
+    job_view.cluster.cache_clear()  # Every cluster's connection has the same name.
     with TestClient(app) as client:
         yield lambda route, **query: client.get(route, params={"replica": "worker/0", **query}).raise_for_status()
 

@@ -8,8 +8,8 @@ from torchx.specs import AppDef, AppState, Role
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks import TorchXHook
-from airflow_torchx.tasks.instance import hook_at
-from airflow_torchx.tasks.ledger import Place
+from airflow_torchx.hooks.torchx import hook_at
+from airflow_torchx.task.state import ClusterRef
 from tests.labs import free_port
 from tests.labs.dagtest import connection_env
 
@@ -29,15 +29,15 @@ def echo(*words):
 
 
 def test_the_default_connection_is_used_unless_another_scheduler_is_named(connect):
-    assert TorchXHook()._cluster.scheduler == "local"
+    assert TorchXHook().cluster.scheduler == "local"
     connect("torchx_default", "slurm", host="127.0.0.1")
-    hosts = [TorchXHook(scheduler=name)._cluster.endpoint.host for name in (None, "Slurm", "local")]
+    hosts = [TorchXHook(scheduler=name).cluster.endpoint.host for name in (None, "Slurm", "local")]
     assert hosts == ["127.0.0.1", "127.0.0.1", None]
 
 
 def test_a_job_that_had_no_connection_is_not_looked_for_on_a_later_default(connect):
     connect("torchx_default", "slurm", host="127.0.0.1")
-    assert hook_at(Place(conn_id=None, scheduler="slurm", cfg={}))._cluster.endpoint.host is None
+    assert hook_at(ClusterRef(conn_id=None, scheduler="slurm", cfg={})).cluster.endpoint.host is None
 
 
 def test_a_handle_is_enough_and_masked_values_are_redacted(connect):

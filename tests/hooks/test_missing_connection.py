@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from airflow_torchx.definition.fallback import ConnectionNotFound
 from airflow_torchx.hooks import TorchXHook
+from airflow_torchx.spec.fallback import ConnectionNotFound
 from tests.labs import ROOT, run
 from tests.labs.dagtest import migrated_database
 

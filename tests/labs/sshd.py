@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_torchx.core.cluster import Endpoint
+from airflow_torchx.models.cluster import Endpoint
 from tests.labs import free_port, run, state_dir, wait_until
 
 PASSWORD = "correct horse"

@@ -4,10 +4,10 @@ import os
 import sys
 from pathlib import Path
 
-from airflow_torchx.core.handle import new_key
-from airflow_torchx.definition import ConnectionFields, JobParams, build_job, resolve_cluster
-from airflow_torchx.jobs.job import Job
-from airflow_torchx.schedulers import backend_for
+from airflow_torchx.backends import client_for
+from airflow_torchx.client.job import Job
+from airflow_torchx.models.handle import new_key
+from airflow_torchx.spec import ConnectionFields, JobParams, build_job, resolve_cluster
 
 HERE = Path(__file__).parent
 LOCAL = {"extra": {"scheduler": "local"}}
@@ -37,8 +37,8 @@ def build(connection=LOCAL, cfg=None, folder=HERE, **params):
 
 
 def submit(connection=LOCAL, cfg=None, **params):
-    backend = backend_for(cluster_of(connection, cfg))
-    return Job(backend, backend.handle(backend.start(build(connection, cfg, **params), new_key("test")).app_id))
+    client = client_for(cluster_of(connection, cfg))
+    return Job(client, client.handle(client.start(build(connection, cfg, **params), new_key("test")).app_id))
 
 
 def outcome(job, expected="SUCCEEDED"):

@@ -13,7 +13,7 @@ from misbehaving import MuteTrigger, RestlessTrigger
 from airflow_torchx import Recovery
 from airflow_torchx.exceptions import ApplicationFailed
 from airflow_torchx.operators import TorchXOperator, TorchXSensor
-from airflow_torchx.tasks import ending
+from airflow_torchx.worker import ending
 
 WHERE = {"torchx_conn_id": "{{ dag_run.conf.conn }}", "cfg": {"outage_limit": "{{ dag_run.conf.outage_limit }}"}}
 JOB = {**WHERE, "entrypoint": "{{ dag_run.conf.job }}", "name": "{{ dag_run.conf.name }}", "poll_interval": 2}
@@ -103,10 +103,10 @@ with DAG("late_blocking"):
 class Unheard(TorchXOperator):
     """Its first try dies when it has seen its job end, and has yet to tell Airflow."""
 
-    def _report(self, life):
-        if life.ledger.turn.try_number == 1:
+    def _report(self, runner):
+        if runner.ledger.turn.try_number == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        return super()._report(life)
+        return super()._report(runner)
 
 
 with DAG("unheard_blocking"):

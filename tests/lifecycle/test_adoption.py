@@ -13,7 +13,7 @@ from pathlib import Path
 from airflow.sdk import DAG
 
 from airflow_torchx.operators import TorchXOperator
-from airflow_torchx.tasks.instance import Instance
+from airflow_torchx.worker.airflow_task import Instance
 
 FOLDER, JOB = Path(ARGUMENTS[0]), ARGUMENTS[1]
 STEPS = {

@@ -6,7 +6,7 @@ import pytest
 from torchx.specs import AppState
 
 from airflow_torchx import Recovery
-from tests.bare import backend, role, submit
+from tests.bare import client, role, submit
 from tests.labs import wait_until
 
 # As Hugging Face's Trainer does, it leaves its loop when signalled, and the script goes on to write its result.
@@ -43,7 +43,7 @@ def folder(tmp_path_factory):
 def jobs(folder):
     (folder / "train.py").write_text(TRAINER)
     (folder / "torchrun").write_text(LAUNCHER)
-    cluster = backend("local", time="00:05:00", job_root=str(folder / "jobs"))
+    cluster = client("local", time="00:05:00", job_root=str(folder / "jobs"))
     train = [sys.executable, folder / "train.py", folder / "finish"]
 
     def start(*command, **more):

@@ -14,7 +14,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.cli.check import check
 from airflow_torchx.exceptions import TorchXError
-from tests.bare import backend, shell, submit, wait_for_line
+from tests.bare import client, shell, submit, wait_for_line
 from tests.labs.slurm import start_slurm
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.timeout(600)]
@@ -30,7 +30,7 @@ def lab():
 
 def on(*hosts, **cfg):
     placed = [f"--nodelist={','.join(hosts)}", f"--nodes={len(hosts)}", "--ntasks-per-node=1", "--no-requeue"]
-    return backend("slurm", sbatch_args=placed, **cfg)
+    return client("slurm", sbatch_args=placed, **cfg)
 
 
 def check_two_nodes(*cfg):

@@ -10,10 +10,10 @@ import pytest
 from torchx.specs import AppState
 
 from airflow_torchx import Recovery
-from airflow_torchx.core.handle import new_key
-from airflow_torchx.definition import JobParams, build_job
-from airflow_torchx.jobs.job import Job
-from tests.bare import backend, role, saving, shell, submit, wait_for_line
+from airflow_torchx.client.job import Job
+from airflow_torchx.models.handle import new_key
+from airflow_torchx.spec import JobParams, build_job
+from tests.bare import client, role, saving, shell, submit, wait_for_line
 from tests.labs import wait_until
 from tests.labs.slurm import start_slurm
 
@@ -48,7 +48,7 @@ def train(folder):
 
 
 def script(directives, body, **params):
-    cluster = backend("slurm")
+    cluster = client("slurm")
     text = f"#!/bin/bash\n#SBATCH --time=2 {directives}\n{body}\n"
     job = build_job(JobParams(script=text, **params), cluster.cluster, folder=None, default_name="test")
     return Job(cluster, cluster.handle(cluster.start(job, new_key("test")).app_id))
@@ -71,11 +71,11 @@ def jobs(lab, folder, train):
     """The jobs that wait for a time limit or to be forgotten. Slurm sends their signals after 20 to 50 s."""
 
     def warned(signal):
-        return submit(backend("slurm", time="00:02:00", sbatch_args=[f"--signal={signal}@70"]), role(*train.split()))
+        return submit(client("slurm", time="00:02:00", sbatch_args=[f"--signal={signal}@70"]), role(*train.split()))
 
     tells_child = f"{train} &\ntrap 'sleep 1; kill -USR1 $!; wait; exit 0' TERM\nwait"
     saves = Recovery(time_limit=1, checkpoint_lead=90)
-    extended = submit(backend("slurm", time="00:02:00"), role(*train.split()), recovery=saves)
+    extended = submit(client("slurm", time="00:02:00"), role(*train.split()), recovery=saves)
     wait_for_line(extended, "ready")
     lab.run("scontrol", "update", f"JobId={extended.status().scheduler_id}", "TimeLimit=30")
     jobs = {
@@ -85,7 +85,7 @@ def jobs(lab, folder, train):
         "a script's USR1": script("--signal=USR1@70", f"srun {train}"),
         "a script's B:TERM": script("--signal=B:TERM@70", tells_child),
         "quick": script("--signal=USR1@65", "true"),
-        "stubborn": submit(backend("slurm"), shell("trap '' TERM; echo ready; sleep 600")),
+        "stubborn": submit(client("slurm"), shell("trap '' TERM; echo ready; sleep 600")),
     }
     refuses = '[[ $* = *torchx-save* ]] && { echo "srun: error: step limit reached" >&2; exit 1; }\nexec $REAL "$@"'
     with with_srun(lab, folder / "refuses", refuses):
@@ -120,13 +120,13 @@ def test_a_job_that_outlasts_the_grace_of_a_scancel_is_cancelled_even_once_slurm
     job = jobs["stubborn"]
     job_id = job.status().scheduler_id
     wait_until(lambda: job_id not in lab.queue("--states=all"), "Slurm to forget the job", interval=1)
-    assert Job(backend("slurm"), job.handle).wait(120).error["kind"] == "cancelled"
+    assert Job(client("slurm"), job.handle).wait(120).error["kind"] == "cancelled"
 
 
 @pytest.mark.each_slurm
 @pytest.mark.parametrize(("options", "kind"), [([], "cancelled"), (["--batch", "--signal=TERM"], "preempted")])
 def test_the_leader_records_a_scancel_but_does_not_take_a_mere_signal_for_one(lab, options, kind):
-    job = submit(backend("slurm"), saving(0))
+    job = submit(client("slurm"), saving(0))
     wait_for_line(job, "ready")
     lab.run("scancel", *options, job.status().scheduler_id)
     assert json.loads(Path(job.wait(120).job_dir, "status.json").read_text())["error"]["kind"] == kind
@@ -142,7 +142,7 @@ def test_the_checkpoint_signal_reaches_the_steps_of_a_script_that_is_sized_by_gp
 
 @pytest.mark.each_slurm
 def test_a_second_role_with_no_cpu_does_not_inherit_the_cpus_of_the_first(lab):
-    job = submit(backend("slurm"), role("true", name="trainer", cpu=4), role("true", name="reader"))
+    job = submit(client("slurm"), role("true", name="trainer", cpu=4), role("true", name="reader"))
     assert job.wait(120).state == AppState.SUCCEEDED
 
 
@@ -150,6 +150,6 @@ def test_a_supervisor_that_dies_with_its_step_for_want_of_memory_is_no_node_fail
     # The lab has no cgroups, so the program plays the kernel, and this script prints what srun would.
     says = '$REAL "$@"\necho "srun: error: n1: task 0: Out Of Memory" >&2\nexit 1'
     with with_srun(lab, tmp_path / "bin", says):
-        job = submit(backend("slurm"), shell("kill -KILL $PPID $$"))
+        job = submit(client("slurm"), shell("kill -KILL $PPID $$"))
     error = job.wait(120).error
     assert (error["kind"], error["replica"]) == ("out_of_memory", 0)

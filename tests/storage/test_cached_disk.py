@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from airflow_torchx.core.handle import Handle
 from airflow_torchx.exceptions import ClusterUnreachable
-from airflow_torchx.node import clerk, record
-from airflow_torchx.node.record import JobFolder
-from tests.bare import backend, finish, shell
+from airflow_torchx.models.handle import Handle
+from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.runtime.record import JobFolder
+from tests.bare import client, finish, shell
 
 
 def failing_with(number):
@@ -25,7 +25,7 @@ def failing_with(number):
 
 def test_a_log_is_read_to_its_end_though_its_folder_was_missing_and_then_its_size_was_cached(cached_disk):
     def read():
-        return clerk.read([(f"{cached_disk.client}/replicas/w.0/log", 0, 100, False)])
+        return remote_ops.read([(f"{cached_disk.client}/replicas/w.0/log", 0, 100, False)])
 
     log = cached_disk.server / "replicas/w.0/log"
     assert read() == [(0, b"", 0)]
@@ -56,8 +56,8 @@ def test_a_node_that_has_cached_no_claim_does_not_take_it(cached_disk):
 
 @pytest.mark.parametrize("call", ["lstat", "listdir", "open"])
 def test_a_stale_handle_is_an_outage_and_not_the_end_of_a_log(monkeypatch, call):
-    job, _ = finish(backend("local"), shell("echo line"))
-    lines = backend("local").lines(Handle.parse(job.handle).app_id, "worker/0")
+    job, _ = finish(client("local"), shell("echo line"))
+    lines = client("local").lines(Handle.parse(job.handle).app_id, "worker/0")
     with monkeypatch.context() as patch:
         patch.setattr(os, call, failing_with(errno.ESTALE))
         with pytest.raises(ClusterUnreachable, match="Stale"):
@@ -67,7 +67,7 @@ def test_a_stale_handle_is_an_outage_and_not_the_end_of_a_log(monkeypatch, call)
 def test_a_job_runs_and_is_watched_without_hard_links_or_locks(monkeypatch):
     monkeypatch.setattr(os, "link", failing_with(errno.EPERM))
     monkeypatch.setattr(fcntl, "flock", failing_with(errno.ENOSYS))
-    job, status = finish(backend("local"), shell("sleep 1; echo 7 > $TORCHX_RESULT_FILE"))
+    job, status = finish(client("local"), shell("sleep 1; echo 7 > $TORCHX_RESULT_FILE"))
     job.cancel()
     assert (status.state.name, status.result) == ("SUCCEEDED", 7)
     assert Path(status.job_dir, "withdrawn").read_text() == "cancelled"
@@ -87,7 +87,7 @@ def test_the_first_writer_wins_without_hard_links(monkeypatch, tmp_path):
 
 def test_a_second_submitter_of_a_key_spoils_nothing_for_the_first_ones_job(tmp_path):
     folder = JobFolder(str(tmp_path))
-    clerk.stage(folder.path, {"token": "first"}, {folder.receipt: b"1"})
-    clerk.stage(folder.path, {"token": "second"}, {})
-    clerk.unstage(folder.path)
+    remote_ops.stage(folder.path, {"token": "first"}, {folder.receipt: b"1"})
+    remote_ops.stage(folder.path, {"token": "second"}, {})
+    remote_ops.unstage(folder.path)
     assert json.loads(record.read(folder.plan)) == {"token": "first"}

@@ -7,18 +7,18 @@ import time
 import psutil
 import pytest
 
-from airflow_torchx.core.handle import Handle, new_key
+from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.exceptions import DiskFull, InvalidJob
-from airflow_torchx.jobs.watcher import Watch, follow
-from airflow_torchx.node import clerk, record_writer
-from airflow_torchx.node.output import LogFiles
-from airflow_torchx.node.record import JobFolder
-from tests.bare import backend, finish, shell, submit, wait_for_line
+from airflow_torchx.models.handle import Handle, new_key
+from airflow_torchx.runtime import record_writer, remote_ops
+from airflow_torchx.runtime.output import LogFiles
+from airflow_torchx.runtime.record import JobFolder
+from tests.bare import client, finish, shell, submit, wait_for_line
 
 
 @pytest.fixture
 def local(small_disk):
-    return backend("local", job_root=str(small_disk.path))
+    return client("local", job_root=str(small_disk.path))
 
 
 @pytest.mark.parametrize(("code", "state"), [(0, "SUCCEEDED"), (3, "FAILED")])
@@ -74,7 +74,7 @@ def test_writing_resumes_and_each_byte_arrives_or_is_counted(small_disk, lines, 
 def test_a_result_that_finds_no_room_fails_the_job_and_says_so(small_disk, monkeypatch):
     monkeypatch.setattr(record_writer.time, "sleep", lambda _: None)
     folder = JobFolder(str(small_disk.path))
-    clerk.write(folder.reserves())
+    remote_ops.write(folder.reserves())
     with small_disk.full():
         record_writer.RecordWriter(folder).save({"ended": True, "error": None, "result": "x" * 500_000, "events": []})
     saved = json.loads((small_disk.path / "status.json").read_text())

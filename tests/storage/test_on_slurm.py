@@ -7,7 +7,7 @@ import pytest
 from torchx.specs import AppDef
 
 from airflow_torchx.hooks import TorchXHook
-from tests.bare import backend, shell, submit, wait_for_line, wait_for_state
+from tests.bare import client, shell, submit, wait_for_line, wait_for_state
 from tests.labs.dagtest import connection_env
 from tests.labs.slurm import start_slurm
 
@@ -21,7 +21,7 @@ def lab():
 
 
 def slurm(lab, **cfg):
-    return backend("slurm", job_root=str(lab.jobs), **cfg)
+    return client("slurm", job_root=str(lab.jobs), **cfg)
 
 
 def holders(lab, secret):

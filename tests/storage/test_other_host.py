@@ -11,17 +11,17 @@ from pathlib import Path
 import psutil
 import pytest
 
-from airflow_torchx.core.handle import app_id_of, new_key
-from airflow_torchx.core.verdict import ABANDONED
+from airflow_torchx.backends import client_for
+from airflow_torchx.client.job import Job
 from airflow_torchx.exceptions import JobOnAnotherHost
-from airflow_torchx.jobs.job import Job
-from airflow_torchx.schedulers import backend_for
+from airflow_torchx.models.handle import app_id_of, new_key
+from airflow_torchx.models.verdict import ABANDONED
 from tests.bare import cluster, shell, submit, wait_for_line
 from tests.labs import wait_until
 
 
 def local_in(root, **cfg):
-    return backend_for(replace(cluster("local", **cfg), index_root=str(root)))
+    return client_for(replace(cluster("local", **cfg), index_root=str(root)))
 
 
 @pytest.fixture

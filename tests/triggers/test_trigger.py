@@ -10,9 +10,9 @@ import pytest
 from torchx.specs import AppState
 
 from airflow_torchx._compat import secrets
-from airflow_torchx.definition import ConnectionFields
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.hooks import TorchXHook
+from airflow_torchx.spec import ConnectionFields
 from airflow_torchx.triggers import TorchXTrigger, clusters, teams
 
 PLACE = {"conn_id": None, "scheduler": "local", "cfg": {}}
@@ -88,9 +88,9 @@ def test_a_cancel_that_fails_once_is_repeated(submit, monkeypatch, step):
     if step == "state":
         monkeypatch.setattr("airflow_torchx.triggers.torchx.state_of", failing_once(lambda ti: "failed", error))
     elif step == "connection":
-        monkeypatch.setattr(clusters, "_backend", failing_once(clusters._backend, error))
+        monkeypatch.setattr(clusters, "_client", failing_once(clusters._client, error))
     else:
-        monkeypatch.setattr(type(job._backend), "stop", failing_once(type(job._backend).stop, error))
+        monkeypatch.setattr(type(job._client), "stop", failing_once(type(job._client).stop, error))
     asyncio.run(trigger_for(job.handle).on_kill())
     assert job.status().state == AppState.CANCELLED
 
@@ -99,7 +99,7 @@ def test_a_cancel_that_fails_once_is_repeated(submit, monkeypatch, step):
 @pytest.mark.parametrize("step", ["connection", "log"])
 def test_a_timeout_that_is_not_the_deadline_cancels_nothing(submit, monkeypatch, step, seconds):
     job, error = submit("exec sleep 300"), asyncio.TimeoutError("a socket's")
-    owner, name = (clusters, "_backend") if step == "connection" else (TorchXTrigger, "_tell")
+    owner, name = (clusters, "_client") if step == "connection" else (TorchXTrigger, "_tell")
     monkeypatch.setattr(owner, name, failing_once(getattr(owner, name), error))
     with pytest.raises(asyncio.TimeoutError):
         asyncio.run(event_of(trigger_for(job.handle, deadline=seconds and time.time() + seconds)))

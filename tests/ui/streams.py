@@ -2,20 +2,20 @@
 
 from pathlib import Path
 
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.handle import new_key
-from airflow_torchx.definition import JobParams, build_job
-from airflow_torchx.jobs.job import Job
-from airflow_torchx.node.record import JobFolder
-from airflow_torchx.schedulers import adapter_type, backend_for
+from airflow_torchx.backends import adapter_type, client_for
+from airflow_torchx.client.job import Job
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.handle import new_key
+from airflow_torchx.runtime.record import JobFolder
+from airflow_torchx.spec import JobParams, build_job
 from airflow_torchx.ui.stream import Stream
 
 
 def finished_stream(root, name):
     """Return the stream and the path of its file."""
     cluster = Cluster("local", adapter_type("local").options_type(), index_root=str(root))
-    backend = backend_for(cluster)
+    client = client_for(cluster)
     job = build_job(JobParams(entrypoint="true"), cluster, folder=None, default_name="page")
-    app_id = backend.start(job, new_key("page")).app_id
-    folder = JobFolder(Job(backend, backend.handle(app_id)).wait(120).job_dir)
-    return Stream(backend, app_id, "worker/0", name), Path(folder.stream("worker/0", name))
+    app_id = client.start(job, new_key("page")).app_id
+    folder = JobFolder(Job(client, client.handle(app_id)).wait(120).job_dir)
+    return Stream(client, app_id, "worker/0", name), Path(folder.stream("worker/0", name))

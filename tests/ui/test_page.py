@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from airflow_torchx.ui.board import PERIOD
+from airflow_torchx.ui.status_cache import PERIOD
 from tests.labs import wait_until
 from tests.ui.site import install_dags, large, signed_in, start_server
 

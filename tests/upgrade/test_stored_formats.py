@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from airflow.sdk.module_loading import import_string
 
+from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.hooks import TorchXHook
-from airflow_torchx.jobs.watcher import Watch, follow
-from airflow_torchx.node import record
-from airflow_torchx.tasks import ledger
+from airflow_torchx.runtime import record
+from airflow_torchx.task import state
 from airflow_torchx.triggers.torchx import Outcome
 
 RELEASED = Path(__file__).with_name("released")
@@ -55,11 +55,11 @@ def test_a_key_leads_to_the_job_that_it_had(hook):
 
 
 def test_a_ledger_is_read_whole():
-    assert holds(ledger.encode(ledger.decode(sample("ledger.json"))), sample("ledger.json"))
+    assert holds(state.encode(state.decode(sample("ledger.json"))), sample("ledger.json"))
 
 
 def test_a_log_cursor_leaves_out_the_lines_that_were_shown(hook):
-    (update,) = follow(hook._backend, Watch(APP_ID, sample("cursor.json")))
+    (update,) = follow(hook.client, Watch(APP_ID, sample("cursor.json")))
     assert update.lines == ["[worker/0] step 2", "[worker/1] step 2", "The job is SUCCEEDED"]
 
 

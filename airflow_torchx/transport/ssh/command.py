@@ -14,9 +14,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO
 
-from airflow_torchx.node.processes import inheritable
-from airflow_torchx.node.text import readable
-from airflow_torchx.transport.refusal import LoginRefused
+from airflow_torchx.runtime.processes import inheritable
+from airflow_torchx.runtime.text import readable
+from airflow_torchx.transport.errors import LoginRefused
 from airflow_torchx.transport.ssh.channel import TAIL, Channel, Ending
 
 # With its control socket gone, ssh would log in anew and give empty answers to the prompts, which can lock the account.

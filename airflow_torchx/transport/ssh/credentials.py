@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import asyncssh
 
-from airflow_torchx.transport.refusal import LoginRefused, NotAuthenticated
+from airflow_torchx.transport.errors import LoginRefused, NotAuthenticated
 from airflow_torchx.transport.ssh.settings import Host
 
 T = TypeVar("T")

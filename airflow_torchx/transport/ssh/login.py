@@ -12,7 +12,7 @@ from typing import Any
 import asyncssh
 
 from airflow_torchx.exceptions import ClusterUnreachable
-from airflow_torchx.transport.refusal import LoginRefused
+from airflow_torchx.transport.errors import LoginRefused
 from airflow_torchx.transport.ssh.credentials import PasswordClient, key_options
 from airflow_torchx.transport.ssh.settings import Host, with_proxy_jump
 

@@ -8,18 +8,18 @@ import itertools
 import shlex
 import time
 import zlib
-from pathlib import Path
+from importlib import resources
 from typing import Any
 
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
-from airflow_torchx.node.text import readable
-from airflow_torchx.transport.refusal import LoginRefused, NotAuthenticated
-from airflow_torchx.transport.runtime import runtime
-from airflow_torchx.transport.ssh import on_node_wire as wire
+from airflow_torchx.runtime.ssh import wire as wire
+from airflow_torchx.runtime.ssh.server import HEARTBEAT, SSHD_PATH
+from airflow_torchx.runtime.text import readable
+from airflow_torchx.transport.errors import LoginRefused, NotAuthenticated
+from airflow_torchx.transport.runtime_zip import runtime
 from airflow_torchx.transport.ssh.built_in import BuiltInChannel
 from airflow_torchx.transport.ssh.channel import TAIL, Channel, Ending
 from airflow_torchx.transport.ssh.command import CommandChannel
-from airflow_torchx.transport.ssh.on_node import HEARTBEAT, SSHD_PATH
 from airflow_torchx.transport.ssh.settings import Host
 
 # sshd gives a command no login shell, and so often no scheduler on its PATH. csh takes -l only if it has no other
@@ -46,7 +46,7 @@ class Session:
             if host.ssh_command
             else BuiltInChannel(host, self._on_output, self._on_end)
         )
-        self._boot = Path(__file__).with_name("on_node_boot.py").read_bytes()
+        self._boot = (resources.files("airflow_torchx.runtime.ssh") / "bootstrap.py").read_bytes()
         self._decoder = wire.Decoder()
         self._numbers = itertools.count(_READY + 1)
         self._waiting: dict[int, asyncio.Future[Any]] = {}

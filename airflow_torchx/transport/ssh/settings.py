@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from airflow_torchx.core import structured, typed
-from airflow_torchx.core.cluster import Endpoint
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models import structured, typed
+from airflow_torchx.models.cluster import Endpoint
 
 log = logging.getLogger(__name__)
 

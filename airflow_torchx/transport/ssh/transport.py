@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from airflow_torchx.core.cluster import Cluster
 from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.transport.base import P, R, Transport
-from airflow_torchx.transport.refusal import LoginRefused, NotAuthenticated
+from airflow_torchx.transport.errors import LoginRefused, NotAuthenticated
 from airflow_torchx.transport.ssh.session import Session
 from airflow_torchx.transport.ssh.settings import Host, login_node
 
@@ -24,10 +24,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 300.0
 
 def connect(cluster: Cluster) -> Transport:
     """Return the transport to the cluster's login node. It logs in at the first call."""
-    return Ssh(login_node(cluster.endpoint), cluster.options.python or "python3")
+    return SshTransport(login_node(cluster.endpoint), cluster.options.python or "python3")
 
 
-class Ssh(Transport):
+class SshTransport(Transport):
     remote = True
 
     def __init__(self, host: Host, python: str) -> None:

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from airflow_torchx.core.cluster import Cluster
-from airflow_torchx.core.options import Options
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.options import Options
 from airflow_torchx.transport import transport_for
 from tests.labs.sshd import Relay, start_sshd
 

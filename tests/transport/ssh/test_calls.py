@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from airflow_torchx.exceptions import ClusterUnreachable
-from airflow_torchx.node import clerk, record
+from airflow_torchx.runtime import record, remote_ops
 from tests.labs import wait_until
 
 pytestmark = pytest.mark.ssh
@@ -18,7 +18,7 @@ FORK = multiprocessing.get_context("fork")
 
 
 def shell(transport, script):
-    return transport.call(clerk.run, ["sh", "-c", script], "", 300, {})["stdout"].strip()
+    return transport.call(remote_ops.run, ["sh", "-c", script], "", 300, {})["stdout"].strip()
 
 
 def server(transport):
@@ -39,14 +39,14 @@ def test_threads_share_one_connection_and_do_not_wait_for_each_other(ssh, relay)
 
 def test_bytes_travel_as_they_are(ssh, sshd, relay):
     transport, path, data = ssh(), f"{sshd.home('bash')}/blob", random.Random(0).randbytes(5_000_000)
-    transport.call(clerk.write, {path: data}, replace=False)
-    assert transport.call(clerk.read, [(path, 1, len(data), False)]) == [[1, data[1:], len(data)]]
+    transport.call(remote_ops.write, {path: data}, replace=False)
+    assert transport.call(remote_ops.read, [(path, 1, len(data), False)]) == [[1, data[1:], len(data)]]
     assert len(data) < relay.received < relay.sent < 1.05 * len(data)
 
 
 def test_an_error_of_the_disk_is_raised_as_it_was(ssh):
     with pytest.raises(PermissionError) as raised:
-        ssh().call(clerk.write, {"/etc/not-ours/file": b""})
+        ssh().call(remote_ops.write, {"/etc/not-ours/file": b""})
     assert raised.value.filename == "/etc/not-ours"
 
 
@@ -97,7 +97,7 @@ def test_keep_alives_notice_a_network_that_went_silent(ssh, relay):
     wait_until(lambda: answers(transport))
     relay.silent = True
     with pytest.raises(ClusterUnreachable, match="keepalive"):
-        transport.call(clerk.expand, "~")
+        transport.call(remote_ops.expand, "~")
     relay.silent = False
     wait_until(lambda: answers(transport))
 
@@ -111,6 +111,6 @@ def test_a_python_that_the_site_killed_is_started_again(ssh):
 
 def answers(transport):
     try:
-        return transport.call(clerk.expand, "~")
+        return transport.call(remote_ops.expand, "~")
     except ClusterUnreachable:
         return None

@@ -6,8 +6,8 @@ import shutil
 import asyncssh
 import pytest
 
-from airflow_torchx.core.cluster import Endpoint
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.models.cluster import Endpoint
 from airflow_torchx.transport.ssh.login import log_in
 from airflow_torchx.transport.ssh.settings import login_node
 from tests.labs import free_port, run

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
-from airflow_torchx.node import clerk
+from airflow_torchx.runtime import remote_ops
 from tests.labs import run, wait_until
 from tests.labs.sshd import PASSWORD, Relay
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.ssh
 
 
 def home(transport):
-    return transport.call(clerk.expand, "~")
+    return transport.call(remote_ops.expand, "~")
 
 
 def refusal(transport):
@@ -134,15 +134,15 @@ def test_noisy_profile_of_any_shell_puts_python_and_commands_on_path(ssh, sshd, 
     noise = "echo Quota: 97%; printf 'no newline \\377'; ls /nowhere\n"
     (sshd.home(login) / profile).write_text(f"{noise}{add_to_path.format(tools)}\n")
     try:
-        done = ssh(login, python="site python!").call(clerk.run, ["site-command", "$HOME"], "", 60, {})
-        assert ssh(login, python="~/tools/site python!").call(clerk.expand, "~") == str(sshd.home(login))
+        done = ssh(login, python="site python!").call(remote_ops.run, ["site-command", "$HOME"], "", 60, {})
+        assert ssh(login, python="~/tools/site python!").call(remote_ops.expand, "~") == str(sshd.home(login))
     finally:
         (sshd.home(login) / profile).unlink()
     assert done == {"code": 0, "stdout": "$HOME\n", "stderr": ""}
 
 
 def test_what_sshd_puts_on_path_outlasts_a_profile_that_resets_it(ssh, sshd):
-    path = ssh().call(clerk.variables, {"keep": ["PATH"]})["PATH"].split(":")
+    path = ssh().call(remote_ops.variables, {"keep": ["PATH"]})["PATH"].split(":")
     assert path.index(f"{sshd.state}/bin") < path.index("/usr/bin")
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from airflow_torchx.core.cluster import Endpoint
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models.cluster import Endpoint
 from airflow_torchx.transport.ssh.settings import login_node
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 from torchx.specs import AppState
 
-from airflow_torchx.core.handle import app_id_of, new_key
+from airflow_torchx.backends import client_for
+from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.jobs.watcher import Watch, follow
-from airflow_torchx.schedulers import backend_for
+from airflow_torchx.models.handle import app_id_of, new_key
 from benchmarks.ssh_poll import poll_costs, through, workspace_costs
 from tests.bare import cluster, role, shell, spec, submit
 from tests.labs import wait_until
@@ -46,12 +46,12 @@ def test_a_cut_in_mid_submit_gives_exactly_one_job(slurm_lab, network, tmp_path,
 
 
 def test_cuts_in_mid_poll_lose_no_line_and_fail_nothing(slurm_lab, network, tmp_path):
-    backend, chance = through(network, slurm_lab), random.Random(0)
+    client, chance = through(network, slurm_lab), random.Random(0)
     script = (
         f"for n in 0 1 2 3; do until [ -e {tmp_path}/$n ]; do sleep 0.1; done; seq $((n*9000+1)) $((n*9000+9000)); done"
     )
-    watch, lines, notices = Watch(backend.start(spec(shell(script)), new_key("cut")).app_id), [], 0
-    for update in follow(backend, watch, 300):
+    watch, lines, notices = Watch(client.start(spec(shell(script)), new_key("cut")).app_id), [], 0
+    for update in follow(client, watch, 300):
         lines += [line for line in update.lines if line.startswith("[")]
         notices += any("No answer from the cluster" in line for line in update.lines)
         batch, rest = divmod(len(lines), 9000)
@@ -78,7 +78,7 @@ def test_an_unchanged_workspace_is_not_sent_again(slurm_lab):
 def test_missing_sbatch_and_unwritable_job_root_each_have_their_message(sshd):
     def refusal(**cfg):
         with pytest.raises(InvalidJob) as raised:
-            submit(backend_for(replace(cluster("slurm", **cfg), endpoint=sshd.endpoint())), role("true"))
+            submit(client_for(replace(cluster("slurm", **cfg), endpoint=sshd.endpoint())), role("true"))
         return str(raised.value)
 
     (sshd.home("bash") / ".profile").write_text("PATH=~/bin\n")

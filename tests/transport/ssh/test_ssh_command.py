@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from airflow_torchx.definition import ConnectionFields, resolve_cluster
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
-from airflow_torchx.node import clerk, record
+from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.spec import ConnectionFields, resolve_cluster
 from airflow_torchx.transport import transport_for
 from tests.labs import free_port, wait_until
 from tests.transport.ssh.test_calls import answers, gone, server, shell
@@ -52,7 +52,7 @@ def test_calls_travel_over_the_control_socket_with_no_login_of_their_own(site, s
     with site.logged_in():
         logins, transport = sshd.logins, through(site.command)
         transport.call(record.write, path, data)
-        assert transport.call(clerk.read, [(path, 0, len(data), False)]) == [[0, data, len(data)]]
+        assert transport.call(remote_ops.read, [(path, 0, len(data), False)]) == [[0, data, len(data)]]
         assert (transport.remote, server(transport), sshd.logins) == (True, server(through(site.command)), logins)
 
 
@@ -110,7 +110,7 @@ def test_commands_inherit_the_logins_exported_functions_and_bash_env(ssh, site, 
     try:
         with site.logged_in():
             transport = ssh() if client == "built-in" else through(site.command)
-            done = transport.call(clerk.run, ["bash", "-c", "module $FROM_BASH_ENV"], "", 60, {})
+            done = transport.call(remote_ops.run, ["bash", "-c", "module $FROM_BASH_ENV"], "", 60, {})
     finally:
         (home / ".bash_profile").unlink()
     assert done["stdout"] == "loaded yes\n"

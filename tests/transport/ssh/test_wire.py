@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_torchx.transport.ssh.on_node_wire import Decoder, encode
+from airflow_torchx.runtime.ssh.wire import Decoder, encode
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text() | st.binary(),

@@ -4,7 +4,7 @@ import json
 import math
 from pathlib import Path
 
-from airflow_torchx.node.record import JobFolder
+from airflow_torchx.runtime.record import JobFolder
 
 REPLICAS = 256
 POINTS = 1_000_000

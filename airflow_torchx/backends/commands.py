@@ -1,0 +1,78 @@
+"""Running a scheduler's own commands, with the variables that they and the job should have."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from airflow_torchx.backends import sharing
+from airflow_torchx.backends.batch import BatchAdapter
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.models.handle import app_ids_in
+from airflow_torchx.runtime import remote_ops
+
+#: What a job inherits from a worker: the user, the locale, the paths that select software, and shell functions.
+INHERITED = (
+    *("HOME", "USER", "LOGNAME", "SHELL", "KRB5CCNAME"),
+    *("LANG", "LANGUAGE", "LC_*", "TZ"),
+    *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CUDA_HOME"),
+    *("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_EXE", "PYENV_*"),
+    # `module` is a shell function. Lmod gets its table of what is loaded, without which `module swap` fails.
+    # Environment Modules does not: it would skip loading a module whose variables were left behind.
+    *("BASH_FUNC_*", "BASH_ENV", "FPATH", "MODULEPATH*", "MODULESHOME", "MODULES_*", "MODULE_VERSION*", "MODULERCFILE"),
+    *("LMOD_*", "__LMOD_REF_COUNT_*", "_ModuleTable*", "SPACK_ROOT"),
+)
+_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True)
+class Commands:
+    adapter: BatchAdapter
+    #: Patterns of the variables that the commands need in order to find their cluster.
+    needs: Sequence[str] = ()
+    #: Patterns of the variables that would change what the commands do or print.
+    shuns: Sequence[str] = ()
+    sets: Mapping[str, str] = field(default_factory=dict)
+
+    def run(self, *command: str, timeout: float = _TIMEOUT) -> remote_ops.Completed:
+        """Run a command, whatever its exit code. A timeout is ``ClusterUnreachable``."""
+        return self._run(command, "", timeout, ["*"])
+
+    def listing(self, *command: str, names: Sequence[str], check: Callable[[remote_ops.Completed], str]) -> str:
+        """List all our jobs, or take another task's recent listing if it has all ``names``.
+
+        ``check`` returns the command's output, or raises ``ClusterUnreachable``.
+        """
+        return sharing.shared(
+            self.adapter.cluster,
+            " ".join(command),
+            ask=lambda: check(self.run(*command)),
+            suits=lambda text: app_ids_in(text).issuperset(names),
+        )
+
+    def submit(self, *command: str, script: str) -> remote_ops.Completed:
+        """Run the command that queues a job, which passes its own variables on to that job."""
+        inherited = [*INHERITED, *self.needs, *self.adapter.cluster.options.inherit_env]
+        return self._run(command, script, _TIMEOUT, ["*"] if self.adapter.transport.remote else inherited)
+
+    def _run(self, command: Sequence[str], stdin: str, timeout: float, keep: list[str]) -> remote_ops.Completed:
+        environment = remote_ops.Environment(keep=keep, drop=list(self.shuns), set=dict(self.sets))
+        done = self.adapter.call(remote_ops.run, list(command), stdin, timeout, environment)
+        if done["code"] is None:
+            raise ClusterUnreachable(done["stderr"])
+        if done["code"] == 127:
+            transport = self.adapter.transport
+            remedy = (
+                "put it on the login's PATH" if transport.remote else "give the connection a login node as its host"
+            )
+            raise CommandMissing(f"{command[0]} was not found on {transport.place}; {remedy}")
+        return done
+
+
+class CommandMissing(InvalidJob):
+    pass
+
+
+def said(done: remote_ops.Completed) -> str:
+    """Return a command's complaint on one line."""
+    return "; ".join(line.strip() for line in (done["stderr"] or done["stdout"]).splitlines() if line.strip())

@@ -1,0 +1,213 @@
+"""The ``lsf`` scheduler."""
+
+from __future__ import annotations
+
+import logging
+import math
+import re
+import shlex
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import cast
+
+from torchx.specs import AppState
+
+from airflow_torchx.backends import sharing
+from airflow_torchx.backends.batch import BatchAdapter, Staged
+from airflow_torchx.backends.commands import CommandMissing, Commands, said
+from airflow_torchx.backends.lsf import parsing
+from airflow_torchx.backends.lsf.layout import Part, fits, sizes_of
+from airflow_torchx.backends.lsf.options import LsfOptions
+from airflow_torchx.backends.lsf.request import Request
+from airflow_torchx.backends.shebang import shebang_for
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.models.handle import is_ours
+from airflow_torchx.models.status import ENDED
+from airflow_torchx.models.verdict import Observation, SchedulerState
+from airflow_torchx.runtime import remote_ops
+
+log = logging.getLogger(__name__)
+
+_JOB_ID = re.compile(r"[1-9]\d{0,17}")  # To bkill, 0 means every job.
+_BJOBS = ("bjobs", "-o", parsing.BJOBS_FIELDS, "-json")
+_HOST = re.compile(r"[\w.-]+")
+# LSB_BSUB_ERR_RETRY can submit twice, and a worker may itself run inside an LSF job.
+_SHUNNED = ("LSB_BSUB_ERR_RETRY", "LSB_BJOBS_*", "LSB_JOBID", "LSB_JOBINDEX", "LSB_*HOSTS", "LSB_DJOB_*")
+# By default LSF ends the whole job with one remote task or host. The leader decides that, and names the culprit.
+_OUTLIVE_TASKS = {"LSB_DJOB_COMMFAIL_ACTION": "KILL_TASKS", "LSB_DJOB_RTASK_GONE_ACTION": "IGNORE_TASKCRASH"}
+#: Asking why jobs wait is costly, so it is done for only so many, every so many seconds.
+_REASONS_AT_ONCE, _REASONS_EVERY = 100, 10.0
+
+
+class LsfScheduler(BatchAdapter):
+    options_type = LsfOptions
+    leader_module = "airflow_torchx.runtime.lsf.leader"
+
+    _reasons: Mapping[str, str] = {}
+    _reasons_due = 0.0
+
+    @cached_property
+    def _commands(self) -> Commands:
+        # Without LSB_NTRIES, a command waits for ever on a daemon that is down.
+        return Commands(self, needs=("LSF_*", "LSB_*", "EGO_*"), shuns=_SHUNNED, sets={"LSB_NTRIES": "1"})
+
+    @cached_property
+    def _shebang(self) -> str:
+        return shebang_for(self)
+
+    def _request(self, staged: Staged) -> Request:
+        return Request(staged, cast(LsfOptions, self.cluster.options), self._shebang)
+
+    def _script(self, staged: Staged) -> str:
+        request, job = self._request(staged), staged.job
+        slots = [size.slots for size in sizes_of(job.app.roles)] if job.directives is None else []
+        # LSF sends these to every process, ahead of the SIGTERM that a trainer expects. A script has its own traps.
+        ignored = ["SIGINT", "SIGUSR2"] if slots else []
+        staged.plan["scheduler"] = {"slots": slots, "minutes": request.minutes, "ignored_signals": ignored}
+        return f"{shlex.join(request.command(request.parts()))} <<'SCRIPT'\n{request.script}SCRIPT\n"
+
+    def _send(self, staged: Staged, script: str) -> str:
+        request, commands = self._request(staged), self._commands
+        if staged.job.directives is None:
+            commands = replace(commands, sets={**commands.sets, **_OUTLIVE_TASKS})
+        placement = self._place(request, staged)
+        command = request.command(*placement)
+        done = commands.submit(*command, script=request.script)
+        if parsing.is_refusal(done["stderr"] + done["stdout"]):
+            # LSF before Fix Pack 9 does not know mem=N/host, nor may a site's esub.
+            options = cast(LsfOptions, self.cluster.options)
+            unscoped = options.model_copy(update={"memory_scope": options.memory_scope or "host"})
+            if (plain := Request(staged, unscoped, self._shebang).command(*placement)) != command:
+                log.info("bsub refused the job (%s). Trying again without /host after its memory", said(done))
+                done = commands.submit(*plain, script=request.script)
+        job_id = parsing.job_id(done["stdout"])
+        if job_id:
+            return job_id
+        if parsing.is_refusal(done["stderr"] + done["stdout"]):
+            raise InvalidJob(f"bsub refused the job: {said(done)}")
+        raise ClusterUnreachable(f"bsub gave no job id: {said(done)}")
+
+    def _place(self, request: Request, staged: Staged) -> tuple[list[Part], list[str]]:
+        """Return the layout, and the hosts to keep off. LSF would queue a job that can never fit, and say nothing."""
+        parts = request.parts()
+        avoid = list(filter(_HOST.fullmatch, staged.job.avoid_hosts)) if request.is_plain else []
+        hosts = self._hosts(request) if avoid or not fits(parts, [math.inf]) else {}
+        while avoid:
+            others = [slots for host, slots in hosts.items() if host not in avoid]
+            # Sharing hosts is no way around a bad one: their memory and GPUs may not suffice.
+            if fits(request.parts(len(hosts)), others):
+                log.info("Keeping the job off %s, which failed before", ", ".join(avoid))
+                break
+            log.info("The job may not fit without %s, so that host is allowed again", avoid.pop())
+        if request.parts(len(hosts)) != parts:
+            log.info("Replicas share hosts, as the queue has only %d", len(hosts))
+        return request.parts(len(hosts)), avoid
+
+    def _hosts(self, request: Request) -> dict[str, float]:
+        """Return the slots of each host that the job may use, be it down. It is empty if LSF does not tell."""
+        with suppress(CommandMissing):
+            queue = (request.flags.get("-q") or "").split()[:1]
+            names = re.findall(r"(?<!\S)[\w.-]+", request.flags.get("-m") or "")
+            names = names or parsing.queue_hosts(self._ask("bqueues", "-l", *queue))
+            selection = ["-R", f"select[{request.selection}]"] if request.selection else []
+            # Without -X, a condensed group hides its hosts. LSF's relatives have neither.
+            listing = self._ask("bhosts", "-w", "-X", *selection, *names)
+            return parsing.bhosts(listing) or parsing.bhosts(self._ask("bhosts", "-w", *selection, *names))
+        return {}
+
+    def _words(self, app_ids: Sequence[str]) -> Mapping[str, Sequence[SchedulerState]]:
+        """Take two commands at most: one for our jobs, and one for others' jobs or else for why ours wait."""
+        jobs = self._jobs(app_ids)
+        if all(map(is_ours, app_ids)):
+            self._learn_reasons([word.scheduler_id for _, word in jobs if word.state == AppState.PENDING])
+        words = defaultdict(list)
+        for name, word in jobs:
+            waits = word.state == AppState.PENDING and not word.reason
+            words[name].append(word._replace(reason=self._reasons.get(word.scheduler_id, "")) if waits else word)
+        return words
+
+    def _jobs(self, app_ids: Sequence[str]) -> list[tuple[str, SchedulerState]]:
+        """Return the app id and the word of each job that bjobs lists. There may be more than were asked for."""
+        ours, foreign = list(filter(is_ours, app_ids)), list(filter(_JOB_ID.fullmatch, app_ids))
+        jobs = []
+        if ours:
+            named = ["-J", *ours] if len(ours) == 1 and not sharing.is_on() else []
+            listing = self._commands.listing(*_BJOBS, "-a", *named, names=ours, check=_listed)
+            jobs += [(name, word) for name, word in parsing.bjobs(listing) if is_ours(name)]
+        if foreign:
+            words = [word for _, word in parsing.bjobs(_listed(self._commands.run(*_BJOBS, *foreign)))]
+            # An array's elements share its id, and its failures speak last.
+            words.sort(key=lambda word: word.state != AppState.SUCCEEDED)
+            jobs += [(word.scheduler_id, word) for word in words]
+        return jobs
+
+    def _learn_reasons(self, waiting: Sequence[str]) -> None:
+        def ask() -> dict[str, str]:
+            return parsing.pending_reasons(self._commands.run("bjobs", "-UF", *waiting[:_REASONS_AT_ONCE])["stdout"])
+
+        if waiting and time.monotonic() >= self._reasons_due:
+            self._reasons_due = time.monotonic() + _REASONS_EVERY
+            with suppress(ClusterUnreachable):
+                self._reasons = sharing.shared(self.cluster, "why jobs wait", ask, suits=lambda _: True)
+
+    def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
+        observations = super().observe(app_ids)
+        unexplained, names = [], {}
+        for app_id, seen in observations.items():
+            job_id = seen.word.scheduler_id if seen.word else app_id if seen.foreign else seen.scheduler_id
+            exited = seen.word and seen.word.state == AppState.FAILED and not seen.word.kind
+            dropped = not (seen.word or seen.fault or seen.settled)
+            if (exited or dropped) and job_id and _JOB_ID.fullmatch(job_id):
+                unexplained.append((job_id, seen))
+                if not seen.foreign:
+                    names[job_id] = app_id
+        if unexplained:
+            self._explain_endings(unexplained, names)
+        return observations
+
+    def _explain_endings(self, unexplained: Sequence[tuple[str, Observation]], names: Mapping[str, str]) -> None:
+        """Ask bhist about jobs that exited, as bjobs does not say why, and about those that bjobs has dropped."""
+        # A large site has a great many old event logs, so they are searched only for a dropped job.
+        logs = [] if all(seen.word for _, seen in unexplained) else ["-n", "0"]
+        history, fault = {}, None
+        try:
+            done = self._commands.run("bhist", *logs, "-l", *dict(unexplained))
+            history = parsing.bhist(done["stdout"], names)
+            if done["code"] and not history and not parsing.found_none(done["stdout"] + done["stderr"]):
+                fault = f"bhist: {said(done)}"
+        except ClusterUnreachable as error:
+            fault = str(error)
+        except CommandMissing:
+            pass
+        for job_id, seen in unexplained:
+            word = history.get(job_id)
+            if word and (word.state in ENDED or not seen.word):
+                seen.word = word if seen.word else word._replace(settle=0.0)  # A dropped job is never requeued.
+            elif fault and not (seen.word or seen.certain or (seen.record and seen.record["ended"])):
+                seen.fault = fault
+
+    def _kill(self, app_id: str) -> None:
+        if not (is_ours(app_id) or _JOB_ID.fullmatch(app_id)):
+            raise InvalidJob(f"{app_id!r} is not an LSF job id")
+        job_ids = {
+            word.scheduler_id for name, word in self._jobs([app_id]) if name == app_id and word.state not in ENDED
+        }
+        if job_ids:
+            self._ask("bkill", *sorted(job_ids))
+
+    def _ask(self, *command: str) -> str:
+        """Run a command whose only failure that matters is an outage."""
+        done = self._commands.run(*command)
+        if done["code"] and parsing.is_outage(done["stderr"]):
+            raise ClusterUnreachable(f"{command[0]}: {said(done)}")
+        return done["stdout"]
+
+
+def _listed(done: remote_ops.Completed) -> str:
+    if not parsing.bjobs_answered(done["stdout"], done["stderr"]):
+        raise ClusterUnreachable(f"bjobs: {said(done)}")
+    return done["stdout"]

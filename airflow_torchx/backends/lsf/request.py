@@ -1,0 +1,168 @@
+"""A job as a ``bsub`` command. Options go on the command line, where no quoting can go wrong."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from airflow_torchx.backends.batch import Staged
+from airflow_torchx.backends.lsf.layout import Part, Size, lay_out
+from airflow_torchx.backends.lsf.options import LsfOptions
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models import typed
+
+# They would break the link between a key and its one job, or keep bsub from returning.
+_OURS = re.compile(r"-(J|K|I[pSsX]*|oo?|eo?|i|is|env|pack|json|yaml|jsdl)")
+_SIZING = {"-n": "cpu and num_replicas", "-nnodes": "num_replicas", "-W": 'cfg["time"]'}
+_SECTION = re.compile(r"(select|order|rusage|span|same|cu|affinity)\s*\[((?:[^\[\]]|\[[^\]]*\])*)\]")
+# A value may touch its option, as in -n4 and -R"select[mem>1000] rusage[mem=1000]", or follow it after a space.
+_OPTION = re.compile(r"(-R|-[A-Za-z_]+(?= |$)|-[A-Za-z])(.*)", re.DOTALL)
+_SWITCHES = ("-ar", "-B", "-H", "-N", "-Ne", "-r", "-rn", "-ul", "-x")
+_JOINERS = {"select": " && ", "rusage": ":"}
+_MEGABYTES = {"KB": 1 / 1024, "MB": 1, "GB": 1024, "TB": 1024**2}
+
+
+class Request:
+    def __init__(self, staged: Staged, options: LsfOptions, shebang: str) -> None:
+        self._staged, self._options, self._shebang = staged, options, shebang
+        self._is_script = staged.job.directives is not None
+        extra = _pairs(options.bsub_args)
+        self._check(extra)
+        settings = {"-q": options.lsf_queue, "-P": options.project, "-W": self.minutes and str(self.minutes)}
+        # The last mention of an option wins: a script's own come first, then the task's.
+        given = [*_pairs(staged.job.directives or ()), *((k, v) for k, v in settings.items() if v), *extra]
+        self.flags = {flag: value for flag, value in given if flag != "-R"}
+        self._requirements = [value for flag, value in given if flag == "-R" and value]
+
+    @property
+    def minutes(self) -> int | None:
+        limit = self._options.time
+        return math.ceil(limit.total_seconds() / 60) if limit and limit != typed.UNLIMITED else None
+
+    @property
+    def script(self) -> str:
+        """What bsub reads. The leader has a log of its own, as LSF hands over ``-o`` only when the job has ended."""
+        start = f"exec {shlex.join(self._staged.leader)} >>{shlex.quote(self._staged.folder.scheduler_log)} 2>&1"
+        if "\n" in start:  # bsub would take a #BSUB after it for an option.
+            raise InvalidJob('cfg["job_root"] or cfg["python"] holds a line break; keep it on one line')
+        return f"{self._shebang}\nunset LSB_NTRIES\n{start}\n"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the user's ``-R`` strings can be joined with ours. Compound and alternative ones cannot."""
+        return not any("{" in text or re.search(r"\]\s*\|\|", text) for text in self._requirements)
+
+    @property
+    def selection(self) -> str:
+        """The user's conditions on a host, and having GPUs if every host needs some."""
+        gpus = min(part.per_host.gpus for part in self.parts())
+        return " && ".join([*self._sections()["select"], *([f"ngpus>={gpus}"] if gpus else [])])
+
+    def parts(self, hosts: int | None = None) -> list[Part]:
+        if not self._is_script:
+            return lay_out(self._staged.job.app.roles, self._options, hosts)
+        slots = _number(r"^(\d+)", self.flags.get("-n")) or 1
+        span = " ".join(self._sections()["span"])
+        tile = slots if "hosts=1" in span else _number(r"ptile=(\d+)", span)
+        return [Part(slots, Size(tile or 1, _number(r"num=(\d+)", self.flags.get("-gpu")) or 0), loose=not tile)]
+
+    def command(self, parts: Sequence[Part], avoid: Sequence[str] = ()) -> list[str]:
+        flags = {**self.flags, "-J": self._staged.app_id, "-o": f"{self._staged.folder.path}/lsf-report.log"}
+        if self._options.exclusive:
+            flags["-x"] = None
+        if self._is_script:
+            requirements = [self._requirement({}, avoid)] if self.is_plain else self._requirements
+        else:
+            flags["-n"] = str(sum(part.slots for part in parts))
+            strings = [self._requirement(self._needs(part, compound=len(parts) > 1), avoid) for part in parts]
+            terms = (f"{part.slots}*{{{text}}}" for part, text in zip(parts, strings, strict=True))
+            requirements = strings if len(parts) == 1 else [" + ".join(terms)]
+            if any(part.per_host.gpus for part in parts):
+                flags["-gpu"] = self._gpus(parts)
+        pairs = [*flags.items(), *(("-R", text) for text in requirements if text)]
+        return ["bsub", *(word for pair in pairs for word in pair if word is not None)]
+
+    def _needs(self, part: Part, *, compound: bool) -> dict[str, list[str]]:
+        host, options = part.per_host, self._options
+        usage = []
+        if host.memory:
+            amount = (
+                host.memory / _MEGABYTES[options.memory_unit] / (host.slots if options.memory_scope == "task" else 1)
+            )
+            # Rounded up, to a whole number in a small unit. A whole GB for each slot could be far too much.
+            digits = {"GB": 3, "TB": 6}.get(options.memory_unit, 0)
+            number = f"{math.ceil(amount * 10**digits) / 10**digits:f}".rstrip("0").rstrip(".")
+            usage.append(f"mem={number}" if options.memory_scope else f"mem={number}/host")
+        if host.gpus and compound:
+            usage.append(f"ngpus_physical={host.gpus}/host")
+            usage += [f"gmodel={options.gpu_type}"] if options.gpu_type else []
+        span = "hosts=1" if host.slots == part.slots else f"ptile={host.slots}"
+        return {"rusage": usage, "span": [] if part.loose else [span]}
+
+    def _gpus(self, parts: Sequence[Part]) -> str:
+        """Return the value of ``-gpu``. Each of several parts has its number and model in its own ``rusage``."""
+        ours = {"j_exclusive": "yes"}
+        if len(parts) == 1:
+            model = {"gmodel": self._options.gpu_type} if self._options.gpu_type else {}
+            ours = {"num": f"{parts[0].per_host.gpus}/host", **ours, **model}
+        theirs = dict(item.split("=", 1) for item in (self.flags.get("-gpu") or "").split(":") if "=" in item)
+        return ":".join(f"{key}={value}" for key, value in {**ours, **theirs}.items())
+
+    def _requirement(self, needs: dict[str, list[str]], avoid: Sequence[str]) -> str:
+        """Join the user's requirements and ours into one string, since not every LSF takes a second ``-R``."""
+        sections = self._sections()
+        sections["select"] += [f"hname!='{host}'" for host in avoid]
+        for name, bodies in needs.items():
+            sections[name] += bodies
+        return " ".join(
+            f"{name}[{_JOINERS.get(name, ':').join(bodies)}]" for name, bodies in sections.items() if bodies
+        )
+
+    def _sections(self) -> dict[str, list[str]]:
+        sections: dict[str, list[str]] = defaultdict(list, select=[])
+        for text in self._requirements:
+            # Text outside any section is a selection.
+            for name, body in [("select", _SECTION.sub("", text).strip()), *_SECTION.findall(text)]:
+                if body:
+                    sections[name].append(f"({body})" if name == "select" and "||" in body else body)
+        return sections
+
+    def _check(self, extra: Iterable[tuple[str, str | None]]) -> None:
+        for flag, value in extra:
+            remedy = "remove it" if _OURS.fullmatch(flag) else None
+            if not self._is_script:
+                sized = (flag == "-R" and re.search(r"span\s*\[|\{", value or "")) or (
+                    flag == "-gpu" and "num=" in (value or "")
+                )
+                remedy = remedy or (f"use {_SIZING[flag]}" if flag in _SIZING else None)
+                remedy = remedy or ('use cpu, gpu and cfg["replicas_per_host"]' if sized else None)
+            if remedy:
+                option = " ".join(filter(None, (flag, value)))
+                raise InvalidJob(f'cfg["bsub_args"] holds {option!r}, which the provider must set itself; {remedy}')
+        if self._options.exclusive and (self._options.replicas_per_host or 1) > 1:
+            raise InvalidJob('cfg["exclusive"] gives each replica a host, so it rules out cfg["replicas_per_host"]')
+        if not re.fullmatch(r"[\w.-]*", self._options.gpu_type or ""):
+            raise InvalidJob(f'cfg["gpu_type"]={self._options.gpu_type!r} is not a model; see `lshosts -gpu` for them')
+
+
+def _pairs(arguments: Sequence[str]) -> list[tuple[str, str | None]]:
+    """Pair each option with its value."""
+    pairs: list[tuple[str, str | None]] = []
+    for argument in arguments:
+        if option := _OPTION.match(argument):
+            pairs.append((option[1], re.sub(r"""^(["'])(.*)\1$""", r"\2", option[2].strip()) or None))
+        elif pairs and pairs[-1][1] is None and pairs[-1][0] not in _SWITCHES:
+            pairs[-1] = (pairs[-1][0], argument)
+        else:  # bsub would run it in place of our script.
+            raise InvalidJob(
+                f"{argument!r} among the bsub options is neither an option nor its value; quote or remove it"
+            )
+    return pairs
+
+
+def _number(pattern: str, text: str | None) -> int | None:
+    match = re.search(pattern, text or "")
+    return int(match[1]) if match else None

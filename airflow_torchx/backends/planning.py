@@ -1,0 +1,171 @@
+"""A job as the plan and the manifest that every scheduler's leader starts from."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+
+from torchx.specs import Role
+
+from airflow_torchx.backends.client import TASK_LABEL
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models.handle import Handle, app_id_of
+from airflow_torchx.models.job_spec import JobSpec, restart_policy, running_replicas
+from airflow_torchx.models.options import Options
+from airflow_torchx.runtime import macros, record
+from airflow_torchx.runtime.record import Manifest, Plan, ReplicaRecord, RolePlan, WorkspacePlan
+from airflow_torchx.runtime.text import MASK, Redactor, storable
+from airflow_torchx.transport.runtime_zip import runtime
+
+_OUR_FILES = re.compile(r"torchx_|sitecustomize\.py$")
+
+
+@dataclass(frozen=True)
+class JobRoot:
+    """The layout of ``cfg["job_root"]``."""
+
+    path: str
+
+    @classmethod
+    def of(cls, job_folder: str) -> JobRoot:
+        return cls(posixpath.dirname(posixpath.dirname(job_folder)))
+
+    def job(self, app_id: str) -> str:
+        return f"{self.path}/jobs/{app_id}"
+
+    def task(self, lineage: str) -> str:
+        """Return the folder that a task's jobs share."""
+        return f"{self.path}/tasks/{app_id_of(lineage)}"
+
+    def latest_job(self, task: str) -> str:
+        """Return the file that holds the app id of the newest job with this ``TASK_LABEL``."""
+        return f"{self.task(task)}/latest-job"
+
+    def workspace(self, digest: str) -> str:
+        return f"{self.path}/store/{digest}.tar.gz"
+
+    @property
+    def runtime(self) -> str:
+        return f"{self.path}/store/{runtime().digest}.pyz"
+
+    @property
+    def bytecode(self) -> str:
+        """The folder in which the runtime keeps what it has compiled."""
+        return f"{self.runtime}.cache"
+
+
+def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Options) -> Plan:
+    task = root.task(job.lineage or key)
+    recovery, snapshot = job.recovery, job.workspace
+    time_limit = options.time.total_seconds() if options.time else None
+    saves = recovery if recovery and recovery.time_limit else None
+    lead = _seconds(saves.checkpoint_lead) if saves else None
+    if lead and time_limit and lead >= time_limit:
+        raise InvalidJob(f'Recovery.checkpoint_lead={lead:g} s leaves no time to train; keep it under cfg["time"]')
+    workspace = None
+    if snapshot:
+        workspace = WorkspacePlan(
+            archive=root.workspace(snapshot.digest), copy=f"{task}/workspace-{snapshot.digest[:12]}"
+        )
+    workdir = job.workdir and _anchored(job.workdir, workspace["copy"] if workspace else "~")
+    # Never inside the copy of the workspace, which a clear or an edit replaces.
+    beside = job.workdir if job.workdir and not _is_relative(job.workdir) else "~"
+    return Plan(
+        version=record.VERSION,
+        app_id=app_id_of(key),
+        handle=handle,
+        token=secrets.token_hex(16),
+        leader_port=options.leader_port,
+        roles=[_role_plan(role) for role in job.app.roles],
+        secret_env=dict(job.secret_env),
+        secrets=job.all_secrets,
+        setup=options.setup,
+        files=dict(job.files),
+        workdir=workdir,
+        workspace=workspace,
+        dag_folder=job.dag_folder,
+        private_dir=f"{task}/work",
+        checkpoint_dir=_anchored(job.checkpoint_dir, beside) if job.checkpoint_dir else f"{task}/checkpoints",
+        prepend_cwd=False,
+        relay=False,
+        grace=options.grace_period,
+        time_limit=time_limit,
+        checkpoint_signal=saves.checkpoint_signal if saves else None,
+        checkpoint_lead=lead,
+        stall_timeout=_seconds(recovery.stall_timeout) if recovery else None,
+        scheduler={},
+    )
+
+
+def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
+    workspace = [plan["workspace"]["archive"]] if plan["workspace"] else []
+    index = [root.latest_job(job.labels[TASK_LABEL])] if TASK_LABEL in job.labels else []
+    return Manifest(
+        version=record.VERSION,
+        app_id=plan["app_id"],
+        scheduler=Handle.parse(plan["handle"]).scheduler,
+        name=job.app.name,
+        created=time.time(),
+        labels=dict(job.labels),
+        replicas=pending_replicas({role["name"]: role["replicas"] for role in plan["roles"]}),
+        checkpoint_dir=plan["checkpoint_dir"],
+        uses=[root.runtime, root.bytecode, posixpath.dirname(plan["private_dir"]), *workspace, *index],
+    )
+
+
+def pending_replicas(counts: Mapping[str, int]) -> list[ReplicaRecord]:
+    """Return a manifest's replicas, given how many each role has."""
+    return [
+        ReplicaRecord(role=role, replica=number, host=None, state="PENDING", exit_code=None)
+        for role, count in counts.items()
+        for number in range(count)
+    ]
+
+
+def show(request: str, plan: Plan) -> str:
+    """Return what the scheduler is sent and its plan, for people to read. Every variable's value is masked."""
+    hidden = ("version", "token", "secrets")
+    shown = {key: value for key, value in plan.items() if value and key not in hidden}
+    shown["roles"] = [{**role, "env": dict.fromkeys(role["env"], MASK)} for role in plan["roles"]]
+    shown["files"] = {name: "..." if _OUR_FILES.match(name) else text for name, text in plan["files"].items()}
+    shown["secret_env"] = dict.fromkeys(plan["secret_env"], MASK)
+    text = f"{request.rstrip()}\n\n# The plan that the job reads\n{json.dumps(shown, indent=2, ensure_ascii=False)}\n"
+    # In a command, a secret has its dollars doubled. Here, JSON leaves its other letters as they are.
+    spellings = [form for secret in plan["secrets"] for form in (secret, macros.escape(secret))]
+    redactor = Redactor([*spellings, *(json.dumps(form, ensure_ascii=False)[1:-1] for form in spellings)])
+    return storable(redactor.text(text))
+
+
+def _is_relative(path: str) -> bool:
+    return not path.startswith(("/", "~"))
+
+
+def _anchored(path: str, start: str) -> str:
+    """Give a relative path its start. The leader, a supervisor and the program each have another current folder."""
+    return posixpath.join(start, path) if _is_relative(path) else path
+
+
+def _role_plan(role: Role) -> RolePlan:
+    replicas = running_replicas(role)
+    return RolePlan(
+        name=role.name,
+        command=[role.entrypoint, *role.args],
+        env=dict(role.env),
+        seats=role.num_replicas,
+        replicas=replicas,
+        quorum=role.min_replicas or replicas,
+        gpus=max(role.resource.gpu, 0),
+        policy=restart_policy(role),
+        max_restarts=role.max_retries,
+        container=None,
+    )
+
+
+def _seconds(duration: float | timedelta | None) -> float | None:
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration

@@ -1,0 +1,5 @@
+"""Jobs on a Ray cluster, through its dashboard's REST API."""
+
+from airflow_torchx.backends.ray.adapter import RayScheduler
+
+ADAPTER = RayScheduler

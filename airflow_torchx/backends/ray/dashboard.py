@@ -1,0 +1,230 @@
+"""Ray's REST API, with its answers as typed values and its faults as ours."""
+
+from __future__ import annotations
+
+import logging
+import ssl
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
+
+import httpx
+
+from airflow_torchx.backends import sharing
+from airflow_torchx.backends.ray.address import Address, address_of
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.runtime.text import Redactor
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+LARGEST_PACKAGE = 100 << 20
+#: Ray's older log API puts a byte of its own before each block of this size.
+_OLD_BLOCK = 1 << 16
+_NO_NODE = "0" * 56
+
+
+class Refused(ClusterUnreachable):
+    """The connection is wrong. That refuses a new job at once; for a running one, it is an outage."""
+
+
+class RayJob(NamedTuple):
+    id: str
+    status: str
+    message: str
+    exit_code: int | None
+    #: The node on which the driver runs, once it does.
+    node: str | None
+    metadata: Mapping[str, str]
+    #: In seconds since the epoch, by the head node's clock.
+    ended_at: float | None
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ("SUCCEEDED", "FAILED", "STOPPED")
+
+
+class Dashboard:
+    def __init__(self, cluster: Cluster, dashboard_address: str | None) -> None:
+        self._cluster, self._dashboard_address = cluster, dashboard_address
+        self._address = address = address_of(cluster.endpoint, dashboard_address)
+        self._renewing = threading.Lock()
+        self._where = f"Ray's dashboard at {address.url}"
+        self._http = httpx.Client(base_url=address.url, verify=address.trust, timeout=httpx.Timeout(90, connect=15))
+        weakref.finalize(self, self._http.close)
+        self._framed: bool | None = None
+
+    def jobs(self, ids: Sequence[str] | None = None) -> dict[str, RayJob]:
+        """Return those of the jobs that Ray knows, or all, in one request."""
+        if ids and len(ids) == 1 and ids[0].strip(".") and not sharing.is_on():
+            response = self._call("GET", f"api/jobs/{quote(ids[0], safe='')}", unless="does not exist")
+            with self._parsing():
+                return {ids[0]: _job(response.json())} if response.is_success else {}
+        jobs = self._shared("jobs", self._all_jobs, suits=lambda jobs: all(each in jobs for each in ids or ()))
+        return {each: RayJob(*jobs[each]) for each in (jobs if ids is None else ids) if each in jobs}
+
+    def submit(self, submission: Mapping[str, Any]) -> bool:
+        """Return False if the id is taken."""
+        return self._call("POST", "api/jobs/", json=submission, unless="already exists").is_success
+
+    def stop(self, job_id: str) -> bool:
+        """Return whether there was a job to take the order."""
+        response = self._call("POST", f"api/jobs/{quote(job_id, safe='')}/stop", unless="does not exist")
+        with self._parsing():
+            return response.is_success and bool(response.json()["stopped"])
+
+    def forget(self, job_id: str) -> None:
+        """Take an ended job off Ray's list. It is no error if it is not there."""
+        self._call("DELETE", f"api/jobs/{quote(job_id, safe='')}", unless="does not exist")
+
+    def hold(self, package: str) -> bool:
+        """Tell whether Ray has the package. It then keeps it for ten minutes, or for as long as a job names it."""
+        return self._call("GET", _path_of(package), unless="does not exist").is_success
+
+    def upload(self, package: str, data: bytes, what: str) -> None:
+        remedy = "leave data out with a .torchxignore, and read it from storage"
+        if len(data) > LARGEST_PACKAGE:
+            raise InvalidJob(f"{what} packs to {len(data) / 2**20:.1f} MiB, and Ray takes 100 MiB; {remedy}")
+        if self._call("PUT", _path_of(package), content=data, unless=413).is_error:
+            raise InvalidJob(f"{what} packs to {len(data):,} bytes, too many for {self._where} or its proxy; {remedy}")
+
+    def is_alive(self, node: str) -> bool:
+        only = {"filter_keys": "node_id", "filter_predicates": "=", "filter_values": node}
+        response = self._call("GET", "api/v0/nodes", params=only)
+        with self._parsing():
+            return any(each["state"] == "ALIVE" for each in response.json()["data"]["result"]["result"])
+
+    def names(self, node: str, pattern: str) -> list[str]:
+        """List files in a node's log folder."""
+
+        def ask() -> list[str]:
+            response = self._call("GET", "api/v0/logs", params={"node_id": node, "glob": pattern, "timeout": 10})
+            with self._parsing():
+                return [name for names in response.json()["data"]["result"].values() for name in names]
+
+        return self._shared(f"{pattern} on {node}", ask, suits=lambda _: True)
+
+    def file(self, node: str, name: str, lines: int = -1) -> bytes | None:
+        """Return a file in a node's log folder, or its last lines, or None if it is empty or not there."""
+        wanted = {"node_id": node, "filename": name, "lines": lines}
+        response = self._call("GET", "api/v0/logs/file", params=wanted, unless="file is not found")
+        body = response.content
+        if response.is_error or not body:  # At times, Ray loses the error and answers with nothing.
+            return None
+        if not self._frames():
+            return body
+        if body.startswith(b"0") and b"file is not found" in body:
+            return None
+        blocks = [body[start : start + _OLD_BLOCK + 1] for start in range(0, len(body), _OLD_BLOCK + 1)]
+        if not all(block.startswith(b"1") for block in blocks):
+            raise ClusterUnreachable(f"{self._where} broke off in the middle of {name}")
+        return b"".join(block[1:] for block in blocks)
+
+    def _all_jobs(self) -> dict[str, RayJob]:
+        response = self._call("GET", "api/jobs/")
+        with self._parsing():
+            return {job.id: job for job in map(_job, response.json()[:])}
+
+    def _shared(self, question: str, ask: Callable[[], T], suits: Callable[[T], bool]) -> T:
+        return sharing.shared(self._cluster, f"{question} of {self._cluster.identity}", ask, suits)
+
+    def _frames(self) -> bool:
+        """Older releases mark each block with 1, and an error with 0. A node that is not there tells which this is."""
+        if self._framed is None:
+            response = self._call("GET", "api/v0/logs/file", params={"node_id": _NO_NODE, "filename": "-"}, unless=500)
+            self._framed = response.is_success and response.content.startswith(b"0")
+        return self._framed
+
+    def _call(self, method: str, path: str, *, unless: str | int = 0, **options: Any) -> httpx.Response:
+        """Raise for any answer but success, unless it has this status or these words."""
+        address = self._address
+        response = self._send(method, path, options)
+        if response.status_code in (401, 403) and self._renew(address):
+            response = self._send(method, path, options)
+        code = response.status_code
+        if response.is_success or code == unless or (isinstance(unless, str) and _says(response, unless)):
+            return response
+        said = self._redact(response.text.strip().rpartition("\n")[2])[:300]
+        if code == 401 and "authorization" not in map(str.lower, self._address.headers):
+            raise Refused(f"{self._where} needs a token (401); put it in the password of a connection to that host")
+        if code in (401, 403):
+            remedy = "put the cluster's token in the connection's password, or none if it has none"
+            raise Refused(f"{self._where} refused the token ({code}); {remedy}")
+        if code in (404, 405) or response.is_redirect:
+            raise self._not_ray(f"HTTP {code} for {path}")
+        if code == 400:
+            raise Refused(f"{self._where} refused the request: {said}")
+        raise ClusterUnreachable(f"{self._where} answered {code}: {said}")
+
+    def _send(self, method: str, path: str, options: Mapping[str, Any]) -> httpx.Response:
+        try:
+            return self._http.request(method, path, headers=self._address.headers, **options)
+        except httpx.HTTPError as error:
+            raise self._unreachable(error) from None
+
+    def _renew(self, refused: Address) -> bool:
+        """Read the connection again, as its token may have expired. Return whether there are other headers to try."""
+        with self._renewing:
+            if self._address is refused and self._cluster.reread:
+                try:
+                    address = address_of(self._cluster.reread(), self._dashboard_address)
+                except Exception as error:  # A secrets backend may raise anything. The refusal stands for now.
+                    log.warning("The connection could not be read again: %s", type(error).__name__)
+                    return False
+                if address.url == refused.url:  # A token is for its own host only.
+                    self._address = address
+            return self._address.headers != refused.headers
+
+    def _redact(self, text: str) -> str:
+        return Redactor([value.removeprefix("Bearer ") for value in self._address.headers.values() if value]).text(text)
+
+    def _unreachable(self, error: BaseException) -> ClusterUnreachable:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, ssl.SSLError):
+            cause = cause.__cause__ or cause.__context__
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            remedy = 'name its authority in the connection\'s extra "ca_cert"'
+            return Refused(f"the certificate of {self._where} is not trusted ({cause.verify_message}); {remedy}")
+        if cause and getattr(cause, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+            return Refused(f"{self._where} does not speak TLS; write http:// in place of https://")
+        return ClusterUnreachable(f"{self._where} cannot be reached ({self._redact(str(error)) or 'timed out'})")
+
+    def _not_ray(self, answer: str) -> Refused:
+        return Refused(f"{self._where} does not answer as Ray does ({answer}); check the URL's port and path")
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._not_ray("it sent something else than Ray's JSON") from None
+
+
+def package_named(name: str) -> str:
+    return f"gcs://_ray_pkg_torchx_{name}.zip"
+
+
+def _path_of(package: str) -> str:
+    return f"api/packages/{package.replace('://', '/')}"
+
+
+def _says(response: httpx.Response, words: str) -> bool:
+    """A proxy's error page is HTML, and is never taken for Ray's word."""
+    return words in response.text and response.headers.get("content-type", "").startswith("text/plain")
+
+
+def _job(entry: Mapping[str, Any]) -> RayJob:
+    return RayJob(
+        id=entry["submission_id"] or entry["job_id"],
+        status=entry["status"],
+        message=entry.get("message") or "",
+        exit_code=entry.get("driver_exit_code"),
+        node=entry.get("driver_node_id"),
+        metadata=entry.get("metadata") or {},
+        ended_at=entry["end_time"] / 1000 if entry.get("end_time") else None,
+    )

@@ -1,0 +1,74 @@
+"""Jobs that others submitted. Each shows as one replica, ``driver/0``, whose log is the one that Ray keeps."""
+
+from __future__ import annotations
+
+import threading
+
+from airflow_torchx.backends.client import LogChunk, LogRange
+from airflow_torchx.backends.ray.dashboard import Dashboard, RayJob
+from airflow_torchx.runtime import record
+from airflow_torchx.runtime.record import Manifest, ReplicaRecord
+
+_ANCHOR = 512
+_FEWEST_LINES = 32
+
+
+def manifest_of(job: RayJob, state: str) -> Manifest:
+    driver = ReplicaRecord(role="driver", replica=0, host=None, state=state, exit_code=job.exit_code)
+    return Manifest(
+        version=record.VERSION,
+        app_id=job.id,
+        scheduler="ray",
+        name=job.id,
+        created=0,
+        labels={},
+        replicas=[driver],
+        checkpoint_dir=None,
+        uses=[],
+    )
+
+
+class DriverLog:
+    """Ray sends a file's last lines, but not where they start. The last bytes that we have seen tell that."""
+
+    def __init__(self, dashboard: Dashboard, node: str, job_id: str) -> None:
+        self.node = node
+        self._dashboard, self._name = dashboard, f"job-driver-{job_id}.log"
+        self._lock = threading.Lock()
+        #: The end of the log, from ``_start`` on: a little that was read already, and all that was not.
+        self._start, self._known = 0, b""
+
+    def read(self, part: LogRange) -> LogChunk:
+        if part.stream == "metrics":
+            return LogChunk(part.offset, b"", 0)
+        with self._lock:
+            return self._read(part)
+
+    def _read(self, part: LogRange) -> LogChunk:
+        if part.offset < self._start or not self._known:
+            self._start, self._known = 0, self._fetch(-1)
+        elif part.newest or part.offset + part.limit > self._start + len(self._known):
+            self._extend()
+        size = self._start + len(self._known)
+        start = max(part.offset, size - part.limit) if part.newest else part.offset
+        chunk = LogChunk(start, self._known[start - self._start :][: part.limit], size)
+        spent = max(0, min(chunk.end, size) - _ANCHOR - self._start)
+        self._start, self._known = self._start + spent, self._known[spent:]
+        return chunk
+
+    def _extend(self) -> None:
+        anchor = self._known[-_ANCHOR:]
+        lines = anchor.count(b"\n") + _FEWEST_LINES
+        while True:
+            window = self._fetch(lines)
+            if window.count(b"\n") < lines - 1:  # That is the whole file.
+                self._known = window[self._start :]
+                return
+            found = window.find(anchor)
+            if found >= 0 and found == window.rfind(anchor):
+                self._known += window[found + len(anchor) :]
+                return
+            lines *= 4
+
+    def _fetch(self, lines: int) -> bytes:
+        return self._dashboard.file(self.node, self._name, lines) or b""

@@ -1,0 +1,41 @@
+"""Ray's ``cfg`` keys."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from pydantic import Field, field_validator
+
+from airflow_torchx.models import structured, typed
+from airflow_torchx.models.options import Options
+
+_BUILT_IN = ("CPU", "GPU", "memory", "object_store_memory", "bundle")
+
+
+class RayOptions(Options):
+    lookup_keys = frozenset({"dashboard_address", "outage_limit"})
+    retired: ClassVar[Mapping[str, str]] = {
+        "cluster_config_file": "give the dashboard's URL as the connection's host",
+        "cluster_name": "give the dashboard's URL as the connection's host",
+        "working_dir": "pass the folder as workspace",
+    }
+
+    dashboard_address: str | None = Field(None, description="The dashboard's URL, in place of the connection's host")
+    requirements: list[str] = Field([], description="Packages for pip to install, or a requirements.txt")
+    resources: dict[str, float] = Field({}, description="Ray's custom resources that each replica reserves")
+    placement_timeout: float = Field(1800, description="Seconds for which a job waits for too small a cluster to grow")
+    ray_python: str = Field("python3", description="The Python on the head node that Ray is installed in")
+
+    @field_validator("requirements", mode="before")
+    @classmethod
+    def _as_lines(cls, value: object) -> list[str]:
+        return structured.lines(value).splitlines()
+
+    @field_validator("resources", mode="before")
+    @classmethod
+    def _as_amounts(cls, value: object) -> dict[str, float]:
+        amounts = structured.mapping(value)
+        for name in amounts.keys() & {*_BUILT_IN, ""}:
+            raise ValueError(f"names {name!r}, which is no custom resource; size a replica with cpu, gpu and memMB")
+        return {name: typed.number(amount) for name, amount in amounts.items()}

@@ -1,0 +1,146 @@
+"""A job as what Ray is sent: a submission, which Ray lists, and packages, which it does not."""
+
+from __future__ import annotations
+
+import io
+import json
+import posixpath
+import shlex
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+from uuid import uuid4
+
+from torchx.specs import Role
+
+from airflow_torchx.backends.planning import JobRoot, make_manifest, make_plan, pending_replicas, show
+from airflow_torchx.backends.ray.dashboard import package_named
+from airflow_torchx.backends.ray.options import RayOptions
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models import structured
+from airflow_torchx.models.job_spec import JobSpec, running_replicas
+from airflow_torchx.models.paths import on_worker
+from airflow_torchx.runtime import record
+from airflow_torchx.runtime.ray.driver_config import A_TOKEN, DriverConfig, Reservation
+from airflow_torchx.runtime.record import Manifest, Plan
+from airflow_torchx.transport.runtime_zip import runtime
+
+#: Keys of a submission's metadata.
+MANIFEST, PARCEL, GRACE, WITHDRAWN = "torchx.manifest", "torchx.parcel", "torchx.grace", "torchx.withdrawn"
+
+_DRIVER = "airflow_torchx.runtime.ray.driver"
+#: Seconds that the driver has, beyond the replicas' grace period, between Ray's SIGTERM and its SIGKILL.
+_WRAP_UP = 60
+
+
+@dataclass(frozen=True)
+class Request:
+    submission: dict[str, Any]
+    parcel: DriverConfig
+    #: The packages that jobs share, by name, and what packs each.
+    packages: dict[str, Callable[[], bytes]]
+
+
+def make_request(job: JobSpec, key: str, handle: str, job_root: str, options: RayOptions) -> Request:
+    if job.directives is not None:
+        raise InvalidJob("script is for sbatch and bsub scripts; on Ray, name the program as entrypoint")
+    if options.container_runtime and any(role.image for role in job.app.roles):
+        raise InvalidJob('a container cannot be started on Ray; run Ray in that image, or use cfg["requirements"]')
+    if any(role.mounts for role in job.app.roles):
+        raise InvalidJob("mounts cannot be honoured on Ray; mount the storage on Ray's nodes, and use its path")
+    root = JobRoot(home_relative(job_root))
+    plan = make_plan(job, key, handle, root, options)
+    plan["relay"], plan["scheduler"] = True, dict(_reservation(job, options))
+    manifest = make_manifest(job, plan, root)
+    packages: dict[str, Callable[[], bytes]] = {package_named(runtime().digest): lambda: runtime().data}
+    if snapshot := job.workspace:
+        # Zipped as it is, a workspace would lose its links and run bits.
+        name = posixpath.basename(root.workspace(snapshot.digest))
+        packages[package_named(snapshot.digest)] = lambda: _zipped(name, snapshot.archive())
+    address = package_named(f"plan_{uuid4().hex}")
+    submission: dict[str, Any] = {
+        "submission_id": plan["app_id"],
+        "entrypoint": driver_command(options.ray_python, _DRIVER, address),
+        "runtime_env": {
+            "py_modules": list(packages),
+            "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(int(plan["grace"]) + _WRAP_UP)},
+        },
+    }
+    text = show(f"POST /api/jobs/\n{json.dumps(submission, indent=2)}", plan)
+    submission["metadata"] = {MANIFEST: _brief(manifest, plan), PARCEL: address, GRACE: str(plan["grace"])}
+    parcel = DriverConfig(
+        version=record.VERSION, job_dir=root.job(plan["app_id"]), manifest=manifest, plan=plan, request=text
+    )
+    return Request(submission, parcel, packages)
+
+
+def home_relative(job_root: str) -> str:
+    """Return the job root with a start that means the same in every process on a node."""
+    return posixpath.normpath(job_root if job_root.startswith("~") else posixpath.join("~", job_root))
+
+
+def driver_command(python: str, module: str, address: str) -> str:
+    # Python would take a module in the folder where Ray was started over ours.
+    return f"cd / && exec {shlex.quote(python)} -m {module} {address}"
+
+
+def tombstone(app_id: str, why: str) -> dict[str, Any]:
+    """Return a submission that runs nothing and takes the id, so that Ray refuses the real one if it lands later."""
+    return {"submission_id": app_id, "entrypoint": "true", "metadata": {WITHDRAWN: why}}
+
+
+def manifest_in(metadata: Mapping[str, str]) -> Manifest:
+    manifest = record.decode(metadata[MANIFEST])
+    manifest["replicas"] = pending_replicas(manifest["replicas"])
+    return cast(Manifest, manifest)
+
+
+def _brief(manifest: Manifest, plan: Plan) -> str:
+    """Every poll lists every job's metadata, so the replicas are only counted."""
+    counts = {each["role"]: each["replica"] + 1 for each in manifest["replicas"]}
+    uses = [posixpath.dirname(plan["private_dir"])]  # Ray keeps the runtime and the workspace's archive itself.
+    return json.dumps({**manifest, "replicas": counts, "uses": uses}, separators=(",", ":"))
+
+
+def _reservation(job: JobSpec, options: RayOptions) -> Reservation:
+    roles = job.app.roles
+    # A spare is of no use on the node that it is to stand in for.
+    has_spares = any(running_replicas(role) < role.num_replicas for role in roles)
+    return Reservation(
+        bundles=[_bundle(role, options) for role in roles for _ in range(role.num_replicas)],
+        strategy="STRICT_SPREAD" if options.exclusive else "SPREAD" if has_spares else "PACK",
+        avoid=list(job.avoid_hosts),
+        timeout=options.placement_timeout,
+        requirements=[line for entry in options.requirements for line in _requirements(entry, job.dag_folder)],
+        python=options.python,
+    )
+
+
+def _bundle(role: Role, options: RayOptions) -> dict[str, float]:
+    size = role.resource
+    bundle: dict[str, float] = {**options.resources, **size.devices}
+    # Ray refuses an empty bundle, and has no default size.
+    bundle.update(CPU=1 if size.cpu < 0 else size.cpu or A_TOKEN, GPU=size.gpu, memory=size.memMB * 2**20)
+    if options.gpu_type and size.gpu > 0:
+        bundle[f"accelerator_type:{options.gpu_type}"] = A_TOKEN
+    return {name: amount for name, amount in bundle.items() if amount > 0}
+
+
+def _requirements(entry: str, folder: str | None) -> list[str]:
+    if entry.endswith(".txt") and not entry.startswith("-"):
+        path = on_worker(entry, Path(folder) if folder else None)
+        try:
+            entry = structured.decode(path.read_bytes())
+        except (OSError, ValueError) as error:
+            remedy = "name a file beside the DAG, or list the packages"
+            raise InvalidJob(f'cfg["requirements"]={entry!r} cannot be read ({error}); {remedy}') from None
+    return [line for line in map(str.strip, entry.splitlines()) if line and not line.startswith("#")]
+
+
+def _zipped(name: str, data: bytes) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(name), data)
+    return buffer.getvalue()

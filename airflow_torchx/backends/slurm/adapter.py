@@ -1,0 +1,165 @@
+"""The ``slurm`` scheduler."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import cast
+
+from torchx.specs import AppState
+
+from airflow_torchx.backends.batch import BatchAdapter, Staged
+from airflow_torchx.backends.commands import CommandMissing, Commands, said
+from airflow_torchx.backends.shebang import shebang_for
+from airflow_torchx.backends.slurm import parsing
+from airflow_torchx.backends.slurm.memory import fit_to_site
+from airflow_torchx.backends.slurm.options import SlurmOptions
+from airflow_torchx.backends.slurm.request import Group, Request, excluding
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.models.handle import is_ours
+from airflow_torchx.models.status import ENDED
+from airflow_torchx.models.verdict import Observation, SchedulerState
+from airflow_torchx.runtime import remote_ops
+from airflow_torchx.runtime.slurm import leader
+
+log = logging.getLogger(__name__)
+
+_JOB_ID = re.compile(r"\d+(_\d+)?")
+# SQUEUE_* hide jobs, SBATCH_* override the script, and a worker may itself run inside a Slurm job.
+_SHUNNED = (
+    "SQUEUE_*",
+    "SACCT_*",
+    "SCANCEL_*",
+    "SBATCH_*",
+    "SRUN_*",
+    "SLURMD_*",
+    "SLURM_[!CJ]*",
+    "SLURM_JOB*",
+    "SLURM_CPU*",
+)
+# With --all, --federation would show only the revoked copy of a job that runs on another cluster.
+_SQUEUE = ("squeue", "--noheader", "--all", "--sibling", "--states=all", f"--format={parsing.SQUEUE_FORMAT}")
+_SACCT = ("sacct", "-nXP", "--federation", f"--format={parsing.SACCT_FORMAT}")
+_NO_ACCOUNTING = "accounting storage is disabled"
+
+
+class SlurmScheduler(BatchAdapter):
+    options_type = SlurmOptions
+    leader_module = leader.__name__
+
+    _has_accounting = True
+
+    @cached_property
+    def _commands(self) -> Commands:
+        return Commands(self, needs=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"), shuns=_SHUNNED)
+
+    @cached_property
+    def _shebang(self) -> str:
+        return shebang_for(self)
+
+    def _request(self, staged: Staged) -> Request:
+        return Request(staged, cast(SlurmOptions, self.cluster.options), self._shebang)
+
+    def _script(self, staged: Staged) -> str:
+        request = self._request(staged)
+        staged.plan["scheduler"] = request.for_leader()
+        return request.script(request.groups)
+
+    def _send(self, staged: Staged, script: str) -> str:
+        request, avoid = self._request(staged), list(staged.job.avoid_hosts)
+        groups = [fit_to_site(group, partial(self._try_out, request)) for group in request.groups]
+        if groups != request.groups:
+            log.info("The site adds CPUs to this job, so its memory is asked for by the host")
+        while True:
+            done = self._commands.submit("sbatch", "--parsable", script=excluding(request.script(groups), avoid))
+            job_id = parsing.job_id(done["stdout"])
+            if job_id:
+                if avoid:
+                    log.info("Keeping the job off %s, which failed before", ", ".join(avoid))
+                return job_id
+            if done["code"] == 0 or (done["code"] or 0) < 0 or leader.is_outage(said(done)):
+                raise ClusterUnreachable(f"sbatch gave no job id: {said(done)}")
+            by_cpu = [group._replace(per_host=None) for group in groups]
+            if "--mem-per-cpu" in said(done) and groups != by_cpu:  # Some sites take no --mem, and say so.
+                groups = by_cpu
+            elif avoid:  # Slurm itself knows best whether the job fits without those hosts.
+                log.info("The job may not fit without %s, so that host is allowed again", avoid.pop())
+            else:
+                raise InvalidJob(f"sbatch refused the job: {said(done)}")
+
+    def _try_out(self, request: Request, group: Group) -> parsing.Placement | None:
+        """Return what Slurm would give one group of the job, or None if it would refuse it. Nothing is queued."""
+        done = self._commands.submit("sbatch", "--test-only", script=request.script([group]))
+        if done["code"] and leader.is_outage(said(done)):
+            raise ClusterUnreachable(f"sbatch: {said(done)}")
+        return parsing.placement(done["stderr"])
+
+    def _words(self, app_ids: Sequence[str]) -> Mapping[str, Sequence[SchedulerState]]:
+        ours, foreign = list(filter(is_ours, app_ids)), list(filter(_JOB_ID.fullmatch, app_ids))
+        listing = self._commands.listing(*_SQUEUE, "--me", names=ours, check=_listed) if ours else ""
+        words = _by_name(parsing.squeue(listing))
+        if foreign:
+            listing = _listed(self._commands.run(*_SQUEUE, f"--jobs={','.join(foreign)}"))
+            words.update(_by_id(parsing.squeue(listing)))
+        return words
+
+    def _history(self, forgotten: Mapping[str, Observation]) -> Mapping[str, Sequence[SchedulerState]]:
+        ids = [app_id if seen.foreign else seen.scheduler_id for app_id, seen in forgotten.items()]
+        wanted = [job_id for job_id in ids if job_id and _JOB_ID.fullmatch(job_id)]
+        if not wanted or not self._has_accounting:
+            return {}
+        try:
+            done = self._commands.run(*_SACCT, f"--jobs={','.join(wanted)}")
+        except CommandMissing:
+            self._has_accounting = False
+            return {}
+        if done["code"]:
+            self._has_accounting = _NO_ACCOUNTING not in said(done)
+            for seen in forgotten.values():
+                if self._has_accounting and not (seen.record and seen.record["ended"]):
+                    seen.fault = f"sacct: {said(done)}"
+            return {}
+        # The accounts lag, and keep jobs as running that the controller has lost.
+        rows = [(name, word) for name, word in parsing.sacct(done["stdout"]) if word.state in ENDED]
+        return {**_by_name(rows), **_by_id(rows)}
+
+    def _kill(self, app_id: str) -> None:
+        if not (is_ours(app_id) or _JOB_ID.fullmatch(app_id)):
+            raise InvalidJob(f"{app_id!r} is not a Slurm job id")
+        if not is_ours(app_id):
+            self._scancel(app_id)
+            return
+        self._scancel("--me", f"--name={app_id}")
+        word = self.observe([app_id])[app_id].word
+        if word and word.state not in ENDED:  # It may have been renamed.
+            self._scancel(word.scheduler_id)
+
+    def _scancel(self, *selection: str) -> None:
+        done = self._commands.run("scancel", "--quiet", *selection)
+        if leader.is_outage(done["stderr"]):
+            raise ClusterUnreachable(said(done))
+
+
+def _listed(done: remote_ops.Completed) -> str:
+    # squeue fails on one id that it has purged, though not on several.
+    if done["code"] and "Invalid job id" not in done["stderr"]:
+        raise ClusterUnreachable(said(done))
+    return done["stdout"]
+
+
+def _by_name(rows: Iterable[tuple[str, SchedulerState]]) -> dict[str, list[SchedulerState]]:
+    words = defaultdict(list)
+    for name, word in rows:
+        words[name].append(word)
+    return words
+
+
+def _by_id(rows: Iterable[tuple[str, SchedulerState]]) -> dict[str, list[SchedulerState]]:
+    """Group by id. An array's tasks, such as 7_1, also count for the array, 7, and its failures speak last."""
+    ordered = sorted((word for _, word in rows), key=lambda word: word.state != AppState.SUCCEEDED)
+    return _by_name(
+        (name, word) for word in ordered for name in {word.scheduler_id, word.scheduler_id.partition("_")[0]}
+    )

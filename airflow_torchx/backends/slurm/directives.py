@@ -1,0 +1,72 @@
+"""The ``#SBATCH`` lines of an existing script."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterator
+
+from airflow_torchx.backends.directives import Header, assignments, pattern, refuse, words
+from airflow_torchx.backends.slurm import arguments
+from airflow_torchx.models.options import Options
+
+log = logging.getLogger(__name__)
+
+PREFIX = "#SBATCH"
+
+_SYMBOLS = {
+    **dict.fromkeys("AJj", "SLURM_JOB_ID"),
+    "N": "SLURMD_NODENAME",
+    "u": "SLURM_JOB_USER",
+    "x": "SLURM_JOB_NAME",
+}
+_CONSTANT_SYMBOLS = {"%": "%", "a": "4294967294", "n": "0", "s": "batch", "t": "0"}
+
+
+def parse(script: str, name: str, options: Options) -> Header:
+    """Read a script that sbatch would call ``name``."""
+    header = Header(submit_folder=("SLURM_SUBMIT_DIR",))
+    ours: dict[str, str] = {}
+    for option in arguments.read(_words(script), refuse):
+        if arguments.name_of(option) in arguments.NATIVE_SCHEDULERS:
+            ours[arguments.name_of(option)] = option.partition("=")[2] or refuse(option, "has no value; give it one")
+        else:
+            header.options.append(_with_gpu_type(option, options.gpu_type))
+    if options.exclusive:
+        header.options = arguments.overlay(header.options, ["--exclusive"])
+    if getattr(options, "srun_args", None):
+        log.warning('cfg["srun_args"] is skipped: the script calls srun itself')
+    header.env = assignments(ours.get("export", "").split(","))
+    header.scheduler_env = {"SLURM_JOB_NAME": ours.get("job-name", name)}
+    header.chdir, header.stdin, header.stdout, header.stderr = (
+        pattern(ours[option], r"%(\d*)(.)", _symbol) if option in ours else None
+        for option in ("chdir", "input", "output", "error")
+    )
+    if ours.get("open-mode") != "append":
+        header.truncate = {"stdout", "stderr"}
+    return header
+
+
+def _words(script: str) -> Iterator[str]:
+    in_header = True
+    for number, line in enumerate(script.split("\n"), 1):
+        if line.startswith(PREFIX) and in_header:
+            yield from words(line.removeprefix(PREFIX))
+        elif line.lstrip().startswith(PREFIX):
+            log.warning("sbatch ignores line %d of the script, as it is indented or follows a command", number)
+        elif line.strip() and not line.lstrip().startswith("#"):
+            in_header = False
+
+
+def _with_gpu_type(written: str, gpu_type: str | None) -> str:
+    if not gpu_type:
+        return written
+    count = r"(^--gpus(?:-per-\w+)?=|(?:^--gres=|,)gpu:)(?:[^:,]+:)?(\d+)(?=,|$)"
+    return re.sub(count, lambda match: f"{match[1]}{gpu_type}:{match[2]}", written)
+
+
+def _symbol(match: re.Match[str]) -> str:
+    width, letter = match.groups()
+    if letter in _SYMBOLS:
+        return f"{{{_SYMBOLS[letter]}:0>{width[:2] if width and letter in 'AJj' else 1}}}"
+    return _CONSTANT_SYMBOLS.get(letter, match[0])

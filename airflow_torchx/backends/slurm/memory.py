@@ -1,0 +1,29 @@
+"""Asking for ``memMB`` and no more, where a site gives a job more CPUs than it asked for.
+
+Slurm has no option for memory per task. ``--mem-per-cpu`` leaves it free to place the replicas, but counts every CPU
+that the site adds, through ``DefCpuPerGPU``, whole nodes or both threads of a core. ``--mem`` is exact, but needs a
+fixed number of replicas on each host.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from airflow_torchx.backends.slurm.parsing import Placement
+from airflow_torchx.backends.slurm.request import Group
+
+
+def fit_to_site(group: Group, try_out: Callable[[Group], Placement | None]) -> Group:
+    """Return the group, with a fixed number of replicas per host if the site adds CPUs to it.
+
+    :param try_out: Returns what Slurm would give a job of only that group, or None if it would refuse the job.
+    """
+    if not group.memory or group.per_host:
+        return group
+    placement = try_out(group._replace(memory=0))
+    if not placement or placement.cpus <= group.tasks * (group.cpu or 1):
+        return group
+    counts = {math.ceil(group.tasks / hosts) for hosts in range(placement.hosts, group.tasks + 1)}
+    fullest_first = (group._replace(per_host=count) for count in sorted(counts, reverse=True))
+    return next(filter(try_out, fullest_first), group)

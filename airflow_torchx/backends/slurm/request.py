@@ -1,0 +1,154 @@
+"""A job as a batch script."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from torchx.specs import Role
+
+from airflow_torchx.backends.batch import Staged
+from airflow_torchx.backends.slurm import arguments
+from airflow_torchx.backends.slurm.options import SlurmOptions
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models import typed
+from airflow_torchx.models.job_spec import spares
+
+_PASSED_ON = ("partition", "account", "qos", "constraint", "reservation", "comment", "mail_user", "mail_type")
+
+
+class Group(NamedTuple):
+    """Neighbouring replicas of one size. Several groups make a heterogeneous job, which is slow to schedule."""
+
+    tasks: int
+    cpu: int
+    gpu: int
+    memory: int
+    #: How many share a host, if that is fixed. Memory is then asked for by the host, and otherwise by the CPU.
+    per_host: int | None = None
+
+
+class Request:
+    """What sbatch and srun are told for one job. A script's own options come first, then ours, then the task's."""
+
+    def __init__(self, staged: Staged, options: SlurmOptions, shebang: str) -> None:
+        self._staged, self._options, self._shebang = staged, options, shebang
+        self._extra = arguments.read_sbatch_args(options.sbatch_args)
+        job = staged.job
+        # Without --no-kill, Slurm ends the whole job with the first node that fails.
+        self._survives = ["--no-kill"] if any(map(spares, job.app.roles)) else []
+        #: It is empty for a script, whose directives size the job.
+        self.groups = self._groups(job.app.roles) if job.directives is None else []
+
+    def for_leader(self) -> dict[str, Any]:
+        """Return the ``scheduler`` part of the plan."""
+        return {
+            "steps": [self._step(group) for group in self.groups],
+            "srun_args": [*self._survives, *self._options.srun_args],
+            "warning": _warning_seconds([*(self._staged.job.directives or ()), *self._extra]),
+        }
+
+    def script(self, groups: Sequence[Group]) -> str:
+        """Return the batch script that asks for these groups."""
+        staged, folder = self._staged, self._staged.folder
+        own = [f"--job-name={staged.app_id}", *self._survives]
+        sizes = [self._size(group) for group in groups] or [list(staged.job.directives or ())]
+        parts = [[*arguments.overlay([*size, *self._settings()], self._extra), *own] for size in sizes]
+        parts[0] += [f"--chdir={folder.path}", f"--output={folder.scheduler_log.replace('%', '%%')}"]
+        parts[0].append("--open-mode=append")
+        directives = "\n#SBATCH hetjob\n".join(_directives(part) for part in parts)
+        return f"{self._shebang}\n{directives}\nexec {shlex.join(staged.leader)}\n"
+
+    def _groups(self, roles: Sequence[Role]) -> list[Group]:
+        def size(role: Role) -> tuple[int, int, int]:
+            return max(role.resource.cpu, 0), max(role.resource.gpu, 0), max(role.resource.memMB, 0)
+
+        extra, groups = self._extra, []
+        per_host = arguments.count_of("ntasks-per-node", extra) or (1 if self._options.exclusive else None)
+        for (cpu, gpu, memory), alike in groupby(roles, key=size):
+            tasks = sum(role.num_replicas for role in alike)
+            groups.append(
+                Group(
+                    tasks,
+                    arguments.count_of("cpus-per-task", extra) or cpu,
+                    gpu,
+                    0 if arguments.sets_memory(extra) else memory,
+                    1 if tasks == 1 else per_host and min(per_host, tasks),
+                )
+            )
+        return groups
+
+    def _settings(self) -> list[str]:
+        options = self._options
+        settings = [f"--{key.replace('_', '-')}={getattr(options, key)}" for key in _PASSED_ON if getattr(options, key)]
+        if options.time == typed.UNLIMITED:
+            settings.append("--time=UNLIMITED")
+        elif options.time:
+            settings.append(f"--time={math.ceil(options.time.total_seconds() / 60)}")
+        return settings
+
+    def _size(self, group: Group) -> list[str]:
+        options = self._options
+        size = [f"--ntasks={group.tasks}"]
+        if group.cpu:
+            size.append(f"--cpus-per-task={group.cpu}")
+        if options.exclusive:
+            size += [f"--nodes={group.tasks}", "--ntasks-per-node=1", "--exclusive"]
+        elif group.per_host and group.tasks > 1:
+            size.append(f"--ntasks-per-node={group.per_host}")
+        elif self._survives:  # A spare is of most use on another host.
+            size.append("--spread-job")
+        if group.memory and group.per_host:
+            size.append(f"--mem={group.memory * group.per_host}M")
+        elif group.memory:
+            size.append(f"--mem-per-cpu={math.ceil(group.memory / (group.cpu or 1))}M")
+        if group.gpu:
+            count = f"{options.gpu_type}:{group.gpu}" if options.gpu_type else group.gpu
+            size.append(f"--gres=gpu:{count}" if options.exclusive or group.tasks == 1 else f"--gpus-per-task={count}")
+        return size
+
+    def _step(self, group: Group) -> dict[str, Any]:
+        asked = arguments.overlay(self._size(group), self._extra)
+        step = [f"--ntasks={group.tasks}"]
+        # Since Slurm 22.05, srun does not inherit --cpus-per-task.
+        if cpus := arguments.value_of("cpus-per-task", asked):
+            step.append(f"--cpus-per-task={cpus}")
+        # The step gets all of the job's memory. Past MaxMemPerCPU, much of that comes with CPUs that the site added.
+        if not any(word.startswith("--mem-p") for word in self._options.srun_args):
+            step.append("--mem=0")
+        share_gpus = arguments.value_of("gpus-per-task", asked) is not None
+        return {"tasks": group.tasks, "arguments": step, "share_gpus": share_gpus}
+
+
+def excluding(script: str, hosts: Sequence[str]) -> str:
+    """Keep every part of the job off these hosts, and off those that the script excludes already."""
+    if not hosts:
+        return script
+    already = re.findall(r"^#SBATCH --exclude=(\S+)$", script, re.MULTILINE)[-1:]
+    directive = _directives([f"--exclude={','.join([*already, *hosts])}"])
+    return re.sub(r"^#SBATCH --job-name=.*$", lambda line: f"{line[0]}\n{directive}", script, flags=re.MULTILINE)
+
+
+def _warning_seconds(options: Sequence[str]) -> int:
+    """Return how long before the time limit a ``--signal`` may come. Slurm may be a minute early."""
+    signal = arguments.value_of("signal", options)
+    if signal is None:
+        return 0
+    lead = signal.partition("@")[2]
+    return (int(lead) if lead.isdecimal() else 60) + 60
+
+
+def _directives(options: Sequence[str]) -> str:
+    """Write one option a line."""
+    lines = []
+    for option in options:
+        if re.search(r"[\0\r\n]", option):
+            raise InvalidJob(f"the sbatch option {option!r} holds a line break; keep it on one line")
+        # sbatch reads these lines itself, and expands nothing in them.
+        escaped = re.sub(r'([\\"])', r"\\\1", option)
+        lines.append(f'#SBATCH "{escaped}"' if re.search(r"""[\\"'#\s]""", option) else f"#SBATCH {option}")
+    return "\n".join(lines)

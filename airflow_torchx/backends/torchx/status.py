@@ -1,0 +1,84 @@
+"""TorchX's description of a job as our status."""
+
+from __future__ import annotations
+
+import json
+import time
+
+from torchx.schedulers.api import DescribeAppResponse
+from torchx.specs import NONE, AppState
+
+from airflow_torchx.backends.torchx.receipts import Receipt
+from airflow_torchx.models.status import ENDED, JobStatus
+from airflow_torchx.models.verdict import PATIENCE
+from airflow_torchx.runtime.record import Failure, ReplicaRecord, failure
+from airflow_torchx.runtime.text import Redactor, storable
+
+
+def status_of(handle: str, app_id: str, seen: DescribeAppResponse | None, receipt: Receipt | None) -> JobStatus:
+    cancelled = bool(receipt and receipt["cancelled"])
+    redactor = Redactor(receipt["secrets"] if receipt else ())
+    error: Failure | None = None
+    if seen is None and not cancelled:
+        if receipt and time.time() - receipt["manifest"]["created"] < PATIENCE:
+            return JobStatus(handle, AppState.UNKNOWN, "the scheduler does not show the job yet", scheduler_id=app_id)
+        state, error = AppState.FAILED, failure("lost", "the scheduler does not know the job, or has forgotten it")
+    elif seen is None or seen.state == AppState.CANCELLED or (cancelled and seen.state == AppState.FAILED):
+        state, error = AppState.CANCELLED, failure("cancelled", "the job was cancelled")
+    else:
+        state = AppState(seen.state)
+        error = _failure(seen, redactor) if state == AppState.FAILED else None
+    reason = storable(redactor.text(seen.msg)) if seen and seen.msg != NONE and state not in ENDED else ""
+    return JobStatus(
+        handle,
+        state,
+        reason or ("the scheduler reports no state" if state == AppState.UNKNOWN else ""),
+        error=error,
+        replicas=_replicas(seen, receipt, state),
+        scheduler_id=app_id,
+        restarts=max(seen.num_restarts, 0) if seen else 0,
+        exists=bool(seen or receipt),
+    )
+
+
+def _replicas(seen: DescribeAppResponse | None, receipt: Receipt | None, state: AppState) -> list[ReplicaRecord]:
+    """Where the scheduler does not tell its replicas apart, each has the job's state."""
+    if seen and seen.roles_statuses:
+        return [
+            ReplicaRecord(
+                role=role.role, replica=int(each.id), host=each.hostname or None, state=each.state.name, exit_code=None
+            )
+            for role in seen.roles_statuses
+            for each in role.replicas
+        ]
+    if seen and seen.roles:
+        names = [(role.name, number) for role in seen.roles for number in range(role.num_replicas)]
+    else:
+        names = [(each["role"], each["replica"]) for each in receipt["manifest"]["replicas"]] if receipt else []
+    return [ReplicaRecord(role=role, replica=k, host=None, state=state.name, exit_code=None) for role, k in names]
+
+
+def _failure(seen: DescribeAppResponse, redactor: Redactor) -> Failure:
+    failed = [each for role in seen.roles_statuses for each in role.replicas if each.state == AppState.FAILED]
+    # Only one that left an error file can be told from those that died of it.
+    culprits = [each for each in failed if each.structured_error_msg != NONE] or failed
+    reports = (*(each.structured_error_msg for each in culprits), seen.structured_error_msg, seen.msg)
+    message, traceback = _report(next((each for each in reports if each and each != NONE), "the job failed"))
+    error = failure(
+        "application", storable(redactor.text(message)), traceback=storable(redactor.text(traceback)) or None
+    )
+    if len(culprits) == 1:
+        error["role"], error["replica"] = culprits[0].role, int(culprits[0].id)
+        error["host"] = culprits[0].hostname or None
+    return error
+
+
+def _report(text: str) -> tuple[str, str]:
+    """Return the message and the traceback of torchelastic's error file, or else the text as it is."""
+    try:
+        report = json.loads(text)["message"]
+        if isinstance(report, str):
+            return report, ""
+        return str(report["message"]), str(report.get("extraInfo", {}).get("py_callstack", ""))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return text, ""

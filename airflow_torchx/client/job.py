@@ -1,0 +1,94 @@
+"""The handle on one job."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.outage import retry_during_outage
+from airflow_torchx.client.log_tails import tails
+from airflow_torchx.client.watcher import Watch, follow
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.models.handle import Handle
+from airflow_torchx.models.status import JobStatus
+from airflow_torchx.runtime.record import LOGS, replica_name
+
+_CANCEL_AGAIN = 10.0
+
+
+class Job:
+    """A job on a cluster. Get one from ``TorchXHook.submit`` or ``TorchXHook.job``."""
+
+    def __init__(self, client: ClusterClient, handle: str) -> None:
+        self.handle = handle
+        self._client = client
+        self._app_id = Handle.parse(handle).app_id
+
+    def __repr__(self) -> str:
+        return f"Job({self.handle!r})"
+
+    def status(self) -> JobStatus:
+        """Ask once. Raises ``ClusterUnreachable`` if the cluster does not answer."""
+        return statuses(self._client, [self.handle])[self.handle]
+
+    def wait(self, timeout: float | None = None) -> JobStatus:
+        """Return the job's last status, also if it failed. At the timeout, raise ``TimeoutError`` and leave it be."""
+        for update in follow(self._client, Watch(self._app_id, logs=False, interval=5), timeout):
+            if update.status and update.status.ended:
+                return with_logs(self._client, self.handle, update.status)
+        raise TimeoutError(f"{self.handle} has not ended after {timeout:g} s")
+
+    def cancel(self) -> None:
+        """Cancel the job, and return once it is seen to have ended. A job that has ended keeps its outcome."""
+        cancel(self._client, self._app_id)
+
+    def logs(
+        self,
+        role: str | None = None,
+        replica: int = 0,
+        *,
+        stream: str = "combined",
+        regex: str | None = None,
+        follow: bool = False,
+    ) -> Iterator[str]:
+        """Yield a replica's lines, without their line ends. With ``follow``, go on until the job ends."""
+        if stream not in LOGS:
+            raise InvalidJob(f"stream={stream!r} is not one of {', '.join(LOGS)}")
+        names = [replica_name(each["role"], each["replica"]) for each in self.status().replicas]
+        name = replica_name(role or (names[0].rpartition("/")[0] if names else "worker"), replica)
+        if names and name not in names:
+            raise InvalidJob(f"{self.handle} has no replica {name}; its replicas go from {names[0]} to {names[-1]}")
+        lines = self._client.lines(self._app_id, name, stream, regex=regex, follow=follow)
+        return (line.removesuffix("\n").removesuffix("\r") for line in lines)
+
+
+def statuses(client: ClusterClient, handles: Sequence[str]) -> dict[str, JobStatus]:
+    app_ids = {handle: Handle.parse(handle).app_id for handle in handles}
+    found = client.statuses(list(dict.fromkeys(app_ids.values())))
+    return {handle: with_logs(client, handle, found[app_id]) for handle, app_id in app_ids.items()}
+
+
+def with_logs(client: ClusterClient, handle: str, status: JobStatus) -> JobStatus:
+    """Return the status under the handle as its user spelled it, with a ``to_dict`` that fetches the logs."""
+    return replace(status, handle=handle, _tails=partial(tails, client))
+
+
+def cancel(client: ClusterClient, app_id: str, *, ended: bool = False, timeout: float | None = None) -> JobStatus:
+    """Stop a job and confirm it. After this, a new job can take its place. See ``ClusterClient.stop`` for ``ended``.
+
+    Raises ``ClusterUnreachable`` if the job is not seen to end within ``timeout``, by default the outage limit.
+    """
+    timeout = client.cluster.options.outage_limit if timeout is None else timeout
+    deadline = time.monotonic() + timeout
+    while True:
+        retry_during_outage(partial(client.stop, app_id, ended=ended), deadline - time.monotonic())
+        watch = Watch(app_id, logs=False, interval=1)
+        # Ask again now and then: a submission that was on its way may have landed since.
+        for update in follow(client, watch, min(_CANCEL_AGAIN, deadline - time.monotonic())):
+            if update.status and update.status.ended:
+                return update.status
+        if time.monotonic() >= deadline:
+            raise ClusterUnreachable(f"{client.handle(app_id)} was cancelled, but not seen to end in {timeout:g} s")

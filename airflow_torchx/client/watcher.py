@@ -1,0 +1,147 @@
+"""The one watcher of blocking tasks, deferred tasks and sensors: a round of polling for any number of jobs."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, ParamSpec
+
+from torchx.specs import AppState
+
+from airflow_torchx.backends import sharing
+from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange
+from airflow_torchx.backends.outage import OUTAGES, Outage
+from airflow_torchx.client.log_reader import LogReader
+from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
+from airflow_torchx.models.status import JobStatus
+from airflow_torchx.models.verdict import PATIENCE
+from airflow_torchx.runtime.record import replica_name
+
+P = ParamSpec("P")
+
+CURSOR_VERSION = 1
+_SHORTEST_PAUSE = 0.25
+_PENDING = AppState.PENDING.name
+
+
+class Update(NamedTuple):
+    #: None while the cluster does not answer.
+    status: JobStatus | None
+    #: For the task log: what changed, and the replicas' new lines.
+    lines: list[str]
+
+
+class Watch:
+    """One job being followed. ``cursor`` is plain JSON, with which another process carries on where this one is.
+
+    A newer release's cursor is not guessed at: the log is shown from its start.
+    """
+
+    def __init__(
+        self, app_id: str, cursor: Mapping[str, Any] | None = None, *, interval: float = 10, logs: bool = True
+    ) -> None:
+        cursor = cursor if cursor and cursor.get("version", CURSOR_VERSION) == CURSOR_VERSION else {}
+        self.app_id, self.interval = app_id, interval
+        #: Seconds until this job should be polled again.
+        self.pause = _SHORTEST_PAUSE
+        self._reader = LogReader(app_id, dict(cursor.get("offsets", {}))) if logs else None
+        self._events: int = cursor.get("events", 0)
+        self._told: str = cursor.get("told", "")
+        self._changed = time.monotonic()
+        self._outage: Outage | None = None
+
+    @property
+    def cursor(self) -> dict[str, Any]:
+        offsets = dict(self._reader.offsets) if self._reader else {}
+        return {"version": CURSOR_VERSION, "offsets": offsets, "events": self._events, "told": self._told}
+
+    def wanted(self, status: JobStatus) -> list[LogRange]:
+        started = [replica_name(each["role"], each["replica"]) for each in status.replicas if each["state"] != _PENDING]
+        return self._reader.wanted(started) if self._reader and started else []
+
+    def answered(self, status: JobStatus, chunks: Sequence[tuple[LogRange, LogChunk]], outage_limit: float) -> Update:
+        """Take a round's answer. A state that stays unknown is an outage too, and raises at the limit."""
+        ended, state = status.ended, status.state.name
+        lines = [event["text"] for event in status.events[self._events :]]
+        self._events += len(lines)
+        for part, chunk in chunks:
+            if self._reader and (chunk.data or ended):
+                lines += self._reader.take(part.replica, chunk, last=ended)
+        told = f"{state}: {status.reason}" if status.reason else state
+        if told != self._told:
+            self._told, self._changed = told, time.monotonic()
+            lines.insert(len(lines) if ended else 0, f"The job is {told}")
+        # Polls start quick, and slow down for as long as the job stays as it is.
+        self.pause = min(self.interval, max(_SHORTEST_PAUSE, (time.monotonic() - self._changed) / 4))
+        if status.state == AppState.UNKNOWN:
+            self._outage = self._outage or Outage(max(outage_limit, 2 * PATIENCE))
+            self._outage.pause(status.reason)
+        else:
+            self._outage = None
+        return Update(status, lines)
+
+    def unanswered(self, problem: TorchXError, outage_limit: float) -> Update:
+        """Take a round's failure, and raise once the outage has passed its limit."""
+        self._outage = self._outage or Outage(outage_limit)
+        self.pause = self._outage.pause(problem)
+        lines = [] if self._told == "unreachable" else [self._outage.notice(problem)]
+        self._told = "unreachable"
+        return Update(None, lines)
+
+    def catch_up(self, client: ClusterClient, status: JobStatus) -> list[str]:
+        """Do a round for a status that is in hand."""
+        wanted = self.wanted(status)
+        chunks = list(zip(wanted, client.read(wanted), strict=True))
+        return self.answered(status, chunks, client.cluster.options.outage_limit).lines
+
+    def break_off(self, client: ClusterClient) -> list[str]:
+        """Return the lines written so far, for a watcher that gives up. This needs no status, as there may be none."""
+        if not self._reader:
+            return []
+        replicas = [each for manifest in client.manifests([self.app_id]) for each in manifest["replicas"]]
+        wanted = self._reader.wanted([replica_name(each["role"], each["replica"]) for each in replicas])
+        chunks = zip(wanted, client.read(wanted), strict=True)
+        return [line for part, chunk in chunks for line in self._reader.take(part.replica, chunk, last=True)]
+
+
+def poll(client: ClusterClient, watches: Sequence[Watch]) -> list[Update | ClusterUnreachable]:
+    """Do one round: one batch of statuses, then one of logs. A watch that gives up gets its error as its result."""
+    limit = client.cluster.options.outage_limit
+    try:
+        statuses = client.statuses(list({watch.app_id: None for watch in watches}))
+        wanted = [watch.wanted(statuses[watch.app_id]) for watch in watches]
+        chunks = iter(client.read([part for parts in wanted for part in parts]))
+    except OUTAGES as problem:
+        return [_caught(watch.unanswered, problem, limit) for watch in watches]
+    return [
+        _caught(watch.answered, statuses[watch.app_id], [(part, next(chunks)) for part in parts], limit)
+        for watch, parts in zip(watches, wanted, strict=True)
+    ]
+
+
+def poll_with_others(client: ClusterClient, watches: Sequence[Watch]) -> list[Update | ClusterUnreachable]:
+    """Do a round, with the scheduler's answer to another watcher on this host if that is under half a pause old."""
+    with sharing.answers_up_to(min((min(watch.pause, watch.interval) for watch in watches), default=0) / 2):
+        return poll(client, watches)
+
+
+def follow(client: ClusterClient, watch: Watch, timeout: float | None = None) -> Iterator[Update]:
+    """Poll at least once, and until the job has ended or ``timeout`` seconds have passed."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while True:
+        (update,) = poll_with_others(client, [watch])
+        if isinstance(update, ClusterUnreachable):
+            raise update
+        yield update
+        if (update.status and update.status.ended) or time.monotonic() >= deadline:
+            return
+        del update  # Its lines would double the next round's memory.
+        time.sleep(max(0.0, min(watch.pause, deadline - time.monotonic())))
+
+
+def _caught(step: Callable[P, Update], *args: P.args, **kwargs: P.kwargs) -> Update | ClusterUnreachable:
+    try:
+        return step(*args, **kwargs)
+    except ClusterUnreachable as error:
+        return error

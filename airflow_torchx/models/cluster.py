@@ -1,0 +1,58 @@
+"""Where jobs go: one scheduler, how to reach it, and its defaults."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from hashlib import sha256
+from typing import Any
+
+from airflow_torchx.models.options import Options
+
+DEFAULT_JOB_ROOT = "~/.airflow-torchx"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """The address and credentials of a connection."""
+
+    host: str | None = None
+    port: int | None = None
+    login: str | None = None
+    schema: str | None = None
+    password: str | None = field(default=None, repr=False)
+    #: The connection's extras other than ``scheduler``, ``cfg``, ``env`` and ``default_resource``.
+    extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def place(self) -> str | None:
+        """The other host, for messages, or None if the scheduler's commands run on the worker."""
+        return self.host or ("the host of ssh_command" if self.extra.get("ssh_command") else None)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    scheduler: str
+    #: The task's ``cfg`` over the connection's over ``.torchxconfig``, as that scheduler's subclass of ``Options``.
+    options: Options
+    endpoint: Endpoint = Endpoint()
+    #: The connection's own ``job_root``. A job kept elsewhere is linked here, so its handle is enough to find it.
+    index_root: str = DEFAULT_JOB_ROOT
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    #: ``cpu``, ``gpu`` and ``memMB``, where the connection gives them.
+    default_resource: Mapping[str, int] = field(default_factory=dict)
+    #: True if the scheduler is ``local`` only because no connection was found and nothing names a scheduler.
+    is_fallback: bool = False
+    #: Reads the connection again, for credentials that expire. It is None if there is no connection.
+    reread: Callable[[], Endpoint] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def job_root(self) -> str:
+        return self.options.job_root or self.index_root
+
+    @property
+    def identity(self) -> str:
+        """Equal for clusters whose jobs can be polled together."""
+        parts = [self.scheduler, asdict(self.endpoint), self.index_root, self.options.lookup_cfg()]
+        return sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

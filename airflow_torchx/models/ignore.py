@@ -1,0 +1,88 @@
+"""What a workspace leaves out."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from airflow_torchx.models import structured
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+# They change while the code does not, which would defeat storing by content.
+_ALWAYS = frozenset({".git", "__pycache__"})
+
+
+class _Rules(NamedTuple):
+    """One ignore file."""
+
+    spec: GitIgnoreSpec
+    #: The way from the workspace down to the file's folder, or from the file's folder down to the workspace.
+    below: str = ""
+    above: str = ""
+
+    def verdict(self, name: str) -> bool | None:
+        return self.spec.check_file(self.above + name.removeprefix(self.below)).include
+
+
+@dataclass(frozen=True)
+class Ignored:
+    """The ignore files that bear on one folder, the nearest first. A ``.torchxignore`` overrules any ``.gitignore``."""
+
+    torchx: tuple[_Rules, ...] = ()
+    git: tuple[_Rules, ...] = ()
+
+    @classmethod
+    def above(cls, workspace: Path) -> Ignored:
+        """Return what the enclosing repository ignores, unless that is the workspace itself."""
+        rules: list[_Rules] = []
+        for folder in (workspace, *workspace.parents):
+            if folder != workspace and (lines := _lines(folder / ".gitignore")):
+                rules.append(_Rules(_spec(lines), above=f"{workspace.relative_to(folder).as_posix()}/"))
+            if (folder / ".git").exists():
+                return cls() if any(each.verdict("") for each in rules) else cls(git=tuple(rules))
+        return cls()
+
+    def entering(self, folder: Path, prefix: str) -> Ignored:
+        """Add a folder's own ignore files. ``prefix`` is its path in the workspace."""
+        result = self
+        if lines := _lines(folder / ".gitignore"):
+            result = replace(result, git=(_Rules(_spec(lines), prefix), *self.git))
+        if lines := [_from_torchx(line) for line in _lines(folder / ".torchxignore")]:
+            result = replace(result, torchx=(_Rules(_spec(lines), prefix), *self.torchx))
+        return result
+
+    def __call__(self, name: str, *, is_folder: bool) -> bool:
+        verdicts = (rules.verdict(f"{name}/" if is_folder else name) for rules in (*self.torchx, *self.git))
+        return next((verdict for verdict in verdicts if verdict is not None), name.rpartition("/")[2] in _ALWAYS)
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return structured.decode(path.read_bytes()).split("\n")
+    except (FileNotFoundError, IsADirectoryError):
+        return []
+
+
+def _from_torchx(line: str) -> str:
+    """Return a line in Git's notation. To TorchX, a plain ``data`` is the one beside the file, and not ``src/data``."""
+    pattern = line.partition("#")[0].strip()
+    negation, pattern = ("!", pattern[1:]) if pattern.startswith("!") else ("", pattern)
+    if pattern.startswith("./") or re.fullmatch(r"[^*?\[/]+", pattern):
+        pattern = f"/{pattern.removeprefix('./')}"
+    return negation + pattern
+
+
+def _spec(lines: list[str]) -> GitIgnoreSpec:
+    from pathspec import GitIgnoreSpec
+
+    valid = []
+    for line in lines:
+        with suppress(ValueError, re.error):  # Git, too, passes over a malformed pattern.
+            GitIgnoreSpec.from_lines([line])
+            valid.append(line)
+    return GitIgnoreSpec.from_lines(valid)

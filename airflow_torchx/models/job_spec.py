@@ -1,0 +1,59 @@
+"""What to run: an AppDef, and what TorchX has no word for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torchx.specs import AppDef, Role
+
+from airflow_torchx.models.recovery import Recovery
+from airflow_torchx.models.workspace import Snapshot
+
+#: The key of ``Role.metadata`` that overrides ``retry_policy``, whose members differ between TorchX's releases.
+RESTART_POLICY = "airflow_torchx.restart_policy"
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    #: Args and env follow TorchX's rule that ``$$`` means ``$``; see ``node.macros``. A size of -1 is left to the site.
+    app: AppDef = field(repr=False)
+    #: Variables for every role, taken literally and redacted from the logs.
+    secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    #: Further values to redact: those in the args and env that Airflow masks.
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    workspace: Snapshot | None = None
+    workdir: str | None = None
+    #: Where the job starts if it has neither of the above, and the node can see it.
+    dag_folder: str | None = None
+    checkpoint_dir: str | None = None
+    #: Text files by name, which each replica finds, runnable, in the folder ``node.macros.FILES``.
+    files: Mapping[str, str] = field(default_factory=dict, repr=False)
+    #: For an existing batch script, its options for the scheduler. They size the allocation, and its role runs once.
+    directives: tuple[str, ...] | None = None
+    recovery: Recovery | None = None
+    #: Jobs of one lineage share their checkpoint folder and their copy of the workspace. By default, the key.
+    lineage: str | None = None
+    #: Hosts to keep off where the job still fits without them, the most suspect first.
+    avoid_hosts: tuple[str, ...] = ()
+    #: Who asked: ``dag_id``, ``task_id``, ``run_id``, ``map_index`` and ``try_number``.
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def all_secrets(self) -> list[str]:
+        return sorted({*self.secrets, *self.secret_env.values()} - {""}, key=lambda secret: (-len(secret), secret))
+
+
+def restart_policy(role: Role) -> str:
+    return str(role.metadata.get(RESTART_POLICY, role.retry_policy.value))
+
+
+def spares(role: Role) -> int:
+    """Return how many of the role's replicas the job can do without."""
+    return max(int(role.num_replicas - (role.min_replicas or role.num_replicas)), 0)
+
+
+def running_replicas(role: Role) -> int:
+    """Return how many of the role's replicas run at a time. The rest are spares."""
+    quorum = role.min_replicas if restart_policy(role) == "HOT_SPARE" else None
+    return int(quorum or role.num_replicas)

@@ -1,0 +1,92 @@
+"""What is known of a job, in the shape that a task pushes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from torchx.specs import AppState
+
+from airflow_torchx.exceptions import JobFailed
+from airflow_torchx.runtime.record import Event, Failure, ReplicaRecord, replica_name
+
+ENDED = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
+
+
+class Attempt(TypedDict):
+    """One job of a task, and why it ended."""
+
+    handle: str
+    scheduler_id: str | None
+    state: str
+    kind: str | None
+    message: str | None
+    host: str | None
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    handle: str
+    state: AppState
+    #: Why the job is pending, or why its state is unknown.
+    reason: str = ""
+    error: Failure | None = None
+    result: Any = None
+    replicas: Sequence[ReplicaRecord] = ()
+    scheduler_id: str | None = None
+    job_dir: str | None = None
+    checkpoint_dir: str | None = None
+    #: The job's own story: where it started, its restarts and requeues.
+    events: Sequence[Event] = ()
+    restarts: int = 0
+    #: False when neither the scheduler nor a record knows of this handle.
+    exists: bool = True
+    #: The job's folder cannot be read just now, so it may exist after all.
+    unreadable: bool = False
+    #: Fetches that many last lines of each replica. Logs are large, so only ``to_dict`` asks for them.
+    _tails: Callable[[JobStatus, int], dict[str, str]] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED
+
+    def attempt(self) -> Attempt:
+        error = self.error
+        return Attempt(
+            handle=self.handle,
+            scheduler_id=self.scheduler_id,
+            state=self.state.name,
+            kind=error["kind"] if error else None,
+            message=error["message"] if error else None,
+            host=error["host"] if error else None,
+        )
+
+    def to_dict(self, log_lines: int = 100) -> dict[str, Any]:
+        """Return the keys that a task pushes, as plain JSON."""
+        return {
+            "handle": self.handle,
+            "state": self.state.name,
+            "logs": self._tails(self, log_lines) if self._tails else {},
+            "result": self.result,
+            "error": self.error,
+            "replicas": list(self.replicas),
+            "scheduler_id": self.scheduler_id,
+            "job_dir": self.job_dir,
+            "checkpoint_dir": self.checkpoint_dir,
+            "attempts": [self.attempt()],
+        }
+
+
+def headline(error: Failure) -> str:
+    """Return the cause in one line: ``worker/1 on n2: ValueError: bad batch``."""
+    who = replica_name(error["role"], error["replica"]) if error["role"] and error["replica"] is not None else None
+    where = " on ".join(part for part in (who, error["host"]) if part)
+    cause = error["message"].partition("\n")[0]
+    return f"{where}: {cause}" if where else cause
+
+
+def exception_for(error: Failure, *notes: str) -> JobFailed:
+    """Return the exception of the failure's kind: its headline, then the notes and the job's traceback."""
+    lines = (headline(error), *notes, error["traceback"])
+    return JobFailed.of_kind(error["kind"])("\n".join(line for line in lines if line))

@@ -1,0 +1,151 @@
+"""What the leader needs from a scheduler, inside the job. Each scheduler's ``on_node`` module has a subclass."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+
+from airflow_torchx.runtime import remote_ops
+from airflow_torchx.runtime.record import Failure, JobFolder, Plan
+from airflow_torchx.runtime.text import readable
+
+if TYPE_CHECKING:
+    from airflow_torchx.runtime.replica_group import ReplicaGroup
+
+LOOPBACK = "127.0.0.1"
+#: Seconds of silence after which a host is dead, where the scheduler has no figure. It is Slurm's default.
+NODE_TIMEOUT = 300.0
+
+JobState = Literal["running", "ending", "cancelled", "unknown"]
+
+
+class SaveOutcome(NamedTuple):
+    """What came of sending the checkpoint signal."""
+
+    sent: Sequence[str] = ()
+    fault: str | None = None
+    #: Signals other than those in ``sent`` may have arrived.
+    uncertain: bool = False
+
+
+class Allocation:
+    """By default, every supervisor runs on the leader's own host."""
+
+    #: Whether the scheduler keeps the time limit, and follows its SIGTERM with a SIGKILL. If not, the leader does.
+    enforces_limits: ClassVar[bool] = True
+    #: The ``error.kind`` for each signal with which the scheduler ends a job. Its later word overrules this guess.
+    interruptions: ClassVar[Mapping[str, str]] = {"SIGTERM": "preempted", "SIGINT": "cancelled", "SIGHUP": "lost"}
+
+    def __init__(self, folder: JobFolder, plan: Plan, scheduler_id: str) -> None:
+        self.folder, self.plan, self.scheduler_id = folder, plan, scheduler_id
+        self.seats = sum(role["seats"] for role in plan["roles"])
+        self._starters: list[subprocess.Popen[bytes]] = []
+        self._log_start = 0
+
+    def addresses(self) -> list[str]:
+        """Return the names by which supervisors reach the leader. With loopback alone, it listens only there.
+
+        A supervisor tries them in turn, and reads ``$NAME`` from its own environment.
+        """
+        return [LOOPBACK]
+
+    def node_timeout(self) -> float:
+        """Return the seconds for which the scheduler lets a host be silent before it calls it dead."""
+        return NODE_TIMEOUT
+
+    def peer_address(self, host: str, address: str) -> str:
+        """Return how other replicas reach a supervisor, given its host's name and the address that it called from."""
+        # Debian resolves a host's own name to loopback, which would send the other hosts to themselves.
+        return host if address.startswith(("127.", "::1")) and self.addresses() != [LOOPBACK] else address
+
+    def start_supervisors(self, port: int) -> None:
+        """Have a supervisor started for each seat. Do not wait for them."""
+        for seat in range(self.seats):
+            self.spawn(self.supervisor_command(port, seat))
+
+    def trouble(self) -> str | None:
+        """Return why the supervisors that have not joined yet never will."""
+        ended = next((starter for starter in self._starters if starter.poll() is not None), None)
+        return f"their starter exited with code {ended.returncode}" if ended else None
+
+    def brief(self, group: ReplicaGroup) -> None:
+        """Called twice a second: tell the gang what only the scheduler knows, as a note or as a reason to end."""
+
+    def ask_to_save(self, name: str) -> SaveOutcome:
+        """Send the checkpoint signal to the job's trainers that run below no supervisor."""
+        return SaveOutcome()
+
+    def watch_for_warning(self) -> None:
+        """Called while the scheduler's warning can come, in case that goes only to processes below no supervisor."""
+
+    def was_warned(self) -> bool:
+        """Tell whether ``watch_for_warning`` has seen the warning."""
+        return False
+
+    def state(self) -> JobState:
+        """Ask the scheduler what is happening to the job."""
+        return "unknown"
+
+    def is_batch_shell(self) -> bool:
+        """Tell whether the leader gets the signals that the scheduler means for the shell of the user's script."""
+        return False
+
+    def explain(self, error: Failure) -> Failure:
+        """Return the true cause of a ``node_failure``, once the supervisors have left."""
+        return error
+
+    def signals_programs(self) -> bool:
+        """Tell whether a signal that the scheduler sends to a supervisor reaches its program too."""
+        return True
+
+    def grace_after(self, name: str) -> float | None:
+        """Return the seconds from this signal until we send SIGKILL, or None to leave that to the scheduler."""
+        return None if self.enforces_limits else self.plan["grace"]
+
+    def warning_seconds(self) -> float:
+        """Return how long before the time limit the scheduler may send its first signal."""
+        return 0.0
+
+    def seconds_left(self) -> float | None:
+        """Return the time until the job's limit, when it has just started."""
+        return self.plan["time_limit"]
+
+    def current_seconds_left(self, elapsed: float) -> float | None:
+        """Ask the scheduler for the time until the limit, ``elapsed`` seconds into the job. Return None if unknown."""
+        return None
+
+    def read_log(self, *, consume: bool = False) -> str:
+        """Return what the scheduler, the starters and the supervisors have printed since the log was last consumed."""
+        with contextlib.suppress(OSError):
+            ((_, data, size),) = remote_ops.read([(self.folder.scheduler_log, self._log_start, 1 << 20, True)])
+            if consume:
+                self._log_start = size
+            return readable(data)
+        return ""
+
+    def busy(self) -> bool:
+        """Tell whether dismissed supervisors are still on their way out."""
+        return any(starter.poll() is None for starter in self._starters)
+
+    def supervisor_command(self, port: int, seat: int, rank_variable: str | None = None) -> list[str]:
+        """Return the command for one seat, or for a run of seats that ``rank_variable`` counts from it."""
+        arguments = [self.folder.path, ",".join(self.addresses()), str(port), str(seat)]
+        return module_command("airflow_torchx.runtime.supervisor", *arguments, *filter(None, [rank_variable]))
+
+    def spawn(self, command: Sequence[str], env: Mapping[str, str] | None = None, keep: Sequence[int] = ()) -> None:
+        """Run a command that lasts as long as the supervisors it starts. It inherits the descriptors in ``keep``."""
+        self._starters.append(subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, pass_fds=keep))
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    """Return the command that runs a module's ``main``, with the leader's own Python and runtime."""
+    return [sys.executable, "-IS", sys.argv[0], module, *arguments]
+
+
+def own_names(scheduler_name: str | None = None) -> list[str]:
+    """Return this host's names, for ``Allocation.addresses``."""
+    return list(dict.fromkeys(filter(None, [scheduler_name, socket.gethostname()])))

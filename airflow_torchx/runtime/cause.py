@@ -1,0 +1,195 @@
+"""Why a replica failed, from its exit code and its last output; and which of several failures came first."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Sequence
+
+from airflow_torchx.runtime.record import Failure, failure
+
+_MAX_MESSAGE = 2000
+_MAX_TRACEBACK = 16_000
+#: Of a traceback's characters, those that may come after the exception's first line.
+_MAX_REST = 4000
+#: A traceback with more lines than this after it was logged and survived.
+_LAST_WORDS = 60
+
+_HEADER, _GROUP_MEMBER = "Traceback (most recent call last):", "    | "
+# The labels of srun and of torchrun's --tee, and the mark on the traceback that a rank dies of.
+_PREFIX = re.compile(r"(?: *\d+: (?=.))?(?:\[default\d+\]: ?)?(?:\[rank(\d+)\]: ?)*(?:  \| )?")
+_LAUNCHER_SUMMARY = re.compile(r"[\w.]*(ChildFailedError|SignalException|CalledProcessError)\b")
+# How torchrun and ft_launcher list the ranks that failed.
+_RANK_EXIT = re.compile(
+    r"(?:rank +: (\d+) \(local_rank: \d+\)\n.*exitcode +: |(\d+): ProcessFailure\(local_rank=\d+, pid=\d+, exitcode=)"
+    r"(-?\d+)"
+)
+_FIRST_EXIT = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank")
+_LAUNCHER_LOG = re.compile(r"[IWE]\d{4} [\d:.]+ |\[[\d :,-]+\] \[[A-Z]+\] |\*{10}|Setting OMP_NUM_THREADS")
+# What torch's C++ and srun print below a traceback.
+_AFTERMATH = re.compile(r"\[[IWE]\d*[ \]]|srun: ")
+_FT_RESTART, _FT_END = "will restart worker group", "Agent's exit code"
+_FT_HANG = re.compile(r"\[RankMonServer\d+@[^\]]*:(\d+)\] (Did not get .*)")
+_OUT_OF_MEMORY = re.compile(r"[\w.]*MemoryError\b|.*(CUDA out of memory|DefaultCPUAllocator: can't allocate memory)")
+# What a process says when its peer has died.
+_ECHO = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError|DistStoreError|gloo/transport"
+    r"|Rendezvous(Connection|Closed|GracefulExit)Error|remote process exit|ncclRemoteError"
+    r"|NCCL communicator was aborted|Watchdog caught collective operation timeout|SignalException|KeyboardInterrupt"
+)
+
+
+class _Traceback:
+    def __init__(self, lines: list[str], end: int, rank: str | None) -> None:
+        #: Up to the exception's first line, and what followed that. Nothing marks where a message ends.
+        self.lines = lines
+        self.rest: list[str] = []
+        #: The number of the last line in the output that is surely its own.
+        self.end = end
+        #: The rank that died of it, where it says so.
+        self.rank = rank
+
+    @property
+    def exception(self) -> str:
+        """Its first line, and the next if that one only announces it, as in ``Error(s) in loading state_dict:``."""
+        first = self.lines[-1].strip()
+        announces = first.endswith(":") and not self.is_summary
+        following = next(filter(str.strip, self.rest), "") if announces else ""
+        return f"{first} {following.strip()}".rstrip()
+
+    @property
+    def is_summary(self) -> bool:
+        return _LAUNCHER_SUMMARY.match(self.lines[-1]) is not None
+
+    @property
+    def is_cause(self) -> bool:
+        return not (self.is_summary or _ECHO.search(self.exception))
+
+    def as_failure(self, exit_code: int) -> Failure:
+        message = self.exception[:_MAX_MESSAGE]
+        kind = "out_of_memory" if _OUT_OF_MEMORY.match(message) else "application"
+        text = "\n".join([*self.lines, "\n".join(self.rest)[:_MAX_REST]]).rstrip()
+        return failure(kind, message, exit_code=exit_code, traceback=text[-_MAX_TRACEBACK:])
+
+
+def explain(exit_code: int, stderr: str, stdout: str = "") -> Failure:
+    """Describe an exit. A negative code is a signal."""
+    if exit_code < 0:
+        return _exit(exit_code)
+    return _from_output(exit_code, stderr) or _from_output(exit_code, stdout) or _exit(exit_code, stderr.splitlines())
+
+
+def last_traceback(exit_code: int, stderr: str) -> Failure | None:
+    """Describe a replica that we stopped, if it had already raised: it may have been slow to exit."""
+    error = explain(1, stderr)
+    error["exit_code"] = as_in_a_shell(exit_code)
+    return error if error["traceback"] and not is_echo(error) else None
+
+
+def as_in_a_shell(exit_code: int) -> int:
+    """Report a signal as 128 plus its number."""
+    return exit_code if exit_code >= 0 else 128 - exit_code
+
+
+def is_echo(error: Failure) -> bool:
+    return error["kind"] == "application" and _ECHO.search(error["message"]) is not None
+
+
+def culprit(failures: Sequence[Failure]) -> Failure:
+    """Pick the cause among failures in the order that the leader heard of them. No host's clock is involved."""
+    return next((error for error in failures if not is_echo(error)), failures[0])
+
+
+def _from_output(exit_code: int, output: str) -> Failure | None:
+    output = output.rpartition(_FT_RESTART)[2]
+    lines = output.splitlines()
+    found = _tracebacks(lines)
+    if any(_FT_END in line for line in lines[-_LAST_WORDS:]):
+        # ft_launcher logs tracebacks that it survives.
+        return _from_ranks(exit_code, lines, [each for each in found if each.rank])
+    if not found:
+        return None
+    last = found[-1]
+    # A launcher's summary goes on below its traceback, for some lines a rank.
+    if not last.is_summary and len(lines) - last.end > _LAST_WORDS:
+        return None
+    if last.is_cause and not last.rank:
+        return last.as_failure(exit_code)
+    return _from_ranks(exit_code, lines, found) or last.as_failure(exit_code)
+
+
+def _from_ranks(exit_code: int, lines: list[str], found: list[_Traceback]) -> Failure | None:
+    """Find the rank that failed by itself. Its launcher only says that some did, and all but one may be echoes."""
+    raised = {each.rank: each for each in found if each.rank and each.is_cause}
+    if raised:
+        return next(iter(raised.values())).as_failure(exit_code)
+    text = "\n".join(lines)
+    hang = _FT_HANG.search(text)
+    if hang:
+        return failure("stalled", f"rank {hang[1]} hung. {hang[2]}", exit_code=exit_code)
+
+    noticed = next((number for number, line in enumerate(lines) if _FIRST_EXIT.search(line)), len(lines))
+    unmarked = [each for each in found if each.is_cause and each.end >= noticed - _LAST_WORDS]
+    echoes = [each for each in found if not (each.is_cause or each.is_summary)]
+    exits = {match[1] or match[2]: int(match[3]) for match in _RANK_EXIT.finditer(text)}
+    echoing = {each.rank for each in echoes}
+    silent = [rank for rank, code in exits.items() if code != -signal.SIGTERM and rank not in echoing]
+    # The launcher kills the ranks that outlast its SIGTERM.
+    rank = min(silent, key=lambda rank: (str(exits[rank]) not in _FIRST_EXIT.findall(text), int(rank)), default=None)
+    if rank and (exits[rank] != 1 or not (unmarked or None in echoing)):
+        own = [line for line in lines[:noticed] if not _LAUNCHER_LOG.match(line) and _split(line)[0] in (None, rank)]
+        error = _exit(exits[rank], own)
+        error["message"] = f"rank {rank} {'was ' * (exits[rank] < 0)}{error['message']}"
+        return error
+    spoken = unmarked or echoes
+    return spoken[-1].as_failure(exit_code) if spoken else None
+
+
+def _exit(exit_code: int, lines: Sequence[str] = ()) -> Failure:
+    said = [_split(line)[1].strip() for line in lines[-_LAST_WORDS:] if line.strip()]
+    if exit_code < 0:
+        # NCCL aborts a rank whose peer is gone.
+        said = [line for line in said if exit_code == -signal.SIGABRT and _ECHO.search(line)]
+        what, exit_code = f"killed by {_signal_name(-exit_code)}", as_in_a_shell(exit_code)
+    else:
+        what = f"exited with code {exit_code}"
+    return failure("application", f"{what}: {said[-1][-_MAX_MESSAGE:]}" if said else what, exit_code=exit_code)
+
+
+def _tracebacks(lines: list[str]) -> list[_Traceback]:
+    """Ranks that print at once are told apart by their prefixes."""
+    found = []
+    unfinished: dict[str, list[str]] = {}
+    going_on: dict[str, _Traceback] = {}
+    for number, raw in enumerate(lines):
+        rank, line = _split(raw)
+        source = raw[: len(raw) - len(line)].strip(" |")
+        if line.endswith(_HEADER) and not line.startswith(_GROUP_MEMBER):
+            unfinished[source] = [_HEADER]
+            going_on.pop(source, None)
+        elif source in unfinished and line:
+            unfinished[source].append(line)
+            if re.match(r"[A-Za-z_][\w.<>]*(:|$)", line):
+                going_on[source] = _Traceback(unfinished.pop(source), number, rank)
+                found.append(going_on[source])
+        elif _LAUNCHER_LOG.match(line) or _AFTERMATH.match(line):
+            going_on.pop(source, None)
+        elif source in going_on:
+            above = going_on[source]
+            above.rest.append(line)
+            if line[:1].isspace() and above.end == number - 1:
+                above.end = number
+    return found
+
+
+def _split(line: str) -> tuple[str | None, str]:
+    """Return the rank that a line is marked with, and the line without its prefix."""
+    prefix = _PREFIX.match(line)
+    return (prefix[1], line[prefix.end() :]) if prefix else (None, line)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

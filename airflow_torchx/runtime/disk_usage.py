@@ -1,0 +1,126 @@
+"""Taking stock of job roots, and deleting from them. What may go is decided in ``jobs/cleanup.py``."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import time
+from collections.abc import Iterator
+from typing import TypedDict
+
+from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.runtime.record import JobFolder, Manifest
+
+
+class StoredJob(TypedDict):
+    app_id: str
+    path: str
+    #: None if it was never submitted.
+    scheduler: str | None
+    #: The links to it from other roots.
+    links: list[str]
+    #: Whether its own files say that the program does not run, whatever a scheduler may think.
+    over: bool
+    #: The shared paths that it uses; None if its files cannot be read.
+    uses: list[str] | None
+    #: A ``checkpoint_dir`` that the user named.
+    named: str | None
+
+
+class Stock(TypedDict):
+    """All its paths are real ones, so that they can be compared."""
+
+    jobs: list[StoredJob]
+    #: What lies in ``store/`` and in each folder of ``tasks/``.
+    shared: list[str]
+
+
+class Usage(TypedDict):
+    size: int
+    #: Seconds since anything in it changed.
+    idle: float
+
+
+def take_stock(roots: list[str]) -> Stock:
+    roots = sorted({os.path.realpath(remote_ops.expand(root)) for root in roots})
+    # Shared files first: a job that arrives in between is then seen to use them.
+    folders = [folder for root in roots for folder in (f"{root}/store", *_inside(f"{root}/tasks"))]
+    # Behind a link of the user's making, nothing is ours to delete.
+    shared = [path for folder in folders if os.path.realpath(folder) == folder for path in _inside(folder)]
+    jobs: dict[str, StoredJob] = {}
+    for entry in (entry for root in roots for entry in _inside(f"{root}/jobs")):
+        path = os.path.realpath(entry)
+        if path not in jobs:
+            jobs[path] = _job(os.path.basename(entry), path)
+        if os.path.islink(entry):
+            jobs[path]["links"].append(entry)
+    return Stock(jobs=list(jobs.values()), shared=shared)
+
+
+def measure(paths: list[str]) -> list[Usage]:
+    usages = []
+    for path in paths:
+        size, changed = 0, 0.0
+        for status in _statuses(path):
+            size += status.st_size if stat.S_ISREG(status.st_mode) else 0
+            changed = max(changed, status.st_mtime)
+        usages.append(Usage(size=size, idle=time.time() - changed if changed else 0.0))
+    return usages
+
+
+def discard(path: str, links: list[str], idle: float) -> bool:
+    """Delete a path and the links to it, unless it was used in the last ``idle`` seconds. Return whether it went."""
+    if measure([path])[0]["idle"] < idle:
+        return False
+    remote_ops.remove([path, *links])
+    parent = os.path.dirname(path)
+    if os.path.basename(os.path.dirname(parent)) == "tasks":
+        with contextlib.suppress(OSError):  # It goes with the last thing in it.
+            os.rmdir(parent)
+    return True
+
+
+def _job(app_id: str, path: str) -> StoredJob:
+    folder = JobFolder(path)
+    job = StoredJob(app_id=app_id, path=path, scheduler=None, links=[], over=False, uses=None, named=None)
+    with contextlib.suppress(OSError, ValueError):
+        manifest, status = (text and record.decode(text) for text in map(record.read, (folder.manifest, folder.record)))
+        job["over"] = bool(status and status["ended"]) or os.path.exists(folder.withdrawn)
+        if manifest:
+            job["scheduler"], job["named"] = manifest["scheduler"], _named_checkpoints(manifest, path)
+            job["uses"] = [os.path.realpath(used) for used in manifest["uses"]]
+        elif os.path.exists(folder.request) and not os.path.exists(folder.submitting):
+            # A driver made this folder. Its manifest is with Ray, so any task's folder may be its own.
+            job["scheduler"] = "ray"
+            job["uses"] = [] if job["over"] else [os.path.realpath(f"{path}/../../tasks")]
+        else:
+            job["over"], job["uses"] = True, []
+    return job
+
+
+def _named_checkpoints(manifest: Manifest, path: str) -> str | None:
+    checkpoints = manifest["checkpoint_dir"]
+    if not checkpoints or checkpoints in (f"{used}/checkpoints" for used in manifest["uses"]):
+        return None
+    # A relative one starts where the job does, which may be in its task's folder.
+    return os.path.realpath(os.path.join(path, os.path.expanduser(checkpoints)))
+
+
+def _inside(folder: str) -> list[str]:
+    try:
+        return sorted(f"{folder}/{name}" for name in os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _statuses(path: str) -> Iterator[os.stat_result]:
+    """Yield the status of a path and of everything below it, following no link."""
+    waiting = [path]
+    while waiting:
+        path = waiting.pop()
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            status = os.lstat(path)
+            yield status
+            if stat.S_ISDIR(status.st_mode):
+                waiting += (f"{path}/{name}" for name in os.listdir(path))

@@ -1,0 +1,49 @@
+"""Ends a program whose supervisor was killed. In a job that goes on without that seat, no scheduler would."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+
+from airflow_torchx.runtime import processes
+
+_MARK = "TORCHX_GUARD"
+#: Rounds of SIGKILL, a tenth of a second apart. A process that hangs on a disk outlasts them all.
+_ROUNDS = 100
+
+
+class Guard:
+    """A fork of the supervisor. It holds the link to the leader open, so no spare starts before it has finished."""
+
+    def __init__(self) -> None:
+        #: The variable by which it knows the program's processes, which may have left their parents and sessions.
+        self.mark = {_MARK: os.urandom(8).hex()}
+        waiting, lifeline = os.pipe()
+        self._lifeline = open(lifeline, "wb")  # noqa: SIM115 - it stays open until `dismiss`, or our death.
+        # In the fork they stay blocked, or each would reach the supervisor's loop a second time.
+        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self.pid = os.fork()
+            if not self.pid:
+                self._keep_watch(waiting)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+            os.close(waiting)
+
+    def dismiss(self) -> None:
+        self._lifeline.close()
+
+    def _keep_watch(self, waiting: int) -> None:
+        try:
+            self._lifeline.close()
+            os.setsid()
+            os.read(waiting, 1)
+            for _ in range(_ROUNDS):
+                left = processes.marked(_MARK, self.mark[_MARK])
+                if not left:
+                    break
+                processes.send(left, signal.SIGKILL)
+                time.sleep(0.1)
+        finally:
+            os._exit(0)

@@ -1,0 +1,105 @@
+"""One run of one replica, as a command, an environment and a folder."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple, TypedDict
+
+from airflow_torchx.runtime import macros, record
+from airflow_torchx.runtime.record import JobFolder, Plan, RolePlan
+from airflow_torchx.runtime.text import to_bytes
+from airflow_torchx.runtime.working_directory import starting_folder
+
+
+class Assignment(TypedDict):
+    """The leader's order to a supervisor to run a replica."""
+
+    replica: int
+    rank0_host: str
+    rank0_port: int
+    restarts: int
+
+
+class Launch(NamedTuple):
+    command: list[str]
+    #: The job's own variables. They go over what it inherits.
+    env: dict[str, str]
+    cwd: str
+    #: The replica's own folder.
+    folder: str
+    result_file: str
+    metrics_file: str
+    job_folder: str
+    checkpoint_dir: str
+
+
+def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignment) -> Launch:
+    name = record.replica_name(role["name"], assignment["replica"])
+    own = folder.replica(name)
+    checkpoints = os.path.expanduser(plan["checkpoint_dir"])
+    for path in (f"{own}/files", checkpoints):
+        os.makedirs(path, exist_ok=True)
+    for filename, text in plan["files"].items():
+        record.write(f"{own}/files/{filename}", to_bytes(text))
+        os.chmod(f"{own}/files/{filename}", 0o700)
+    result_file = f"{own}/result.json"
+    if os.path.lexists(result_file):  # An earlier run's result must not pass for this one's.
+        os.unlink(result_file)
+    # Where output is relayed, the leader writes the record's metrics file, and may be on this very host.
+    metrics_file = f"{own}/metrics.unsent" if plan["relay"] else folder.stream(name, "metrics")
+
+    cwd, _ = starting_folder(plan)
+    code = plan["workspace"]["copy"] if plan["workspace"] else cwd
+    values = {
+        "app_id": plan["app_id"],
+        "replica_id": str(assignment["replica"]),
+        "img_root": code,
+        "rank0_env": "TORCHX_RANK0_HOST",
+        "checkpoint_dir": checkpoints,
+        "result_file": result_file,
+        "torchx_files": f"{own}/files",
+    }
+    alone = role["container"] and not role["container"]["host_network"]
+    told = {
+        "TORCHX_JOB_ID": plan["handle"],
+        "TORCHX_REPLICA_ID": values["replica_id"],
+        "TORCHX_NUM_REPLICAS": str(role["replicas"]),
+        "TORCHX_RANK0_HOST": "127.0.0.1" if alone else assignment["rank0_host"],
+        "TORCHX_RANK0_PORT": str(assignment["rank0_port"]),
+        "TORCHX_RESTART_COUNT": str(assignment["restarts"]),
+        "TORCHX_RESULT_FILE": result_file,
+        "TORCHX_METRICS_FILE": metrics_file,
+        "TORCHX_CHECKPOINT_DIR": checkpoints,
+        "PYTHONUNBUFFERED": "1",
+    }
+    if plan["stall_timeout"]:
+        told["PYTHONFAULTHANDLER"] = "1"  # So that a stalled process prints its stacks when it is aborted.
+    asked = {name: macros.expand(value, values) for name, value in role["env"].items()}
+    command = [macros.expand(part, values) for part in role["command"]]
+    env = {**told, **asked, **plan["secret_env"]}
+    if plan["setup"]:
+        command = _after_setup(plan["setup"], command, env, own)
+        env = told
+    return Launch(command, env, cwd, own, result_file, metrics_file, folder.path, checkpoints)
+
+
+def exports(env: dict[str, str]) -> bytes:
+    """Return shell lines that set these variables. They go in a private file, as a command line is open to all."""
+    import shlex
+
+    return to_bytes("".join(f"export {shlex.quote(f'{name}={value}')}\n" for name, value in env.items()))
+
+
+def shipped(name: str) -> bytes:
+    """Return one of this package's scripts, which may be in a zip."""
+    import pkgutil
+
+    return pkgutil.get_data("airflow_torchx.runtime", name) or b""
+
+
+def _after_setup(setup: str, command: list[str], env: dict[str, str], own: str) -> list[str]:
+    start, lines, variables = f"{own}/start.sh", f"{own}/setup.sh", f"{own}/env.sh"
+    record.write(start, shipped("setup.sh"))
+    record.write(lines, to_bytes(setup))
+    record.write(variables, exports(env))
+    return ["bash", start, 'cfg["setup"]', lines, variables, *command]

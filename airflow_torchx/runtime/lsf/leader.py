@@ -1,0 +1,80 @@
+"""Inside an LSF job: the first host leads, and blaunch starts the supervisors on the others."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import socket
+from collections import Counter
+from typing import ClassVar
+
+from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.runtime.allocation import Allocation, module_command, own_names
+from airflow_torchx.runtime.leader import lead
+from airflow_torchx.runtime.record import JobFolder
+
+_SEAT = "airflow_torchx.runtime.lsf.assign_gpus"
+
+
+class LsfAllocation(Allocation):
+    # LSF ends a job with SIGINT, then SIGTERM, whatever its reason. Only the run limit has a signal of its own.
+    interruptions: ClassVar[dict[str, str]] = {**Allocation.interruptions, "SIGUSR2": "time_limit"}
+
+    def addresses(self) -> list[str]:
+        hosts = slot_hosts()
+        if len(set(hosts)) == 1:
+            return super().addresses()
+        names = own_names(hosts[0])
+        with contextlib.suppress(OSError):  # LSF has a host file of its own, so other hosts may not resolve our names.
+            names += [address for address in socket.gethostbyname_ex(names[-1])[2] if not address.startswith("127.")]
+        return names
+
+    def start_supervisors(self, port: int) -> None:
+        if not self.plan["scheduler"]["slots"]:  # A batch script, which runs here and calls blaunch itself.
+            super().start_supervisors(port)
+            return
+        hosts, first_slot = slot_hosts(), 0
+        gpus = [role["gpus"] for role in record.slot_roles(self.plan)]
+        taken: Counter[str] = Counter()
+        for seat, slots in enumerate(self.plan["scheduler"]["slots"]):
+            if first_slot + slots > len(hosts):
+                raise OSError(f"LSF gave the job only {len(hosts)} slots; does the site's esub change -n?")
+            host = hosts[first_slot]
+            share = f"{taken[host]}:{taken[host] + gpus[seat]}" if any(gpus) else "all"
+            command = module_command(_SEAT, host, share, *self.supervisor_command(port, seat))
+            # A shell in between would die of the run limit's SIGUSR2, and take the supervisor with it.
+            self.spawn(command if host == hosts[0] else ["blaunch", "-z", host, "-no-shell", *command])
+            first_slot += slots
+            taken[host] += gpus[seat]
+
+    def grace_after(self, name: str) -> float | None:
+        """LSF would let a job that is past its run limit hold its hosts for ten more minutes."""
+        return self.plan["grace"] if name == "SIGUSR2" else None
+
+    def seconds_left(self) -> float | None:
+        """The limit is in whole minutes, and may be the queue's own or a script's."""
+        minutes = self.plan["scheduler"]["minutes"]
+        if minutes:
+            return float(minutes) * 60
+        return self.current_seconds_left(0) if self.plan["checkpoint_signal"] else None
+
+    def current_seconds_left(self, elapsed: float) -> float | None:
+        listing = remote_ops.run(["bjobs", "-UF", self.scheduler_id], "", 30, {})["stdout"]
+        limit = re.search(r"^\s*RUNLIMIT\s+([\d.]+) min", listing, re.MULTILINE)
+        return float(limit[1]) * 60 - elapsed if limit else None
+
+
+def slot_hosts() -> list[str]:
+    """Return the host of each slot, starting with this one."""
+    words = os.environ["LSB_MCPU_HOSTS"].split()
+    return [host for host, slots in zip(words[::2], words[1::2]) for _ in range(int(slots))]
+
+
+def main(arguments: list[str]) -> int:
+    folder = JobFolder(arguments[0])
+    os.environ["TORCHX_HOST_NAME"] = slot_hosts()[0]
+    # LSF suspends a parallel job with SIGTSTP, which may not stop us. Our clocks must not run meanwhile.
+    signal.signal(signal.SIGTSTP, lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
+    return lead(LsfAllocation(folder, record.read_plan(folder), os.environ["LSB_JOBID"]))

@@ -1,0 +1,128 @@
+"""The user's program and all that it starts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+
+from airflow_torchx.runtime import inherited, processes
+from airflow_torchx.runtime.guard import Guard
+from airflow_torchx.runtime.launch import Launch
+from airflow_torchx.runtime.processes import Process
+from airflow_torchx.runtime.record import Plan, RolePlan
+from airflow_torchx.runtime.text import to_bytes
+
+
+class CannotStart(Exception):
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class Program:
+    """A command run with no shell in between. All of the supervisor's descendants are its, but for a guard."""
+
+    _guard: Guard | None = None
+
+    def __init__(self, launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> None:
+        if not os.path.isdir(launch.cwd):
+            raise CannotStart(f"workdir={launch.cwd!r} is not a folder on this host; create it, or use workspace", 1)
+        env = {**inherited.variables(plan, role), "PWD": launch.cwd, **launch.env}
+        executable = _find(launch.command[0], launch.cwd, env.get("PATH", os.defpath), plan["prepend_cwd"])
+        if role["seats"] > role["quorum"]:
+            self._guard = Guard()
+            env.update(self._guard.mark)
+        try:
+            self._spawn([executable, *launch.command[1:]], env, launch.cwd, plan, (subprocess.DEVNULL, stdout, stderr))
+        except OSError as error:
+            self._dismiss_guard()
+            remedy = "check its #! line, or make its interpreter the entrypoint"
+            raise CannotStart(f"cannot run {launch.command[0]!r} ({error.strerror}); {remedy}", 126) from None
+
+    @property
+    def pid(self) -> int:
+        """The first process's id, which is also its session's."""
+        return self._process.pid
+
+    @property
+    def exit_code(self) -> int | None:
+        """The first process's exit code, negative for a signal. Its descendants may outlive it."""
+        return self._process.returncode
+
+    def reap(self) -> None:
+        code = processes.reap().get(self._process.pid)
+        if code is not None:
+            self._process.returncode = code
+
+    def family(self) -> list[Process]:
+        return [each for each in processes.descendants() if not (self._guard and each.pid == self._guard.pid)]
+
+    def terminate(self) -> None:
+        """Send SIGTERM, once to each. A launcher passes it on, and a trainer may need its helpers in order to save."""
+        self._send_sigterm(self.family())
+
+    def forward(self, number: int) -> None:
+        if self.exit_code is None:
+            os.kill(self._process.pid, number)
+
+    def kill(self) -> None:
+        processes.kill_descendants()
+        with contextlib.suppress(OSError):  # Where orphans cannot be adopted, they are still in the group.
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._dismiss_guard()
+
+    def _dismiss_guard(self) -> None:
+        if self._guard:
+            self._guard.dismiss()
+
+    def _spawn(self, command: list[str], env: dict[str, str], cwd: str, plan: Plan, streams: tuple[int, ...]) -> None:
+        ignored = ignored_signals(plan)
+        self._process = subprocess.Popen(
+            [to_bytes(part) for part in command],
+            env={to_bytes(name): to_bytes(value) for name, value in env.items()},
+            cwd=cwd,
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+            pass_fds=inherited.descriptors(),
+            start_new_session=True,
+            preexec_fn=(lambda: [signal.signal(number, signal.SIG_IGN) for number in ignored]) if ignored else None,
+        )
+        self._told: set[int] = set()
+
+    def _send_sigterm(self, family: list[Process]) -> None:
+        # What a process starts after its SIGTERM, as a shell's trap does, is part of its cleaning up.
+        spared = set(self._told)
+        for each in family:
+            if each.parent in spared:
+                spared.add(each.pid)
+        targets = processes.through_wrappers([each for each in family if each.pid not in spared])
+        self._told.update(each.pid for each in targets)
+        processes.send(targets, signal.SIGTERM)
+
+
+def start(launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> Program:
+    if not role["container"]:
+        return Program(launch, plan, role, stdout, stderr)
+    from airflow_torchx.runtime.container import ContainerProgram
+
+    return ContainerProgram(launch, plan, role, stdout, stderr)
+
+
+def ignored_signals(plan: Plan) -> list[signal.Signals]:
+    """Some schedulers send these to every process. The supervisor alone is to hear them, and to send SIGTERM."""
+    return [signal.Signals[name] for name in plan["scheduler"].get("ignored_signals", ())]
+
+
+def _find(program: str, cwd: str, path: str, prefer_cwd: bool) -> str:
+    folders = path.split(os.pathsep)
+    folders = [""] if os.sep in program else ["", *folders] if prefer_cwd else [*folders, ""]
+    files = [file for file in (os.path.join(cwd, folder, program) for folder in folders) if os.path.isfile(file)]
+    for file in files:
+        if os.access(file, os.X_OK):
+            return file
+    if files:
+        raise CannotStart(f"{program!r} is not executable; chmod +x it, or make its interpreter the entrypoint", 126)
+    raise CannotStart(f'{program!r} was not found on PATH or in {cwd}; install it, or load it in cfg["setup"]', 127)

@@ -1,0 +1,51 @@
+"""Ending the replica that has filled a node, and no other.
+
+Ray's memory monitor kills only Ray's own workers. A program is none, so the monitor kills every seat on the node and
+frees nothing. The supervisors outlive their seats, and Ray's error lists the node's processes by the memory they use.
+"""
+
+from __future__ import annotations
+
+import re
+import threading
+from typing import Any
+
+from airflow_torchx.runtime.record import Failure, failure
+from airflow_torchx.runtime.replica_run import Exit, Run
+from airflow_torchx.runtime.supervisor import Supervisor
+
+#: The topic of the order that names the node's largest process.
+NODE_IS_FULL = "node_is_full"
+
+_LARGEST = re.compile(r"PID\s+MEM\(GB\)\s+COMMAND\W+(\d+)\s+(\d+\.\d+)")
+
+
+def largest_process(ray_error: str) -> tuple[int, float] | None:
+    """Return the pid and the GB of the first among Ray's "Top 10 memory users"."""
+    found = _LARGEST.search(ray_error)
+    return (int(found[1]), float(found[2])) if found else None
+
+
+def idle() -> None:
+    """Wait for ever, as a Ray task, for the memory monitor's next kill."""
+    threading.Event().wait()
+
+
+class SeatSupervisor(Supervisor):
+    """Kills its replica if that holds the largest process of a full node."""
+
+    _out_of_memory: Failure | None = None
+
+    def _obey(self, run: Run, order: dict[str, Any]) -> None:
+        if order["topic"] != NODE_IS_FULL:
+            super()._obey(run, order)
+        elif any(process.pid == order["pid"] for process in run.program.family()):
+            message = f"killed, as its node ran out of memory and it had the largest process ({order['gb']:g} GB)"
+            self._out_of_memory = failure("out_of_memory", message, exit_code=137)
+            run.program.kill()
+
+    def _report(self, ended: Exit) -> None:
+        if self._out_of_memory and ended["exit_code"]:
+            ended["error"] = self._out_of_memory
+        self._out_of_memory = None
+        super()._report(ended)

@@ -1,0 +1,140 @@
+"""A seat: the actor that holds one bundle and starts its supervisor. Also the door for the program's own actors."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from typing import Any, cast
+
+from airflow_torchx.runtime import launch, processes, record
+from airflow_torchx.runtime.ray.driver_config import fetch, open_folder, reservation_of
+from airflow_torchx.runtime.ray.memory import SeatSupervisor
+from airflow_torchx.runtime.record import JobFolder, Plan
+from airflow_torchx.runtime.secret_files import remove_secrets
+from airflow_torchx.runtime.working_directory import starting_folder
+
+_PARCEL, _SEAT = "TORCHX_RAY_PARCEL", "TORCHX_RAY_SEAT"
+#: What only a replica has.
+_NOT_FOR_ACTORS = ("TORCHX_REPLICA_ID", "TORCHX_RANK0_", "TORCHX_RESULT_FILE", "TORCHX_METRICS_FILE", "TORCHX_RESTART")
+#: For a replica that reserved no GPU, Ray leaves these unset, which shows it the GPUs of all other jobs on the node.
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
+
+class Slot:
+    def prepare(self, parcel: str, number: int) -> str:
+        """Put the workspace on this node, and return its name."""
+        self._address, self._number, self._parcel = parcel, number, fetch(parcel)
+        open_folder(self._parcel)
+        starting_folder(self._parcel["plan"])
+        return socket.gethostname()
+
+    def touch(self, name: str) -> None:
+        folder = self._parcel["plan"]["checkpoint_dir"]
+        os.makedirs(folder, exist_ok=True)
+        record.write(os.path.join(folder, name), b"")
+
+    def sees(self, name: str) -> bool:
+        return os.path.exists(os.path.join(self._parcel["plan"]["checkpoint_dir"], name))
+
+    def remove(self, name: str) -> None:
+        os.unlink(os.path.join(self._parcel["plan"]["checkpoint_dir"], name))
+
+    def supervise(self, leader: str, port: int, job_config: dict[str, Any]) -> str:
+        """Run the supervisor to its end, and return what it printed."""
+        runtime = os.path.abspath(__file__).rsplit(os.sep, __name__.count(".") + 1)[0]
+        python = reservation_of(self._parcel["plan"])["python"] or sys.executable
+        command = [python, "-IS", runtime, __name__, self._parcel["job_dir"], leader, str(port), str(self._number)]
+        try:
+            done = subprocess.run(
+                command,
+                env=self._environment(job_config),
+                # The plan holds secrets, and all jobs run as one Unix user, so it stays off the disk.
+                input=json.dumps(self._parcel["plan"]).encode(),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+        except OSError as error:
+            return f'cfg["python"]={python!r} cannot be run ({error.strerror}); name a Python 3.8+ on the nodes'
+        return done.stdout.decode(errors="replace")
+
+    def _environment(self, job_config: dict[str, Any]) -> dict[str, str]:
+        """Return the node's variables, with those by which ``ray.init()`` joins this cluster as part of this job."""
+        import ray
+
+        runtime_env = {
+            **job_config["runtime_env"],
+            "worker_process_setup_hook": f"{__name__}.{admit_actor.__name__}",
+            "env_vars": {_PARCEL: self._address, _SEAT: str(self._number)},
+        }
+        env = {name: value for name, value in os.environ.items() if name not in ("RAY_JOB_ID", "RAY_RAYLET_PID")}
+        paths = env.pop("PYTHONPATH", "").split(os.pathsep)
+        own_paths = os.pathsep.join(path for path in paths if path and "_ray_pkg_torchx_" not in path)
+        return {
+            **env,
+            **({} if record.slot_roles(self._parcel["plan"])[self._number]["gpus"] else _NO_GPUS),
+            **({"PYTHONPATH": own_paths} if own_paths else {}),
+            "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
+            "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({**job_config, "runtime_env": runtime_env}),
+        }
+
+
+def admit_actor() -> None:
+    """Give a worker of the program's own the job's env and workspace. Through ``runtime_env``, Ray would list them."""
+    import tempfile
+
+    try:
+        plan = fetch(os.environ[_PARCEL])["plan"]
+    except SystemExit:  # A detached actor, restarted after its job ended.
+        return
+    role = record.slot_roles(plan)[int(os.environ[_SEAT])]
+    plan["setup"] = None
+    with tempfile.TemporaryDirectory() as scratch:
+        nobody = launch.Assignment(replica=0, rank0_host="", rank0_port=0, restarts=0)
+        prepared = launch.prepare(JobFolder(scratch), plan, role, nobody)
+    os.environ.update({name: value for name, value in prepared.env.items() if not name.startswith(_NOT_FOR_ACTORS)})
+    # The program may have chosen a working_dir. Only the path tells: Ray crashes if asked before the first task.
+    if os.path.isdir(prepared.cwd) and "working_dir_files" not in os.getcwd():
+        os.chdir(prepared.cwd)
+        sys.path[:0] = [prepared.cwd, *filter(None, prepared.env.get("PYTHONPATH", "").split(os.pathsep))]
+
+
+def main(arguments: list[str]) -> int:
+    """Run the supervisor out of reach of Ray, which would kill it with the actor and leave the program running."""
+    path, leader, port, seat = arguments
+    folder, plan = JobFolder(path), cast(Plan, record.decode(sys.stdin.buffer.read()))
+    if os.fork():
+        return 0
+    os.setsid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's workers block SIGINT.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    processes.adopt_orphans()
+    lock = os.open(f"{folder.path}/seats.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    with contextlib.suppress(OSError):  # Some shared disks have no locks.
+        fcntl.lockf(lock, fcntl.LOCK_SH)
+    pid = os.fork()
+    if not pid:
+        SeatSupervisor(folder, plan, int(seat)).serve(leader.split(","), int(port))
+        return 0
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.waitpid(pid, 0)
+    processes.kill_descendants()  # A supervisor that was killed left its program to us.
+    if _is_last_seat(lock):
+        remove_secrets(folder)
+    return 0
+
+
+def _is_last_seat(lock: int) -> bool:
+    """Give up this seat's share of the lock, and tell whether no other seat that shares the job's folder is left."""
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_UN)
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.EAGAIN, errno.EACCES)
+    return True

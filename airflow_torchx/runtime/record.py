@@ -1,0 +1,285 @@
+"""A job's folder: the name and the format of every file in it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import json
+import os
+import re
+import time
+from typing import TYPE_CHECKING, Any, TypedDict, cast
+
+from airflow_torchx.runtime import uncached
+
+if TYPE_CHECKING:
+    from airflow_torchx.runtime.container_command import Container
+
+#: The format of the manifest, the plan and the record. Jobs outlive upgrades: readers must open every released version.
+VERSION = 1
+
+#: Why a key was withdrawn: someone stopped the job, or it had ended and must not come back.
+CANCELLED, REVOKED = "cancelled", "revoked"
+
+#: The errors of a disk or a quota that has no room left.
+FULL = (errno.ENOSPC, errno.EDQUOT)
+#: Bytes that are set aside for a job's last record, so that it fits on a full disk.
+OUTCOME_ROOM = 64 * 1024
+
+RECORD = "status.json"
+LOGS = ("combined", "stdout", "stderr")
+STREAMS = {**{name: f"{name}.log" for name in LOGS}, "metrics": "metrics.jsonl"}
+
+
+class Failure(TypedDict):
+    kind: str
+    message: str
+    role: str | None
+    replica: int | None
+    host: str | None
+    exit_code: int | None
+    traceback: str | None
+
+
+class ReplicaRecord(TypedDict):
+    role: str
+    replica: int
+    host: str | None
+    state: str
+    exit_code: int | None
+
+
+class Event(TypedDict):
+    time: float
+    text: str
+
+
+class Manifest(TypedDict):
+    """What was submitted. It holds no secret."""
+
+    version: int
+    app_id: str
+    scheduler: str
+    name: str
+    created: float
+    labels: dict[str, str]
+    replicas: list[ReplicaRecord]
+    checkpoint_dir: str | None
+    #: The shared files and folders that the job uses, which must stay while it does.
+    uses: list[str]
+
+
+class RolePlan(TypedDict):
+    name: str
+    command: list[str]
+    env: dict[str, str]
+    #: Supervisors to start, replicas to run at a time, and the fewest with which the job goes on after losing hosts.
+    seats: int
+    replicas: int
+    quorum: int
+    gpus: int
+    policy: str
+    max_restarts: int
+    container: Container | None
+
+
+class WorkspacePlan(TypedDict):
+    archive: str
+    copy: str
+
+
+class Plan(TypedDict):
+    """What the leader and the supervisors are to do. Only its owner may read it."""
+
+    version: int
+    app_id: str
+    handle: str
+    #: What a supervisor shows to the leader.
+    token: str
+    leader_port: int
+    roles: list[RolePlan]
+    secret_env: dict[str, str]
+    secrets: list[str]
+    setup: str | None
+    files: dict[str, str]
+    workdir: str | None
+    workspace: WorkspacePlan | None
+    dag_folder: str | None
+    #: Where the job starts when nothing else applies.
+    private_dir: str
+    checkpoint_dir: str
+    prepend_cwd: bool
+    #: The hosts share no disk, so supervisors send their output to the leader, who writes it.
+    relay: bool
+    grace: float
+    time_limit: float | None
+    checkpoint_signal: str | None
+    checkpoint_lead: float | None
+    stall_timeout: float | None
+    #: For the scheduler's own ``on_node`` module.
+    scheduler: dict[str, Any]
+
+
+class Record(TypedDict):
+    """How the job is doing. Only the leader writes it."""
+
+    version: int
+    scheduler_id: str
+    #: The leader's host.
+    host: str
+    ended: bool
+    error: Failure | None
+    has_result: bool
+    result: Any
+    replicas: list[ReplicaRecord]
+    restarts: int
+    events: list[Event]
+
+
+class JobFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.manifest = f"{path}/manifest.json"
+        self.plan = f"{path}/plan.json"
+        self.record = f"{path}/{RECORD}"
+        #: What the scheduler was sent, secrets masked.
+        self.request = f"{path}/request.txt"
+        #: Locked while someone submits the job.
+        self.submitting = f"{path}/submit.lock"
+        #: The id that the scheduler gave to the submitter.
+        self.receipt = f"{path}/receipt"
+        #: The id of the one job that may run the program. The first to write it wins.
+        self.claim = f"{path}/claim"
+        #: ``CANCELLED`` or ``REVOKED``. Once it exists, the program stops and never starts again.
+        self.withdrawn = f"{path}/withdrawn"
+        #: What the leader and the scheduler themselves print.
+        self.scheduler_log = f"{path}/scheduler.log"
+
+    def is_withdrawn(self) -> bool:
+        """Tell whether the key is withdrawn, also if this host has cached that it is not."""
+        return os.path.basename(self.withdrawn) in uncached.names(self.path)
+
+    def reserves(self) -> dict[str, bytes]:
+        """Return the files that set room aside, so that the job can start, end and be cancelled on a full disk."""
+        sizes = {self.withdrawn: 64, self.claim: 64, self.record: OUTCOME_ROOM}
+        return {reserve_of(path): bytes(size) for path, size in sizes.items()}
+
+    def replica(self, name: str) -> str:
+        """Return the folder of the replica ``role/0``."""
+        return f"{self.path}/replicas/{_file_name(name)}"
+
+    def stream(self, replica: str, stream: str) -> str:
+        return f"{self.replica(replica)}/{STREAMS[stream]}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _file_name(replica: str) -> str:
+    role, _, number = replica.rpartition("/")
+    safe = re.sub(rb"[^\w-]", lambda match: b"%%%02X" % match[0][0], role.encode())
+    return f"{safe.decode()}.{int(number)}"
+
+
+def slot_roles(plan: Plan) -> list[RolePlan]:
+    """Return the role of each seat, in the seats' order."""
+    return [role for role in plan["roles"] for _ in range(role["seats"])]
+
+
+def replica_name(role: str, replica: int) -> str:
+    return f"{role}/{replica}"
+
+
+def failure(
+    kind: str, message: str, *, host: str | None = None, exit_code: int | None = None, traceback: str | None = None
+) -> Failure:
+    return Failure(
+        kind=kind, message=message, role=None, replica=None, host=host, exit_code=exit_code, traceback=traceback
+    )
+
+
+def decode(data: str | bytes) -> Any:
+    """Read a manifest, a plan or a record, or raise ``ValueError``."""
+    document = json.loads(data)
+    version = document.get("version") if isinstance(document, dict) else None
+    if version != VERSION:
+        raise ValueError(f"its format is version {version}, and this release reads {VERSION}; upgrade the provider")
+    return document
+
+
+def read(path: str) -> str | None:
+    """Return a small file's current text, or None if it is absent. Any other fault is raised."""
+    try:
+        with open(path, "rb", buffering=0, opener=uncached.open_current) as file:
+            return file.read().decode()
+    except FileNotFoundError:
+        return None
+
+
+def write(path: str, data: bytes, *, replace: bool = True) -> None:
+    """Write a private file whole or not at all.
+
+    Without ``replace``, the first writer wins, also on NFS, and a full disk is met with the file's reserve.
+    """
+    if replace:
+        _write(path, data, replace=True)
+    elif not uncached.exists(path):
+        write_or_use_reserve(path, data, replace=False)
+
+
+def reserve_of(path: str) -> str:
+    """Return the file that sets room aside for one write of ``path``."""
+    return f"{path}.reserve"
+
+
+def write_or_use_reserve(path: str, data: bytes, *, replace: bool = True) -> None:
+    """Write a file. If the disk is full, overwrite the file's reserve and rename that, which takes no new room."""
+    try:
+        _write(path, data, replace=replace)
+    except OSError as error:
+        if error.errno not in FULL or not uncached.exists(reserve_of(path)):
+            raise
+        _write(path, data, replace=replace, reserve=reserve_of(path))
+
+
+def _write(path: str, data: bytes, *, replace: bool, reserve: str | None = None) -> None:
+    draft = f"{path}.{os.urandom(6).hex()}.tmp"
+    try:
+        if reserve:
+            os.rename(reserve, draft)
+        with open(os.open(draft, os.O_WRONLY | (0 if reserve else os.O_CREAT | os.O_EXCL), 0o600), "wb") as file:
+            file.write(data)
+            if reserve:
+                file.truncate()
+        if replace:
+            os.replace(draft, path)
+        else:
+            _place_if_first(draft, path, took_reserve=bool(reserve))
+    finally:
+        if os.path.lexists(draft):
+            os.unlink(draft)
+
+
+def _place_if_first(draft: str, path: str, *, took_reserve: bool) -> None:
+    with contextlib.suppress(FileExistsError):
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            raise
+        except OSError as error:
+            # There are no hard links here, or no room for a name. Of two on a full disk, only one gets the reserve.
+            if not (took_reserve and error.errno in FULL):
+                os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            os.replace(draft, path)
+
+
+def read_plan(folder: JobFolder) -> Plan:
+    """Read the plan on a node, whose disk may take some seconds to be mounted."""
+    for _ in range(60):
+        submitted = uncached.exists(folder.manifest)  # The manifest is written after the plan.
+        text = read(folder.plan)
+        if text:
+            return cast(Plan, decode(text))
+        if submitted and text is None:
+            raise SystemExit("This job has ended and its plan is deleted, so it cannot run again; clear its task")
+        time.sleep(0.5)
+    raise SystemExit(f'{folder.plan} is not there; cfg["job_root"] must be on a disk that all nodes share')

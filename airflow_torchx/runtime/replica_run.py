@@ -1,0 +1,161 @@
+"""One run of one replica, from its start until the last of its processes is gone."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import TypedDict
+
+from airflow_torchx.runtime import cause, program, result
+from airflow_torchx.runtime.launch import Launch
+from airflow_torchx.runtime.loop import Loop
+from airflow_torchx.runtime.output import Stream
+from airflow_torchx.runtime.record import Failure, Plan, RolePlan, read
+from airflow_torchx.runtime.script_warnings import ScriptWarnings
+from airflow_torchx.runtime.text import Redactor
+
+_PIPE_SIZE, _READ_SIZE = 1 << 20, 1 << 18
+_F_SETPIPE_SZ = 1031
+#: A read of more bytes than this shows a flood, and a pipe that is larger than Linux's default.
+_FLOOD = 1 << 16
+_NAP = 0.002
+#: Seconds for which a filter such as ``tee`` may go on writing after the program has exited, before it gets SIGTERM.
+_LAST_OUTPUT = 5.0
+#: Seconds to wait for processes that not even SIGKILL ends at once.
+_UNKILLABLE = 30.0
+
+
+class _Notes(TypedDict, total=False):
+    #: Lines for the task log.
+    notes: list[str]
+
+
+class Exit(_Notes):
+    exit_code: int
+    #: What went wrong by itself. A replica that merely obeyed our SIGTERM has none.
+    error: Failure | None
+    result: result.Result | None
+
+
+class Run:
+    def __init__(
+        self, loop: Loop, launch: Launch, plan: Plan, role: RolePlan, write: Callable[[str, bytes], None]
+    ) -> None:
+        self.launch = launch
+        self._loop, self._secrets, self._grace, self._write = loop, plan["secrets"], plan["grace"], write
+        # Only an sbatch script's job has no steps of ours.
+        self._warnings = ScriptWarnings() if plan["scheduler"].get("steps") == [] else None
+        self._streams = {name: Stream(name, plan["secrets"], self._on_output) for name in ("stdout", "stderr")}
+        self._pipes: dict[int, Stream] = {}
+        self._terminating = False
+        self._stderr_when_stopped: str | None = None
+        self._kill_at = self._exited_at = math.inf
+        self._oom_kills = _oom_kills()
+        (out, out_end), (err, err_end) = _pipe(), _pipe()
+        try:
+            self.program = program.start(launch, plan, role, out_end, err_end)
+        finally:
+            os.close(out_end)
+            os.close(err_end)
+        for pipe, stream in zip((out, err), self._streams.values()):
+            self._pipes[pipe] = stream
+            loop.watch(pipe, functools.partial(self._read, pipe))
+
+    @property
+    def ending(self) -> bool:
+        return self._terminating or self.program.exit_code is not None
+
+    def stop(self, grace: float | None) -> None:
+        """Send SIGTERM, and SIGKILL after ``grace`` seconds. With None, the scheduler will see to that."""
+        self.program.reap()
+        if self.program.exit_code is None and self._stderr_when_stopped is None:
+            self._drain()
+            self._stderr_when_stopped = self._streams["stderr"].tail
+        self._terminating = True
+        self._kill_at = min(self._kill_at, math.inf if grace is None else self._loop.now + grace)
+        self.program.terminate()
+
+    def flush(self) -> None:
+        for stream in self._streams.values():
+            stream.flush()
+
+    def poll(self) -> Exit | None:
+        """Move the run along. Return how it ended, once nothing is left of it."""
+        self.program.reap()
+        exit_code = self.program.exit_code
+        if self._loop.now >= self._kill_at:
+            self.program.kill()
+        if exit_code is None:
+            return None
+        self._exited_at = min(self._exited_at, self._loop.now)
+        if self.program.family() and self._loop.now < self._kill_at + _UNKILLABLE:
+            if self._terminating or not self._pipes or self._loop.now > self._exited_at + _LAST_OUTPUT:
+                self.stop(None if self._terminating else self._grace)
+            return None
+        self.program.kill()
+        self._drain()
+        for pipe in list(self._pipes):
+            self._close(pipe)
+        return Exit(
+            exit_code=cause.as_in_a_shell(exit_code),
+            error=self._explain(exit_code) if exit_code else None,
+            result=result.read(self.launch.result_file, Redactor(self._secrets).text),
+            notes=self._warnings.at_exit(self.program.pid, exit_code) if self._warnings else [],
+        )
+
+    def _on_output(self, stream: str, data: bytes) -> None:
+        if self._warnings:
+            self._warnings.read(data)
+        self._write(stream, data)
+
+    def _explain(self, exit_code: int) -> Failure | None:
+        if self._stderr_when_stopped is not None:
+            return cause.last_traceback(exit_code, self._stderr_when_stopped)
+        error = cause.explain(exit_code, self._streams["stderr"].tail, self._streams["stdout"].tail)
+        if error["exit_code"] == 137 and _oom_kills() > self._oom_kills:
+            error["kind"], error["message"] = "out_of_memory", "killed by the kernel for using too much memory"
+        return error
+
+    def _read(self, pipe: int) -> None:
+        try:
+            data = os.read(pipe, _READ_SIZE)
+        except BlockingIOError:
+            return
+        if data:
+            self._pipes[pipe].feed(data)
+            if _FLOOD < len(data) < _READ_SIZE:
+                time.sleep(_NAP)  # Let the pipe fill: each write that wakes this process holds the program up.
+        else:
+            self._close(pipe)
+
+    def _drain(self) -> None:
+        # Take as much as a pipe can hold. Reading on until it is empty could go on for ever.
+        for _ in range(_PIPE_SIZE // _READ_SIZE):
+            for pipe in list(self._pipes):
+                self._read(pipe)
+        self.flush()
+
+    def _close(self, pipe: int) -> None:
+        self._loop.forget(pipe)
+        os.close(pipe)
+        self._pipes.pop(pipe).feed(b"")
+
+
+def _pipe() -> tuple[int, int]:
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)
+    with contextlib.suppress(OSError):  # A large pipe lets the program go on while the disk is slow.
+        fcntl.fcntl(reading, _F_SETPIPE_SZ, _PIPE_SIZE)
+    return reading, writing
+
+
+def _oom_kills() -> int:
+    """Return how many processes the kernel has killed on this host for want of memory."""
+    with contextlib.suppress(OSError, IndexError):
+        return int((read("/proc/vmstat") or "").split("\noom_kill ")[1].split()[0])
+    return 0

@@ -1,0 +1,194 @@
+"""Inside a Slurm job: the batch step leads, and one srun for each size of replica starts the supervisors."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+import subprocess
+import time
+
+from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.runtime.allocation import NODE_TIMEOUT, Allocation, JobState, SaveOutcome, module_command, own_names
+from airflow_torchx.runtime.record import Failure, JobFolder, Plan
+
+# The leader decides what a replica's exit means for the others, whatever the site's defaults for srun are.
+_SRUN = ["srun", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL"]
+# A step of ours beside a script's own, which may hold all that the job has.
+_BESIDE = ["--overlap", "--mem=0", "--gres=none"]
+#: Seconds for such a step to start and end.
+_STEP_TIMEOUT = 30
+# squeue shows COMPLETING whatever ends a job. Only slurmstepd's line tells a scancel from the other reasons.
+_END_NOTICE = re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT (.*)\*\*\*")
+_OTHER_REASON = re.compile(r"DUE TO (?!SIGNAL)", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"Detected \d+ oom[-_]kill event|: Out Of Memory")
+
+_NO_ANSWER = re.compile(
+    r"Unable to contact slurm controller|Socket timed out|Zero Bytes were|Connection (refused|reset|timed out)"
+    r"|temporarily (unavailable|unable)|standby mode|Communication (connection|shutdown) failure|Transport endpoint"
+    r"|[Mm]unge|Protocol authentication error|Unexpected (message received|missing socket)|[Rr]ate limit"
+    r"|Message (receive|send) failure|Could not establish a configuration source|Required partition not available"
+    r"|System submissions disabled"
+)
+
+
+def is_outage(complaint: str) -> bool:
+    """Tell a controller that did not answer from one that said no, here and on the worker."""
+    return _NO_ANSWER.search(complaint) is not None
+
+
+class SlurmAllocation(Allocation):
+    def __init__(self, folder: JobFolder, plan: Plan, scheduler_id: str) -> None:
+        super().__init__(folder, plan, scheduler_id)
+        self._steps = plan["scheduler"]["steps"]
+        self._port = 0
+        self._warning_step: subprocess.Popen[bytes] | None = None
+
+    def addresses(self) -> list[str]:
+        """Start with the address by which srun's tasks reach srun, which works where no name resolves."""
+        return ["$SLURM_LAUNCH_NODE_IPADDR"] * bool(self._steps) + own_names(os.environ.get("SLURMD_NODENAME"))[::-1]
+
+    def node_timeout(self) -> float:
+        on_one_host = not self._steps or (len(self._steps) == 1 and os.environ.get("SLURM_JOB_NUM_NODES") == "1")
+        setting = None if on_one_host else re.search(r"^SlurmdTimeout *= *([1-9]\d*)", self._config, re.MULTILINE)
+        return float(setting[1]) if setting else NODE_TIMEOUT
+
+    def start_supervisors(self, port: int) -> None:
+        self._port = port
+        if not self._steps:  # A batch script, which runs here and calls srun itself.
+            super().start_supervisors(port)
+        for number in range(len(self._steps)):
+            self._start_step(number)
+
+    def _start_step(self, number: int) -> None:
+        step = self._steps[number]
+        part = [f"--het-group={number}"] if len(self._steps) > 1 else []
+        # Under cgroups, --gpus-per-task hides the peers' GPUs, which breaks NCCL.
+        sharing = ["--gres-flags=allow-task-sharing"] if step.get("share_gpus") and _version() >= (23, 11) else []
+        options = ["--input=none", *part, *step["arguments"], *sharing, *self.plan["scheduler"]["srun_args"]]
+        seat = sum(earlier["tasks"] for earlier in self._steps[:number])
+        env = dict(os.environ)
+        if number:  # Slurm 26.05 would ask a later part for the CPUs of the first.
+            env.pop("SLURM_TRES_PER_TASK", None)
+        if "SLURM_OOM_KILL_STEP" in env:  # The supervisor must outlive a program that runs out of memory.
+            env["SLURM_OOM_KILL_STEP"] = "0"
+        self.spawn([*_SRUN, *options, *self.supervisor_command(self._port, seat, "SLURM_PROCID")], env)
+
+    def trouble(self) -> str | None:
+        """An srun that finds the controller down is run again, for as long as the leader waits."""
+        trouble = super().trouble()
+        if not (trouble and self._steps and is_outage(self.read_log()[-500:])):
+            return trouble
+        for number, starter in enumerate(list(self._starters)):
+            if starter.poll() is not None:
+                self._start_step(number)
+                self._starters[number] = self._starters.pop()
+        return None
+
+    def ask_to_save(self, name: str) -> SaveOutcome:
+        if self._steps:
+            return SaveOutcome()
+        hosts = os.environ["SLURM_JOB_NUM_NODES"]
+        everywhere = ["--job-name=torchx-save", f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
+        command = [*_SRUN, *_BESIDE, *everywhere, *module_command(f"{__package__}.checkpoint_signal", name)]
+        done = remote_ops.run(command, "", _STEP_TIMEOUT, _without_shape())
+        fault = None if done["code"] == 0 else done["stderr"].strip()[:500] or f"srun exited with code {done['code']}"
+        return SaveOutcome(re.findall(r"sent (SIG\w+)", done["stdout"]), fault, uncertain=done["code"] is None)
+
+    def watch_for_warning(self) -> None:
+        """Without ``B:``, Slurm signals only a script's steps. So run one more step, which dies of that signal."""
+        if not (self._steps or self._warning_step):
+            # With no variables, it is not taken for a trainer.
+            step = ["--job-name=torchx-signal", "--nodes=1", "--ntasks=1", "env", "-i", "cat"]
+            self._warning_step = subprocess.Popen(
+                [*_SRUN, *_BESIDE, *step],
+                env=remote_ops.variables(_without_shape()),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+
+    def was_warned(self) -> bool:
+        step, self._warning_step = self._warning_step, None
+        if not step:
+            return False
+        try:
+            step.communicate(timeout=_STEP_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            step.kill()
+        return step.wait() > 128
+
+    def state(self) -> JobState:
+        listed = self._squeue("%T")
+        if listed == "RUNNING":
+            self.read_log(consume=True)  # A mere signal gets the same notice as a scancel.
+            return "running"
+        if listed != "COMPLETING":
+            return "cancelled" if listed == "CANCELLED" else "unknown"
+        for _ in range(10):  # Another host may have had its signal before this one.
+            notice = _END_NOTICE.search(self.read_log())
+            if notice:
+                return "ending" if _OTHER_REASON.search(notice[1]) else "cancelled"
+            time.sleep(0.1)
+        return "ending"
+
+    def is_batch_shell(self) -> bool:
+        return not self._steps
+
+    def explain(self, error: Failure) -> Failure:
+        """With OOMKillStep, or if the kernel picks it, a supervisor dies with its program. Only srun can say why."""
+        if _OUT_OF_MEMORY.search(self.read_log()):
+            error = error.copy()
+            error["kind"], error["message"] = "out_of_memory", "Slurm killed the replica for using too much memory"
+        return error
+
+    def signals_programs(self) -> bool:
+        """With cgroups, as at most sites, Slurm signals only its tasks, which are the supervisors."""
+        return re.search(r"proctrack/linuxproc|SignalChildrenProcesses *= *yes", self._config) is not None
+
+    def warning_seconds(self) -> float:
+        return float(self.plan["scheduler"]["warning"])
+
+    def seconds_left(self) -> float | None:
+        """Slurm rounds the limit up to minutes, and the site may set one of its own."""
+        if os.environ.get("SLURM_JOB_END_TIME", "").isdecimal():
+            return int(os.environ["SLURM_JOB_END_TIME"]) - time.time()
+        if not (self.plan["checkpoint_signal"] or self.warning_seconds()):
+            return None
+        return self.current_seconds_left(0) or super().seconds_left()
+
+    def current_seconds_left(self, elapsed: float) -> float | None:
+        listed = self._squeue("%L")
+        left = re.match(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", listed)
+        if not left:
+            return math.inf if listed == "UNLIMITED" else None
+        return sum(int(part or 0) * unit for part, unit in zip(left.groups(), (86400, 3600, 60, 1)))
+
+    @functools.cached_property
+    def _config(self) -> str:
+        return remote_ops.run(["scontrol", "show", "config"], "", 10, {})["stdout"]
+
+    def _squeue(self, field: str) -> str:
+        """Return one field of this job, or nothing if the controller does not answer."""
+        command = ["squeue", "--noheader", "--states=all", f"--format={field}", f"--jobs={self.scheduler_id}"]
+        return remote_ops.run(command, "", 10, {"drop": ["SQUEUE_*"]})["stdout"].partition("\n")[0].strip()
+
+
+def _version() -> tuple[int, ...]:
+    """Return Slurm's release, such as ``(24, 11)``."""
+    said = remote_ops.run(["srun", "--version"], "", 30, {})["stdout"]
+    return tuple(map(int, re.findall(r"\d+", said)[:2]))
+
+
+def _without_shape() -> remote_ops.Environment:
+    """Return the variables for a step that must not inherit the job's tasks, CPUs and GPUs, which srun would refuse."""
+    needed = ("SLURM_JOB_ID", "SLURM_CONF", "SLURM_CONF_SERVER")
+    return {"drop": ["SLURM_*", "SRUN_*"], "set": {name: os.environ[name] for name in needed if name in os.environ}}
+
+
+def main(arguments: list[str]) -> int:
+    from airflow_torchx.runtime.leader import lead  # The worker imports this module too, and needs no leader.
+
+    folder = JobFolder(arguments[0])
+    return lead(SlurmAllocation(folder, record.read_plan(folder), os.environ["SLURM_JOB_ID"]))

@@ -1,0 +1,60 @@
+"""Signs of life other than output, and the stacks of a program that shows none."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from airflow_torchx.runtime import processes
+from airflow_torchx.runtime.processes import Process
+
+_MOST_FILES = 20_000
+
+
+def fingerprint(metrics_file: str, checkpoint_dir: str) -> int:
+    """Return a number that changes when a metric or a checkpoint is written. It compares no clocks."""
+    marks = []
+    for path in itertools.islice(itertools.chain([metrics_file], _walk(checkpoint_dir)), _MOST_FILES):
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            marks.append((status.st_mtime_ns, status.st_size))
+    return hash(tuple(marks))
+
+
+def show_stacks(family: list[Process]) -> bytes:
+    """Return the trainers' stacks as py-spy sees them. Failing that, abort each, so that Python prints its own."""
+    dumps = b""
+    for process in filter(processes.is_python, processes.trainers(family)):
+        dump = _py_spy(process)
+        dumps += dump
+        if not dump and processes.handles(process, signal.SIGABRT):
+            if sys.platform == "linux":
+                with contextlib.suppress(OSError):
+                    resource.prlimit(process.pid, resource.RLIMIT_CORE, (0, 0))
+            processes.send([process], signal.SIGABRT)
+    return dumps
+
+
+def _walk(folder: str) -> Iterator[str]:
+    for parent, folders, files in os.walk(folder):
+        folders.sort(reverse=True)  # In a tree too large to walk, the latest step's folder tends to sort last.
+        yield parent
+        yield from (os.path.join(parent, name) for name in files)
+
+
+def _py_spy(process: Process) -> bytes:
+    if not shutil.which("py-spy"):
+        return b""
+    try:
+        return subprocess.check_output(
+            ["py-spy", "dump", f"--pid={process.pid}"], stderr=subprocess.DEVNULL, timeout=10
+        )
+    except (OSError, subprocess.SubprocessError):
+        return b""

@@ -1,0 +1,219 @@
+"""The supervisor: it runs one replica at a time, on the leader's orders, and reports how each run ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from typing import Any, cast
+
+from airflow_torchx.runtime import launch, processes, record
+from airflow_torchx.runtime.link import Link
+from airflow_torchx.runtime.loop import ENDING_SIGNALS, USER_SIGNALS, Loop
+from airflow_torchx.runtime.output import LogFiles
+from airflow_torchx.runtime.program import CannotStart
+from airflow_torchx.runtime.record import JobFolder, Plan
+from airflow_torchx.runtime.replica_run import Exit, Run
+from airflow_torchx.runtime.text import Redactor, storable
+
+#: For how long a supervisor tries to reach the leader, and the words by which the leader learns that it could not.
+CONNECT_SECONDS = 60
+UNREACHABLE = "cannot reach the job's leader"
+# A scheduler may suspend with SIGTSTP, which the kernel drops for a program in a session of its own.
+_PAUSES: dict[int, int] = {signal.SIGTSTP: signal.SIGSTOP, signal.SIGCONT: signal.SIGCONT}
+# Below the range from which the kernel draws ports for outgoing connections, which could take ours meanwhile.
+_PORTS = range(20000, 32000)
+
+
+class Supervisor:
+    def __init__(self, folder: JobFolder, plan: Plan, seat: int) -> None:
+        self._folder, self._plan, self._seat = folder, plan, seat
+        self._role = record.slot_roles(plan)[seat]
+        self._loop = Loop((*ENDING_SIGNALS, *USER_SIGNALS, *_PAUSES), self._on_signal)
+        self._run: Run | None = None
+        self._logs: LogFiles | None = None
+        self._dismissed = False
+        self._alive = False
+        self._next_chores = self._next_look = 0.0
+        self._fingerprint: int | None = None
+        self._metrics_sent = 0
+
+    def serve(self, addresses: list[str], port: int) -> None:
+        processes.adopt_orphans()
+        self._link, node_timeout = _connect(addresses, port, self._plan["token"])
+        if self._link.expire_after(node_timeout):
+            import threading
+
+            threading.Thread(target=self._kill_when_cut_off, daemon=True).start()
+        self._loop.watch(self._link.socket.fileno(), self._on_orders)
+        here = self._link.socket.getsockname()[0]
+        self._link.send("hello", seat=self._seat, host=host_name(), address=here, port=_free_port())
+        while self._run or not self._dismissed:
+            self._loop.turn(0.1 if self._run and self._run.ending else 0.5)
+            if self._run:
+                self._tend(self._run)
+
+    def _kill_when_cut_off(self) -> None:
+        """Kill the program once the leader is out of reach, since a spare or a new job is about to take its place.
+
+        This has a thread of its own, as the same cut may leave the main one waiting for the shared disk.
+        """
+        while not self._link.is_lost():
+            time.sleep(1)
+            if self._dismissed:
+                return
+        while processes.kill_descendants():
+            time.sleep(0.1)
+        with contextlib.suppress(OSError):
+            self._link.socket.shutdown(socket.SHUT_RDWR)
+
+    def _on_orders(self) -> None:
+        orders = self._link.receive()
+        if orders is None:  # The job is over or the leader died. Either way, nothing may run on.
+            self._loop.forget(self._link.socket.fileno())
+            self._dismissed = True
+            orders = [{"topic": "stop", "grace": 0 if self._link.is_lost() else self._plan["grace"]}]
+        for order in orders:
+            if order["topic"] == "start":
+                self._start(cast(launch.Assignment, order))
+            elif order["topic"] == "save":
+                family = self._run.program.family() if self._run else []
+                self._link.send("asked_to_save", signals=processes.ask_to_save(family, order["signal"]))
+            elif self._run:
+                self._obey(self._run, order)
+
+    def _obey(self, run: Run, order: dict[str, Any]) -> None:
+        if order["topic"] == "stop":
+            run.stop(order["grace"])
+        elif order["topic"] == "forward":
+            run.program.forward(signal.Signals[order["signal"]])
+        elif order["topic"] == "stacks":
+            from airflow_torchx.runtime import stall
+
+            self._write("stderr", stall.show_stacks(run.program.family()))
+
+    def _on_signal(self, number: int) -> None:
+        if number in _PAUSES:
+            processes.send(processes.descendants(), _PAUSES[number])
+            return
+        self._link.send("signalled", signal=signal.Signals(number).name)
+        if self._run and number in ENDING_SIGNALS:
+            self._run.stop(None)
+            self._next_chores = 0
+
+    def _start(self, assignment: launch.Assignment) -> None:
+        self._replica = record.replica_name(self._role["name"], assignment["replica"])
+        try:
+            self._logs = None if self._plan["relay"] else LogFiles(self._folder, self._replica)
+            prepared = launch.prepare(self._folder, self._plan, self._role, assignment)
+            self._run = Run(self._loop, prepared, self._plan, self._role, self._write)
+        except (CannotStart, OSError) as error:
+            exit_code = error.exit_code if isinstance(error, CannotStart) else 1
+            message = storable(Redactor(self._plan["secrets"]).text(str(error)))
+            failed = record.failure("application", message, exit_code=exit_code)
+            self._report(Exit(exit_code=exit_code, error=failed, result=None))
+
+    def _tend(self, run: Run) -> None:
+        ended = run.poll()
+        if ended or self._loop.now >= self._next_chores:
+            # A run that is ending may soon get the scheduler's SIGKILL, which takes any output that waits.
+            self._next_chores = self._loop.now + (0.3 if run.ending else 1)
+            run.flush()
+            if self._logs:
+                self._logs.flush()
+            if self._plan["relay"]:
+                self._relay_metrics(run.launch.metrics_file)
+            if self._plan["stall_timeout"]:
+                self._report_life(run, self._plan["stall_timeout"])
+        if ended:
+            self._loop.deliver_signals()  # The leader must hear of a SIGTERM before the exit that it caused.
+            self._run = None
+            self._report(ended)
+
+    def _report(self, ended: Exit) -> None:
+        logs, self._logs = self._logs, None
+        lost_output = logs.close() if logs else None
+        if lost_output:
+            self._link.send("note", text=lost_output)
+        self._link.send("exit", exit=ended, port=_free_port())
+
+    def _write(self, stream: str, data: bytes) -> None:
+        self._alive = True
+        if self._plan["relay"]:
+            self._link.send("output", data, replica=self._replica, stream=stream)
+        elif self._logs:
+            self._logs.write(stream, data)
+
+    def _relay_metrics(self, path: str) -> None:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            file.seek(self._metrics_sent)
+            for data in iter(lambda: file.read(1 << 20), b""):
+                self._metrics_sent += len(data)
+                self._write("metrics", data)
+
+    def _report_life(self, run: Run, stall_timeout: float) -> None:
+        if not self._alive and self._loop.now >= self._next_look:
+            from airflow_torchx.runtime import stall
+
+            self._next_look = self._loop.now + look_interval(stall_timeout)
+            now = stall.fingerprint(run.launch.metrics_file, run.launch.checkpoint_dir)
+            self._alive, self._fingerprint = self._fingerprint not in (None, now), now
+        if self._alive:
+            self._alive = False
+            self._link.send("alive")
+
+
+def look_interval(stall_timeout: float) -> float:
+    """Return the seconds between two looks for a silent replica's metrics and checkpoints."""
+    return min(stall_timeout / 8, 60)
+
+
+def host_name() -> str:
+    """Return this host's name as the scheduler knows it, so that a later job can be kept off it."""
+    return os.environ.get("TORCHX_HOST_NAME") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def _connect(addresses: list[str], port: int, token: str) -> tuple[Link, float]:
+    """Show the token at each address in turn, until the leader answers. Return the link and the node timeout."""
+    deadline = time.monotonic() + CONNECT_SECONDS
+    faults: dict[str, OSError] = {}
+    while True:
+        for address in addresses:
+            try:
+                return _greet(Link(socket.create_connection((address, port), timeout=5)), token)
+            except OSError as error:
+                faults[address] = error
+            if time.monotonic() > deadline and len(faults) == len(addresses):
+                tried = ", ".join(f"{name} ({fault.strerror or fault})" for name, fault in faults.items())
+                remedy = 'if a firewall is in the way, name an open port in cfg["leader_port"]'
+                raise SystemExit(f"{host_name()} {UNREACHABLE} on port {port} of {tried}; {remedy}")
+        time.sleep(0.5)
+
+
+def _greet(link: Link, token: str) -> tuple[Link, float]:
+    link.socket.sendall(token.encode())
+    for messages in iter(link.receive, None):
+        if messages:
+            return link, messages[0]["node_timeout"]
+    link.close()
+    raise ConnectionError("it hung up")
+
+
+def _free_port() -> int:
+    while True:
+        port = _PORTS[int.from_bytes(os.urandom(4), "big") % len(_PORTS)]
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return port
+
+
+def main(arguments: list[str]) -> int:
+    """Arguments: FOLDER ADDRESSES PORT FIRST_SEAT [RANK_VARIABLE], which holds the number to add to FIRST_SEAT."""
+    path, addresses, port, first_seat, *rank_variable = arguments
+    seat = int(first_seat) + sum(int(os.environ[name]) for name in rank_variable)
+    folder = JobFolder(path)
+    known = [address for address in os.path.expandvars(addresses).split(",") if not address.startswith("$")]
+    Supervisor(folder, record.read_plan(folder), seat).serve(list(dict.fromkeys(known)), int(port))
+    return 0

@@ -1,7 +1,0 @@
-"""A role's image, mounts and devices: what its node is to do with them, what cannot be done, and what to say."""
-
-from airflow_torchx.schedulers.containers.notices import announce
-from airflow_torchx.schedulers.containers.options import ContainerOptions
-from airflow_torchx.schedulers.containers.planning import plan_container
-
-__all__ = ["ContainerOptions", "announce", "plan_container"]

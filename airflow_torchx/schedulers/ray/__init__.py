@@ -1,5 +1,0 @@
-"""Jobs on a Ray cluster, through its dashboard's REST API."""
-
-from airflow_torchx.schedulers.ray.adapter import RayScheduler
-
-ADAPTER = RayScheduler

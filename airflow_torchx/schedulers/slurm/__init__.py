@@ -1,5 +1,0 @@
-"""Jobs on Slurm."""
-
-from airflow_torchx.schedulers.slurm.adapter import SlurmScheduler
-
-ADAPTER = SlurmScheduler

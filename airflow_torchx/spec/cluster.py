@@ -1,0 +1,144 @@
+"""Which scheduler, and with what options: the task's over the connection's over ``.torchxconfig``."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from airflow_torchx.backends import NATIVE_SCHEDULERS, adapter_type, canonical_name
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models import structured, typed
+from airflow_torchx.models.cluster import DEFAULT_JOB_ROOT, Cluster
+from airflow_torchx.models.options import Options, plain_key
+from airflow_torchx.spec import fallback
+from airflow_torchx.spec.connection import ConnectionFields, Settings, read_connection
+from airflow_torchx.spec.params import ROLE_FIELDS
+from airflow_torchx.spec.torchxconfig import TorchXConfig
+
+log = logging.getLogger(__name__)
+
+_OVER_SSH = {"local", "slurm", "lsf"}
+#: Keys that people put in ``cfg``, and the task's argument that they mean.
+_ARGUMENTS = {
+    **{name.lower(): name for name in (*ROLE_FIELDS, "env", "workspace", "workdir")},
+    "cpus": "cpu",
+    "cpus_per_task": "cpu",
+    "gpus": "gpu",
+    "gres": "gpu",
+    "nodes": "num_replicas",
+    "mem": "memMB",
+    "memory": "memMB",
+}
+
+
+def resolve_cluster(
+    connection: ConnectionFields | None, *, scheduler: object = None, cfg: object = None, folder: Path | None = None
+) -> Cluster:
+    """Return the cluster that a task means, or raise ``InvalidJob``. ``folder`` is the DAG file's."""
+    config = TorchXConfig.find(folder)
+    source = f"connection {connection.conn_id!r}" if connection else ""
+    with _blaming(source):
+        settings = read_connection(connection) if connection else Settings()
+    name = _scheduler(scheduler, settings, config, source)
+    kind = _options_type(name)
+
+    merged: dict[str, Any] = {}
+    for file in config.files:
+        with _blaming(f"{file.path}, [{name}]"):
+            merged |= _layer(kind, _known(kind, file.sections.get(name, {}), file.path), name)
+    with _blaming(source):
+        # A connection's URI has no nesting, so its options stand beside its other extras.
+        flat = {key: value for key, value in settings.endpoint.extra.items() if kind.key_for(key)}
+        filled = {key: value for key, value in settings.cfg.items() if not typed.is_blank(value)}
+        connection_cfg = _layer(kind, flat, name) | _layer(kind, filled, name)
+    task_cfg = typed.parse("cfg", cfg, structured.mapping, secret=True)
+    is_fallback = not connection and typed.is_blank(scheduler) and not config.run_default("scheduler")
+    if is_fallback:
+        _refuse_options_of_clusters(task_cfg)
+    merged |= connection_cfg | _layer(kind, {key: each for key, each in task_cfg.items() if each is not None}, name)
+    return Cluster(
+        scheduler=name,
+        options=kind.parse(merged),
+        endpoint=settings.endpoint,
+        index_root=kind.parse(connection_cfg).job_root or DEFAULT_JOB_ROOT,
+        env=settings.env,
+        default_resource=settings.default_resource,
+        is_fallback=is_fallback,
+    )
+
+
+def _refuse_options_of_clusters(cfg: Mapping[str, Any]) -> None:
+    """Refuse to fall back on the worker with an option that only means something on a cluster."""
+    for key, value in cfg.items():
+        if not typed.is_blank(value) and (plain_key(key) == "gpu_type" or _owner(key) not in (None, "local")):
+            raise fallback.refusal(f'cfg["{key}"] is an option for a cluster')
+
+
+def _scheduler(asked: object, settings: Settings, config: TorchXConfig, source: str) -> str:
+    own = settings.scheduler and canonical_name(settings.scheduler)
+    if typed.is_blank(asked):
+        name = own or config.run_default("scheduler")
+        # To fall back would run a cluster's job on the worker, or on a login node.
+        if not name and (settings.endpoint.place or not all(map(_options_type("local").key_for, settings.cfg))):
+            what = "a host" if settings.endpoint.place else "a cluster's options"
+            raise InvalidJob(f'{source} has {what} but no scheduler; add one to its extra: {{"scheduler": "slurm"}}')
+        return canonical_name(name or "local")
+    name = canonical_name(typed.parse("scheduler", asked, typed.text))
+    if own and own != name and settings.endpoint.place and not {own, name} <= _OVER_SSH:
+        raise InvalidJob(f"scheduler={asked!r}, but {source} is a {own} cluster; leave it out, or use another one")
+    return name
+
+
+def _options_type(scheduler: str) -> type[Options]:
+    if scheduler in NATIVE_SCHEDULERS:
+        return adapter_type(scheduler).options_type
+    from airflow_torchx.backends import torchx
+
+    return torchx.options_type(scheduler)
+
+
+def _layer(kind: type[Options], cfg: Mapping[str, Any], scheduler: str) -> dict[str, Any]:
+    """Check one source's options, and return them under their own names, so that sources merge key by key."""
+    ours = {key: value for key, value in cfg.items() if kind.key_for(key)}
+    for key in [key for key in cfg if key not in ours]:
+        if argument := _ARGUMENTS.get(plain_key(key)):
+            raise InvalidJob(f'cfg["{key}"] is not an option; pass {argument}= to the task')
+        owner = None if plain_key(key) in kind.retired else _owner(key)
+        if owner is None:
+            raise InvalidJob(kind.refusal(key))
+        log.info('Skipping cfg["%s"]: it is an option of %s, and this job goes to %s', key, owner, scheduler)
+    kind.parse(ours)
+    # Of two spellings, one with a value wins.
+    ordered = sorted(ours.items(), key=lambda item: not typed.is_blank(item[1]))
+    return {kind.key_for(key) or key: value for key, value in ordered}
+
+
+def _known(kind: type[Options], section: Mapping[str, str], path: Path) -> dict[str, str]:
+    """Pass over a file's unknown keys with a warning, as ``torchx run`` does. Other tools read the same file."""
+    for key, value in section.items():
+        if not kind.key_for(key) and not typed.is_blank(value):
+            if plain_key(key) in kind.retired:
+                raise InvalidJob(kind.refusal(key))
+            log.warning("Skipping a line of %s: %s", path, kind.refusal(key))
+    return {key: value for key, value in section.items() if kind.key_for(key)}
+
+
+def _owner(key: str) -> str | None:
+    """Return a scheduler that has this option."""
+    for name in NATIVE_SCHEDULERS:
+        if _options_type(name).key_for(key):
+            return name
+    from airflow_torchx.backends import torchx
+
+    return torchx.owner_of(key)
+
+
+@contextmanager
+def _blaming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidJob as error:
+        raise InvalidJob(f"{source}: {error}") from None

@@ -1,0 +1,172 @@
+"""A component's arguments: a command line as for ``torchx run``, or a dict of keywords."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import logging
+import re
+from collections.abc import Callable, Mapping
+from inspect import Parameter
+from types import NoneType, UnionType
+from typing import Annotated, Any, NoReturn, Union, get_args, get_origin
+
+from torchx.util.types import to_dict
+
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models import structured, typed
+from airflow_torchx.models.options import plain_key
+from airflow_torchx.spec import roles
+
+log = logging.getLogger(__name__)
+
+
+def bind(function: Callable[..., object], given: object, defaults: Mapping[str, str]) -> inspect.BoundArguments:
+    """Return the call to make. Text becomes the type that its parameter declares."""
+    try:
+        signature = inspect.signature(function, eval_str=True)
+    except NameError:  # An annotation that only a type checker can see.
+        signature = inspect.signature(function)
+    parameters = {name: each for name, each in signature.parameters.items() if each.kind != Parameter.VAR_KEYWORD}
+    if isinstance(given, Mapping) or (isinstance(given, str) and given.lstrip().startswith("{")):
+        keywords = _keywords(given, parameters)
+    else:
+        keywords = _command_line(given, parameters)
+    defaults = {_spelling(key, parameters): value for key, value in defaults.items()}
+    for key in defaults.keys() - parameters.keys():
+        log.warning("Skipping %r of .torchxconfig: the component %s has no such parameter", key, function.__name__)
+
+    call = signature.bind_partial()
+    for name, parameter in parameters.items():
+        field, value = f'component_args["{name}"]', keywords.get(name)
+        if value is None and defaults.get(name):
+            field, value = f"{name} in .torchxconfig", defaults[name]
+        if parameter.kind == Parameter.VAR_POSITIONAL:
+            call.arguments[name] = typed.parse(field, () if value is None else value, structured.words, secret=True)
+        elif value is not None:
+            parser = _parser(name, parameter.annotation)
+            call.arguments[name] = typed.parse(field, value, parser, secret=parser not in _NUMBERS)
+        elif parameter.default is Parameter.empty:
+            raise InvalidJob(f"component_args lacks {name!r}, which {function.__name__} requires; add it")
+    call.apply_defaults()
+    return call
+
+
+def _keywords(given: object, parameters: Mapping[str, Parameter]) -> dict[str, Any]:
+    keywords = {}
+    for key, value in typed.parse("component_args", given, structured.mapping, secret=True).items():
+        name = _spelling(key, parameters)
+        if name not in parameters:
+            raise InvalidJob(f'component_args["{key}"] is not a parameter; {_remedy(name, parameters)}')
+        keywords[name] = value
+    return keywords
+
+
+def _spelling(key: str, parameters: Mapping[str, Parameter]) -> str:
+    """Return the parameter that a key means, whatever its case and dashes."""
+    return key if key in parameters else next((name for name in parameters if name.lower() == plain_key(key)), key)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InvalidJob(f"component_args: {message}; write them as for `torchx run`, or pass a dict")
+
+
+def _command_line(given: object, parameters: Mapping[str, Parameter]) -> dict[str, Any]:
+    """TorchX's own parser prints its complaint and exits the process, so this one follows its rules."""
+    if isinstance(given, str):
+        given = typed.parse("component_args", given, structured.words, secret=True)
+    parser, rest = _Parser(add_help=False), None
+    for name, parameter in parameters.items():
+        if parameter.kind == Parameter.VAR_POSITIONAL:
+            parser.add_argument(rest := name, nargs=argparse.REMAINDER)
+            continue
+        short = [each for each in getattr(parameter.annotation, "__metadata__", ()) if str(each).startswith("-")]
+        flags = [f"--{name}", *(short or [f"-{name}"] * (len(name) == 1))]
+        parser.add_argument(*flags, dest=name, action="append")
+    words = roles.arguments("component_args", given)
+    namespace, unknown = parser.parse_known_args(words)
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        hint = " (the program's own arguments go after a `--`)" if rest else ""
+        raise InvalidJob(f"component_args holds {flag!r}, which is no parameter{hint}; {_remedy(flag, parameters)}")
+    keywords = {}
+    for name, values in vars(namespace).items():
+        if name == rest:
+            keywords[name] = values[1:] if values[:1] == ["--"] else values or None
+        elif values and len(values) > 1:
+            raise InvalidJob(f"component_args: --{name} is given twice; keep one")
+        elif values:
+            keywords[name] = values[0]
+    return keywords
+
+
+def _remedy(name: str, parameters: Mapping[str, Parameter]) -> str:
+    return typed.suggestion(name.lstrip("-"), parameters) if parameters else "the component takes none"
+
+
+def _parser(name: str, kind: Any) -> Callable[[object], object]:
+    origin, inner = get_origin(kind), [each for each in get_args(kind) if each is not NoneType]
+    if origin is Annotated or (origin in (Union, UnionType) and len(inner) == 1):
+        return _parser(name, inner[0])
+    if dict in (origin, kind):
+        key, item = (_parser("", each) for each in inner or (Any, Any))
+        return lambda value: {key(k): item(v) for k, v in _dict(value).items()}
+    if list in (origin, kind):
+        item = _parser("", inner[0] if inner else Any)
+        split = _mount_options if name == "mounts" else _list
+        return lambda value: [item(each) for each in split(value)]
+    if kind is int and name == "memMB":
+        return _memory
+    return _SCALARS.get(kind, lambda value: value)
+
+
+def _dict(value: object) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if not isinstance(value, str) or value.lstrip().startswith("{"):
+        return structured.mapping(value)
+    try:
+        return to_dict(value)
+    except ValueError:  # TorchX cannot read a value that holds an equals sign.
+        return structured.mapping(value)
+
+
+def _list(value: object) -> list[Any]:
+    items = structured.sequence(value)
+    if items is not None:
+        return items
+    return [part.strip() for part in typed.text(value).split(",")] if value != "" else []
+
+
+def _mount_options(value: object) -> list[str]:
+    """TorchX wants each option of a mount as an item of its own."""
+    return [option for item in _list(value) for option in _list(item)]
+
+
+def _integer(value: object) -> int:
+    text = structured.argument(value).strip()
+    try:
+        return int(re.sub(r"\.0$", "", text))
+    except ValueError:
+        raise ValueError("is not a whole number; write one") from None
+
+
+def _float(value: object) -> float:
+    try:
+        return float(structured.argument(value))
+    except ValueError:
+        raise ValueError("is not a number; write one, such as 0.5") from None
+
+
+def _memory(value: object) -> int:
+    return int(str(value)) if str(value) in ("0", "-1") else typed.megabytes(value)
+
+
+_NUMBERS = (_integer, _float, _memory, typed.boolean)
+_SCALARS: Mapping[object, Callable[[object], object]] = {
+    str: structured.argument,
+    bool: typed.boolean,
+    int: _integer,
+    float: _float,
+}

@@ -1,0 +1,117 @@
+"""TorchX's ``.torchxconfig`` files."""
+
+from __future__ import annotations
+
+import configparser
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from airflow_torchx.backends import canonical_name
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models import limits, structured, typed
+
+_NAME = ".torchxconfig"
+# A hash that stands alone, so that `run #5` is a value. `torchx configure` marks what is left to fill in with #FIXME.
+_COMMENT = re.compile(r"(?:(?:^|(?<=[ \t]))#(?:[ \t].*)?|^#FIXME.*)$", re.MULTILINE)
+_QUOTED = re.compile(r"\"[^\"]*\"|'[^']*'")
+
+Section = dict[str, str]
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: Path
+    sections: dict[str, Section]
+
+
+@dataclass(frozen=True)
+class TorchXConfig:
+    #: A later file overrules an earlier one, key by key.
+    files: tuple[ConfigFile, ...]
+
+    @classmethod
+    def find(cls, folder: Path | None) -> TorchXConfig:
+        """Read ``$TORCHXCONFIG``, or else the files at home and in the DAG file's folder."""
+        named = os.environ.get("TORCHXCONFIG")
+        if named is None:
+            paths = [Path(each, _NAME) for each in dict.fromkeys((Path(os.path.expanduser("~")), folder)) if each]
+            return cls(tuple(_read(path) for path in paths if os.path.isfile(path)))
+        if not named:
+            return cls(())
+        if not os.path.isfile(os.path.expanduser(named)):
+            raise InvalidJob(f"TORCHXCONFIG={named!r} is not a file; correct the worker's variable, or unset it")
+        return cls((_read(Path(named).expanduser()),))
+
+    def run_default(self, key: str) -> str | None:
+        """Return ``[cli:run]``'s scheduler, component or workspace."""
+        value = {name.lower(): each for name, each in self._merged("cli:run").items()}.get(key)
+        return None if typed.is_blank(value) else value
+
+    def component_defaults(self, component: str) -> Section:
+        return {key: value for key, value in self._merged(f"component:{component}").items() if value != "None"}
+
+    def tracker_env(self) -> dict[str, str]:
+        """Return the variables through which ``torchx run`` tells a job of its trackers."""
+        trackers = self._merged("torchx:tracker")
+        configs = {
+            f"TORCHX_TRACKER_{name.upper()}_CONFIG": self._merged(f"tracker:{name}").get("config") for name in trackers
+        }
+        return {name: value for name, value in {"TORCHX_TRACKERS": ",".join(trackers), **configs}.items() if value}
+
+    def _merged(self, section: str) -> Section:
+        return {key: value for file in self.files for key, value in file.sections.get(section, {}).items()}
+
+
+def _read(path: Path) -> ConfigFile:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.SETTINGS_BYTES + 1)
+    except OSError as error:
+        raise InvalidJob(f"{path} cannot be read ({error.strerror}); let the worker's user read it") from None
+    if len(data) > limits.SETTINGS_BYTES:
+        raise InvalidJob(f"{path} is over the limit of {limits.size_text(limits.SETTINGS_BYTES)}; shorten it")
+    parser = configparser.ConfigParser()
+    parser.optionxform = str  # type: ignore[assignment,method-assign]  # A component's memMB has capitals.
+    try:
+        parser.read_string(structured.decode(data))
+    except configparser.Error as error:
+        raise InvalidJob(f"{path}, {_complaint(error)}") from None
+    sections: dict[str, Section] = {}
+    for header in parser.sections():
+        values = {key: _value(parser, header, key) for key in parser[header]}
+        sections.setdefault(_section_name(header), {}).update(values)
+    return ConfigFile(path, sections)
+
+
+def _section_name(header: str) -> str:
+    prefix, colon, name = (part.strip() for part in header.partition(":"))
+    if not colon:
+        return canonical_name(prefix)
+    return f"{prefix.lower()}:{name.lower() if prefix.lower() == 'cli' else name}"
+
+
+def _value(parser: configparser.ConfigParser, header: str, key: str) -> str:
+    try:
+        value = parser.get(header, key)
+    except configparser.InterpolationError:  # A lone percent sign, as in `--output=%j.log`, means itself.
+        value = parser.get(header, key, raw=True)
+    return value.strip() if key == "setup" else _unquoted(key, _COMMENT.sub("", value).strip())
+
+
+def _unquoted(key: str, value: str) -> str:
+    """In a list of arguments, quotes hold words together. Around anything else they are a habit from other formats."""
+    return value[1:-1] if _QUOTED.fullmatch(value) and not key.endswith("args") else value
+
+
+def _complaint(error: configparser.Error) -> str:
+    """Say what is wrong without quoting the line, which may hold a secret."""
+    if isinstance(error, configparser.DuplicateOptionError):
+        return f"line {error.lineno}: {error.option!r} is set twice in [{error.section}]; keep one"
+    if isinstance(error, configparser.DuplicateSectionError):
+        return f"line {error.lineno}: [{error.section}] appears twice; join the two"
+    if isinstance(error, configparser.MissingSectionHeaderError):
+        return f"line {error.lineno}: text comes before any section; put a header such as [slurm] above it, or a #"
+    line = error.errors[0][0] if isinstance(error, configparser.ParsingError) else "?"
+    return f"line {line}: this is neither a [section] nor a key = value; correct it, or start it with a #"

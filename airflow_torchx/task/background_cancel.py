@@ -1,0 +1,81 @@
+"""A process that cancels a killed task's job if the worker cannot.
+
+SIGKILL comes five seconds after SIGTERM, and a busy API server or scheduler can take longer than that to answer.
+Airflow's supervisor waits up to ``[workers] socket_cleanup_timeout`` for a task's sockets to close. The process holds
+them open until the scheduler has the cancel, as a Kubernetes pod ends with that supervisor and takes all else along.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+
+from airflow_torchx.backends import client_for
+from airflow_torchx.backends.outage import retry_during_outage
+from airflow_torchx.client.job import cancel
+from airflow_torchx.models.cluster import Cluster
+
+
+class BackgroundCancel:
+    def __init__(
+        self, cluster: Cluster, app_id: str, ask: Callable[[], str | None], cancels: Callable[[str | None], bool]
+    ) -> None:
+        """Have a fork ``ask`` Airflow for the task's state, so that the answer is heard even if it comes too late."""
+        self._line, theirs = Pipe()
+        if os.fork() == 0:
+            try:
+                os.setsid()
+                self._line.close()
+                state = ask()
+                with suppress(OSError):
+                    theirs.send(state)
+                if cancels(state) and not _dismissed(theirs):
+                    _hand_over(cluster, app_id)
+            finally:
+                os._exit(0)
+        theirs.close()
+        self.state: str | None = self._line.recv()
+
+    def leave(self, *, job_ended: bool) -> None:
+        with self._line, suppress(OSError):
+            self._line.send(job_ended)
+
+
+def _dismissed(line: Connection) -> bool:
+    try:
+        return bool(line.recv())
+    except (EOFError, OSError):
+        return False
+
+
+def _hand_over(cluster: Cluster, app_id: str) -> None:
+    """Cancel in a new process, as a fork lacks the worker's threads. Return once the scheduler has the cancel."""
+    command = [sys.executable, "-m", __name__]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    assert process.stdin
+    assert process.stdout
+    cluster = replace(cluster, reread=None)  # It would import Airflow, which fails in a task's environment.
+    with process.stdin:
+        pickle.dump((cluster, app_id), process.stdin)  # By pipe, as the cluster has the connection's credentials.
+    process.stdout.read()
+
+
+def main() -> None:
+    """Send the cancel, close stdout to say so, and go on until the job is seen to end."""
+    cluster, app_id = pickle.load(sys.stdin.buffer)
+    client = client_for(cluster)
+    retry_during_outage(partial(client.stop, app_id), cluster.options.outage_limit)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    cancel(client, app_id)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""All that a task instance remembers: one value in Airflow's task state store, which outlives its tries."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from airflow_torchx.exceptions import TorchXError
+
+STORE_KEY = "torchx"
+SUBMITTER_LABEL = "submitter"
+#: Tasks outlive upgrades: ``decode`` must open every released version.
+VERSION = 1
+
+_Stored = TypeVar("_Stored", bound="Stored")
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def updated(self: _Stored, **changes: Any) -> _Stored:
+        return self.model_copy(update=changes)
+
+
+class ClusterRef(Stored):
+    """How any process finds the cluster that a job went to. It holds no secret."""
+
+    conn_id: str | None
+    scheduler: str
+    cfg: dict[str, Any]
+
+
+class TryInfo(Stored):
+    """Airflow's counters for one try."""
+
+    try_number: int
+    max_tries: int
+    retries: int
+    #: How often any task of the DAG run was cleared.
+    clears: int = 0
+    #: Airflow gives the task instance a new trace context at each clear, and at no other time.
+    trace: str | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.try_number > self.max_tries
+
+
+class SubmittedJob(Stored):
+    """The task's latest job. It is stored before the job is submitted."""
+
+    #: None for a job that the task only watches.
+    key: str | None
+    place: ClusterRef
+    lineage: str
+    try_number: int
+    #: None until it is submitted, on schedulers that choose the id themselves.
+    handle: str | None
+    scheduler_id: str | None = None
+    submitted: bool = False
+    #: We set out to cancel it, so no later try may adopt it. Any other cancel is a person's.
+    condemned: bool = False
+    #: The state in which it was seen to end.
+    ending: str | None = None
+    #: Its failure leaves the task no retry. If one comes all the same, Airflow never heard of that failure.
+    final: bool = False
+    #: The host of a ``local`` job.
+    host: str | None = None
+    #: A digest of the host that the connection named when the job was submitted.
+    endpoint: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.place.scheduler} job {self.scheduler_id or (self.handle or '').rpartition('/')[2] or self.key}"
+
+
+class TaskState(Stored):
+    version: int = VERSION
+    turn: TryInfo
+    #: When this try began, in seconds since the epoch. Its deadline counts from here.
+    started: float
+    #: Names the checkpoint folder. It is the same across resubmits and retries, and new after a clear.
+    lineage: str
+    job: SubmittedJob | None = None
+    #: An ``Attempt`` for each ended job of the lineage, oldest first, and how many are of earlier tries.
+    attempts: tuple[Any, ...] = ()
+    inherited: int = 0
+    #: How far this try has shown the job's log, as of the last time that it gave up its worker.
+    cursor: dict[str, Any] | None = None
+    #: When the trigger that has the job is to cancel it. It is noted beforehand, as a trigger cannot write here.
+    cancel_at: float | None = None
+
+    @property
+    def history(self) -> list[str]:
+        """A line for each job, for a failure that came after others."""
+        lines = (f"{each['handle']} {each['kind'] or each['state']}: {each['message'] or ''}" for each in self.attempts)
+        numbered = [f"  {number}. {line.splitlines()[0]}" for number, line in enumerate(lines, 1)]
+        return ["This task's jobs:", *numbered] if len(numbered) > 1 else []
+
+
+class Submitter(Stored):
+    """The part of the ledger that a job carries in a label, from which a ledger that was lost is made again."""
+
+    key: str
+    turn: TryInfo
+    started: float
+    lineage: str
+
+
+def encode(ledger: TaskState) -> dict[str, Any]:
+    return ledger.model_dump(mode="json")
+
+
+def decode(value: object) -> TaskState | None:
+    """Read the stored value. One that cannot be read is an error: to start afresh could run a job twice."""
+    if value is None:
+        return None
+    try:
+        if isinstance(value, dict) and value.get("version") == VERSION:
+            return TaskState.model_validate(value)
+        problem = f"it is not of version {VERSION}, so a newer airflow-provider-torchx may have written it"
+    except ValueError as error:
+        problem = str(error)
+    remedy = "Upgrade this worker, or make sure that the task's job has ended and delete the key"
+    raise TorchXError(f"The task state {STORE_KEY!r} cannot be read: {problem}. {remedy}")

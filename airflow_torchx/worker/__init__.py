@@ -1,0 +1,1 @@
+"""What the operator, the sensor and the decorator share on an Airflow worker."""

@@ -1,0 +1,116 @@
+"""The scheduler's word and our record, as a table."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torchx.specs import AppState
+
+from airflow_torchx.backends.slurm.parsing import sacct, squeue
+from airflow_torchx.models.verdict import Observation, SchedulerState, judge
+from airflow_torchx.runtime.record import CANCELLED, REVOKED, failure
+
+
+def slurm(state):
+    return next(squeue(f"7|{state}|n1|None|name"))[1] if state else None
+
+
+def record(ended=True, kind=None, has_result=False):
+    error = failure(kind, "why") if kind else None
+    rest = {"host": "n1", "result": None, "replicas": [], "restarts": 0, "events": []}
+    return {"ended": ended, "error": error, "has_result": has_result, **rest}
+
+
+DONE, WITH_RESULT, RUNNING, BUG = record(), record(has_result=True), record(False), record(kind="application")
+
+
+@pytest.mark.parametrize(
+    ("state", "own", "withdrawn", "outcome", "doubted"),
+    [
+        ("PENDING", None, None, "PENDING", False),
+        ("SUSPENDED", RUNNING, None, "PENDING", False),
+        ("A_STATE_OF_THE_FUTURE", DONE, None, "UNKNOWN", False),
+        ("COMPLETING", BUG, None, "RUNNING", False),
+        ("REQUEUED", record(kind="preempted"), None, "PENDING", False),
+        ("COMPLETED", DONE, None, "SUCCEEDED", False),
+        ("COMPLETED", DONE, CANCELLED, "SUCCEEDED", False),
+        ("COMPLETED", RUNNING, None, "SUCCEEDED", True),
+        ("COMPLETED", None, None, "SUCCEEDED", True),
+        ("FAILED", BUG, None, "application", False),
+        ("FAILED", None, None, "application", True),
+        ("TIMEOUT", DONE, None, "time_limit", False),
+        ("TIMEOUT", WITH_RESULT, None, "time_limit", False),
+        ("PREEMPTED", WITH_RESULT, None, "preempted", True),
+        ("TIMEOUT", record(kind="preempted"), None, "time_limit", False),
+        ("PREEMPTED", DONE, None, "preempted", True),
+        ("NODE_FAIL", RUNNING, None, "node_failure", True),
+        ("OUT_OF_MEMORY", BUG, None, "out_of_memory", False),
+        ("CANCELLED by 0", WITH_RESULT, None, "cancelled", False),
+        (None, DONE, None, "SUCCEEDED", False),
+        (None, record(kind="cancelled"), None, "cancelled", False),
+        (None, BUG, None, "application", False),
+        (None, RUNNING, None, "lost", True),
+        (None, RUNNING, REVOKED, "lost", True),
+        (None, None, REVOKED, "lost", False),
+        (None, None, CANCELLED, "cancelled", False),
+    ],
+)
+def test_the_outcome(state, own, withdrawn, outcome, doubted):
+    status, patience = judge("h", Observation(word=slurm(state), record=own, withdrawn=withdrawn))
+    assert (status.error["kind"] if status.error else status.state.name, patience > 0) == (outcome, doubted)
+
+
+def test_a_success_without_its_record_says_that_the_result_is_missing():
+    assert "result" in judge("h", Observation(word=slurm("COMPLETED"), record=RUNNING)).status.reason
+
+
+def test_a_disk_that_cannot_be_read_is_no_outcome():
+    assert judge("h", Observation(word=slurm("COMPLETED"), fault="stale handle")).status.state == AppState.UNKNOWN
+
+
+def test_the_leaders_own_host_is_blamed_when_it_could_not_name_another():
+    assert judge("h", Observation(word=slurm("NODE_FAIL"), record=RUNNING)).status.error["host"] == "n1"
+
+
+@pytest.mark.parametrize(
+    ("replicas", "host"),
+    [
+        ([("RUNNING", None), ("RUNNING", None)], "n1"),
+        ([("FAILED", 143), ("RUNNING", None)], "n2"),
+        ([("RUNNING", None), ("FAILED", None)], "n2"),
+    ],
+)
+def test_a_leader_that_outlived_a_host_is_not_blamed_for_it(replicas, host):
+    rows = [{"host": f"n{n}", "state": state, "exit_code": code} for n, (state, code) in enumerate(replicas, 1)]
+    assert (
+        judge("h", Observation(slurm("NODE_FAIL"), record={**RUNNING, "replicas": rows})).status.error["host"] == host
+    )
+
+
+@pytest.mark.parametrize("state", ["PREEMPTED", "TIMEOUT"])
+@pytest.mark.parametrize(("message", "is_cause"), [("ValueError: bad batch", True), ("OSError: Broken pipe", False)])
+def test_a_bug_stays_the_cause_when_the_scheduler_ends_the_job_during_its_grace_period(state, message, is_cause):
+    error = {**failure("application", message, traceback="Traceback"), "role": "worker", "replica": 1}
+    assert (judge("h", Observation(slurm(state), record={**BUG, "error": error})).status.error == error) is is_cause
+
+
+def test_an_ending_from_the_accounts_is_believed_at_first_sight():
+    words = [word for _, word in sacct("7|PREEMPTED|n1|0:0|a\n8|NODE_FAIL|n1|0:9|b\n9|NODE_FAIL|n1|3:0|c")]
+    assert [(judge("h", Observation(word)).patience, word.exit_code) for word in words] == [(0, None), (0, 137), (0, 3)]
+
+
+def test_of_two_jobs_with_one_name_the_claim_decides():
+    twins = [SchedulerState("1", AppState.FAILED), SchedulerState("2", AppState.PENDING)]
+    assert [Observation(claimed_by=claim).pick(twins) for claim in ("1", None, "3")] == [*twins, None]
+
+
+@given(
+    st.none()
+    | st.builds(SchedulerState, st.just("7"), st.sampled_from(AppState), kind=st.sampled_from([None, "preempted"])),
+    st.sampled_from([None, DONE, WITH_RESULT, RUNNING, BUG]),
+    st.sampled_from([None, CANCELLED, REVOKED]),
+)
+def test_success_needs_evidence_and_no_end_comes_while_the_scheduler_has_the_job(word, own, withdrawn):
+    status = judge("h", Observation(word=word, record=own, withdrawn=withdrawn)).status
+    assert status.state != AppState.SUCCEEDED or own in (DONE, WITH_RESULT) or word.state == status.state
+    assert not (status.ended and word and word.state.name not in ("SUCCEEDED", "FAILED", "CANCELLED"))
+    assert (status.error is not None) == (status.state in (AppState.FAILED, AppState.CANCELLED))

@@ -1,0 +1,175 @@
+"""A scheduler like Slurm. The job folders are real files, and each job starts with the real `lead`."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from torchx.specs import AppState
+
+from airflow_torchx.backends.batch import BatchAdapter
+from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.models.verdict import SchedulerState
+from airflow_torchx.runtime import leader, record, remote_ops
+from airflow_torchx.runtime.record import JobFolder, Record, failure
+from airflow_torchx.transport.local import LocalTransport
+
+GRACE, LOOK_FOR_WITHDRAWAL = 20, 5
+
+
+@dataclass
+class Job:
+    """It is also the leader's allocation."""
+
+    cluster: Any
+    name: str
+    folder: JobFolder
+    scheduler_id: str
+    #: Its submission timed out, and was still on its way then.
+    late: bool
+    #: None until the submission lands.
+    word: SchedulerState | None = None
+    process: Any = None
+    forgotten: bool = False
+    #: Why the scheduler is ending it.
+    signalled: str | None = None
+    exit_code: int | None = None
+    ran: bool = False
+    running: bool = False
+    succeeded: bool = False
+    #: By its program's own fault.
+    failed: bool = False
+
+    enforces_limits = True
+    plan = {"secrets": ()}  # noqa: RUF012
+
+    @property
+    def state(self):
+        return self.word and self.word.state
+
+    def become(self, state, kind=None):
+        self.word = SchedulerState(self.scheduler_id, state, kind=kind)
+
+    def start(self):
+        self.become(AppState.RUNNING)
+        self.process = self.cluster.world.spawn(self._lead)
+
+    def signal(self, kind):
+        if self.state == AppState.RUNNING:
+            self.signalled = self.signalled or kind
+        elif self.state == AppState.PENDING:
+            self._ended_by(kind)
+
+    def lose_node(self, *, requeue):
+        self.process.crash()
+        self.running = False
+        if requeue and not (self.signalled or self.forgotten):
+            self.become(AppState.PENDING)
+        else:
+            self._ended_by(self.signalled or "node_failure")
+
+    def _lead(self):
+        code = leader.lead(self)
+        self.cluster.world.step()
+        if self.signalled:
+            self._ended_by(self.signalled)
+        else:
+            self.become(AppState.FAILED if code else AppState.SUCCEEDED)
+
+    def _ended_by(self, kind):
+        self.become(AppState.CANCELLED if kind == "cancelled" else AppState.FAILED, kind)
+
+
+class Program:
+    """Stands in for `Leader`: it runs until it is told its exit code, or is stopped."""
+
+    def __init__(self, job):
+        self._job, self._world = job, job.cluster.world
+
+    def run(self):
+        job, error = self._job, None
+        job.ran = job.running = True
+        job.succeeded = job.failed = False
+        self._record(ended=False)
+        while job.exit_code is None and not job.signalled and not record.read(job.folder.withdrawn):
+            self._world.sleep(LOOK_FOR_WITHDRAWAL)
+        if job.exit_code is None:
+            self._world.sleep(GRACE)
+            error = failure("cancelled" if record.read(job.folder.withdrawn) else "preempted", "stopped")
+        elif job.exit_code:
+            error = {**failure("application", "it failed", exit_code=job.exit_code), "role": "worker", "replica": 0}
+        job.running = False
+        self._world.step()
+        self._record(ended=True, error=error)
+        job.succeeded, job.failed = not error, bool(error and error["role"])
+        return error
+
+    def _record(self, ended, error=None):
+        outcome = {"ended": ended, "error": error, "has_result": False, "result": None}
+        replica = {"role": "worker", "replica": 0, "host": "n1", "state": "RUNNING", "exit_code": None}
+        rest = {"host": "n1", "replicas": [replica], "restarts": 0, "events": []}
+        status = Record(version=record.VERSION, scheduler_id=self._job.scheduler_id, **outcome, **rest)
+        record.write(self._job.folder.record, json.dumps(status).encode())
+
+
+class ModelCluster:
+    def __init__(self, world):
+        self.world, self.jobs = world, []
+        #: "scheduler" or "disk", if one does not answer.
+        self.down = None
+        #: How the next submissions time out: they have "landed", are "late", or are "lost".
+        self.timeouts = []
+        self.failed_to_answer = False
+
+    def reach(self, part):
+        self.world.step()
+        if self.down == part:
+            self.failed_to_answer = True
+            raise ClusterUnreachable(f"the {part} is down")
+
+    def listed(self, name):
+        return [job for job in self.jobs if job.name == name and job.word and not job.forgotten]
+
+    def submit(self, name, folder):
+        timeout = self.timeouts.pop(0) if self.timeouts else None
+        job = Job(self, name, folder, str(len(self.jobs) + 1), late=timeout == "late")
+        if timeout != "lost":
+            self.jobs.append(job)
+        if not job.late:
+            job.become(AppState.PENDING)
+        if timeout:
+            raise ClusterUnreachable("the submission timed out")
+        return job.scheduler_id
+
+
+class Disk(LocalTransport):
+    def __init__(self, model):
+        self._model = model
+
+    def call(self, function, *args, **kwargs):
+        if function is not remote_ops.unlock:  # A lock ends with its process, too.
+            self._model.reach("disk")
+        return function(*args, **kwargs)
+
+
+class ModelScheduler(BatchAdapter):
+    leader_module = __name__
+
+    def __init__(self, cluster, model):
+        super().__init__(cluster)
+        self._model, self.transport = model, Disk(model)
+
+    def _script(self, staged):
+        return ""
+
+    def _send(self, staged, script):
+        self._model.reach("scheduler")
+        return self._model.submit(staged.app_id, staged.folder)
+
+    def _words(self, app_ids):
+        self._model.reach("scheduler")
+        return {app_id: [job.word for job in self._model.listed(app_id)] for app_id in app_ids}
+
+    def _kill(self, app_id):
+        self._model.reach("scheduler")
+        for job in self._model.listed(app_id):
+            job.signal("cancelled")

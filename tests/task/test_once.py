@@ -1,0 +1,111 @@
+"""A task runs no second job when its ledger is lost, a person cancels its job, or the job is out of sight."""
+
+from dataclasses import replace
+
+import pytest
+from torchx.specs import AppState
+
+from airflow_torchx.client.job import Job
+from airflow_torchx.exceptions import ClusterUnreachable, JobOnAnotherHost
+from airflow_torchx.models.cluster import Endpoint
+from airflow_torchx.runtime import remote_ops
+from airflow_torchx.task.runner import TaskRunner
+from tests.labs import wait_until
+from tests.task.memory import MemoryTask, finish
+
+
+@pytest.fixture
+def task(tmp_path):
+    return MemoryTask(tmp_path)
+
+
+@pytest.fixture
+def job(task):
+    """The running job of the task's first try, whose worker is gone."""
+    task.next_try("exec sleep 300")
+    job = Job(task.cluster, task.handle)
+    wait_until(task.marks.exists)
+    yield job
+    job.cancel()
+
+
+def test_a_retry_without_a_ledger_adopts_the_job_and_lists_no_other(task, job, monkeypatch):
+    lineage, task.stored = task.stored["lineage"], None
+    monkeypatch.delattr(remote_ops, "list_jobs")
+    runner = task.next_try()
+    assert (task.handle, runner.ledger.lineage, job.status().state) == (job.handle, lineage, AppState.RUNNING)
+
+
+def test_a_retry_without_a_ledger_collects_the_latest_jobs_success(task):
+    finish(task.next_try("exit 3"))
+    finish(task.next_try())
+    task.stored = None
+    assert finish(task.next_try("exit 4")).state == AppState.SUCCEEDED
+    assert task.marks.read_text() == "run\n" * 2
+
+
+@pytest.mark.parametrize("keeps_ledger", [True, False])
+def test_a_clear_ends_the_old_job_before_it_submits_a_new_one(task, job, keeps_ledger):
+    lineage, task.stored = task.stored["lineage"], task.stored if keeps_ledger else None
+    task.clear()
+    runner = task.next_try()
+    assert job.status().state == AppState.CANCELLED
+    assert finish(runner).state == AppState.SUCCEEDED
+    assert runner.ledger.lineage != lineage
+
+
+def test_a_try_that_cannot_look_leaves_the_looking_to_the_next(task, job, monkeypatch):
+    task.stored = None
+    with monkeypatch.context() as patch:
+        patch.setattr(task.cluster, "latest_job", lambda identity: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            task.next_try()
+    task.next_try()
+    assert task.handle == job.handle
+
+
+@pytest.mark.parametrize(("identity", "clears"), [("train/2", 1), ("train/1", 0)])
+def test_the_job_of_another_airflow_is_neither_adopted_nor_cancelled(job, tmp_path, identity, clears):
+    other = MemoryTask(tmp_path)
+    other.identity, other.turn = identity, other.turn.updated(try_number=1, clears=clears, trace="other")
+    assert finish(other.next_try()).state == AppState.SUCCEEDED
+    assert job.status().state == AppState.RUNNING
+
+
+@pytest.mark.parametrize("keeps_ledger", [True, False])
+def test_after_a_persons_cancel_only_a_clear_runs_the_program_again(task, job, keeps_ledger):
+    job.cancel()
+    task.stored = task.stored if keeps_ledger else None
+    assert [finish(task.next_try()).state for _ in range(2)] == [AppState.CANCELLED] * 2
+    assert task.marks.read_text() == "run\n"
+    task.clear()
+    assert finish(task.next_try()).state == AppState.SUCCEEDED
+
+
+def test_a_persons_cancel_is_not_taken_for_a_timeout_by_a_retry_that_comes_late(task, job):
+    job.cancel()
+    task.turn = task.turn.updated(try_number=2)
+    runner = TaskRunner(task)
+    runner.inherit_timeout(0, TimeoutError())
+    assert finish(task.next_try()).state == AppState.CANCELLED
+    assert task.marks.read_text() == "run\n"
+
+
+def test_a_connection_that_now_names_another_cluster_gets_no_second_job(task, job, tmp_path):
+    task.cluster = MemoryTask(tmp_path / "elsewhere").cluster
+    task.cluster.manifests()  # Its transport is made while it has no host, so nothing is dialled.
+    task.cluster.cluster = replace(task.cluster.cluster, endpoint=Endpoint("renamed"))
+    with pytest.raises(ClusterUnreachable, match="now names another host"):
+        finish(task.next_try())
+    assert task.marks.read_text() == "run\n"
+
+
+@pytest.mark.parametrize("cleared", [True, False])
+def test_a_local_job_on_another_host_is_neither_lost_nor_replaced(task, job, tmp_path, cleared):
+    task.stored["job"]["host"] = "worker-2"
+    task.cluster = MemoryTask(tmp_path / "another disk").cluster
+    if cleared:
+        task.clear()
+    with pytest.raises(JobOnAnotherHost, match="worker-2"):
+        finish(task.next_try())
+    assert (task.stored["job"]["handle"], task.marks.read_text()) == (job.handle, "run\n")

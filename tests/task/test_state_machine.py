@@ -1,0 +1,338 @@
+"""One task under any order of faults: no double run, no orphan and no false success.
+
+The life cycle, the adapter, the job folders, the verdict and the leader's claim are the real ones. A process stops
+before each call to Airflow, the scheduler or the disk, and there it may crash, or be overtaken by any other.
+STATE_MACHINE_RUNS asks for a longer search.
+"""
+
+import os
+import sys
+import time
+from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
+from torchx.specs import AppState
+
+from airflow_torchx.backends import adapter
+from airflow_torchx.exceptions import ApplicationFailed
+from airflow_torchx.models import verdict
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.options import Options
+from airflow_torchx.models.status import ENDED
+from airflow_torchx.runtime import leader, record
+from airflow_torchx.worker import ending
+from tests.task.model.airflow import TaskInstance
+from tests.task.model.cluster import ModelCluster, ModelScheduler, Program
+from tests.task.model.world import World
+
+RUNS = int(os.environ.get("STATE_MACHINE_RUNS", "300"))
+#: How far the worker gets before the event. A submission takes about 15 steps.
+STEPS = st.integers(0, 24)
+TIMEOUTS = st.lists(st.sampled_from(["late", "landed", "lost"]), max_size=2)
+POLICIES = st.sampled_from([(), ApplicationFailed])
+
+
+class OneTask(RuleBasedStateMachine):
+    def __init__(self, root):
+        super().__init__()
+        self.world, self.patches, self.root = World(), pytest.MonkeyPatch(), root
+        self.cluster, self.task = ModelCluster(self.world), None
+        #: Jobs from before a clear, and those that may be run again: also from before a timeout, or lost while alive.
+        self.cleared, self.given_up = set(), set()
+        #: The job that the ledger named when a clear deleted it.
+        self.unlisted = None
+        self.sound = False
+        for name, module in list(sys.modules.items()):
+            if name.startswith("airflow_torchx.") and ".node." not in name and vars(module).get("time") is time:
+                self.patches.setattr(module, "time", self.world)
+        self.patches.setattr(leader, "Leader", Program)
+        self.patches.setattr(leader, "record", SimpleNamespace(read=self.slow("read"), write=self.slow("write")))
+        self.patches.setattr(ending, "state_of", lambda ti: ti.state)
+        self.patches.setattr(ending, "BackgroundCancel", Mock(side_effect=OSError("the worker must do without")))
+
+    def slow(self, name):
+        return lambda *args, **kwargs: self.world.step() or getattr(record, name)(*args, **kwargs)
+
+    @initialize(retries=st.integers(0, 2), deferrable=st.booleans(), timeouts=TIMEOUTS, final_errors=POLICIES)
+    def define(self, retries, deferrable, timeouts, final_errors=()):
+        where = Cluster("slurm", Options(outage_limit=60), index_root=str(self.root))
+        self.task = TaskInstance(
+            self.world, lambda: ModelScheduler(where, self.cluster), retries, deferrable, final_errors
+        )
+        self.cluster.timeouts = list(timeouts)
+
+    def work(self, steps):
+        self.sound = False
+        self.task.schedule()
+        if self.task.busy:
+            self.world.advance(self.task.worker.process, steps)
+
+    @rule(steps=STEPS, fate=st.sampled_from(["killed", "evicted", "cut off", "timed out"]))
+    def the_worker_is(self, steps, fate):
+        self.work(steps)
+        task = self.task
+        if not task.busy:
+            return
+        if fate == "evicted":
+            task.terminate()
+        elif fate == "timed out":
+            self.given_up |= {job.name for job in self.cluster.jobs} | {self.named()}
+            task.worker.process.signal(task.worker.process.handler or task.worker.time_out)
+        else:
+            task.lose_worker(dead=fate == "killed")
+
+    @rule(steps=STEPS, dead=st.booleans())
+    def airflows_scheduler_restarts(self, steps, dead):
+        self.work(steps)
+        if self.task.busy and self.task.state == "running":
+            self.task.reset(dead=dead)
+
+    @rule(steps=STEPS, clears=st.booleans(), deletes=st.booleans())
+    def a_person_stops_the_task(self, steps, clears, deletes=False):
+        self.work(steps)
+        if clears:
+            self.cleared |= {job.name for job in self.cluster.jobs} | {self.named()}
+            self.task.clear()
+            # Airflow 3.4 deletes the ledger. Nothing can find the job that a worker which is cut off has yet to submit.
+            if deletes and all(each.process.dead or each is self.task.worker for each in self.task.tries):
+                self.unlisted, self.task.stored = self.named(), None
+        elif not self.task.final:
+            self.task.mark_failed()
+
+    @rule(steps=STEPS, which=st.integers(0, 2), further=st.integers(0, 5), code=st.sampled_from([None, 0, 1]))
+    def a_job_moves_on(self, steps, which, further, code):
+        self.work(steps)
+        if job := self.pick(which, lambda job: job.state not in ENDED):
+            job.exit_code = code if job.exit_code is None else job.exit_code
+            for _ in range(1 + further):
+                self.move(job)
+
+    @rule(steps=STEPS, which=st.integers(0, 2), fate=st.sampled_from(["preempted", "cancelled", "crashed", "requeued"]))
+    def a_job_is(self, steps, which, fate):
+        self.work(steps)
+        if fate in ("preempted", "cancelled"):
+            if job := self.pick(which, lambda job: job.state in (AppState.PENDING, AppState.RUNNING)):
+                job.signal(fate)
+        elif job := self.pick(which, lambda job: job.state == AppState.RUNNING):
+            job.lose_node(requeue=fate == "requeued")
+
+    @rule(steps=STEPS, which=st.integers(0, 2))
+    def the_scheduler_forgets_a_job(self, steps, which):
+        self.work(steps)
+        if job := self.pick(which, lambda job: job.running or job.state in (AppState.PENDING, *ENDED)):
+            job.forgotten = True
+            if job.running:
+                self.given_up.add(job.name)
+            elif job.state == AppState.PENDING:
+                job.signal("lost")
+
+    @rule(steps=STEPS, down=st.sampled_from([None, "scheduler", "disk"]), timeouts=TIMEOUTS)
+    def the_weather_changes(self, steps, down, timeouts):
+        self.work(steps)
+        self.cluster.down, self.cluster.timeouts = down, list(timeouts)
+
+    @rule(seconds=st.sampled_from([1, 10, 50, 120]))
+    def time_passes(self, seconds):
+        self.work(0)
+        self.world.pass_time(seconds)
+
+    def pick(self, which, suits):
+        jobs = [job for job in reversed(self.cluster.jobs) if suits(job)]
+        return jobs[which % len(jobs)] if jobs else None
+
+    def move(self, job):
+        if job.state is None:
+            job.become(AppState.PENDING)
+        elif job.state == AppState.PENDING:
+            job.start()
+        elif job.state == AppState.RUNNING:
+            self.world.advance(job.process, 1)
+
+    def named(self):
+        """The job that the ledger names."""
+        if not self.task.stored:
+            return self.unlisted
+        job = self.task.stored["job"]
+        return job and job["handle"].rpartition("/")[2]
+
+    @invariant()
+    def the_promises_hold(self):
+        task, jobs = self.task, self.cluster.jobs
+        ran, running = [job for job in jobs if job.ran], [job for job in jobs if job.running]
+        queued = Counter(job.name for job in jobs if not (job.late or job.forgotten))
+        assert len({job.name for job in ran}) == len(ran), "double run: two jobs of one key"
+        assert len(running) <= 1, "double run: two jobs at once"
+        assert max(queued.values(), default=0) <= 1, "double submission: the key's job was there to be found"
+        for job in ran[:-1]:
+            finished = job.succeeded and job.state == AppState.SUCCEEDED
+            finished |= bool(task.final_errors) and job.failed and job.state == AppState.FAILED and not job.word.kind
+            assert not finished or job.name in self.cleared | self.given_up, "double run: the work was done already"
+        assert all(job.name == self.named() for job in running), "orphan: the ledger does not name a running job"
+        if task.state == "success":
+            earned = [job for job in ran if job.succeeded and job.name not in self.cleared]
+            assert any(task.reported.endswith(job.name) for job in earned), "false success"
+        self.sound = True
+
+    def teardown(self):
+        try:
+            if self.sound:
+                self.calm_down()
+        finally:
+            self.world.end()
+            self.patches.undo()
+
+    def calm_down(self):
+        """With no more faults the task must end, and leave nothing running unless it could not act."""
+        task, cluster = self.task, self.cluster
+        cluster.down, cluster.timeouts = None, []
+        for _ in range(30):
+            if task.final and not task.busy:
+                break
+            self.let_jobs_run(exit_code=None if task.final else 0)
+        assert task.final, "the task hangs"
+        for _ in range(3):
+            self.let_jobs_run(exit_code=None)
+        excused = task.unattended or (cluster.failed_to_answer and any("Did not see" in line for line in task.log))
+        assert excused or not any(job.running for job in cluster.jobs), "orphan: a job outlives its task"
+
+    def let_jobs_run(self, exit_code):
+        self.task.schedule()
+        for job in self.cluster.jobs:
+            if job.running and job.exit_code is None and job.name == self.named():
+                job.exit_code = exit_code
+            if job.state or (self.task.final and not self.task.busy):  # A late submission lands at the worst time.
+                self.move(job)
+        self.world.pass_time(15)
+        self.the_promises_hold()
+
+
+def search(root, runs, **more):
+    (root / "jobs").mkdir()
+    limits = settings(max_examples=runs, stateful_step_count=12, report_multiple_bugs=False, **more)
+    run_state_machine_as_test(lambda: OneTask(root), settings=limits)
+
+
+def test_no_order_of_faults_breaks_a_promise(tmp_path):
+    search(tmp_path, RUNS)
+
+
+def test_a_submission_that_lands_after_its_task_has_failed_runs_nothing(tmp_path):
+    machine = OneTask(tmp_path)
+    try:
+        machine.define(retries=0, deferrable=False, timeouts=["late"])
+        machine.time_passes(10)
+        machine.a_job_is(steps=0, which=0, fate="cancelled")
+        machine.the_promises_hold()
+    finally:
+        machine.teardown()
+    assert [(job.late, job.ran) for job in machine.cluster.jobs] == [(True, False), (False, False)]
+
+
+@pytest.mark.parametrize("steps", range(12))
+def test_a_failure_that_is_not_to_be_retried_is_not_run_again_whenever_the_worker_dies(tmp_path, steps):
+    machine = OneTask(tmp_path)
+    try:
+        machine.define(retries=2, deferrable=False, timeouts=[], final_errors=ApplicationFailed)
+        machine.time_passes(1)
+        machine.a_job_moves_on(steps=0, which=0, further=9, code=1)
+        machine.the_worker_is(steps=steps, fate="killed")
+        machine.the_promises_hold()
+    finally:
+        machine.teardown()
+    assert (machine.task.state, len(machine.cluster.jobs)) == ("failed", 1)
+
+
+@pytest.mark.parametrize("dead", [True, False])
+def test_a_last_try_that_airflow_resets_leaves_its_job_to_the_next(tmp_path, dead):
+    machine = OneTask(tmp_path)
+    try:
+        machine.define(retries=0, deferrable=False, timeouts=[])
+        machine.time_passes(1)
+        machine.a_job_moves_on(steps=0, which=0, further=5, code=None)
+        machine.airflows_scheduler_restarts(steps=0, dead=dead)
+        machine.time_passes(120)
+        machine.the_promises_hold()
+    finally:
+        machine.teardown()
+    assert (machine.task.state, len(machine.cluster.jobs)) == ("success", 1)
+
+
+def test_a_last_try_that_times_out_before_it_has_read_its_ledger_cancels_the_job(tmp_path):
+    machine = OneTask(tmp_path)
+    try:
+        machine.define(retries=1, deferrable=False, timeouts=[])
+        machine.time_passes(1)
+        machine.the_worker_is(steps=0, fate="killed")
+        machine.the_worker_is(steps=0, fate="timed out")
+        machine.the_promises_hold()
+    finally:
+        machine.teardown()
+    assert (machine.task.state, [job.state for job in machine.cluster.jobs]) == ("failed", [AppState.CANCELLED])
+
+
+@pytest.mark.parametrize("steps", range(6))
+def test_a_kill_is_not_lost_in_an_outage_while_an_old_job_is_being_cancelled(tmp_path, steps):
+    machine = OneTask(tmp_path)
+    try:
+        machine.define(retries=0, deferrable=False, timeouts=[])
+        machine.time_passes(1)
+        machine.a_person_stops_the_task(steps=0, clears=True)
+        machine.time_passes(1)
+        machine.the_weather_changes(steps=steps, down="scheduler", timeouts=[])
+        machine.a_person_stops_the_task(steps=0, clears=False)
+        machine.time_passes(1)
+        machine.the_promises_hold()
+    finally:
+        machine.teardown()
+    assert len(machine.cluster.jobs) == 1
+
+
+def no_claim(patch):
+    write = record.write
+    patch.setattr(
+        record, "write", lambda path, data, replace=True: write(path, data, replace=replace or path.endswith("claim"))
+    )
+
+
+def no_look_up(patch):
+    patch.setattr(ModelScheduler, "_look_up", lambda self, app_id: verdict.Observation())
+
+
+def no_withdrawal(patch):
+    patch.setattr(ModelScheduler, "_withdraw", lambda self, app_id, why: None)
+
+
+def gone_is_done(patch):
+    def judge(handle, seen):
+        status, patience = verdict.judge(handle, seen)
+        is_lost = status.error and status.error["kind"] == "lost"
+        return (replace(status, state=AppState.SUCCEEDED, error=None) if is_lost else status), patience
+
+    patch.setattr(adapter, "judge", judge)
+
+
+@pytest.mark.parametrize(
+    ("flaw", "harm"),
+    [
+        (no_claim, "double run"),
+        (no_look_up, "double submission"),
+        (no_withdrawal, "orphan|double run"),
+        (gone_is_done, "false success"),
+    ],
+)
+def test_the_search_finds_the_harm_when_a_safeguard_is_taken_out(flaw, harm, monkeypatch, tmp_path):
+    flaw(monkeypatch)
+    with pytest.raises(AssertionError, match=harm):
+        search(tmp_path, 5000, phases=[Phase.generate])

@@ -1,0 +1,88 @@
+"""A task finds its own job again, and no other, through real Airflow on the local scheduler."""
+
+import pytest
+
+DAG = """
+import json
+import os
+from datetime import timedelta
+from pathlib import Path
+
+from airflow.sdk import DAG, get_current_context, task
+
+from airflow_torchx.operators import TorchXOperator
+from airflow_torchx.backends import adapter
+
+FOLDER = Path(ARGUMENT)
+judge = adapter.judge
+
+
+def slow_to_believe(handle, seen):
+    '''As when Slurm preempts a job that has just written its result.'''
+    verdict = judge(handle, seen)
+    return verdict._replace(patience=1) if "doubted" in handle and verdict.status.ended else verdict
+
+
+adapter.judge = slow_to_believe
+
+
+class Doubted(TorchXOperator):
+    def defer(self, **kwargs):
+        assert not (FOLDER / "deferred").exists()
+        (FOLDER / "deferred").touch()
+        super().defer(**kwargs)
+
+
+class Edited(TorchXOperator):
+    '''Its first try dies, and each try finds the connection as `cfgs` has it: None for not at all.'''
+
+    def __init__(self, cfgs, **kwargs):
+        super().__init__(torchx_conn_id=kwargs["task_id"], retries=len(cfgs) - 1, **kwargs)
+        self.cfgs = cfgs
+
+    def execute(self, context):
+        self.number, name = context["ti"].try_number, f"AIRFLOW_CONN_{self.task_id.upper()}"
+        os.environ.pop(name, None)
+        if (cfg := self.cfgs[self.number - 1]) is not None:
+            os.environ[name] = json.dumps({"conn_type": "torchx", "extra": {"scheduler": "local", "cfg": cfg}})
+        return super().execute(context)
+
+    def _watch(self, life):
+        if self.number == 1:
+            raise RuntimeError("the worker dies")
+        return super()._watch(life)
+
+
+with DAG("finding", default_args={"retry_delay": timedelta(0)}):
+    Doubted(task_id="doubted", entrypoint="true", deferrable=True)
+    Edited(task_id="moved", entrypoint="true", cfgs=[{}, {"job_root": str(FOLDER), "outage_limit": 1}])
+    Edited(task_id="hiccup", entrypoint="true", cfgs=[{}, None, {}])
+
+    @task
+    def loop():
+        for entrypoint in ("true", "false"):
+            TorchXOperator(task_id="inner", entrypoint=entrypoint).execute(get_current_context())
+
+    loop()
+"""
+
+
+@pytest.fixture(scope="module")
+def run(dag_test, tmp_path_factory):
+    return dag_test(DAG.replace("ARGUMENT", repr(str(tmp_path_factory.mktemp("finding")))))
+
+
+def test_a_success_that_each_new_process_doubts_is_deferred_once(run):
+    assert run["doubted"].state == "success"
+
+
+@pytest.mark.parametrize(("name", "tries"), [("moved", 2), ("hiccup", 3)])
+def test_a_retry_adopts_its_job_although_the_connection_gained_a_root_or_was_missing_for_a_while(run, name, tries):
+    task = run[name]
+    assert (task.state, task.tries, len(task.xcom["attempts"])) == ("success", tries, 1)
+    assert "Adopted local job" in task.log
+
+
+def test_a_second_operator_of_one_name_in_a_task_is_refused_and_not_given_the_firsts_success(run):
+    assert (run["loop"].state, run["loop"].error_types[0]) == ("failed", "InvalidJob")
+    assert "give each operator its own" in run["loop"].error
