@@ -131,7 +131,7 @@ def test_a_bad_handle_gets_one_line(torchx, tmp_path, command, handle, complaint
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
-        (["list", "--conn-id", "missing"], "'missing' is not defined"),
+        (["list", "--conn-id", "missing"], "'missing' was not found"),
         (["list", "--cfg", "job_root"], "write KEY=VALUE"),
         (["list", "--cfg", "job_rot=/x"], "job_root"),
         (["gc", "--older-than", "30"], "has no unit"),
