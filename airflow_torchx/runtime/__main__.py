@@ -20,6 +20,7 @@ class _Importer(zipimporter):
 
     def get_code(self, fullname: str) -> CodeType:
         """Keep bytecode beside the zip. It cannot go stale, since the zip is named by its content."""
+        # This is ``JobRoot.bytecode``, which cannot be imported before the importer works.
         path = f"{self.archive}.cache/{fullname}.{sys.implementation.cache_tag}"
         with contextlib.suppress(OSError, EOFError, ValueError), open(path, "rb") as file:
             code = marshal.loads(file.read())

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import TypedDict
 
 from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.runtime.job_root import JobRoot, TaskFolder
 from airflow_torchx.runtime.record import JobFolder, Manifest
 
 
@@ -43,13 +44,13 @@ class Usage(TypedDict):
 
 
 def take_stock(roots: list[str]) -> Stock:
-    roots = sorted({os.path.realpath(remote_ops.expand(root)) for root in roots})
+    real_roots = sorted({JobRoot(os.path.realpath(remote_ops.expand(root))) for root in roots})
     # Shared files first: a job that arrives in between is then seen to use them.
-    folders = [folder for root in roots for folder in (f"{root}/store", *_inside(f"{root}/tasks"))]
+    folders = [folder for root in real_roots for folder in (root.store, *_inside(root.tasks))]
     # Behind a link of the user's making, nothing is ours to delete.
     shared = [path for folder in folders if os.path.realpath(folder) == folder for path in _inside(folder)]
     jobs: dict[str, StoredJob] = {}
-    for entry in (entry for root in roots for entry in _inside(f"{root}/jobs")):
+    for entry in (entry for root in real_roots for entry in _inside(root.jobs)):
         path = os.path.realpath(entry)
         if path not in jobs:
             jobs[path] = _job(os.path.basename(entry), path)
@@ -75,7 +76,7 @@ def discard(path: str, links: list[str], idle: float) -> bool:
         return False
     remote_ops.remove([path, *links])
     parent = os.path.dirname(path)
-    if os.path.basename(os.path.dirname(parent)) == "tasks":
+    if os.path.dirname(parent) == JobRoot.of(parent).tasks:
         with contextlib.suppress(OSError):  # It goes with the last thing in it.
             os.rmdir(parent)
     return True
@@ -93,7 +94,7 @@ def _job(app_id: str, path: str) -> StoredJob:
         elif os.path.exists(folder.request) and not os.path.exists(folder.submitting):
             # A driver made this folder. Its manifest is with Ray, so any task's folder may be its own.
             job["scheduler"] = "ray"
-            job["uses"] = [] if job["over"] else [os.path.realpath(f"{path}/../../tasks")]
+            job["uses"] = [] if job["over"] else [os.path.realpath(JobRoot.of(path).tasks)]
         else:
             job["over"], job["uses"] = True, []
     return job
@@ -101,7 +102,7 @@ def _job(app_id: str, path: str) -> StoredJob:
 
 def _named_checkpoints(manifest: Manifest, path: str) -> str | None:
     checkpoints = manifest["checkpoint_dir"]
-    if not checkpoints or checkpoints in (f"{used}/checkpoints" for used in manifest["uses"]):
+    if not checkpoints or checkpoints in (TaskFolder(used).checkpoints for used in manifest["uses"]):
         return None
     # A relative one starts where the job does, which may be in its task's folder.
     return os.path.realpath(os.path.join(path, os.path.expanduser(checkpoints)))

@@ -20,6 +20,7 @@ import time
 from typing import TypedDict
 
 from airflow_torchx.runtime import processes, record, uncached
+from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.record import JobFolder, Plan
 from airflow_torchx.runtime.text import to_bytes
 
@@ -101,7 +102,7 @@ def open_job(roots: list[str], app_id: str) -> str:
     found = find(roots, app_id)
     if found:
         return found
-    path, index = (f"{expand(root)}/jobs/{app_id}" for root in (roots[0], roots[-1]))
+    path, index = (JobRoot(expand(root)).job(app_id) for root in (roots[0], roots[-1]))
     os.makedirs(os.path.dirname(path), exist_ok=True)
     os.makedirs(path, mode=0o700, exist_ok=True)
     with contextlib.suppress(OSError):  # With a read-only home, it takes the same job_root to find the job.
@@ -182,7 +183,7 @@ def list_jobs(roots: list[str]) -> list[str]:
     names: set[str] = set()
     for root in roots:
         with contextlib.suppress(FileNotFoundError):
-            names.update(os.listdir(f"{expand(root)}/jobs"))
+            names.update(os.listdir(JobRoot(expand(root)).jobs))
     return sorted(names)
 
 
@@ -220,7 +221,7 @@ def read(slices: list[tuple[str, int, int, bool]], budget: int = sys.maxsize) ->
 def find(roots: list[str], app_id: str) -> str | None:
     """Return the job's folder, if it has one."""
     for root in reversed(roots):
-        path = f"{expand(root)}/jobs/{app_id}"
+        path = JobRoot(expand(root)).job(app_id)
         try:
             if uncached.exists(path):
                 return os.readlink(path) if os.path.islink(path) else path
@@ -275,13 +276,13 @@ def _survey(roots: list[str], app_id: str, known: str | None) -> Files:
         stamp=None,
     )
     try:
-        files["path"] = known or f"{expand(roots[0])}/jobs/{app_id}"  # What a fault in finding it is about.
+        files["path"] = known or JobRoot(expand(roots[0])).job(app_id)  # What a fault in finding it is about.
         files["path"] = path = known or find(roots, app_id)
         if path and uncached.exists(path):
             _read_folder(JobFolder(path), files, with_manifest=not known)
         else:
             # A job that is not there is one thing. A disk that is not mounted is another.
-            os.stat(os.path.dirname(path) if path else f"{expand(roots[0])}/jobs")
+            os.stat(os.path.dirname(path) if path else JobRoot(expand(roots[0])).jobs)
             files["path"] = None if known else path
     except OSError as error:
         files["fault"] = f"the job's folder cannot be read: {error}"
