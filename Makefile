@@ -8,12 +8,16 @@ BIN := $(CURDIR)/.venv/bin
 # Where PYTHONDONTWRITEBYTECODE is set, as in many images, Airflow would otherwise start three times slower.
 # Two distributions provide `torchx`. .venv has the release, and CI puts the nightly build in front of it.
 INSTALL := "$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/python" --excludes .ci/excludes.txt torchx==0.7.0
-export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+TOOLS := $(CURDIR)/.tools
+export PATH := $(BIN):$(TOOLS)/bin:$(PATH)
+# Airflow's newest pre-release, with TorchX's nightly build.
+NEXT_PYTEST := PATH="$(TOOLS)/next/bin:$(PATH)" PYTHONPATH="$(TOOLS)/nightly" "$(TOOLS)/next/bin/python" -m pytest
+CLEARS_AND_RETRIES := compat or clear or ledger or task_state or scancel or (adopts and kill-slurm)
 
-.PHONY: help demo ui quick test lint bench labs clean
+.PHONY: help demo ui quick test test-versions lint bench labs clean
 
 help: ## List these targets
-	@sed -n 's/^\([a-z]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 13
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 20
 
 demo: .venv/.package ## Run three jobs in a row through Airflow, on this machine
 	@bash dags_examples/demo.sh .demo/cli
@@ -28,6 +32,14 @@ quick: .venv/.test ## Run the tests that need no cluster and little time
 
 test: .venv/.labs ## Run every test that this machine can host
 	"$(BIN)/pytest" --leave-out-missing -n $(WORKERS) $(ARGS)
+
+test-versions: .venv/.labs ## Run short sets on other versions of Slurm, Python, TorchX and Airflow; needs `make labs`
+	LAB_SLURM=22.05 "$(BIN)/pytest" -n $(WORKERS) -m each_slurm
+	LAB_SLURM=newest "$(BIN)/pytest" -n $(WORKERS) -m each_slurm
+	NODE_PYTHON="$(TOOLS)/bin/python3.8" PYTHONPATH="$(TOOLS)/nightly" "$(BIN)/pytest" -n $(WORKERS) \
+		tests/runtime tests/conformance -k "runtime or local" -m "not slurm and not lsf and not ray"
+	$(NEXT_PYTEST) -n $(WORKERS) -m "not slow"
+	$(NEXT_PYTEST) -n 2 tests/compat tests/lifecycle/test_tasks.py -m slow -k "$(CLEARS_AND_RETRIES)"
 
 lint: .venv/.test ## Check style, types and import layers
 	"$(BIN)/ruff" check
