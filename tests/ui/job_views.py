@@ -1,6 +1,13 @@
 """A task instance as the tab finds it, without Airflow's database."""
 
+from contextlib import contextmanager
+from unittest.mock import Mock, patch
+
+from fastapi.testclient import TestClient
+
 from airflow_torchx.task.state import ClusterRef, SubmittedJob, TaskState, TryInfo
+from airflow_torchx.ui import access, job_view
+from airflow_torchx.ui.app import app, get_user
 from airflow_torchx.ui.job_view import JobView
 from airflow_torchx.worker.lookup import TaskKey, TaskRow
 
@@ -11,3 +18,12 @@ def running_task(handle, **place):
     )
     ledger = TaskState(turn=TryInfo(try_number=1, max_tries=0, retries=0), started=0, lineage="line", job=job)
     return JobView.of(TaskKey("dag", "run", "task", -1), TaskRow("running", ledger))
+
+
+@contextmanager
+def tab_client(view):
+    """Yield an HTTP client of the tab's routes, which show this task instance and ask for no login."""
+    overrides = {get_user: lambda: None, access.Viewer: lambda: Mock(), access.sighting: lambda: view}
+    job_view._cluster.cache_clear()  # Tests give the same connection id to different clusters.
+    with patch.dict(app.dependency_overrides, overrides), TestClient(app) as client:
+        yield client
