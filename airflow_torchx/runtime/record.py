@@ -21,6 +21,8 @@ VERSION = 1
 
 #: Why a key was withdrawn: someone stopped the job, or it had ended and must not come back.
 CANCELLED, REVOKED = "cancelled", "revoked"
+#: Seconds within which a job on a cut-off host notices that it was revoked or requeued, and kills its programs.
+FENCE_SECONDS = 15.0
 
 #: The errors of a disk or a quota that has no room left.
 FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -162,8 +164,9 @@ class JobFolder:
 
     def reserves(self) -> dict[str, bytes]:
         """Return the files that set room aside, so that the job can start, end and be cancelled on a full disk."""
+        # Zeros would take no room on a disk that compresses.
         sizes = {self.withdrawn: 64, self.claim: 64, self.record: OUTCOME_ROOM}
-        return {reserve_of(path): bytes(size) for path, size in sizes.items()}
+        return {reserve_of(path): os.urandom(size) for path, size in sizes.items()}
 
     def replica(self, name: str) -> str:
         """Return the folder of the replica ``role/0``."""

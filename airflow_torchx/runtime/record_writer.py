@@ -51,7 +51,7 @@ class RecordWriter:
     def _keep_room_for(self, size: int) -> None:
         if self._reserved < size + record.OUTCOME_ROOM // 2:
             room = 2 * size + record.OUTCOME_ROOM
-            record.write(record.reserve_of(self._folder.record), bytes(room))
+            record.write(record.reserve_of(self._folder.record), os.urandom(room))
             self._reserved = room
 
     def _save_outcome(self, outcome: Record) -> None:
