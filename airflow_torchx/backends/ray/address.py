@@ -1,4 +1,4 @@
-"""A connection as the URL, the headers and the trust with which to call a dashboard."""
+"""Reads the URL, headers and TLS settings of a Ray dashboard from a connection."""
 
 from __future__ import annotations
 
@@ -23,18 +23,18 @@ _HEADER_NAME, _HEADER_VALUE = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII), re.c
 class Address:
     url: httpx.URL
     headers: dict[str, str] = field(repr=False)
-    trust: ssl.SSLContext | bool
+    verify: ssl.SSLContext | bool
 
 
 def address_of(endpoint: Endpoint, dashboard_address: str | None) -> Address:
-    """Raises ``InvalidJob``, and never quotes a credential."""
+    """Return the dashboard's address, or raise an ``InvalidJob`` that quotes no credential."""
     own = _url("the connection's host", endpoint.host, endpoint.schema, endpoint.port) if endpoint.host else None
     url = _url('cfg["dashboard_address"]', dashboard_address) if dashboard_address else own
     if url is None:
         raise InvalidJob(f'Ray needs the connection\'s host or cfg["dashboard_address"]; {_EXAMPLE}')
     # A connection's credentials are for its own host, whatever a task's cfg says.
     ours = own is None or (own.scheme, own.netloc) == (url.scheme, url.netloc)
-    return Address(url, _headers(endpoint) if ours else {}, _trust(endpoint.extra) if url.scheme == "https" else False)
+    return Address(url, _headers(endpoint) if ours else {}, url.scheme == "https" and _verify(endpoint.extra))
 
 
 def _url(what: str, text: str, scheme: str | None = None, port: int | None = None) -> httpx.URL:
@@ -46,8 +46,8 @@ def _url(what: str, text: str, scheme: str | None = None, port: int | None = Non
         url = httpx.URL(f"{scheme if scheme == 'https' else 'http'}://{text}" if bare else text)
     except (httpx.InvalidURL, ValueError) as error:
         raise InvalidJob(f"{what}={text!r} is not a URL ({error}); {_EXAMPLE}") from None
-    says_80 = text.partition("/")[0].endswith(":80")  # httpx drops a scheme's own port.
-    port = url.port or port or (_DEFAULT_PORT if bare and url.scheme == "http" and not says_80 else None)
+    names_port_80 = text.partition("/")[0].endswith(":80")  # httpx drops a scheme's own port.
+    port = url.port or port or (_DEFAULT_PORT if bare and url.scheme == "http" and not names_port_80 else None)
     if url.scheme not in ("http", "https") or not url.host or "%" in url.host or (port or 0) > 65535:
         raise InvalidJob(f"{what}={text!r} is not an http or https URL; {_EXAMPLE}")
     return url.copy_with(port=port)
@@ -62,7 +62,7 @@ def _headers(endpoint: Endpoint) -> dict[str, str]:
     return headers
 
 
-def _trust(extra: Mapping[str, object]) -> ssl.SSLContext | bool:
+def _verify(extra: Mapping[str, object]) -> ssl.SSLContext | bool:
     authority = str(extra.get("ca_cert") or "")
     if not authority:
         return typed.parse('extra["verify"]', extra.get("verify", True), typed.boolean)

@@ -1,4 +1,4 @@
-"""Ray's REST API, with its answers as typed values and its faults as ours."""
+"""A client for the REST API of Ray's dashboard."""
 
 from __future__ import annotations
 
@@ -23,14 +23,11 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-LARGEST_PACKAGE = 100 << 20
-#: Ray's older log API puts a byte of its own before each block of this size.
-_OLD_BLOCK = 1 << 16
-_NO_NODE = "0" * 56
+_LARGEST_PACKAGE = 100 << 20
 
 
 class Refused(ClusterUnreachable):
-    """The connection is wrong. That refuses a new job at once; for a running one, it is an outage."""
+    """A fault that waiting does not mend, such as a wrong token. It fails a new job, but not a running one."""
 
 
 class RayJob(NamedTuple):
@@ -53,14 +50,21 @@ class Dashboard:
     def __init__(self, cluster: Cluster, dashboard_address: str | None) -> None:
         self._cluster, self._dashboard_address = cluster, dashboard_address
         self._address = address = address_of(cluster.endpoint, dashboard_address)
-        self._renewing = threading.Lock()
+        self._reload_lock = threading.Lock()
         self._where = f"Ray's dashboard at {address.url}"
-        self._http = httpx.Client(base_url=address.url, verify=address.trust, timeout=httpx.Timeout(90, connect=15))
+        self._http = httpx.Client(base_url=address.url, verify=address.verify, timeout=httpx.Timeout(90, connect=15))
         weakref.finalize(self, self._http.close)
-        self._framed: bool | None = None
+
+    def check_version(self) -> None:
+        """Raise ``Refused`` if the cluster's Ray is too old to run our jobs."""
+        response = self._call("GET", "api/version")
+        with self._parsing():
+            version = response.json()["ray_version"]
+            if tuple(map(int, version.split(".")[:2])) < (2, 49):  # The first release with label selectors.
+                raise Refused(f"{self._where} runs Ray {version}; upgrade the cluster to Ray 2.49 or later")
 
     def jobs(self, ids: Sequence[str] | None = None) -> dict[str, RayJob]:
-        """Return those of the jobs that Ray knows, or all, in one request."""
+        """Return the jobs with these ids that Ray knows, or all of its jobs, in one request."""
         if ids and len(ids) == 1 and ids[0].strip(".") and not sharing.is_on():
             response = self._call("GET", f"api/jobs/{quote(ids[0], safe='')}", unless="does not exist")
             with self._parsing():
@@ -69,26 +73,28 @@ class Dashboard:
         return {each: RayJob(*jobs[each]) for each in (jobs if ids is None else ids) if each in jobs}
 
     def submit(self, submission: Mapping[str, Any]) -> bool:
-        """Return False if the id is taken."""
+        """Submit a job. Return False if its id is taken."""
         return self._call("POST", "api/jobs/", json=submission, unless="already exists").is_success
 
     def stop(self, job_id: str) -> bool:
-        """Return whether there was a job to take the order."""
+        """Ask Ray to stop a job. Return whether it found a running one."""
         response = self._call("POST", f"api/jobs/{quote(job_id, safe='')}/stop", unless="does not exist")
         with self._parsing():
             return response.is_success and bool(response.json()["stopped"])
 
-    def forget(self, job_id: str) -> None:
-        """Take an ended job off Ray's list. It is no error if it is not there."""
+    def delete(self, job_id: str) -> None:
+        """Delete an ended job from Ray's list. It is no error if it is not there."""
         self._call("DELETE", f"api/jobs/{quote(job_id, safe='')}", unless="does not exist")
 
-    def hold(self, package: str) -> bool:
-        """Tell whether Ray has the package. It then keeps it for ten minutes, or for as long as a job names it."""
+    def pin_package(self, package: str) -> bool:
+        """Return whether Ray has the package. Ray deletes it ten minutes later, or once no job uses it."""
         return self._call("GET", _path_of(package), unless="does not exist").is_success
+
+    hold = pin_package  # TEMPORARY
 
     def upload(self, package: str, data: bytes, what: str) -> None:
         remedy = "leave data out with a .torchxignore, and read it from storage"
-        if len(data) > LARGEST_PACKAGE:
+        if len(data) > _LARGEST_PACKAGE:
             raise InvalidJob(f"{what} packs to {len(data) / 2**20:.1f} MiB, and Ray takes 100 MiB; {remedy}")
         if self._call("PUT", _path_of(package), content=data, unless=413).is_error:
             raise InvalidJob(f"{what} packs to {len(data):,} bytes, too many for {self._where} or its proxy; {remedy}")
@@ -102,54 +108,37 @@ class Dashboard:
     def names(self, node: str, pattern: str) -> list[str]:
         """List files in a node's log folder."""
 
-        def ask() -> list[str]:
+        def fetch() -> list[str]:
             response = self._call("GET", "api/v0/logs", params={"node_id": node, "glob": pattern, "timeout": 10})
             with self._parsing():
                 return [name for names in response.json()["data"]["result"].values() for name in names]
 
-        return self._shared(f"{pattern} on {node}", ask, suits=lambda _: True)
+        return self._shared(f"{pattern} on {node}", fetch, suits=lambda _: True)
 
     def file(self, node: str, name: str, lines: int = -1) -> bytes | None:
         """Return a file in a node's log folder, or its last lines, or None if it is empty or not there."""
         wanted = {"node_id": node, "filename": name, "lines": lines}
         response = self._call("GET", "api/v0/logs/file", params=wanted, unless="file is not found")
-        body = response.content
-        if response.is_error or not body:  # At times, Ray loses the error and answers with nothing.
-            return None
-        if not self._frames():
-            return body
-        if body.startswith(b"0") and b"file is not found" in body:
-            return None
-        blocks = [body[start : start + _OLD_BLOCK + 1] for start in range(0, len(body), _OLD_BLOCK + 1)]
-        if not all(block.startswith(b"1") for block in blocks):
-            raise ClusterUnreachable(f"{self._where} broke off in the middle of {name}")
-        return b"".join(block[1:] for block in blocks)
+        return response.content if response.is_success and response.content else None
 
     def _all_jobs(self) -> dict[str, RayJob]:
         response = self._call("GET", "api/jobs/")
         with self._parsing():
             return {job.id: job for job in map(_job, response.json()[:])}
 
-    def _shared(self, question: str, ask: Callable[[], T], suits: Callable[[T], bool]) -> T:
-        return sharing.shared(self._cluster, f"{question} of {self._cluster.identity}", ask, suits)
-
-    def _frames(self) -> bool:
-        """Older releases mark each block with 1, and an error with 0. A node that is not there tells which this is."""
-        if self._framed is None:
-            response = self._call("GET", "api/v0/logs/file", params={"node_id": _NO_NODE, "filename": "-"}, unless=500)
-            self._framed = response.is_success and response.content.startswith(b"0")
-        return self._framed
+    def _shared(self, question: str, fetch: Callable[[], T], suits: Callable[[T], bool]) -> T:
+        return sharing.shared(self._cluster, f"{question} of {self._cluster.identity}", fetch, suits)
 
     def _call(self, method: str, path: str, *, unless: str | int = 0, **options: Any) -> httpx.Response:
-        """Raise for any answer but success, unless it has this status or these words."""
+        """Send a request. Raise if it fails, unless the response has the status or the text in ``unless``."""
         address = self._address
         response = self._send(method, path, options)
-        if response.status_code in (401, 403) and self._renew(address):
+        if response.status_code in (401, 403) and self._reload_connection(address):
             response = self._send(method, path, options)
         code = response.status_code
-        if response.is_success or code == unless or (isinstance(unless, str) and _says(response, unless)):
+        if response.is_success or code == unless or (isinstance(unless, str) and _is_ray_error(response, unless)):
             return response
-        said = self._redact(response.text.strip().rpartition("\n")[2])[:300]
+        detail = self._redact(response.text.strip().rpartition("\n")[2])[:300]
         if code == 401 and "authorization" not in map(str.lower, self._address.headers):
             raise Refused(f"{self._where} needs a token (401); put it in the password of a connection to that host")
         if code in (401, 403):
@@ -158,8 +147,8 @@ class Dashboard:
         if code in (404, 405) or response.is_redirect:
             raise self._not_ray(f"HTTP {code} for {path}")
         if code == 400:
-            raise Refused(f"{self._where} refused the request: {said}")
-        raise ClusterUnreachable(f"{self._where} answered {code}: {said}")
+            raise Refused(f"{self._where} refused the request: {detail}")
+        raise ClusterUnreachable(f"{self._where} answered {code}: {detail}")
 
     def _send(self, method: str, path: str, options: Mapping[str, Any]) -> httpx.Response:
         try:
@@ -167,9 +156,9 @@ class Dashboard:
         except httpx.HTTPError as error:
             raise self._unreachable(error) from None
 
-    def _renew(self, refused: Address) -> bool:
+    def _reload_connection(self, refused: Address) -> bool:
         """Read the connection again, as its token may have expired. Return whether there are other headers to try."""
-        with self._renewing:
+        with self._reload_lock:
             if self._address is refused and self._cluster.reread:
                 try:
                     address = address_of(self._cluster.reread(), self._dashboard_address)
@@ -205,7 +194,7 @@ class Dashboard:
             raise self._not_ray("it sent something else than Ray's JSON") from None
 
 
-def package_named(name: str) -> str:
+def package_uri(name: str) -> str:
     return f"gcs://_ray_pkg_torchx_{name}.zip"
 
 
@@ -213,9 +202,9 @@ def _path_of(package: str) -> str:
     return f"api/packages/{package.replace('://', '/')}"
 
 
-def _says(response: httpx.Response, words: str) -> bool:
-    """A proxy's error page is HTML, and is never taken for Ray's word."""
-    return words in response.text and response.headers.get("content-type", "").startswith("text/plain")
+def _is_ray_error(response: httpx.Response, text: str) -> bool:
+    """Return whether Ray's own error message has this text. A proxy's error page is HTML, and never counts."""
+    return text in response.text and response.headers.get("content-type", "").startswith("text/plain")
 
 
 def _job(entry: Mapping[str, Any]) -> RayJob:

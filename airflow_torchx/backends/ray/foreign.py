@@ -9,6 +9,7 @@ from airflow_torchx.backends.ray.dashboard import Dashboard, RayJob
 from airflow_torchx.runtime import record
 from airflow_torchx.runtime.record import Manifest, ReplicaRecord
 
+#: The number of bytes already read that are searched for in the newly fetched lines.
 _ANCHOR = 512
 _FEWEST_LINES = 32
 
@@ -29,14 +30,14 @@ def manifest_of(job: RayJob, state: str) -> Manifest:
 
 
 class DriverLog:
-    """Ray sends a file's last lines, but not where they start. The last bytes that we have seen tell that."""
+    """Follows a driver's log. Ray sends a file's last lines with no offset, so they are matched to what was read."""
 
     def __init__(self, dashboard: Dashboard, node: str, job_id: str) -> None:
         self.node = node
         self._dashboard, self._name = dashboard, f"job-driver-{job_id}.log"
         self._lock = threading.Lock()
-        #: The end of the log, from ``_start`` on: a little that was read already, and all that was not.
-        self._start, self._known = 0, b""
+        #: The log from offset ``_start`` on: the anchor, and all that was fetched but not yet read.
+        self._start, self._buffer = 0, b""
 
     def read(self, part: LogRange) -> LogChunk:
         if part.stream == "metrics":
@@ -45,28 +46,28 @@ class DriverLog:
             return self._read(part)
 
     def _read(self, part: LogRange) -> LogChunk:
-        if part.offset < self._start or not self._known:
-            self._start, self._known = 0, self._fetch(-1)
-        elif part.newest or part.offset + part.limit > self._start + len(self._known):
+        if part.offset < self._start or not self._buffer:
+            self._start, self._buffer = 0, self._fetch(-1)
+        elif part.newest or part.offset + part.limit > self._start + len(self._buffer):
             self._extend()
-        size = self._start + len(self._known)
+        size = self._start + len(self._buffer)
         start = max(part.offset, size - part.limit) if part.newest else part.offset
-        chunk = LogChunk(start, self._known[start - self._start :][: part.limit], size)
-        spent = max(0, min(chunk.end, size) - _ANCHOR - self._start)
-        self._start, self._known = self._start + spent, self._known[spent:]
+        chunk = LogChunk(start, self._buffer[start - self._start :][: part.limit], size)
+        consumed = max(0, min(chunk.end, size) - _ANCHOR - self._start)
+        self._start, self._buffer = self._start + consumed, self._buffer[consumed:]
         return chunk
 
     def _extend(self) -> None:
-        anchor = self._known[-_ANCHOR:]
+        anchor = self._buffer[-_ANCHOR:]
         lines = anchor.count(b"\n") + _FEWEST_LINES
         while True:
             window = self._fetch(lines)
             if window.count(b"\n") < lines - 1:  # That is the whole file.
-                self._known = window[self._start :]
+                self._buffer = window[self._start :]
                 return
             found = window.find(anchor)
             if found >= 0 and found == window.rfind(anchor):
-                self._known += window[found + len(anchor) :]
+                self._buffer += window[found + len(anchor) :]
                 return
             lines *= 4
 

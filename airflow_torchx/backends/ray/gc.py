@@ -1,10 +1,9 @@
-"""``gc`` on Ray: what may be deleted from the nodes' disks. In any doubt, a thing stays."""
+"""``gc`` on Ray: decides what to delete from the nodes' disks. Anything in doubt is kept."""
 
 from __future__ import annotations
 
 import json
 import posixpath
-import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,33 +12,36 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from airflow_torchx.backends.ray.dashboard import Dashboard, package_named
+from airflow_torchx.backends.ray.dashboard import Dashboard, package_uri
 from airflow_torchx.backends.ray.request import MANIFEST, driver_command, home_relative, manifest_in
 from airflow_torchx.exceptions import ClusterUnreachable
-from airflow_torchx.models.handle import is_ours
+from airflow_torchx.runtime.job_root import JobRoot, shared_kind
 from airflow_torchx.runtime.ray import gc_driver
-from airflow_torchx.runtime.ray.gc_driver import ANSWER, JOB_PREFIX, Entry, Stock
+from airflow_torchx.runtime.ray.gc_driver import JOB_PREFIX, RESULT_PREFIX, Entry, NodeInventory
 from airflow_torchx.runtime.record import Manifest
 from airflow_torchx.transport.runtime_zip import runtime
 
-_IN_TASK = {"working folder": r"work|workspace-[0-9a-f]+(\.\w+)*", "checkpoints": "checkpoints"}
 #: Seconds for the nodes to go through their disks.
-_LONGEST_SWEEP = 3600
+_TIMEOUT = 3600
 
 
 class RayGarbage(NamedTuple):
     kind: str
-    #: As ``host:path``.
-    path: str
+    host: str
+    node: str
+    local_path: str
     size: int
     idle: float
-    node: str
     #: The job whose folder or logs these are.
     app_id: str | None
 
+    @property
+    def path(self) -> str:
+        return f"{self.host}:{self.local_path}"
+
 
 class Collector:
-    """Ray's API deletes no file, so finding and deleting each take one short job, which visits the nodes."""
+    """Finds and deletes unused files. Ray's API can do neither, so each step runs a short job on all nodes."""
 
     def __init__(self, dashboard: Dashboard, roots: Sequence[str], ray_python: str) -> None:
         self._dashboard, self._roots, self._ray_python = dashboard, roots, ray_python
@@ -55,125 +57,110 @@ class Collector:
         before = self._dashboard.jobs().values()
         for job in before:
             # Only those of earlier runs: Ray brings back a job that is deleted just as it ends, and calls it failed.
-            if job.id.startswith(JOB_PREFIX) and job.ended_at and time.time() - job.ended_at > _LONGEST_SWEEP:
-                self._dashboard.forget(job.id)
+            if job.id.startswith(JOB_PREFIX) and job.ended_at and time.time() - job.ended_at > _TIMEOUT:
+                self._dashboard.delete(job.id)
         listed = [manifest_in(job.metadata) for job in before if MANIFEST in job.metadata]
-        roots = {posixpath.dirname(posixpath.dirname(task)) for each in listed for task in _task_folders(each)}
+        roots = {JobRoot.of(task).path for each in listed for task in _task_folders(each)}
         roots.update(map(home_relative, self._roots))
         folders = list({each["checkpoint_dir"] for each in listed})
-        stocks: dict[str, Stock] = self._on_nodes(gc_driver.take_stock, {"*": [sorted(roots), folders]})
+        nodes: dict[str, NodeInventory] = self._on_nodes(gc_driver.take_node_inventory, {"*": [sorted(roots), folders]})
 
         jobs = {job.id: job for job in self._dashboard.jobs().values() if MANIFEST in job.metadata}
-        manifests = {each["app_id"]: each for stock in stocks.values() for each in stock["manifests"]}
+        manifests = {each["app_id"]: each for inventory in nodes.values() for each in inventory["manifests"]}
         manifests |= {job.id: manifest_in(job.metadata) for job in jobs.values()}
-        # Ray's silence is not enough: clusters may share a root, and not know each other's jobs.
-        ended = {app_id for stock in stocks.values() for app_id in stock["ended"] if app_id not in jobs}
+        # A job that Ray does not list needs an ended record: it may belong to another cluster on the same root.
+        ended = {app_id for inventory in nodes.values() for app_id in inventory["ended"] if app_id not in jobs}
         ended |= {job.id for job in jobs.values() if job.ended}
         ended -= set(needed(list(manifests.values())))
-        return choose(stocks, manifests, ended, age, checkpoints=checkpoints)
+        return choose(nodes, manifests, ended, age, checkpoints=checkpoints)
 
     def delete(self, garbage: Sequence[RayGarbage], age: float) -> tuple[list[RayGarbage], list[OSError]]:
-        """Delete what no job has taken up since it was found. Return what went, and the faults that kept the rest."""
+        """Delete the garbage that is still unused. Return what was deleted, and the errors for the rest."""
         paths = defaultdict(list)
         for each in garbage:
-            paths[each.node].append(_on_node(each))
-        orders = {node: [here, age] for node, here in paths.items()}
-        answers = self._on_nodes(gc_driver.delete, orders) if orders else {}
-        outcomes = {each: answers.get(each.node, {}).get(_on_node(each), False) for each in garbage}
+            paths[each.node].append(each.local_path)
+        arguments = {node: [here, age] for node, here in paths.items()}
+        results = self._on_nodes(gc_driver.delete, arguments) if arguments else {}
+        outcomes = {each: results.get(each.node, {}).get(each.local_path, False) for each in garbage}
         deleted = [each for each in garbage if outcomes[each] is True]
         unfinished = {each.app_id for each in garbage if outcomes[each] is not True}
         for app_id in {each.app_id for each in deleted if each.app_id} - unfinished:
-            self._dashboard.forget(app_id)  # Every poll lists all the jobs that Ray remembers.
+            self._dashboard.delete(app_id)  # Every poll lists all the jobs that Ray remembers.
         return deleted, [OSError(outcome) for outcome in outcomes.values() if isinstance(outcome, str)]
 
     def _on_nodes(self, function: Callable[..., object], arguments: Mapping[str, list[Any]]) -> dict[str, Any]:
-        """Run a function of ``on_node_gc`` on the nodes that have arguments, and return their answers by node id."""
+        """Run a function of ``gc_driver`` on the nodes that have arguments, and return their results by node id."""
         dashboard, job_id = self._dashboard, f"{JOB_PREFIX}{uuid4().hex}"
-        code, order = package_named(runtime().digest), package_named(job_id)
-        if not dashboard.hold(code):
+        code, call_uri = package_uri(runtime().digest), package_uri(job_id)
+        if not dashboard.pin_package(code):
             dashboard.upload(code, runtime().data, "gc's job")
-        dashboard.upload(order, json.dumps([function.__name__, arguments]).encode(), "gc's job")
-        command = driver_command(self._ray_python, gc_driver.__name__, order)
+        dashboard.upload(call_uri, json.dumps([function.__name__, arguments]).encode(), "gc's job")
+        command = driver_command(self._ray_python, gc_driver.__name__, call_uri)
         dashboard.submit({"submission_id": job_id, "entrypoint": command, "runtime_env": {"py_modules": [code]}})
-        deadline = time.monotonic() + _LONGEST_SWEEP
+        deadline = time.monotonic() + _TIMEOUT
         while (job := dashboard.jobs([job_id]).get(job_id)) and not job.ended:
             if time.monotonic() > deadline:
                 dashboard.stop(job_id)
-                raise ClusterUnreachable(f"Ray's nodes did not go through their disks in {_LONGEST_SWEEP} s")
+                raise ClusterUnreachable(f"Ray's nodes did not go through their disks in {_TIMEOUT} s")
             time.sleep(0.5)
         log = dashboard.file(job.node, f"job-driver-{job_id}.log") if job and job.node else None
         with suppress(ValueError):
-            return dict(json.loads((log or b"").partition(ANSWER.encode())[2].partition(b"\n")[0]))
+            return dict(json.loads((log or b"").partition(RESULT_PREFIX.encode())[2].partition(b"\n")[0]))
         why = job.message.strip().rpartition("\n")[2] if job else "Ray has forgotten it"
         raise ClusterUnreachable(f"the job that visits Ray's nodes failed: {why}")
 
 
 def choose(
-    stocks: Mapping[str, Stock], manifests: Mapping[str, Manifest], ended: set[str], age: float, *, checkpoints: bool
+    nodes: dict[str, NodeInventory], manifests: dict[str, Manifest], ended: set[str], age: float, *, checkpoints: bool
 ) -> list[RayGarbage]:
-    """Pick the garbage from the nodes' stocks, given the jobs that have ended and that no task needs."""
+    """Return the garbage in the nodes' inventories, given the jobs that have ended and that no task needs."""
     found: dict[str, tuple[str, Entry]] = {}
-    protected, keepers = set(), set()
-    for node, stock in stocks.items():
+    protected, kept = set(), set()
+    for node, inventory in nodes.items():
         named = defaultdict(set)
         for app_id, manifest in manifests.items():
             folder = manifest["checkpoint_dir"] or ""
-            if folder in stock["real_paths"] and not _is_default(folder):
-                named[PurePosixPath(stock["real_paths"][folder])].add(app_id)
-        holding: dict[PurePosixPath, set[str]] = defaultdict(set)
+            if folder in inventory["real_paths"] and shared_kind(folder) != "checkpoints":
+                named[PurePosixPath(inventory["real_paths"][folder])].add(app_id)
+        named_below: dict[PurePosixPath, set[str]] = defaultdict(set)
         for real, app_ids in named.items():
             for parent in real.parents:
-                holding[parent] |= app_ids
-        for entry in stock["entries"]:
-            found.setdefault(entry["stamp"], (node, entry))
+                named_below[parent] |= app_ids
+        for entry in inventory["entries"]:
+            found.setdefault(entry["identity"], (node, entry))
             path = PurePosixPath(entry["path"])
-            # A job's manifest is the only note that a folder among ours was named by a user, so such a job stays too.
-            if namers := holding.get(path, set()).union(*(named.get(each, ()) for each in (path, *path.parents))):
-                protected.add(entry["stamp"])
-                keepers |= namers
+            # A job's manifest is the only evidence that a user named this folder, so that job is kept too.
+            if users := named_below.get(path, set()).union(*(named.get(each, ()) for each in (path, *path.parents))):
+                protected.add(entry["identity"])
+                kept |= users
 
     def is_unused(entry: Entry) -> bool:
-        return entry["idle"] >= age and entry["stamp"] not in protected
+        return entry["idle"] >= age and entry["identity"] not in protected
 
     of_jobs = [entry for _, entry in found.values() if not entry["in_task"]]
-    going = ended - keepers - {entry["owner"] for entry in of_jobs if not is_unused(entry)}
-    used = [_task_folders(manifest) for app_id, manifest in manifests.items() if app_id not in going]
+    deletable = ended - kept - {entry["owner"] for entry in of_jobs if not is_unused(entry)}
+    used = [_task_folders(manifest) for app_id, manifest in manifests.items() if app_id not in deletable]
     # A job that we do not know, such as another scheduler's on the same root, may use any task's folder.
-    strangers = {entry["owner"] for entry in of_jobs if "/jobs/" in entry["path"]} - manifests.keys()
+    unknown_jobs = {entry["owner"] for entry in of_jobs if "/jobs/" in entry["path"]} - manifests.keys()
     in_use = {posixpath.basename(task) for tasks in used for task in tasks}
 
     def kind_of(entry: Entry) -> str | None:
         if not entry["in_task"]:
-            return "job" if entry["owner"] in going else None
-        if strangers or not all(used) or entry["owner"] in in_use or not is_unused(entry):
+            return "job" if entry["owner"] in deletable else None
+        if unknown_jobs or not all(used) or entry["owner"] in in_use or not is_unused(entry):
             return None
-        name = posixpath.basename(entry["path"])
-        kind = next((kind for kind, pattern in _IN_TASK.items() if re.fullmatch(pattern, name)), None)
-        return kind if is_ours(entry["owner"]) and (checkpoints or kind != "checkpoints") else None
+        kind = shared_kind(entry["path"])
+        return kind if kind == "working folder" or (checkpoints and kind == "checkpoints") else None
 
-    return [
-        RayGarbage(
-            kind,
-            f"{stocks[node]['host']}:{entry['path']}",
-            entry["size"],
-            entry["idle"],
-            node,
-            None if entry["in_task"] else entry["owner"],
-        )
-        for node, entry in found.values()
-        if (kind := kind_of(entry))
-    ]
+    garbage = []
+    for node, entry in found.values():
+        if kind := kind_of(entry):
+            host, owner = nodes[node]["host"], None if entry["in_task"] else entry["owner"]
+            garbage.append(RayGarbage(kind, host, node, entry["path"], entry["size"], entry["idle"], owner))
+    return garbage
 
 
 def _task_folders(manifest: Manifest) -> list[str]:
     """Return the folder of the job's task. The list is empty if that is not known, so that it may be any."""
     default = manifest["checkpoint_dir"] or ""
-    return manifest["uses"] or ([posixpath.dirname(default)] if _is_default(default) else [])
-
-
-def _is_default(checkpoint_dir: str) -> bool:
-    return re.fullmatch(r".*/tasks/[^/]+-tx[0-9a-f]+/checkpoints", checkpoint_dir) is not None
-
-
-def _on_node(garbage: RayGarbage) -> str:
-    return garbage.path.partition(":")[2]
+    return manifest["uses"] or ([posixpath.dirname(default)] if shared_kind(default) == "checkpoints" else [])

@@ -1,4 +1,4 @@
-"""Reading jobs' shelves (see ``on_node_shelf``): one listing tells what changed, and only that is fetched."""
+"""Reads the files that drivers publish (see ``runtime/ray/job_files.py``), and fetches only what has changed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from airflow_torchx.backends.client import LogChunk, LogRange
 from airflow_torchx.backends.ray.dashboard import Dashboard
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.runtime import record
-from airflow_torchx.runtime.ray.job_files import MARKS, PAGE, STATE, State, job_file, stream_name
+from airflow_torchx.runtime.ray.job_files import MARKERS, PAGE, STATE, State, job_file, stream_name
 from airflow_torchx.runtime.record import Manifest, replica_name
 
 T = TypeVar("T")
@@ -22,78 +22,84 @@ R = TypeVar("R")
 
 MISSING = "The rest of the job's output is missing: it went down with the Ray node that held it"
 
-_AT_ONCE = 8
-#: Seconds for which a look at a shelf serves the read that follows it.
-_FRESH = 0.5
+_THREADS = 8
+#: Seconds after a refresh in which a log read needs no other.
+_FRESH_SECONDS = 0.5
 
 
 @dataclass
-class Copy:
-    """What we know of one job's shelf."""
+class CachedJob:
+    """One job's published state and log sizes, as they were last read."""
 
     manifest: Manifest
     node: str | None = None
-    #: Ray said that the driver has ended.
+    #: Ray reported that the driver has ended.
     ended: bool = False
     state: State | None = None
     revision: int = 0
     sizes: dict[str, int] = field(default_factory=dict)
-    #: When the shelf was last read, and when the job was last asked about.
-    looked: float = 0.0
-    asked: float = field(default_factory=time.monotonic)
-    #: The state is to be fetched, whatever the marks say.
+    #: When the files were last read, and when the job's status was last asked for.
+    read_at: float = 0.0
+    asked_at: float = field(default_factory=time.monotonic)
+    asked: float = field(default_factory=time.monotonic)  # TEMPORARY
+    #: The next refresh fetches the state, even if no marker has changed.
     outdated: bool = False
-    #: It was read after the driver ended, and will never change.
+    #: The files were read after the driver ended, so they cannot change again.
     final: bool = False
-    #: It went down with its node, or with Ray's memory of the job.
+    #: The files are lost: their node is dead, or Ray no longer lists the job.
     gone: bool = False
     fault: str | None = None
-    parcel_erased: bool = False
+    config_erased: bool = False
+    parcel_erased: bool = False  # TEMPORARY
 
     def __post_init__(self) -> None:
         self.app_id = self.manifest["app_id"]
         replicas = self.manifest["replicas"]
         self.numbers = {replica_name(each["role"], each["replica"]): number for number, each in enumerate(replicas)}
 
-    def grow(self, sizes: Iterable[tuple[str, int]]) -> None:
+    def update_sizes(self, sizes: Iterable[tuple[str, int]]) -> None:
         self.sizes.update({name: size for name, size in sizes if size > self.sizes.get(name, 0)})
 
 
-def refresh(dashboard: Dashboard, copies: Iterable[Copy], *, unless_fresh: bool = False) -> None:
+Copy = CachedJob  # TEMPORARY
+
+
+def refresh(dashboard: Dashboard, jobs: Iterable[CachedJob], *, unless_fresh: bool = False) -> None:
+    """Update the jobs with one listing for each node, and one request for each state that has changed."""
     by_node = defaultdict(list)
-    for copy in copies:
-        fresh = unless_fresh and not copy.outdated and time.monotonic() < copy.looked + _FRESH
-        if copy.node and not (copy.final or copy.gone or fresh):
-            by_node[copy.node].append(copy)
-    for node, here in by_node.items():
+    for job in jobs:
+        fresh = unless_fresh and not job.outdated and time.monotonic() < job.read_at + _FRESH_SECONDS
+        if job.node and not (job.final or job.gone or fresh):
+            by_node[job.node].append(job)
+    for node, on_node in by_node.items():
         try:
-            _refresh_node(dashboard, node, here)
+            _refresh_node(dashboard, node, on_node)
         except ClusterUnreachable as problem:
             alive = dashboard.is_alive(node)
-            for copy in here:
-                copy.gone, copy.fault = not alive, str(problem) if alive else None
+            for job in on_node:
+                job.gone, job.fault = not alive, str(problem) if alive else None
 
 
 def missing(part: LogRange) -> LogChunk:
-    """Stand in for a log that is gone. One who has read a part of it learns of that from the job's events."""
+    """Return a notice in place of a lost log. A reader that is past the start gets it from the job's events."""
     notice = f"[{MISSING}]\n".encode() if not part.offset and part.stream != "metrics" else b""
     return LogChunk(part.offset, notice, part.offset + len(notice))
 
 
-def read(dashboard: Dashboard, copy: Copy, part: LogRange) -> LogChunk:
-    if copy.gone:
+def read(dashboard: Dashboard, job: CachedJob, part: LogRange) -> LogChunk:
+    if job.gone:
         return missing(part)
-    if not copy.node or part.replica not in copy.numbers:
+    if not job.node or part.replica not in job.numbers:
         return LogChunk(part.offset, b"", 0)
-    name = stream_name(copy.numbers[part.replica], part.stream)
-    size = copy.sizes.get(name, 0)
+    name = stream_name(job.numbers[part.replica], part.stream)
+    size = job.sizes.get(name, 0)
     start = max(part.offset, size - part.limit) if part.newest else part.offset
     data = b""
     while (offset := start + len(data)) < min(size, start + part.limit):
-        path, into_page = job_file(copy.app_id, name), offset % PAGE
-        # Only an offset at which a reader has stood can have a file of its own.
-        more = dashboard.file(copy.node, f"{path}.{offset}") if into_page and (data or start == part.offset) else None
-        more = more or (dashboard.file(copy.node, f"{path}.{offset - into_page}") or b"")[into_page:]
+        path, into_page = job_file(job.app_id, name), offset % PAGE
+        # Only an offset at which an earlier read ended can have a file of its own.
+        more = dashboard.file(job.node, f"{path}.{offset}") if into_page and (data or start == part.offset) else None
+        more = more or (dashboard.file(job.node, f"{path}.{offset - into_page}") or b"")[into_page:]
         if not more:  # The log folder was cleaned out.
             break
         data += more
@@ -103,32 +109,32 @@ def read(dashboard: Dashboard, copy: Copy, part: LogRange) -> LogChunk:
 def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     if len(items) < 2:
         return list(map(function, items))
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(function, items))
 
 
-def _refresh_node(dashboard: Dashboard, node: str, copies: list[Copy]) -> None:
-    running = [copy for copy in copies if not copy.ended]
-    whose = running[0].app_id if len(running) == 1 and not sharing.is_on() else "*"
-    marks: dict[str, dict[str, int]] = defaultdict(dict)
-    for name in dashboard.names(node, f"{MARKS}/{whose}@*@*") if running else ():
+def _refresh_node(dashboard: Dashboard, node: str, jobs: list[CachedJob]) -> None:
+    running = [job for job in jobs if not job.ended]
+    app_pattern = running[0].app_id if len(running) == 1 and not sharing.is_on() else "*"
+    markers: dict[str, dict[str, int]] = defaultdict(dict)
+    for name in dashboard.names(node, f"{MARKERS}/{app_pattern}@*@*") if running else ():
         app_id, what, number = name.rpartition("/")[2].split("@")
-        marks[app_id][what] = max(int(number), marks[app_id].get(what, 0))  # A new mark is made before the old goes.
-    revisions = {copy.app_id: max(copy.revision, marks[copy.app_id].pop(STATE, 0)) for copy in copies}
-    changed = [copy for copy in copies if copy.ended or copy.outdated or revisions[copy.app_id] > copy.revision]
-    for copy in copies:
-        copy.fault, copy.outdated = None, False
-    in_parallel(lambda copy: _fetch_state(dashboard, copy), changed)
-    for copy in copies:
-        copy.grow((stream_name(int(replica), "combined"), size) for replica, size in marks[copy.app_id].items())
-        if not copy.fault:
-            copy.revision, copy.final, copy.looked = revisions[copy.app_id], copy.ended, time.monotonic()
+        markers[app_id][what] = max(int(number), markers[app_id].get(what, 0))  # Old and new may both be listed.
+    revisions = {job.app_id: max(job.revision, markers[job.app_id].pop(STATE, 0)) for job in jobs}
+    changed = [job for job in jobs if job.ended or job.outdated or revisions[job.app_id] > job.revision]
+    for job in jobs:
+        job.fault, job.outdated = None, False
+    in_parallel(lambda job: _fetch_state(dashboard, job), changed)
+    for job in jobs:
+        job.update_sizes((stream_name(int(replica), "combined"), size) for replica, size in markers[job.app_id].items())
+        if not job.fault:
+            job.revision, job.final, job.read_at = revisions[job.app_id], job.ended, time.monotonic()
 
 
-def _fetch_state(dashboard: Dashboard, copy: Copy) -> None:
-    data = dashboard.file(copy.node or "", job_file(copy.app_id, "state.json"))
+def _fetch_state(dashboard: Dashboard, job: CachedJob) -> None:
+    data = dashboard.file(job.node or "", job_file(job.app_id, "state.json"))
     try:
-        copy.state = record.decode(data) if data else copy.state
+        job.state = record.decode(data) if data else job.state
     except ValueError as error:
-        copy.fault = f"the job's record cannot be read: {error}"
-    copy.grow(copy.state["sizes"].items() if copy.state else ())
+        job.fault = f"the job's record cannot be read: {error}"
+    job.update_sizes(job.state["sizes"].items() if job.state else ())

@@ -1,4 +1,4 @@
-"""A job as what Ray is sent: a submission, which Ray lists, and packages, which it does not."""
+"""Builds what is sent to Ray for a job: a submission, which Ray lists, and packages, which it does not."""
 
 from __future__ import annotations
 
@@ -16,31 +16,35 @@ from uuid import uuid4
 from torchx.specs import Role
 
 from airflow_torchx.backends.planning import JobRoot, make_manifest, make_plan, pending_replicas, show
-from airflow_torchx.backends.ray.dashboard import package_named
+from airflow_torchx.backends.ray.dashboard import package_uri
 from airflow_torchx.backends.ray.options import RayOptions
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import structured
 from airflow_torchx.models.job_spec import JobSpec, running_replicas
 from airflow_torchx.models.paths import on_worker
 from airflow_torchx.runtime import record
-from airflow_torchx.runtime.ray.driver_config import A_TOKEN, DriverConfig, Reservation
+from airflow_torchx.runtime.ray.driver_config import DriverConfig, Reservation
 from airflow_torchx.runtime.record import Manifest, Plan
 from airflow_torchx.transport.runtime_zip import runtime
 
-#: Keys of a submission's metadata.
-MANIFEST, PARCEL, GRACE, WITHDRAWN = "torchx.manifest", "torchx.parcel", "torchx.grace", "torchx.withdrawn"
+#: Keys of a submission's metadata. Jobs outlive upgrades, so these must not change.
+MANIFEST, DRIVER_CONFIG, GRACE, WITHDRAWN = "torchx.manifest", "torchx.parcel", "torchx.grace", "torchx.withdrawn"
+PARCEL = DRIVER_CONFIG  # TEMPORARY
 
 _DRIVER = "airflow_torchx.runtime.ray.driver"
 #: Seconds that the driver has, beyond the replicas' grace period, between Ray's SIGTERM and its SIGKILL.
-_WRAP_UP = 60
+_SHUTDOWN_SECONDS = 60
+#: An amount that ties a bundle to the nodes with a resource, and leaves that resource to others.
+_TINY_AMOUNT = 0.001
 
 
 @dataclass(frozen=True)
 class Request:
     submission: dict[str, Any]
-    parcel: DriverConfig
-    #: The packages that jobs share, by name, and what packs each.
+    driver_config: DriverConfig
+    #: The packages that jobs share, by URI, each with a function that builds it.
     packages: dict[str, Callable[[], bytes]]
+    parcel = property(lambda self: self.driver_config)  # TEMPORARY
 
 
 def make_request(job: JobSpec, key: str, handle: str, job_root: str, options: RayOptions) -> Request:
@@ -54,36 +58,36 @@ def make_request(job: JobSpec, key: str, handle: str, job_root: str, options: Ra
     plan = make_plan(job, key, handle, root, options)
     plan["relay"], plan["scheduler"] = True, dict(_reservation(job, options))
     manifest = make_manifest(job, plan, root)
-    packages: dict[str, Callable[[], bytes]] = {package_named(runtime().digest): lambda: runtime().data}
+    packages: dict[str, Callable[[], bytes]] = {package_uri(runtime().digest): lambda: runtime().data}
     if snapshot := job.workspace:
-        # Zipped as it is, a workspace would lose its links and run bits.
+        # Zipped as it is, a workspace would lose its links and execute permissions.
         name = posixpath.basename(root.workspace(snapshot.digest))
-        packages[package_named(snapshot.digest)] = lambda: _zipped(name, snapshot.archive())
-    address = package_named(f"plan_{uuid4().hex}")
+        packages[package_uri(snapshot.digest)] = lambda: _zipped(name, snapshot.archive())
+    config_uri = package_uri(f"plan_{uuid4().hex}")
     submission: dict[str, Any] = {
         "submission_id": plan["app_id"],
-        "entrypoint": driver_command(options.ray_python, _DRIVER, address),
+        "entrypoint": driver_command(options.ray_python, _DRIVER, config_uri),
         "runtime_env": {
             "py_modules": list(packages),
-            "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(int(plan["grace"]) + _WRAP_UP)},
+            "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(int(plan["grace"]) + _SHUTDOWN_SECONDS)},
         },
     }
     text = show(f"POST /api/jobs/\n{json.dumps(submission, indent=2)}", plan)
-    submission["metadata"] = {MANIFEST: _brief(manifest, plan), PARCEL: address, GRACE: str(plan["grace"])}
-    parcel = DriverConfig(
+    submission["metadata"] = {MANIFEST: _compact(manifest, plan), DRIVER_CONFIG: config_uri, GRACE: str(plan["grace"])}
+    driver_config = DriverConfig(
         version=record.VERSION, job_dir=root.job(plan["app_id"]), manifest=manifest, plan=plan, request=text
     )
-    return Request(submission, parcel, packages)
+    return Request(submission, driver_config, packages)
 
 
 def home_relative(job_root: str) -> str:
-    """Return the job root with a start that means the same in every process on a node."""
+    """Return the job root, with a relative path taken from the home folder and not from the working directory."""
     return posixpath.normpath(job_root if job_root.startswith("~") else posixpath.join("~", job_root))
 
 
-def driver_command(python: str, module: str, address: str) -> str:
+def driver_command(python: str, module: str, config_uri: str) -> str:
     # Python would take a module in the folder where Ray was started over ours.
-    return f"cd / && exec {shlex.quote(python)} -m {module} {address}"
+    return f"cd / && exec {shlex.quote(python)} -m {module} {config_uri}"
 
 
 def tombstone(app_id: str, why: str) -> dict[str, Any]:
@@ -97,8 +101,8 @@ def manifest_in(metadata: Mapping[str, str]) -> Manifest:
     return cast(Manifest, manifest)
 
 
-def _brief(manifest: Manifest, plan: Plan) -> str:
-    """Every poll lists every job's metadata, so the replicas are only counted."""
+def _compact(manifest: Manifest, plan: Plan) -> str:
+    """Return the manifest as JSON with the replicas only counted, because every poll lists every job's metadata."""
     counts = {each["role"]: each["replica"] + 1 for each in manifest["replicas"]}
     uses = [posixpath.dirname(plan["private_dir"])]  # Ray keeps the runtime and the workspace's archive itself.
     return json.dumps({**manifest, "replicas": counts, "uses": uses}, separators=(",", ":"))
@@ -106,7 +110,7 @@ def _brief(manifest: Manifest, plan: Plan) -> str:
 
 def _reservation(job: JobSpec, options: RayOptions) -> Reservation:
     roles = job.app.roles
-    # A spare is of no use on the node that it is to stand in for.
+    # A spare is of no use on the same node as the replica that it replaces.
     has_spares = any(running_replicas(role) < role.num_replicas for role in roles)
     return Reservation(
         bundles=[_bundle(role, options) for role in roles for _ in range(role.num_replicas)],
@@ -122,9 +126,9 @@ def _bundle(role: Role, options: RayOptions) -> dict[str, float]:
     size = role.resource
     bundle: dict[str, float] = {**options.resources, **size.devices}
     # Ray refuses an empty bundle, and has no default size.
-    bundle.update(CPU=1 if size.cpu < 0 else size.cpu or A_TOKEN, GPU=size.gpu, memory=size.memMB * 2**20)
+    bundle.update(CPU=1 if size.cpu < 0 else size.cpu or _TINY_AMOUNT, GPU=size.gpu, memory=size.memMB * 2**20)
     if options.gpu_type and size.gpu > 0:
-        bundle[f"accelerator_type:{options.gpu_type}"] = A_TOKEN
+        bundle[f"accelerator_type:{options.gpu_type}"] = _TINY_AMOUNT
     return {name: amount for name, amount in bundle.items() if amount > 0}
 
 

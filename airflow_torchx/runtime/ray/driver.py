@@ -1,4 +1,4 @@
-"""The driver of a Ray job. It reserves the gang, leads it, and keeps the job's shelf current."""
+"""The driver of a Ray job. It reserves the slots, runs the leader, and publishes the job's state and logs."""
 
 from __future__ import annotations
 
@@ -17,54 +17,49 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from airflow_torchx.runtime import record
 from airflow_torchx.runtime.allocation import Allocation
 from airflow_torchx.runtime.leader import lead
-from airflow_torchx.runtime.ray.driver_config import (
-    DriverConfig,
-    discard,
-    fetch,
-    logs_folder,
-    open_folder,
-    reservation_of,
-)
+from airflow_torchx.runtime.ray import driver_config
+from airflow_torchx.runtime.ray.driver_config import DriverConfig, logs_folder, open_folder, reservation_of
 from airflow_torchx.runtime.ray.job_files import JobFiles
-from airflow_torchx.runtime.ray.memory import NODE_IS_FULL, idle, largest_process
-from airflow_torchx.runtime.ray.placement import CannotPlace, live_nodes, reserve
+from airflow_torchx.runtime.ray.memory import NODE_IS_FULL, largest_process, memory_canary
+from airflow_torchx.runtime.ray.placement import PlacementError, reserve
 from airflow_torchx.runtime.ray.slot_actor import Slot
-from airflow_torchx.runtime.record import Failure, JobFolder, Record, failure
+from airflow_torchx.runtime.record import JobFolder, Record, failure
 from airflow_torchx.runtime.replica_group import Order, ReplicaGroup
 from airflow_torchx.runtime.text import Redactor
 
-#: Seconds between two looks for nodes that Ray drains, and for nodes that died as the job started.
-_DRAIN_CHECKS, _HOST_CHECKS = 5, 2
-#: Seconds after which a seat that Ray's memory monitor killed is replaced, so that we hear of its next kill too.
-_MEMORY_PAUSE = 10
+#: Seconds between two checks for nodes that Ray drains, and for nodes that died as the job started.
+_DRAIN_CHECK_INTERVAL, _HOST_CHECK_INTERVAL = 5, 2
+#: Seconds until a canary task replaces an actor that Ray's memory monitor killed, so that its next kill is seen too.
+_CANARY_DELAY = 10
+_HOST_LOST = "the host went down as the job started"
+_FULL_AT_START = "a node was out of memory before the job had started its replicas"
 
 
 class PlacementGroupAllocation(Allocation):
     enforces_limits = False
 
-    def __init__(self, address: str, parcel: DriverConfig) -> None:
-        super().__init__(JobFolder(parcel["job_dir"]), parcel["plan"], parcel["plan"]["app_id"])
-        self._parcel = address
+    def __init__(self, config_uri: str, config: DriverConfig) -> None:
+        super().__init__(JobFolder(config["job_dir"]), config["plan"], config["plan"]["app_id"])
+        self._config_uri = config_uri
         self._reservation = reservation_of(self.plan)
         self._notes: list[str] = []
-        #: The id of each seat's node.
+        #: The id of each slot's node.
         self._nodes: dict[int, str] = {}
         self._running: dict[Any, int] = {}
-        #: The idle tasks that stand in for killed seats, and when each seat that has none gets one.
-        self._stand_ins: dict[Any, int] = {}
-        self._stand_in_at: dict[int, float] = {}
+        #: The canary tasks of the slots whose actor was killed, and when each such slot gets its next one.
+        self._canaries: dict[Any, int] = {}
+        self._canary_due: dict[int, float] = {}
         self._full_hosts: set[str] = set()
-        self._trouble: str | None = None
+        self._startup_error: str | None = None
         self._next_drain_check = 0.0
 
-    def gather(self, shelf: JobFiles) -> None:
-        """Wait until every seat is reserved and ready. The time limit starts afterwards."""
-        group, avoided = reserve(self._reservation, self.scheduler_id, lambda why: setattr(shelf, "waiting", why))
-        self._group = group
+    def reserve_slots(self, files: JobFiles) -> None:
+        """Wait until every slot is reserved and ready. The time limit starts afterwards."""
+        self._group, avoided = reserve(self._reservation, self.scheduler_id, lambda why: setattr(files, "waiting", why))
         self._notes += [f"Keeping off {host}, which failed earlier" for host in avoided]
-        self._nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        self._nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         requirements = self._reservation["requirements"]
-        shelf.waiting = "installing the requirements" if requirements else "the replicas are starting"
+        files.waiting = "installing the requirements" if requirements else "the replicas are starting"
         # By default, Ray gives up on an installation after 600 s.
         self._pip = {"pip": requirements, "config": {"setup_timeout_seconds": -1}} if requirements else {}
         actor = ray.remote(Slot)
@@ -74,19 +69,19 @@ class PlacementGroupAllocation(Allocation):
                 num_gpus=bundle.get("GPU", 0),
                 resources={name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")},
                 runtime_env=self._pip,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, seat),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, slot),
             ).remote()
-            for seat, bundle in enumerate(self._reservation["bundles"])
+            for slot, bundle in enumerate(self._reservation["bundles"])
         ]
-        preparing = [actor.prepare.remote(self._parcel, seat) for seat, actor in enumerate(self._actors)]
-        while ray.wait(preparing, num_returns=len(preparing), timeout=_HOST_CHECKS)[1]:
+        preparing = [actor.prepare.remote(self._config_uri, slot) for slot, actor in enumerate(self._actors)]
+        while ray.wait(preparing, num_returns=len(preparing), timeout=_HOST_CHECK_INTERVAL)[1]:
             if self.lost_host():  # An actor that has not started yet would wait without end for another node.
-                raise CannotPlace("a host went down")
+                raise PlacementError("a host went down")
         self._hosts = ray.get(preparing)
         self._check_checkpoint_dir()
 
     def lost_host(self) -> str | None:
-        """Return a host of ours that has gone down."""
+        """Return one of the job's hosts that has gone down."""
         ours = self._nodes.values()
         return next((n["NodeManagerHostname"] for n in ray.nodes() if n["NodeID"] in ours and not n["Alive"]), None)
 
@@ -98,77 +93,77 @@ class PlacementGroupAllocation(Allocation):
 
     def addresses(self) -> list[str]:
         here = ray.get_runtime_context().get_node_id()
-        return [node.address for node in live_nodes() if node.id == here]
+        return [node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == here]
 
     def start_supervisors(self, port: int) -> None:
         # Ray stops a job with SIGTERM to its driver. The leader then finds the key withdrawn.
         signal.signal(signal.SIGTERM, lambda *_: record.write(self.folder.withdrawn, record.CANCELLED.encode()))
-        config = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])
-        config["runtime_env"] = {"py_modules": config["runtime_env"]["py_modules"], **self._pip}
+        job_config = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])
+        job_config["runtime_env"] = {"py_modules": job_config["runtime_env"]["py_modules"], **self._pip}
         leader = ",".join(self.addresses())
-        self._running = {actor.supervise.remote(leader, port, config): seat for seat, actor in enumerate(self._actors)}
+        self._running = {actor.supervise.remote(leader, port, job_config): n for n, actor in enumerate(self._actors)}
 
     def trouble(self) -> str | None:
-        return self._trouble
+        return self._startup_error
 
     def busy(self) -> bool:
         return len(_ended(self._running)) < len(self._running)
 
     def brief(self, group: ReplicaGroup) -> None:
         for ended in _ended(self._running):
-            self._on_seat_ended(group, self._running.pop(ended), ended)
-        self._tend_stand_ins(group)
+            self._on_slot_ended(group, self._running.pop(ended), ended)
+        self._check_canaries(group)
         group.notes += self._notes
         self._notes.clear()
         if time.monotonic() >= self._next_drain_check and not group.winding_down:
-            self._next_drain_check = time.monotonic() + _DRAIN_CHECKS
+            self._next_drain_check = time.monotonic() + _DRAIN_CHECK_INTERVAL
             draining = _draining_nodes()
-            seats = (replica.seat for replica in group.replicas if replica.state == "RUNNING")
-            host = next((seat.host for seat in seats if self._nodes[seat.number] in draining), None)
-            if host:
+            slots = (replica.seat for replica in group.replicas if replica.state == "RUNNING")
+            if host := next((slot.host for slot in slots if self._nodes[slot.number] in draining), None):
                 error = failure("preempted", "Ray is draining the node, which is about to be taken away", host=host)
                 group.interrupt(error, "stop", grace=self.plan["grace"])
 
-    def _on_seat_ended(self, group: ReplicaGroup, seat: int, ended: Any) -> None:
-        host = self._hosts[seat]
+    def _on_slot_ended(self, group: ReplicaGroup, slot: int, ended: Any) -> None:
+        host = self._hosts[slot]
         try:
-            self._trouble = self._trouble or f"on {host}: {_last_line(ray.get(ended)) or 'the supervisor left'}"
+            output = _last_line(ray.get(ended)) or "the supervisor left"
+            self._startup_error = self._startup_error or f"on {host}: {output}"
         except OutOfMemoryError as error:
-            self._on_node_full(group, seat, error)
+            self._on_node_full(group, slot, error)
         except RayError:
             if not group.started:
-                group.halt(failure("node_failure", "the host went down as the job started", host=host))
+                group.halt(failure("node_failure", _HOST_LOST, host=host))
 
-    def _on_node_full(self, group: ReplicaGroup, seat: int, error: OutOfMemoryError) -> None:
-        """Have the seat's supervisor kill its replica if that is the one to blame; see ``on_node_memory``."""
-        host = self._hosts[seat]
-        if not group.seats[seat].host:
-            group.halt(_full_at_start(host))
+    def _on_node_full(self, group: ReplicaGroup, slot: int, error: OutOfMemoryError) -> None:
+        """Have the slot's supervisor kill its replica if that is the one to blame; see ``memory.py``."""
+        host = self._hosts[slot]
+        if not group.seats[slot].host:
+            group.halt(failure("node_failure", _FULL_AT_START, host=host))
             return
         if largest := largest_process(str(error)):
-            group.orders.append(Order(seat, NODE_IS_FULL, {"pid": largest[0], "gb": largest[1]}))
+            group.orders.append(Order(slot, NODE_IS_FULL, {"pid": largest[0], "gb": largest[1]}))
         if host not in self._full_hosts:
             self._full_hosts.add(host)
             self._notes.append(f"{host} ran out of memory. Only the replica with its largest process is ended")
-        self._stand_in_at[seat] = time.monotonic() + _MEMORY_PAUSE
+        self._canary_due[slot] = time.monotonic() + _CANARY_DELAY
 
-    def _tend_stand_ins(self, group: ReplicaGroup) -> None:
-        for ended in _ended(self._stand_ins):
-            seat = self._stand_ins.pop(ended)
+    def _check_canaries(self, group: ReplicaGroup) -> None:
+        for ended in _ended(self._canaries):
+            slot = self._canaries.pop(ended)
             try:
                 ray.get(ended)
             except OutOfMemoryError as error:
-                self._on_node_full(group, seat, error)
+                self._on_node_full(group, slot, error)
             except RayError:
                 pass  # The leader notices a dead host by itself.
-        for seat in [seat for seat, due in self._stand_in_at.items() if time.monotonic() >= due]:
-            del self._stand_in_at[seat]
-            there = PlacementGroupSchedulingStrategy(self._group, seat)
-            task = ray.remote(idle).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
-            self._stand_ins[task.remote()] = seat
+        for slot in [slot for slot, due in self._canary_due.items() if time.monotonic() >= due]:
+            del self._canary_due[slot]
+            strategy = PlacementGroupSchedulingStrategy(self._group, slot)
+            task = ray.remote(memory_canary).options(num_cpus=0, max_retries=0, scheduling_strategy=strategy)
+            self._canaries[task.remote()] = slot
 
     def _check_checkpoint_dir(self) -> None:
-        """Say so unless the first seat, the others and the driver all see one folder."""
+        """Add a note to the job's events unless all slots and the driver see the same checkpoint folder."""
         name, first, folder = f".torchx-{os.urandom(8).hex()}", self._actors[0], self.plan["checkpoint_dir"]
         try:
             ray.get(first.touch.remote(name))
@@ -177,35 +172,33 @@ class PlacementGroupAllocation(Allocation):
         seen = list(zip(self._hosts, ray.get([actor.sees.remote(name) for actor in self._actors])))
         seen.append((socket.gethostname(), os.path.exists(os.path.join(folder, name))))
         ray.get(first.remove.remote(name))
-        blind = sorted({host for host, sees in seen if not sees})
-        if blind:
+        if unshared := sorted({host for host, sees in seen if not sees}):
             self._notes.append(
-                f"{folder} on {self._hosts[0]} is not shared with {', '.join(blind)}: what is saved there stays on its"
-                ' node. To resume or pass files on, put checkpoint_dir or cfg["job_root"] on shared storage'
+                f"{folder} on {self._hosts[0]} is not shared with {', '.join(unshared)}: what is saved there stays on"
+                ' its node. To resume or pass files on, put checkpoint_dir or cfg["job_root"] on shared storage'
             )
 
 
-def drive(address: str, parcel: DriverConfig, shelf: JobFiles) -> int:
-    allocation = PlacementGroupAllocation(address, parcel)
+def run_job(config_uri: str, config: DriverConfig, files: JobFiles) -> int:
+    allocation = PlacementGroupAllocation(config_uri, config)
     try:
-        folder = open_folder(parcel)
+        folder = open_folder(config)
         if record.read(folder.claim):  # The head was restarted, and has forgotten that this key had its job.
             return 1
-        record.write(folder.request, parcel["request"].encode(errors="replace"))
-        allocation.gather(shelf)
-    except (CannotPlace, OSError, RayError) as problem:
-        said = Redactor(parcel["plan"]["secrets"]).text(str(problem))
-        host = allocation.lost_host()
-        if host:
-            error = failure("node_failure", "the host went down as the job started", host=host)
-        elif isinstance(problem, CannotPlace):
-            error = failure("node_failure", said)
+        record.write(folder.request, config["request"].encode(errors="replace"))
+        allocation.reserve_slots(files)
+    except (PlacementError, OSError, RayError) as problem:
+        message = Redactor(config["plan"]["secrets"]).text(str(problem))
+        if host := allocation.lost_host():
+            error = failure("node_failure", _HOST_LOST, host=host)
+        elif isinstance(problem, PlacementError):
+            error = failure("node_failure", message)
         elif isinstance(problem, OutOfMemoryError):
-            error = _full_at_start(None)
+            error = failure("node_failure", _FULL_AT_START)
         else:
-            detail = said if "\n" in said else None
-            error = failure("application", f"the job could not start: {_last_line(said)}", traceback=detail)
-        shelf.verdict = Record(
+            detail = message if "\n" in message else None
+            error = failure("application", f"the job could not start: {_last_line(message)}", traceback=detail)
+        files.startup_failure = Record(
             version=record.VERSION,
             scheduler_id=allocation.scheduler_id,
             host=socket.gethostname(),
@@ -213,7 +206,7 @@ def drive(address: str, parcel: DriverConfig, shelf: JobFiles) -> int:
             error=error,
             has_result=False,
             result=None,
-            replicas=parcel["manifest"]["replicas"],
+            replicas=config["manifest"]["replicas"],
             restarts=0,
             events=[],
         )
@@ -223,10 +216,6 @@ def drive(address: str, parcel: DriverConfig, shelf: JobFiles) -> int:
 
 def _ended(calls: dict[Any, int]) -> list[Any]:
     return list(ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]) if calls else []
-
-
-def _full_at_start(host: str | None) -> Failure:
-    return failure("node_failure", "a node was out of memory before the job had started its replicas", host=host)
 
 
 def _draining_nodes() -> set[str]:
@@ -240,18 +229,18 @@ def _last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2].strip()
 
 
-def main(address: str) -> int:
+def main(config_uri: str) -> int:
     ray.init(log_to_driver=False, logging_level="ERROR")
     try:
-        parcel = fetch(address)
-        shelf = JobFiles(logs_folder(), JobFolder(parcel["job_dir"]), parcel["manifest"])
-        shelf.put("request.txt", parcel["request"].encode(errors="replace"))
-        with shelf.kept_current():
-            code = drive(address, parcel, shelf)
+        config = driver_config.fetch_config(config_uri)
+        files = JobFiles(logs_folder(), JobFolder(config["job_dir"]), config["manifest"])
+        files.put("request.txt", config["request"].encode(errors="replace"))
+        with files.publishing():
+            code = run_job(config_uri, config, files)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             return code
     finally:
-        discard(address)
+        driver_config.delete_package(config_uri)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The parcel: all that a job's driver is told. It waits in Ray's key-value store, which no listing shows."""
+"""A driver's configuration. It holds secrets, so it travels through Ray's key-value store, which no listing shows."""
 
 from __future__ import annotations
 
@@ -10,14 +10,11 @@ from typing import TypedDict, cast
 from airflow_torchx.runtime import record
 from airflow_torchx.runtime.record import JobFolder, Manifest, Plan
 
-#: An amount that ties a bundle to the nodes with a resource, and leaves that resource to others.
-A_TOKEN = 0.001
-
 
 class Reservation(TypedDict):
     """The plan's ``scheduler`` part."""
 
-    #: One for each seat.
+    #: One for each slot.
     bundles: list[dict[str, float]]
     strategy: str
     avoid: list[str]
@@ -35,43 +32,43 @@ class DriverConfig(TypedDict):
     request: str
 
 
-def fetch_data(address: str) -> bytes:
+def fetch_package(uri: str) -> bytes:
     """Read a package in a process that has joined the cluster."""
     from ray.experimental.internal_kv import _internal_kv_get
 
-    data = _internal_kv_get(address)
+    data = _internal_kv_get(uri)
     if not data:
         raise SystemExit("Ray no longer holds the job's plan")
     return cast(bytes, data)
 
 
-def fetch(address: str) -> DriverConfig:
-    """Read the parcel. Its paths become this node's."""
-    parcel = cast(DriverConfig, record.decode(fetch_data(address)))
-    plan, workspace = parcel["plan"], parcel["plan"]["workspace"]
-    parcel["job_dir"] = os.path.expanduser(parcel["job_dir"])
+def fetch_config(uri: str) -> DriverConfig:
+    """Read the configuration, and resolve its paths for this node."""
+    config = cast(DriverConfig, record.decode(fetch_package(uri)))
+    plan, workspace = config["plan"], config["plan"]["workspace"]
+    config["job_dir"] = os.path.expanduser(config["job_dir"])
     plan["private_dir"] = os.path.expanduser(plan["private_dir"])
-    plan["checkpoint_dir"] = parcel["manifest"]["checkpoint_dir"] = os.path.expanduser(plan["checkpoint_dir"])
+    plan["checkpoint_dir"] = config["manifest"]["checkpoint_dir"] = os.path.expanduser(plan["checkpoint_dir"])
     if workspace:
         workspace["copy"] = os.path.expanduser(workspace["copy"])
         # Ray has brought the archive here as if it were a module.
-        places = (os.path.join(folder, os.path.basename(workspace["archive"])) for folder in sys.path)
-        workspace["archive"] = next(filter(os.path.isfile, places), workspace["archive"])
-    return parcel
+        candidates = (os.path.join(folder, os.path.basename(workspace["archive"])) for folder in sys.path)
+        workspace["archive"] = next(filter(os.path.isfile, candidates), workspace["archive"])
+    return config
 
 
-def discard(address: str) -> None:
+def delete_package(uri: str) -> None:
     from ray.experimental.internal_kv import _internal_kv_del
 
-    _internal_kv_del(address)
+    _internal_kv_del(uri)
 
 
-def open_folder(parcel: DriverConfig) -> JobFolder:
+def open_folder(config: DriverConfig) -> JobFolder:
     """Make the job's folder on this node."""
-    os.makedirs(os.path.dirname(parcel["job_dir"]), exist_ok=True)
-    os.makedirs(parcel["job_dir"], mode=0o700, exist_ok=True)
-    record.write(manifest_file(parcel["job_dir"]), json.dumps(parcel["manifest"]).encode(), replace=False)
-    return JobFolder(parcel["job_dir"])
+    os.makedirs(os.path.dirname(config["job_dir"]), exist_ok=True)
+    os.makedirs(config["job_dir"], mode=0o700, exist_ok=True)
+    record.write(manifest_file(config["job_dir"]), json.dumps(config["manifest"]).encode(), replace=False)
+    return JobFolder(config["job_dir"])
 
 
 def manifest_file(job_dir: str) -> str:
@@ -83,7 +80,7 @@ def logs_folder() -> str:
     """Return this node's folder for Ray's logs, which the dashboard serves."""
     import ray
 
-    return str(ray._private.worker._global_node.get_logs_dir_path())
+    return os.path.realpath(str(ray._private.worker._global_node.get_logs_dir_path()))
 
 
 def reservation_of(plan: Plan) -> Reservation:

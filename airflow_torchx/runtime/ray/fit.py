@@ -1,4 +1,4 @@
-"""Whether a job's bundles fit a cluster's nodes, and what is short if not. Pure."""
+"""Pure functions that decide whether a job's bundles fit a cluster's nodes."""
 
 from __future__ import annotations
 
@@ -9,32 +9,27 @@ from typing import NamedTuple
 class Node(NamedTuple):
     id: str
     host: str
-    address: str
     resources: Mapping[str, float]
 
 
-def fit(bundles: Sequence[Mapping[str, float]], nodes: Sequence[Node], apart: bool) -> list[Node] | None:
-    """Return a node for each bundle on an idle cluster, or None. The choosiest bundles pick first."""
-    free = {node.id: dict(node.resources) for node in nodes}
-    chosen = {}
+def fits(bundles: Sequence[Mapping[str, float]], nodes: Sequence[Node], apart: bool) -> bool:
+    """Return whether the bundles fit an idle cluster, when those that the fewest nodes can hold are placed first."""
 
-    def choosiness(number: int) -> tuple[int, float, float]:
-        bundle = bundles[number]
+    def order(bundle: Mapping[str, float]) -> tuple[int, float, float]:
         return sum(_holds(node.resources, bundle) for node in nodes), -bundle.get("GPU", 0), -bundle.get("CPU", 0)
 
-    for number in sorted(range(len(bundles)), key=choosiness):
-        node = next((node for node in nodes if _holds(free[node.id], bundles[number])), None)
+    free = {node.id: node.resources for node in nodes}
+    for bundle in sorted(bundles, key=order):
+        node = next((node for node, resources in free.items() if _holds(resources, bundle)), None)
         if node is None:
-            return None
-        chosen[number] = node
-        left = {name: amount - bundles[number].get(name, 0) for name, amount in free[node.id].items()}
-        free[node.id] = {} if apart else left
-    return [chosen[number] for number in range(len(bundles))]
+            return False
+        free[node] = {} if apart else {name: amount - bundle.get(name, 0) for name, amount in free[node].items()}
+    return True
 
 
 def shortfall(bundles: Sequence[Mapping[str, float]], nodes: Sequence[Node], apart: bool) -> str | None:
-    """Say why the bundles would not fit even an idle cluster."""
-    if fit(bundles, nodes, apart):
+    """Return why the bundles would not fit even an idle cluster, or None if they would."""
+    if fits(bundles, nodes, apart):
         return None
     for name in dict.fromkeys(name for bundle in bundles for name in bundle):
         asked, had = [each.get(name, 0) for each in bundles], [node.resources.get(name, 0) for node in nodes]
@@ -50,11 +45,11 @@ def shortfall(bundles: Sequence[Mapping[str, float]], nodes: Sequence[Node], apa
 def avoidable(
     hosts: Sequence[str], bundles: Sequence[Mapping[str, float]], nodes: Sequence[Node], apart: bool
 ) -> list[str]:
-    """Return the suspect hosts that the job can do without. The earlier in ``hosts``, the sooner one is left out."""
+    """Return those of ``hosts`` that the job can do without, giving priority to the earlier ones."""
     avoided: list[str] = []
     for host in hosts:
         rest = [node for node in nodes if node.host not in (*avoided, host)]
-        if any(node.host == host for node in nodes) and fit(bundles, rest, apart):
+        if any(node.host == host for node in nodes) and fits(bundles, rest, apart):
             avoided.append(host)
     return avoided
 

@@ -1,6 +1,6 @@
-"""The shelf: a job's state and logs, laid out in its driver's Ray log folder for the dashboard to serve.
+"""Publishes a job's state and logs in Ray's log folder on the driver's node, from which the dashboard serves them.
 
-Ray can list names and send whole files, and no more. So names say what changed, and files are cut to fit the reader::
+Ray can only list names and send whole files. So empty marker files show what changed, and logs are split up::
 
     torchx/marks/APP@state@REVISION    the job's state changed, other than by growing logs
     torchx/marks/APP@REPLICA@SIZE      a running job's combined log has this size
@@ -8,7 +8,8 @@ Ray can list names and send whole files, and no more. So names say what changed,
     torchx/APP/REPLICA/STREAM.OFFSET   the stream's bytes from this offset on
 
 There is a file for the start of each page, and one for each size that the stream had lately. A reader that has seen
-all up to some size thus finds a file that holds only what is new. ``REPLICA`` counts the manifest's replicas.
+all up to some size thus finds a file that holds only what is new. ``REPLICA`` is an index into the manifest's replicas.
+Jobs outlive upgrades, so this layout must not change.
 """
 
 from __future__ import annotations
@@ -24,14 +25,15 @@ from typing import TypedDict
 from airflow_torchx.runtime import record
 from airflow_torchx.runtime.record import JobFolder, Manifest, Record
 
-MARKS = "torchx/marks"
+MARKERS = "torchx/marks"
 STATE = "state"
 #: No file reaches across a multiple of this.
 PAGE = 256 << 10
 
-_PERIOD = 0.5
-# A file takes in up to _SHORT additions, and every _SHORT-th up to _LONG. Few grow at once, and few catch a reader up.
-_SHORT, _LONG, _KEPT = 16, 256, 512
+_PUBLISH_INTERVAL = 0.5
+# Most files grow for up to _SHORT_SPAN appends, and one in _SHORT_SPAN for up to _LONG_SPAN. So few files are written
+# at a time, and a reader that has fallen behind needs few requests.
+_SHORT_SPAN, _LONG_SPAN, _FILES_KEPT = 16, 256, 512
 
 
 class State(TypedDict):
@@ -53,13 +55,13 @@ def stream_name(replica: int, stream: str) -> str:
     return f"{replica}/{stream}"
 
 
-class Pages:
-    """Copies one growing file to the shelf."""
+class PagedLog:
+    """Publishes one growing log as pages, and as a file for each recent size."""
 
     def __init__(self, source: str, prefix: str) -> None:
         self._source, self._prefix = source, prefix
-        self.size = self._additions = 0
-        #: The files that still grow, by offset, and the count of additions at which each stops.
+        self.size = self._appends = 0
+        #: The files that still grow, by offset, and the count of appends at which each stops.
         self._growing: dict[int, float] = {}
         self._recent: deque[int] = deque()
 
@@ -70,25 +72,25 @@ class Pages:
                 data = os.pread(source.fileno(), min(end - self.size, PAGE - self.size % PAGE), self.size)
                 if not data:
                     return
-                self._add(data)
+                self._append(data)
 
-    def _add(self, data: bytes) -> None:
-        count = self._additions
+    def _append(self, data: bytes) -> None:
+        count = self._appends
         if self.size % PAGE == 0:
             os.makedirs(os.path.dirname(self._prefix), exist_ok=True)
             self._growing = {self.size: float("inf")}
         elif self.size not in self._growing:
-            span = _SHORT if count % _SHORT else _LONG
+            span = _SHORT_SPAN if count % _SHORT_SPAN else _LONG_SPAN
             self._growing = {start: last for start, last in self._growing.items() if last > count}
             self._growing[self.size] = count - count % span + span
             self._recent.append(self.size)
         for start in reversed(self._growing):
-            # By position, so that it can be done again after a fault of the disk.
+            # Write by position, so that a write that failed can be repeated.
             with open(os.open(f"{self._prefix}.{start}", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 file.seek(self.size - start)
                 file.write(data)
-        self.size, self._additions = self.size + len(data), count + 1
-        self.trim(_KEPT)
+        self.size, self._appends = self.size + len(data), count + 1
+        self.trim(_FILES_KEPT)
 
     def trim(self, keep: int) -> None:
         """Delete the files for all but the latest sizes. Their bytes are in the pages too."""
@@ -100,10 +102,10 @@ class JobFiles:
     def __init__(self, logs: str, folder: JobFolder, manifest: Manifest) -> None:
         self.waiting = "the driver is starting"
         #: The outcome of a job that ended before it had a leader.
-        self.verdict: Record | None = None
+        self.startup_failure: Record | None = None
         self._logs, self._folder, self._manifest = logs, folder, manifest
         self._streams = {
-            stream_name(number, stream): Pages(
+            stream_name(number, stream): PagedLog(
                 folder.stream(record.replica_name(each["role"], each["replica"]), stream),
                 self._path(stream_name(number, stream)),
             )
@@ -112,23 +114,23 @@ class JobFiles:
         }
         self._published: State | None = None
         self._revision = 0
-        self._marks: set[str] = set()
-        for path in (f"{logs}/torchx", f"{logs}/{MARKS}", self._path("")):
+        self._markers: set[str] = set()
+        for path in (f"{logs}/torchx", f"{logs}/{MARKERS}", self._path("")):
             os.makedirs(path, mode=0o700, exist_ok=True)
 
     def put(self, name: str, data: bytes) -> None:
         record.write(self._path(name), data)
 
     @contextlib.contextmanager
-    def kept_current(self) -> Iterator[None]:
+    def publishing(self) -> Iterator[None]:
         done = threading.Event()
 
-        def keep() -> None:
-            while not done.wait(_PERIOD):
+        def publish_periodically() -> None:
+            while not done.wait(_PUBLISH_INTERVAL):
                 with contextlib.suppress(OSError):  # A full disk must not end the training.
                     self.publish()
 
-        thread = threading.Thread(target=keep, daemon=True)
+        thread = threading.Thread(target=publish_periodically, daemon=True)
         thread.start()
         try:
             yield
@@ -138,19 +140,19 @@ class JobFiles:
             self.publish(last=True)
 
     def publish(self, *, last: bool = False) -> None:
-        """Each part is written before the part that points to it: the logs, the state, the marks."""
-        text = None if self.verdict else record.read(self._folder.record)
+        """Write the logs, then the state, then the markers, so that nothing refers to what is not there yet."""
+        text = None if self.startup_failure else record.read(self._folder.record)
         for pages in self._streams.values():
             with contextlib.suppress(OSError):
                 pages.catch_up()
                 if last:  # A reader that is further behind fetches the last page, once.
-                    pages.trim(_SHORT)
+                    pages.trim(_SHORT_SPAN)
         state = State(
             version=record.VERSION,
             job_dir=self._folder.path,
             checkpoint_dir=self._manifest["checkpoint_dir"],
             waiting=self.waiting,
-            record=record.decode(text) if text else self.verdict,
+            record=record.decode(text) if text else self.startup_failure,
             sizes={name: pages.size for name, pages in self._streams.items() if pages.size},
         )
         if last or state != self._published:
@@ -160,16 +162,16 @@ class JobFiles:
             self._published = state
         sizes = {} if last else state["sizes"]
         growing = {f"{name.partition('/')[0]}@{size}" for name, size in sizes.items() if name.endswith("/combined")}
-        self._mark({f"{STATE}@{self._revision}", *growing})
+        self._set_markers({f"{STATE}@{self._revision}", *growing})
 
-    def _mark(self, marks: set[str]) -> None:
-        prefix = f"{self._logs}/{MARKS}/{self._manifest['app_id']}@"
-        for mark in marks - self._marks:
-            os.close(os.open(prefix + mark, os.O_WRONLY | os.O_CREAT, 0o600))
-            self._marks.add(mark)
-        for mark in self._marks - marks:
-            self._marks.remove(mark)
-            os.unlink(prefix + mark)
+    def _set_markers(self, markers: set[str]) -> None:
+        prefix = f"{self._logs}/{MARKERS}/{self._manifest['app_id']}@"
+        for marker in markers - self._markers:
+            os.close(os.open(prefix + marker, os.O_WRONLY | os.O_CREAT, 0o600))
+            self._markers.add(marker)
+        for marker in self._markers - markers:
+            self._markers.remove(marker)
+            os.unlink(prefix + marker)
 
     def _path(self, name: str) -> str:
         return f"{self._logs}/{job_file(self._manifest['app_id'], name)}"

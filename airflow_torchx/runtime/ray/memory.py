@@ -1,7 +1,7 @@
-"""Ending the replica that has filled a node, and no other.
+"""Finds and kills the replica that has used up a node's memory.
 
-Ray's memory monitor kills only Ray's own workers. A program is none, so the monitor kills every seat on the node and
-frees nothing. The supervisors outlive their seats, and Ray's error lists the node's processes by the memory they use.
+Ray's memory monitor kills only Ray's own workers. The user's program is not one, so the monitor kills every slot actor
+on the node and frees nothing. The supervisors outlive their actors, and Ray's error lists the largest processes.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ def largest_process(ray_error: str) -> tuple[int, float] | None:
     return (int(found[1]), float(found[2])) if found else None
 
 
-def idle() -> None:
-    """Wait for ever, as a Ray task, for the memory monitor's next kill."""
+def memory_canary() -> None:
+    """Block as a Ray task until the memory monitor kills it, which reports that the node is full again."""
     threading.Event().wait()
 
 
-class SeatSupervisor(Supervisor):
+class RaySupervisor(Supervisor):
     """Kills its replica if that holds the largest process of a full node."""
 
     _out_of_memory: Failure | None = None

@@ -184,17 +184,18 @@ def test_a_connections_token_goes_to_no_other_host():
     assert address_of(Endpoint(password="token"), "other:8265").headers == {"Authorization": "Bearer token"}
 
 
-def test_an_older_rays_marks_are_taken_off_a_log_even_if_it_loses_an_error():
-    """Ray 2.30 puts 1 before data and 0 before an error. For a missing file, it at times sends nothing."""
+def test_a_ray_that_is_too_old_is_refused_before_anything_is_sent():
+    methods = set()
 
     def old_ray(method, path, headers, body):
-        if "node_id=head" not in path:
-            return 200, "text/plain", b"0Agent for node id doesn't exist."
-        return 200, "text/plain", b"1100 lines" if "filename=there" in path else b""
+        methods.add(method)
+        if path == "/api/version":
+            return 200, "application/json", b'{"ray_version": "2.30.0"}'
+        return 404, "text/plain", b"Job does not exist"
 
     with serving(old_ray) as url:
-        dashboard = scheduler(url)._dashboard
-        assert [dashboard.file("head", name) for name in ("absent", "there")] == [None, b"100 lines"]
+        assert "runs Ray 2.30.0; upgrade the cluster to Ray 2.49 or later" in refusal(scheduler(url))
+    assert methods == {"GET"}
 
 
 def test_a_job_that_ray_lists_as_running_on_a_dead_node_ends_once_its_replicas_must_be_dead(monkeypatch):

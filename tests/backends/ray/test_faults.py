@@ -5,7 +5,7 @@ import os
 import pytest
 from torchx.specs import AppState
 
-from airflow_torchx.backends.ray.request import PARCEL
+from airflow_torchx.backends.ray.request import DRIVER_CONFIG
 from airflow_torchx.client.job import Job
 from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.exceptions import ClusterUnreachable
@@ -24,7 +24,7 @@ def hosts(status):
 
 def test_a_dead_node_is_a_node_failure_unless_a_spare_takes_over(ray, tmp_path):
     plain = ray.submit(shell(HOLD, gpu=1))
-    # Both nodes have a seat. The replica leaves the head's at once, so it is on the worker when that dies.
+    # Both nodes have a slot. The replica leaves the head's at once, so it is on the worker when that dies.
     line = f"if [ `hostname` = ray-worker ]; then {HOLD}; else [ -e {ray.lab.state}/crashed ]; fi"
     spares = {"min_replicas": 1, "max_retries": 2, "metadata": {RESTART_POLICY: "HOT_SPARE"}}
     spared = ray.submit(shell(line, num_replicas=2, **spares), cfg={"exclusive": True})
@@ -68,8 +68,8 @@ def test_a_killed_driver_leaves_a_lost_job_and_no_survivor(ray, monkeypatch):
     assert list(Job(ray.client(), job.handle).logs()) == ["holding"]
     search = ["grep", "-rl", "hunter2", cfg["job_root"]]
     wait_until(lambda: not ray.lab.run("client", *search, check=False), "the secret to leave the disk")
-    parcel = ray.lab.api(f"/api/jobs/{app_id(job)}").json()["metadata"][PARCEL]
-    read = f"import ray._raylet as r; print(r.GcsClient('10.213.0.2:6379').internal_kv_get(b'{parcel}', None))"
+    config_uri = ray.lab.api(f"/api/jobs/{app_id(job)}").json()["metadata"][DRIVER_CONFIG]
+    read = f"import ray._raylet as r; print(r.GcsClient('10.213.0.2:6379').internal_kv_get(b'{config_uri}', None))"
     assert ray.lab.run("head", "python3", "-c", read).split()[-1] in ("b''", "None")
     # A new process doubts the ending for the grace period, unless that is long past.
     assert Job(ray.client(), job.handle).status().state == AppState.UNKNOWN

@@ -46,7 +46,7 @@ def test_gc_deletes_an_ended_jobs_files_on_every_node_and_nothing_that_is_in_use
 
 def entry(path, idle=100):
     in_task = "/tasks/" in path
-    return {"path": path, "owner": path.split("/")[3], "in_task": in_task, "stamp": path, "size": 1, "idle": idle}
+    return {"path": path, "owner": path.split("/")[3], "in_task": in_task, "identity": path, "size": 1, "idle": idle}
 
 
 def manifest(checkpoint_dir=f"{TASK}/checkpoints", uses=(TASK,)):
@@ -71,6 +71,6 @@ def test_what_a_job_that_stays_may_use_is_kept(other, extra, checkpoints, going)
     entries = [*map(entry, ["/root/jobs/a", f"{TASK}/work", f"{TASK}/checkpoints", f"{TASK}/mine"]), *extra]
     manifests = {"a": manifest(), **({"b": other} if other else {})}
     real_paths = {each["checkpoint_dir"]: each["checkpoint_dir"] for each in manifests.values()}
-    stocks = {node: {"host": node, "entries": entries, "real_paths": real_paths} for node in ("share", "a disk")}
-    garbage = choose(stocks, manifests, {"a"}, 10, checkpoints=checkpoints)
+    inventories = {node: {"host": node, "entries": entries, "real_paths": real_paths} for node in ("share", "a disk")}
+    garbage = choose(inventories, manifests, {"a"}, 10, checkpoints=checkpoints)
     assert [each.path.rpartition("/")[2] for each in garbage] == going

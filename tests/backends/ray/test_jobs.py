@@ -8,7 +8,7 @@ import pytest
 from torchx.specs import AppState
 
 from airflow_torchx.backends.client import LogRange
-from airflow_torchx.backends.ray.request import PARCEL
+from airflow_torchx.backends.ray.request import DRIVER_CONFIG
 from airflow_torchx.client.job import Job, cancel
 from airflow_torchx.client.watcher import Watch, follow, poll
 from airflow_torchx.models.handle import app_id_of, new_key
@@ -66,7 +66,7 @@ def test_every_replica_runs_and_keeps_its_own_lines_even_like_ones(group):
         assert (lines[1:3], lines[4:]) == (["same", "same"], [each["host"]])
 
 
-def test_the_workspace_keeps_its_run_bit(group):
+def test_the_workspace_keeps_its_execute_permission(group):
     assert next(group.job.logs("reader", 1)) == "the tool ran"
 
 
@@ -84,8 +84,8 @@ def test_no_env_value_shows_in_a_listing_and_the_plan_does_not_outlive_the_job(r
     assert group.leaks == []
     assert "tool.sh" in group.request
     assert PLAIN not in group.request
-    parcel = ray.lab.api(f"/api/jobs/{app_id(group.job)}").json()["metadata"][PARCEL]
-    assert not ray.client()._dashboard.hold(parcel)
+    config_uri = ray.lab.api(f"/api/jobs/{app_id(group.job)}").json()["metadata"][DRIVER_CONFIG]
+    assert not ray.client()._dashboard.pin_package(config_uri)
     roots = [ray.lab.state / node / "root" for node in ("head", "worker")]
     assert [path for root in roots for path in root.rglob("*") if path.is_file() and holds_secret(path)] == []
 

@@ -17,13 +17,13 @@ from airflow_torchx.runtime.record import JobFolder
 
 
 class Followed:
-    """A job's one log: its writer, its shelf, and a reader."""
+    """A job's one log: its writer, its publisher, and a reader."""
 
     def __init__(self, folder):
         manifest = {"app_id": "app", "checkpoint_dir": None, "replicas": [{"role": "w", "replica": 0}]}
         self.folder, job = Path(folder), JobFolder(f"{folder}/job")
-        self.files, self.shelf = LogFiles(job, "w/0"), JobFiles(str(folder), job, manifest)
-        self.copy = job_file_reader.Copy(manifest, "node")
+        self.files, self.publisher = LogFiles(job, "w/0"), JobFiles(str(folder), job, manifest)
+        self.cached = job_file_reader.CachedJob(manifest, "node")
         self.written, self.fetched = b"", []
 
     def names(self, node, pattern):
@@ -42,11 +42,11 @@ class Followed:
         self.written += data
         self.files.write("combined", data)
         self.files.flush()
-        self.shelf.publish()
+        self.publisher.publish()
 
     def read(self, offset, limit=1 << 30, newest=False):
-        job_file_reader.refresh(self, [self.copy])
-        return job_file_reader.read(self, self.copy, LogRange("app", "w/0", offset, limit, newest=newest))
+        job_file_reader.refresh(self, [self.cached])
+        return job_file_reader.read(self, self.cached, LogRange("app", "w/0", offset, limit, newest=newest))
 
 
 SIZES = st.sampled_from([1, 100, 5000, PAGE - 1, PAGE, PAGE + 1])
@@ -95,6 +95,6 @@ def test_an_ended_jobs_log_is_kept_about_once(tmp_path):
     log = Followed(tmp_path)
     for _ in range(300):
         log.write(100)
-    log.shelf.publish(last=True)
+    log.publisher.publish(last=True)
     assert sum(path.stat().st_size for path in tmp_path.glob("torchx/app/0/*")) < 1.4 * len(log.written)
     assert log.read(5000).data == log.written[5000:]

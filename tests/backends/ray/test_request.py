@@ -8,11 +8,11 @@ from airflow_torchx.models.job_spec import RESTART_POLICY
 from airflow_torchx.runtime.ray.fit import Node, avoidable, shortfall
 from tests.backends.ray.harness import scheduler, shell, spec
 
-NODES = [Node("1", "a", "", {"CPU": 4, "GPU": 2, "memory": 2**30}), Node("2", "b", "", {"CPU": 4, "memory": 2**30})]
+NODES = [Node("1", "a", {"CPU": 4, "GPU": 2, "memory": 2**30}), Node("2", "b", {"CPU": 4, "memory": 2**30})]
 
 
 def group(role, **cfg):
-    return scheduler(None, **cfg)._request(spec(role), "key").parcel["plan"]["scheduler"]
+    return scheduler(None, **cfg)._request(spec(role), "key").driver_config["plan"]["scheduler"]
 
 
 @pytest.mark.parametrize(

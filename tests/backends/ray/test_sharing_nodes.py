@@ -38,7 +38,7 @@ def test_a_full_node_ends_the_replica_that_filled_it_and_spares_its_neighbour(ra
     error = run_out_of_memory(large)
     assert (error["kind"], error["role"], error["host"]) == ("out_of_memory", "trainer", "ray-worker")
     assert small.status().state == AppState.RUNNING
-    # The neighbour has lost its seat to the monitor, and is still ended when its own turn comes.
+    # The neighbour has lost its actor to the monitor, and is still ended when its own turn comes.
     (tmp_path / "grow").touch()
     wait_for_line(small, "filled")
     assert run_out_of_memory(small)["kind"] == "out_of_memory"
