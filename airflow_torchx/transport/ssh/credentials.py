@@ -15,6 +15,9 @@ from airflow_torchx.transport.ssh.settings import Host
 
 T = TypeVar("T")
 
+_ASKS_FOR_PASSWORD = re.compile("passw|passphrase|mot de passe|contraseña|senha|wachtwoord|пароль|密码|パスワード")
+#: For the text above a prompt, which may be a banner that only mentions a second factor.
+_ANNOUNCES_CODE = re.compile(r"one.?time|\botp\b|passcode")
 _ASKS_FOR_CODE = re.compile(r"code\b|otp\b|\bpin\b|one.?time|token|factor|verification|yubikey|\b(2fa|mfa|duo)\b")
 
 
@@ -40,12 +43,13 @@ def key_options(host: Host) -> dict[str, Any]:
 
 
 class PasswordClient(asyncssh.SSHClient):
-    """Gives the password once at most, and never to a host that has asked for a one-time code."""
+    """Gives the password once at most, and never to a host that has asked for anything else."""
 
     def __init__(self, host: Host) -> None:
         self._host, self._password = host, host.password
         self._prompted = False
-        self._code_prompt: str | None = None
+        #: What the host asked for in place of a password.
+        self._other_request: str | None = None
 
     def password_auth_requested(self) -> str | None:
         password, self._password = self._password, None
@@ -58,21 +62,25 @@ class PasswordClient(asyncssh.SSHClient):
     def kbdint_challenge_received(
         self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
     ) -> list[str] | None:
+        heading, prompt = f"{name} {instructions}".strip(), " ".join(text.strip() for text, _ in prompts)
+        words = re.sub(r"\S+@\S+", "", prompt.lower())  # A login or a host may have any name.
+        if _ANNOUNCES_CODE.search(heading.lower()) or _ASKS_FOR_CODE.search(words):
+            self._other_request = f"a one-time code ({f'{heading} {prompt}'.strip()[-100:]!r})"
+        elif prompts and (len(prompts) > 1 or not _ASKS_FOR_PASSWORD.search(words)):
+            self._other_request = f"something other than a password ({prompt[-100:]!r})"
+        if self._other_request:  # With the password method, PAM would hand the password to this same prompt.
+            self._password = None
         if not prompts:  # It is only a message.
             return []
-        asked = " ".join(prompt.strip() for prompt, _ in prompts)
-        words = re.sub(r"\S+@\S+", "", asked.lower())  # A login or a host may have any name.
-        if _ASKS_FOR_CODE.search(words):
-            self._password, self._code_prompt = None, asked
-        password = self.password_auth_requested() if len(prompts) == 1 and "password" in words else None
+        password = self.password_auth_requested()
         return [password] if password else None
 
     def refusal(self) -> NotAuthenticated:
         """Explain why the host let us no further."""
         host = self._host
-        if self._code_prompt:
+        if self._other_request:
             remedy = "log in by hand with a control socket, and name it in the extra ssh_command"
-            return NotAuthenticated(f"{host} asks for a one-time code ({self._code_prompt[:100]!r}); {remedy}")
+            return NotAuthenticated(f"{host} asks for {self._other_request}; {remedy}")
         given = {"password": host.password, "key_file": host.key_file, "private_key": host.private_key}
         shown = " and ".join(name for name, value in given.items() if value)
         if shown:

@@ -93,8 +93,12 @@ def test_a_cmd_timeout_of_zero_is_no_limit(ssh, zero):
     [
         (["Password: "], [("Password: ", PASSWORD)], "in"),
         (["(ada@code.example) Password: "], [("(ada@code.example) Password: ", PASSWORD)], "in"),
-        (["Mot de passe : "], [("the password method", PASSWORD)], "in"),
+        (["Mot de passe : "], [("Mot de passe : ", PASSWORD)], "in"),
         (["Passcode: "], [], "asks for a one-time code ('Passcode:')"),
+        (["Response: "], [], "asks for something other than a password ('Response:')"),
+        (["Password: ", "SecurID: "], [("Password: ", PASSWORD)], "other than a password ('SecurID:')"),
+        (["Enter your one-time code\nPassword: "], [], "asks for a one-time code"),
+        (["This site has two-factor logins\nPassword: "], [("Password: ", PASSWORD)], "in"),
         (["One-time password (OATH) for `ada': "], [], "ssh_command"),
         (["Password: ", "Passcode or option (1-3): "], [("Password: ", PASSWORD)], "ssh_command"),
         (["Password: ", "New password: "], [("Password: ", PASSWORD)], "refused the connection's password"),
@@ -111,7 +115,10 @@ def test_the_password_goes_to_no_prompt_for_a_code(prompts, sent, outcome, dot_s
         password_auth_supported = kbdint_auth_supported
 
         def get_kbdint_challenge(self, *_):
-            return ("", "", "", [(waiting[0], False)]) if waiting else True
+            if not waiting:
+                return True
+            instructions, _, waiting[0] = waiting[0].rpartition("\n")
+            return "", instructions, "", [(waiting[0], False)]
 
         def validate_kbdint_response(self, _, responses):
             received.append((waiting.pop(0), *responses))
@@ -134,6 +141,6 @@ def test_the_password_goes_to_no_prompt_for_a_code(prompts, sent, outcome, dot_s
             hop.close()
             return "in"
 
-    said = asyncio.run(attempt())
-    assert said == "in" if outcome == "in" else outcome in said
+    result = asyncio.run(attempt())
+    assert result == "in" if outcome == "in" else outcome in result
     assert received == sent
