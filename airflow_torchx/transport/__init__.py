@@ -10,6 +10,6 @@ from airflow_torchx.transport.local import LocalTransport
 def transport_for(cluster: Cluster) -> Transport:
     if not (cluster.endpoint.host or cluster.endpoint.extra.get("ssh_command")):
         return LocalTransport()
-    from airflow_torchx.transport.ssh import connect  # The SSH library is slow to import.
+    from airflow_torchx.transport.ssh import SshTransport  # The SSH library is slow to import.
 
-    return connect(cluster)
+    return SshTransport(cluster)

@@ -1,4 +1,4 @@
-"""What every transport offers."""
+"""The interface of the transports."""
 
 from __future__ import annotations
 
@@ -11,14 +11,18 @@ R = TypeVar("R")
 
 
 class Transport(ABC):
-    #: Whether the other side is a login of its own, and not the worker's process with the worker's variables.
+    #: Whether calls run in a separate login, and not in the worker's process with the worker's variables.
     remote: bool
-    #: The other side, for messages.
-    place: str
+    #: Where calls run, for use in messages.
+    location: str
+
+    @property
+    def place(self) -> str:  # TEMPORARY
+        return self.location
 
     @abstractmethod
     def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run a function of the runtime (see ``runtime.py``) on the cluster, in one round trip. Thread-safe.
+        """Run a function of the runtime (see ``runtime_zip.py``) on the cluster, in one round trip. Thread-safe.
 
         Arguments and results are JSON's values and bytes, and a tuple may arrive as a list. An ``OSError`` is raised
         here as it was there. ``ClusterUnreachable`` means that the call may or may not have run; it is not repeated.

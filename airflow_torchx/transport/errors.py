@@ -1,14 +1,12 @@
-"""The errors that are the transports' own."""
-
-from __future__ import annotations
+"""The errors of a failed login."""
 
 from airflow_torchx.exceptions import InvalidJob
 
 
 class LoginRefused(InvalidJob):
-    """A login that has not yet worked in this process failed, in a way that waiting seldom mends.
+    """A login that has not yet worked in this process failed, for a reason that a retry is unlikely to fix.
 
-    That is the end of a submission. To whoever follows a job that exists, it is an outage: the login worked once.
+    This fails a submission. For a job that already exists, it counts as an outage, since the login worked once.
     """
 
 

@@ -1,4 +1,4 @@
-"""The worker is on the cluster."""
+"""The transport for a worker that is on the cluster itself."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from airflow_torchx.transport.base import P, R, Transport
 
 class LocalTransport(Transport):
     remote = False
-    place = "the Airflow worker"
+    location = "the Airflow worker"
 
     def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         return function(*args, **kwargs)

@@ -1,6 +1,6 @@
-"""What the login node's Python reads first. It imports the runtime from memory, so a login leaves nothing on disk.
+"""The first code that the login node's Python runs. It imports the runtime from memory, so nothing is left on disk.
 
-Any Python 3 must be able to parse this file, if only to say that it is too old.
+Any Python 3 must be able to parse this file, if only to report that it is too old.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""The login node's end: it runs each call in a thread of its own, for as long as the worker is there."""
+"""The server on the login node. It runs each call in its own thread, until the worker disconnects."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ import threading
 import time
 from typing import Any
 
-from airflow_torchx.runtime.ssh import wire as wire
+from airflow_torchx.runtime.ssh import wire
 
-#: Seconds between the worker's signs of life. A cut connection may never be closed, so silence counts as its end.
+#: Seconds between the worker's heartbeats. A cut connection may never be closed, so silence counts as its end.
 HEARTBEAT = 30
-_SILENCE = 4 * HEARTBEAT
-_LAST_CALLS = 180
+_SILENCE_LIMIT = 4 * HEARTBEAT
+#: Seconds that running calls get to finish after the worker has disconnected.
+_DRAIN_SECONDS = 180
 #: The variable that holds PATH as it was before the login's profile ran.
 SSHD_PATH = "TORCHX_SSHD_PATH"
 
@@ -24,14 +25,14 @@ _writing = threading.Lock()
 
 
 def serve() -> None:
-    """Answer ``[number, module, function, args, kwargs]`` with ``[number, outcome, value]``. Number 0 says "ready"."""
-    os.environ["PATH"] = _both_paths(os.environ.get("PATH", os.defpath), os.environ.pop(SSHD_PATH, ""))
+    """Answer ``[number, module, function, args, kwargs]`` with ``[number, outcome, value]``. Number 0 means "ready"."""
+    os.environ["PATH"] = _merge_paths(os.environ.get("PATH", os.defpath), os.environ.pop(SSHD_PATH, ""))
     # `exec` has undone the login shell's level. A `bash -c` would take itself for sshd's own, and skip BASH_ENV.
     os.environ["SHLVL"] = "1"
     decoder = wire.Decoder()
     _send(wire.encode([0, "returned", None]))
     try:
-        while select.select([0], [], [], _SILENCE)[0]:
+        while select.select([0], [], [], _SILENCE_LIMIT)[0]:
             data = os.read(0, 1 << 20)
             if not data:
                 break
@@ -42,14 +43,14 @@ def serve() -> None:
                     _answer(*call)
     finally:
         # An sbatch may be under way. Its key stays locked until it is done, so the worker's next try finds its job.
-        deadline = time.monotonic() + _LAST_CALLS
+        deadline = time.monotonic() + _DRAIN_SECONDS
         for thread in set(threading.enumerate()) - {threading.current_thread()}:
             thread.join(max(0.0, deadline - time.monotonic()))
     os._exit(0)  # A thread may hang on a dead disk.
 
 
-def _both_paths(after: str, before: str) -> str:
-    """Debian's /etc/profile resets PATH. Put back what `ssh host command` would find, ahead of the system's folders."""
+def _merge_paths(after: str, before: str) -> str:
+    """Return PATH with sshd's folders put back ahead of the system's, because Debian's /etc/profile drops them."""
     folders, earlier = after.split(":"), before.split(":")
     for index, folder in enumerate(folders):
         if folder in earlier:

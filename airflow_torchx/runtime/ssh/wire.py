@@ -22,13 +22,13 @@ _LONGEST_JSON, _LONGEST_BYTES = 1 << 29, 1 << 33
 def encode(value: object) -> bytes:
     blobs: list[bytes] = []
 
-    def set_aside(item: object) -> object:
+    def extract_bytes(item: object) -> object:
         if not isinstance(item, bytes):
             raise TypeError(f"a {type(item).__name__} cannot be sent over SSH")
         blobs.append(item)
         return {_BYTES: len(item)}
 
-    text = zlib.compress(json.dumps(value, separators=(",", ":"), default=set_aside).encode(), 3)
+    text = zlib.compress(json.dumps(value, separators=(",", ":"), default=extract_bytes).encode(), 3)
     return b"".join([_HEADER.pack(_MARK, len(text), sum(map(len, blobs))), text, *blobs])
 
 
@@ -58,7 +58,7 @@ class Decoder:
 
 
 def _decode(frame: memoryview, position: int, end: int) -> Any:
-    def take_back(item: dict[str, Any]) -> Any:
+    def restore_bytes(item: dict[str, Any]) -> Any:
         nonlocal position
         if _BYTES not in item:
             return item
@@ -67,7 +67,7 @@ def _decode(frame: memoryview, position: int, end: int) -> Any:
 
     try:
         text = zlib.decompressobj().decompress(bytes(frame[_HEADER.size : position]), _LONGEST_JSON)
-        value = json.loads(text, object_hook=take_back)
+        value = json.loads(text, object_hook=restore_bytes)
     except (zlib.error, TypeError, RecursionError) as error:
         raise ValueError(f"a message is damaged ({error})") from None
     if position != end:

@@ -8,16 +8,16 @@ from collections.abc import Callable
 import asyncssh
 
 from airflow_torchx.exceptions import ClusterUnreachable
-from airflow_torchx.transport.ssh.channel import TAIL, Channel, Ending
+from airflow_torchx.transport.ssh.channel import TAIL, Channel, ChannelExit
 from airflow_torchx.transport.ssh.login import log_in
 from airflow_torchx.transport.ssh.settings import Host
 
-#: Bytes that may be on their way to us. With SSH's usual 2 MiB, a large poll would wait for us in mid-answer.
+#: The receive window. With SSH's usual 2 MiB, the answer to a large poll would stall for a round trip.
 _WINDOW = 64 << 20
 
 
 class BuiltInChannel(Channel, asyncssh.SSHClientSession[bytes]):
-    def __init__(self, host: Host, on_output: Callable[[bytes], None], on_end: Callable[[Ending], None]) -> None:
+    def __init__(self, host: Host, on_output: Callable[[bytes], None], on_end: Callable[[ChannelExit], None]) -> None:
         super().__init__(on_output, on_end)
         self._host = host
         self._hops: list[asyncssh.SSHClientConnection] = []
@@ -57,5 +57,5 @@ class BuiltInChannel(Channel, asyncssh.SSHClientSession[bytes]):
 
     def connection_lost(self, exc: Exception | None) -> None:
         status = self._channel.get_exit_status()
-        ending = Ending(status if status is not None and status >= 0 else None, self._stderr)
-        self._on_end(ending._replace(why=str(exc)) if exc else ending)
+        outcome = ChannelExit(status if status is not None and status >= 0 else None, self._stderr)
+        self._on_end(outcome._replace(why=str(exc)) if exc else outcome)

@@ -6,22 +6,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
-#: Bytes of a stream that are kept to explain a failure.
+#: The number of bytes at the end of a stream that are kept to explain a failure.
 TAIL = 2000
 
 
-class Ending(NamedTuple):
+class ChannelExit(NamedTuple):
     #: The command's exit code, or None if the connection ended without one.
     status: int | None
     stderr: bytes = b""
-    #: What the client says of an ending without an exit code.
+    #: The client's explanation, if there is no exit code.
     why: str = "by the other side"
     #: The client could not log in, as its credentials or the host's key were refused.
     refused: bool = False
 
 
 class Channel(ABC):
-    def __init__(self, on_output: Callable[[bytes], None], on_end: Callable[[Ending], None]) -> None:
+    def __init__(self, on_output: Callable[[bytes], None], on_end: Callable[[ChannelExit], None]) -> None:
         self._on_output, self._on_end = on_output, on_end
 
     @property

@@ -17,21 +17,21 @@ from typing import IO
 from airflow_torchx.runtime.processes import inheritable
 from airflow_torchx.runtime.text import readable
 from airflow_torchx.transport.errors import LoginRefused
-from airflow_torchx.transport.ssh.channel import TAIL, Channel, Ending
+from airflow_torchx.transport.ssh.channel import TAIL, Channel, ChannelExit
 
 # With its control socket gone, ssh would log in anew and give empty answers to the prompts, which can lock the account.
 # A terminal would alter our bytes.
 _OPENSSH_OPTIONS = ("-T", "-oBatchMode=yes")
-#: The exit code with which ssh reports a failure of its own, and what it says when that is a refusal.
+#: The exit code with which ssh reports a failure of its own, and its messages for a refused login.
 _CLIENT_FAILED = 255
 _REFUSAL = re.compile(r"Permission denied \(|Host key verification failed|Too many authentication failures")
 
 
 class CommandChannel(Channel, asyncio.Protocol):
-    """asyncio's own subprocesses are not used: before Python 3.12, they fail in a process that has chosen uvloop."""
+    """Runs the client as a child process. Before Python 3.12, asyncio's own subprocesses fail under uvloop."""
 
     def __init__(
-        self, client: Sequence[str], on_output: Callable[[bytes], None], on_end: Callable[[Ending], None]
+        self, client: Sequence[str], on_output: Callable[[bytes], None], on_end: Callable[[ChannelExit], None]
     ) -> None:
         super().__init__(on_output, on_end)
         self._client = client
@@ -40,8 +40,7 @@ class CommandChannel(Channel, asyncio.Protocol):
 
     @property
     def descriptor(self) -> int | None:
-        open_now = self._transport and not self._transport.is_closing()
-        return self._socket.fileno() if open_now else None
+        return self._socket.fileno() if self._transport and not self._transport.is_closing() else None
 
     async def open(self, command: str) -> None:
         program, *arguments = map(os.path.expanduser, self._client)
@@ -86,11 +85,11 @@ class CommandChannel(Channel, asyncio.Protocol):
         status = process.wait()
         with stderr:
             stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - TAIL))
-            said = stderr.read()
-        ending = Ending(status, said)
+            output = stderr.read()
+        outcome = ChannelExit(status, output)
         if status < 0 or status == _CLIENT_FAILED:
-            last = "; ".join(readable(said).strip().splitlines()[-2:])
+            last = "; ".join(readable(output).strip().splitlines()[-2:])
             why = f"ssh_command exited with code {status}{f': {last}' if last else ''}"
-            ending = Ending(None, said, why, refused=bool(_REFUSAL.search(last)))
-        # Output that came before the exit is read in the loop's next turn, so the ending waits for the one after it.
-        loop.call_soon_threadsafe(loop.call_soon, self._on_end, ending)
+            outcome = ChannelExit(None, output, why, refused=bool(_REFUSAL.search(last)))
+        # Output that came before the exit is read in the loop's next iteration, so report the exit in the one after.
+        loop.call_soon_threadsafe(loop.call_soon, self._on_end, outcome)

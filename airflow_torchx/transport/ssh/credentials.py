@@ -1,4 +1,4 @@
-"""What the built-in client shows to a host: its keys, and its password."""
+"""The keys and the password with which the built-in SSH client authenticates."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ def key_options(host: Host) -> dict[str, Any]:
         raise LoginRefused(f"the connection's {source} cannot be used ({error}); {remedy}") from None
     if keys or not host.look_for_keys:  # Each key of an agent would use up one of the few tries that a server gives.
         return {"client_keys": keys or None, "agent_path": None}
-    # Prompts come before the password method, in which the server may hand the password to a prompt that we never see.
+    # Try prompts first: with the password method, the server may pass the password to a prompt that we never see.
     order = ("keyboard-interactive", "password", "publickey") if host.password else ()
     return {"passphrase": _passphrase_of_default_keys(host), "preferred_auth": order}
 
 
 class PasswordClient(asyncssh.SSHClient):
-    """Gives the password once at most, and never to a host that has asked for anything else."""
+    """Sends the password at most once, and never to a host that has asked for anything else."""
 
     def __init__(self, host: Host) -> None:
         self._host, self._password = host, host.password
@@ -76,15 +76,14 @@ class PasswordClient(asyncssh.SSHClient):
         return [password] if password else None
 
     def refusal(self) -> NotAuthenticated:
-        """Explain why the host let us no further."""
+        """Return the error for a login that the host refused."""
         host = self._host
         if self._other_request:
             remedy = "log in by hand with a control socket, and name it in the extra ssh_command"
             return NotAuthenticated(f"{host} asks for {self._other_request}; {remedy}")
         given = {"password": host.password, "key_file": host.key_file, "private_key": host.private_key}
-        shown = " and ".join(name for name, value in given.items() if value)
-        if shown:
-            return NotAuthenticated(f"{host} refused the connection's {shown}; check that, and the login")
+        if tried := " and ".join(name for name, value in given.items() if value):
+            return NotAuthenticated(f"{host} refused the connection's {tried}; check that, and the login")
         remedy = "give the connection a password, key_file or private_key"
         return NotAuthenticated(f"{host} took no key from an agent or from ~/.ssh; {remedy}")
 

@@ -1,4 +1,4 @@
-"""Logging in with the built-in client: which hosts it passes and trusts, and what each failure means."""
+"""Logs in with the built-in SSH client: passes jump hosts, checks host keys, and explains failures."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from airflow_torchx.transport.ssh.credentials import PasswordClient, key_options
 from airflow_torchx.transport.ssh.settings import Host, with_proxy_jump
 
 _KNOWN_HOSTS = {"UserKnownHostsFile": ["~/.ssh/known_hosts"], "GlobalKnownHostsFile": ["/etc/ssh/ssh_known_hosts"]}
-# After the types of the keys that we know. A host that has none of those then shows a key, and does not just hang up.
+# Offered after the types of the known keys, so that a host with none of those presents a key and does not just hang up.
 _OTHER_KEY_TYPES = "+ssh-ed25519,ecdsa-sha2-nistp???,rsa-sha2-???"
 
 
@@ -27,14 +27,14 @@ async def log_in(host: Host, behind: tuple[str, ...] = ()) -> list[asyncssh.SSHC
     :param behind: The hosts whose ``ProxyJump`` has led to this one.
     """
     configured = _configured(host)
-    # asyncssh would pass these itself, but could not say at which host it had failed.
+    # asyncssh would pass these itself, but could not report at which host it had failed.
     if not host.via and isinstance(configured.tunnel, str):
         if host.name in behind:
             raise LoginRefused(f"ProxyJump in ~/.ssh/config leads from {host} back to itself; give it `ProxyJump none`")
         host, behind = with_proxy_jump(host, configured.tunnel), (*behind, host.name)
     hops = await log_in(host.via, behind) if host.via else []
     try:
-        return [*hops, await _connect(host, _Client(host, configured), hops[-1] if hops else None)]
+        return [*hops, await _connect(host, _HostKeyClient(host, configured), hops[-1] if hops else None)]
     except BaseException:
         for hop in reversed(hops):
             hop.abort()
@@ -42,7 +42,7 @@ async def log_in(host: Host, behind: tuple[str, ...] = ()) -> list[asyncssh.SSHC
 
 
 def _configured(host: Host) -> asyncssh.SSHClientConnectionOptions:
-    """Return what the worker's ~/.ssh/config says of the host."""
+    """Return the host's options from the worker's ~/.ssh/config."""
     try:
         return asyncssh.SSHClientConnectionOptions(
             host=host.name, port=host.port or (), username=host.login or (), config=(), client_keys=None
@@ -52,7 +52,7 @@ def _configured(host: Host) -> asyncssh.SSHClientConnectionOptions:
 
 
 async def _connect(
-    host: Host, client: _Client, tunnel: asyncssh.SSHClientConnection | None
+    host: Host, client: _HostKeyClient, tunnel: asyncssh.SSHClientConnection | None
 ) -> asyncssh.SSHClientConnection:
     try:
         return await asyncssh.connect(
@@ -61,7 +61,7 @@ async def _connect(
             username=host.login or (),
             tunnel=tunnel or (),
             client_factory=lambda: client,
-            known_hosts=None if host.no_host_key_check else client.look_up,
+            known_hosts=None if host.no_host_key_check else client.trusted_keys,
             server_host_key_algs=_OTHER_KEY_TYPES,
             compression_algs=["zlib@openssh.com", "none"] if host.compress else ["none", "zlib@openssh.com"],
             connect_timeout=host.conn_timeout,
@@ -71,7 +71,7 @@ async def _connect(
             **key_options(host),
         )
     except asyncssh.HostKeyNotVerifiable as error:
-        raise LoginRefused(client.objection(error)) from None
+        raise LoginRefused(client.host_key_error(error)) from None
     except asyncssh.PermissionDenied:
         raise client.refusal() from None
     except asyncssh.ChannelOpenError as error:
@@ -83,7 +83,7 @@ async def _connect(
         if "Too many authentication failures" in str(error):
             raise client.refusal() from None
         if "No matching host key" in str(error):  # Since 2.25, asyncssh asks only for the types that we know.
-            raise LoginRefused(client.objection(error)) from None
+            raise LoginRefused(client.host_key_error(error)) from None
         why = str(error) or f"no answer in {host.conn_timeout:g} s"
         raise ClusterUnreachable(f"SSH to {host}{f' through {host.via}' if host.via else ''} failed: {why}") from None
     except ValueError as error:
@@ -94,40 +94,41 @@ def _bad_setup(host: Host, error: Exception) -> LoginRefused:
     return LoginRefused(f"SSH to {host} cannot be set up: {error}; check the worker's ~/.ssh")
 
 
-class _Client(PasswordClient):
-    """Knows which keys a host may have, and notes the one that it showed instead."""
+class _HostKeyClient(PasswordClient):
+    """Checks a host's key against the trusted ones, and keeps an unknown key for the error message."""
 
     def __init__(self, host: Host, configured: asyncssh.SSHClientConnectionOptions) -> None:
         super().__init__(host)
-        self._source, self._known_hosts = (
-            ("known_hosts", asyncssh.SSHKnownHosts()) if host.no_host_key_check else _trusted(host, configured)
-        )
-        self._listed = False
-        self._stranger: asyncssh.SSHKey | None = None
+        self._source, self._known_hosts = _trusted(host, configured)
+        self._host_is_known = False
+        self._unknown_key: asyncssh.SSHKey | None = None
 
-    def look_up(self, name: str, address: str, port: int | None) -> Any:
+    def trusted_keys(self, name: str, address: str, port: int | None) -> Any:
         keys, authorities, revoked, *_ = self._known_hosts.match(name, address, port)
-        self._listed = bool(keys)
+        self._host_is_known = bool(keys)
         return keys, authorities, revoked
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
-        self._stranger = key
+        self._unknown_key = key
         return False
 
-    def objection(self, error: Exception) -> str:
-        key = f"{self._stranger.get_algorithm()} {self._stranger.get_fingerprint()}" if self._stranger else "its type"
-        if self._listed and (self._stranger or isinstance(error, asyncssh.KeyExchangeFailed)):
+    def host_key_error(self, error: Exception) -> str:
+        unknown = self._unknown_key
+        key = f"{unknown.get_algorithm()} {unknown.get_fingerprint()}" if unknown else "its type"
+        if self._host_is_known and (unknown or isinstance(error, asyncssh.KeyExchangeFailed)):
             remedy = "someone may be posing as the host, so ask the site before you replace it"
             return f"the host key of {self._host} has changed: {key} is not the one in {self._source}; {remedy}"
-        if not self._stranger:
+        if not unknown:
             return f"the host key of {self._host} cannot be trusted ({error}); check {self._source}"
-        line = " ".join(self._stranger.export_public_key().decode().split()[:2])
+        line = " ".join(unknown.export_public_key().decode().split()[:2])
         remedy = f'if the site confirms it, add it there, or set the extra host_key to "{line}"'
         return f"the host key of {self._host} is unknown: {key} is not in {self._source}; {remedy}"
 
 
 def _trusted(host: Host, configured: asyncssh.SSHClientConnectionOptions) -> tuple[str, asyncssh.SSHKnownHosts]:
     """Return where the trusted keys come from, for messages, and those keys."""
+    if host.no_host_key_check:
+        return "known_hosts", asyncssh.SSHKnownHosts()
     if host.host_key:
         return "the connection's host_key", asyncssh.import_known_hosts(f"* {_public_key(host.host_key)}\n")
     given = host.known_hosts

@@ -1,4 +1,4 @@
-"""A connection's fields and extras as the hosts to log in to. The names are those of Airflow's SSH connection."""
+"""Reads the hosts to log in to from a connection, whose fields and extras are named as in Airflow's SSH connection."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Host:
     name: str
-    #: What is None is left to ``~/.ssh/config``.
+    #: A port or login of None is taken from ``~/.ssh/config``.
     port: int | None = None
     login: str | None = None
     password: str | None = field(default=None, repr=False)
     key_file: str | None = None
     private_key: str | None = field(default=None, repr=False)
     certificate: str | None = field(default=None, repr=False)
-    #: What may open a key: ``private_key_passphrase``, then the password. They are never sent as such.
+    #: The passphrases to try on a key: ``private_key_passphrase``, then the password. They stay on the worker.
     passphrases: tuple[str, ...] = field(default=(), repr=False)
     look_for_keys: bool = True
     host_key: str | None = None
@@ -68,12 +68,12 @@ def login_node(endpoint: Endpoint) -> Host:
     jumps = extra.pop("jump_hosts", None) or []
     fields = {"host": endpoint.host, "port": endpoint.port, "login": endpoint.login, "password": endpoint.password}
     target = _read({**extra, **fields}, Host(""))
-    # The login node's password is shown to no other host, and its pinned key fits no other.
+    # The login node's password is sent to no other host, and its pinned key fits no other.
     return _through(target, jumps, replace(target, port=None, password=None, host_key=None))
 
 
 def with_proxy_jump(host: Host, jumps: str) -> Host:
-    """Return the host behind its ``ProxyJump``. As under OpenSSH, ~/.ssh/config says how to log in to those hosts."""
+    """Return the host behind its ``ProxyJump``. As under OpenSSH, those hosts' settings come from ~/.ssh/config."""
     return _through(host, jumps, Host("", passphrases=host.passphrases, conn_timeout=host.conn_timeout))
 
 
@@ -93,9 +93,8 @@ def _behind_command(endpoint: Endpoint) -> Host:
 def _through(target: Host, jumps: object, defaults: Host) -> Host:
     via = None
     for jump in jumps.split(",") if isinstance(jumps, str) else jumps if isinstance(jumps, list) else [jumps]:
-        via = replace(
-            _read(jump if isinstance(jump, Mapping) else {"host": jump}, defaults), via=via, is_jump_host=True
-        )
+        fields = jump if isinstance(jump, Mapping) else {"host": jump}
+        via = replace(_read(fields, defaults), via=via, is_jump_host=True)
     return replace(target, via=via)
 
 
