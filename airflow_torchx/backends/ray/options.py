@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 
 from airflow_torchx.models import structured, typed
 from airflow_torchx.models.options import Options
+from airflow_torchx.models.validation import Seconds, Text
 
 _BUILT_IN = ("CPU", "GPU", "memory", "object_store_memory", "bundle")
 
@@ -21,11 +22,11 @@ class RayOptions(Options):
         "working_dir": "pass the folder as workspace",
     }
 
-    dashboard_address: str | None = Field(None, description="The dashboard's URL, in place of the connection's host")
+    dashboard_address: Text | None = Field(None, description="The dashboard's URL, in place of the connection's host")
     requirements: list[str] = Field([], description="Packages for pip to install, or a requirements.txt")
     resources: dict[str, float] = Field({}, description="Ray's custom resources that each replica reserves")
-    placement_timeout: float = Field(1800, description="Seconds for which a job waits for too small a cluster to grow")
-    ray_python: str = Field("python3", description="The Python on the head node that Ray is installed in")
+    placement_timeout: Seconds = Field(1800, description="Seconds for which a job waits for too small a cluster to grow")
+    ray_python: Text = Field("python3", description="The Python on the head node that Ray is installed in")
 
     @field_validator("requirements", mode="before")
     @classmethod

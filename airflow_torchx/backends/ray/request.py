@@ -19,9 +19,8 @@ from airflow_torchx.backends.planning import JobRoot, make_manifest, make_plan, 
 from airflow_torchx.backends.ray.dashboard import package_uri
 from airflow_torchx.backends.ray.options import RayOptions
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import structured
 from airflow_torchx.models.job_spec import JobSpec, running_replicas
-from airflow_torchx.models.paths import on_worker
+from airflow_torchx.models.paths import on_worker, read_text
 from airflow_torchx.runtime import record
 from airflow_torchx.runtime.ray.driver_config import DriverConfig, Reservation
 from airflow_torchx.runtime.record import Manifest, Plan
@@ -136,7 +135,7 @@ def _requirements(entry: str, folder: str | None) -> list[str]:
     if entry.endswith(".txt") and not entry.startswith("-"):
         path = on_worker(entry, Path(folder) if folder else None)
         try:
-            entry = structured.decode(path.read_bytes())
+            entry = read_text(path)
         except (OSError, ValueError) as error:
             remedy = "name a file beside the DAG, or list the packages"
             raise InvalidJob(f'cfg["requirements"]={entry!r} cannot be read ({error}); {remedy}') from None
