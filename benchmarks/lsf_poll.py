@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torchx.specs import AppDef, AppState, Role
 
-from airflow_torchx.backends.lsf.adapter import LsfScheduler
 from airflow_torchx.backends.lsf.options import LsfOptions
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import app_id_of, new_key
 from airflow_torchx.models.job_spec import JobSpec
@@ -23,7 +23,7 @@ def commands_per_round(lab: LsfLab) -> list[list[str]]:
     names = [app_id_of(new_key("sweep")) for _ in range(JOBS - 1)]
     rounds = []
     with lab.site(dispatch=False), lab.crowd(names) as ids:
-        first = LsfScheduler(cluster).start(job, new_key("sweep"))
+        first = client_for(cluster).start(job, new_key("sweep"))
         manifest = (root / "jobs" / first.app_id / "manifest.json").read_text()
         for name, job_id in zip(names, ids, strict=True):
             (root / "jobs" / name).mkdir()
@@ -35,7 +35,7 @@ def commands_per_round(lab: LsfLab) -> list[list[str]]:
             lab.forget(job_id)
         for foreign in (ids[:0], ids[:1]):
             with lab.counting() as calls:
-                statuses = LsfScheduler(cluster).statuses([*foreign, first.app_id, *names])
+                statuses = client_for(cluster).statuses([*foreign, first.app_id, *names])
             expected = [AppState.CANCELLED] * (len(foreign) + 200) + [AppState.PENDING] * 800
             if [status.state for status in statuses.values()] != expected:
                 raise AssertionError("the poll gave wrong states")

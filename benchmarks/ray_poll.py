@@ -42,8 +42,8 @@ def polling(ray: Ray) -> list[Row]:
         wait_for_line(job, "ready")
     app_ids = [app_id(job) for job in running]
     for _ in range(JOBS - RUNNING):
-        submission = backend._request(spec(role), new_key("sweep")).submission
-        backend._dashboard.submit({**submission, "entrypoint_num_cpus": 1000})
+        submission = backend.scheduler._request(spec(role), new_key("sweep")).submission
+        backend.store.dashboard.submit({**submission, "entrypoint_num_cpus": 1000})
         app_ids.append(submission["submission_id"])
     watches = [Watch(each) for each in app_ids]
     states = [update.status.state for update in poll(backend, watches)]

@@ -1,18 +1,18 @@
-"""All that the layers above ask of a scheduler."""
+"""``ClusterClient``, the interface through which the layers above use any cluster."""
 
 from __future__ import annotations
 
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 from airflow_torchx.backends.outage import retry_during_outage
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.cluster import Cluster
-from airflow_torchx.models.handle import SESSION, Handle
+from airflow_torchx.models.handle import handle_of
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.runtime.record import Manifest
@@ -24,7 +24,7 @@ T = TypeVar("T")
 TASK_LABEL = "task_instance"
 
 _PAGE = 1 << 20
-#: A followed log is read each second. The scheduler is asked ever less often, down to once in this many.
+#: A followed log is read each second. The scheduler is polled less and less often, down to this interval.
 _LONGEST_POLL = 10.0
 
 
@@ -60,17 +60,25 @@ class LogChunk(NamedTuple):
         return self.start + len(self.data)
 
 
+def newest_job(manifests: Iterable[Manifest], task: str) -> Manifest | None:
+    of_task = [manifest for manifest in manifests if manifest["labels"].get(TASK_LABEL) == task]
+    return max(of_task, key=lambda manifest: manifest["created"], default=None)
+
+
 class ClusterClient(ABC):
-    """Every method may raise ``ClusterUnreachable``. Only ``start`` and following ``lines`` wait an outage out."""
+    """Submits, follows and cancels the jobs of one cluster. ``NativeClient`` and ``TorchXClient`` implement it.
+
+    Every method may raise ``ClusterUnreachable``. Only ``start``, and ``lines`` with ``follow``, wait out an outage.
+    """
 
     cluster: Cluster
 
     def handle(self, app_id: str) -> str:
-        return str(Handle(self.cluster.scheduler, SESSION, app_id))
+        return handle_of(self.cluster.scheduler, app_id)
 
     @abstractmethod
     def app_id_for(self, key: str) -> str | None:
-        """Return the id that the key's job has or will have, or None where only submitting tells."""
+        """Return the id that the key's job has or will have, or None if the scheduler chooses it."""
 
     @abstractmethod
     def preview(self, job: JobSpec, key: str) -> str:
@@ -82,10 +90,10 @@ class ClusterClient(ABC):
 
     @abstractmethod
     def statuses(self, app_ids: Sequence[str]) -> dict[str, JobStatus]:
-        """Describe many jobs in one batch. An ending that is still in doubt is UNKNOWN, with the reason."""
+        """Return many jobs' statuses from one batch. An ending that is not confirmed yet is UNKNOWN."""
 
     @abstractmethod
-    def read(self, slices: Sequence[LogRange]) -> list[LogChunk]:
+    def read(self, ranges: Sequence[LogRange]) -> list[LogChunk]:
         """Read many parts of logs in one batch. A stream that does not exist yet is empty.
 
         Where several jobs have much to read, the last of them may get nothing until they are asked for again.
@@ -100,7 +108,7 @@ class ClusterClient(ABC):
 
     @abstractmethod
     def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
-        """Return what was submitted, for those jobs of ours or for all that the cluster remembers."""
+        """Return the manifests of these jobs, or of all our jobs that the cluster remembers."""
 
     @abstractmethod
     def request(self, app_id: str) -> str | None:
@@ -108,11 +116,10 @@ class ClusterClient(ABC):
 
     def latest_job(self, task: str) -> Manifest | None:
         """Return the manifest of the newest job whose ``TASK_LABEL`` is ``task``."""
-        found = [each for each in self.manifests() if each["labels"].get(TASK_LABEL) == task]
-        return max(found, key=lambda manifest: manifest["created"], default=None)
+        return newest_job(self.manifests(), task)
 
     def pin(self, app_id: str) -> str | None:
-        """Prepare for a new job. If it will run on this very host, return the host's name, to keep with its key."""
+        """Return this host's name if a new job would run on it. The caller stores the name with the job's key."""
         return None
 
     def check_host(self, app_id: str, host: str | None) -> None:  # noqa: B027 - most clusters look alike from all hosts.

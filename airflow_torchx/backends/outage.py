@@ -19,9 +19,15 @@ _LONGEST_PAUSE = 30.0
 
 
 class Outage:
+    """A wait for a cluster that began when this object was made, and may last for ``limit`` seconds."""
+
     def __init__(self, limit: float) -> None:
         self.limit = limit
         self._since = time.monotonic()
+
+    @property
+    def remaining(self) -> float:
+        return self._since + self.limit - time.monotonic()
 
     def notice(self, problem: object) -> str:
         return f"No answer from the cluster: {problem}. Waiting for up to {self.limit:g} s"

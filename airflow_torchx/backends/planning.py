@@ -1,4 +1,4 @@
-"""A job as the plan and the manifest that every scheduler's leader starts from."""
+"""Turns a job into its plan, which the leader runs, and its manifest, which describes it to readers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import re
 import secrets
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import timedelta
 
 from torchx.specs import Role
@@ -19,6 +18,7 @@ from airflow_torchx.models.handle import Handle, app_id_of
 from airflow_torchx.models.job_spec import JobSpec, restart_policy, running_replicas
 from airflow_torchx.models.options import Options
 from airflow_torchx.runtime import macros, record
+from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.record import Manifest, Plan, ReplicaRecord, RolePlan, WorkspacePlan
 from airflow_torchx.runtime.text import MASK, Redactor, storable
 from airflow_torchx.transport.runtime_zip import runtime
@@ -26,42 +26,8 @@ from airflow_torchx.transport.runtime_zip import runtime
 _OUR_FILES = re.compile(r"torchx_|sitecustomize\.py$")
 
 
-@dataclass(frozen=True)
-class JobRoot:
-    """The layout of ``cfg["job_root"]``."""
-
-    path: str
-
-    @classmethod
-    def of(cls, job_folder: str) -> JobRoot:
-        return cls(posixpath.dirname(posixpath.dirname(job_folder)))
-
-    def job(self, app_id: str) -> str:
-        return f"{self.path}/jobs/{app_id}"
-
-    def task(self, lineage: str) -> str:
-        """Return the folder that a task's jobs share."""
-        return f"{self.path}/tasks/{app_id_of(lineage)}"
-
-    def latest_job(self, task: str) -> str:
-        """Return the file that holds the app id of the newest job with this ``TASK_LABEL``."""
-        return f"{self.task(task)}/latest-job"
-
-    def workspace(self, digest: str) -> str:
-        return f"{self.path}/store/{digest}.tar.gz"
-
-    @property
-    def runtime(self) -> str:
-        return f"{self.path}/store/{runtime().digest}.pyz"
-
-    @property
-    def bytecode(self) -> str:
-        """The folder in which the runtime keeps what it has compiled."""
-        return f"{self.runtime}.cache"
-
-
 def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Options) -> Plan:
-    task = root.task(job.lineage or key)
+    task = root.task(app_id_of(job.lineage or key))
     recovery, snapshot = job.recovery, job.workspace
     time_limit = options.time.total_seconds() if options.time else None
     saves = recovery if recovery and recovery.time_limit else None
@@ -70,11 +36,9 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         raise InvalidJob(f'Recovery.checkpoint_lead={lead:g} s leaves no time to train; keep it under cfg["time"]')
     workspace = None
     if snapshot:
-        workspace = WorkspacePlan(
-            archive=root.workspace(snapshot.digest), copy=f"{task}/workspace-{snapshot.digest[:12]}"
-        )
+        workspace = WorkspacePlan(archive=root.workspace(snapshot.digest), copy=task.workspace(snapshot.digest))
     workdir = job.workdir and _anchored(job.workdir, workspace["copy"] if workspace else "~")
-    # Never inside the copy of the workspace, which a clear or an edit replaces.
+    # Checkpoints never go inside the copy of the workspace, which a clear or an edit replaces.
     beside = job.workdir if job.workdir and not _is_relative(job.workdir) else "~"
     return Plan(
         version=record.VERSION,
@@ -90,8 +54,8 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         workdir=workdir,
         workspace=workspace,
         dag_folder=job.dag_folder,
-        private_dir=f"{task}/work",
-        checkpoint_dir=_anchored(job.checkpoint_dir, beside) if job.checkpoint_dir else f"{task}/checkpoints",
+        private_dir=task.work,
+        checkpoint_dir=_anchored(job.checkpoint_dir, beside) if job.checkpoint_dir else task.checkpoints,
         prepend_cwd=False,
         relay=False,
         grace=options.grace_period,
@@ -105,7 +69,8 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
 
 def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
     workspace = [plan["workspace"]["archive"]] if plan["workspace"] else []
-    index = [root.latest_job(job.labels[TASK_LABEL])] if TASK_LABEL in job.labels else []
+    index = [root.task(app_id_of(job.labels[TASK_LABEL])).latest_job] if TASK_LABEL in job.labels else []
+    code = [root.runtime(runtime().digest), root.bytecode(runtime().digest)]
     return Manifest(
         version=record.VERSION,
         app_id=plan["app_id"],
@@ -115,7 +80,7 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
         labels=dict(job.labels),
         replicas=pending_replicas({role["name"]: role["replicas"] for role in plan["roles"]}),
         checkpoint_dir=plan["checkpoint_dir"],
-        uses=[root.runtime, root.bytecode, posixpath.dirname(plan["private_dir"]), *workspace, *index],
+        uses=[*code, posixpath.dirname(plan["private_dir"]), *workspace, *index],
     )
 
 
@@ -147,7 +112,7 @@ def _is_relative(path: str) -> bool:
 
 
 def _anchored(path: str, start: str) -> str:
-    """Give a relative path its start. The leader, a supervisor and the program each have another current folder."""
+    """Join a relative path to ``start``, as the leader, a supervisor and the program have different current folders."""
     return posixpath.join(start, path) if _is_relative(path) else path
 
 

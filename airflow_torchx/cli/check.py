@@ -10,11 +10,11 @@ from dataclasses import replace
 from typing import NamedTuple
 from uuid import uuid4
 
-from airflow_torchx.backends import client_for
-from airflow_torchx.backends.batch import BatchAdapter
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.cli.common import backend_of, plain, print_json
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
+from airflow_torchx.client.native import disk_store_of
 from airflow_torchx.exceptions import InvalidJob, TorchXError
 from airflow_torchx.models import typed
 from airflow_torchx.models.cluster import Cluster
@@ -108,7 +108,7 @@ class _Trial:
 
     def _connect(self) -> str:
         self._client = backend_of(self._args, outage_limit=_PATIENCE)
-        if not self._client.cluster.options.time and isinstance(self._client, BatchAdapter):
+        if not self._client.cluster.options.time and disk_store_of(self._client):
             self._client = backend_of(self._args, outage_limit=_PATIENCE, time="5m")  # Short jobs start sooner.
         if self._nodes > 1:
             self._client = client_for(_spread(self._client.cluster, self._nodes))
@@ -116,9 +116,10 @@ class _Trial:
         return f"{cluster.scheduler} on {cluster.endpoint.place or 'this host'}"
 
     def _log_in(self) -> str | None:
-        if not (isinstance(self._client, BatchAdapter) and self._client.transport.remote):
+        store = disk_store_of(self._client)
+        if not (store and store.host.transport.remote):
             return None
-        return f"{self._client.transport.place} answers; its home is {self._client.call(remote_ops.expand, '~')}"
+        return f"{store.host.transport.location} answers; its home is {store.host.call(remote_ops.expand, '~')}"
 
     def _ask(self) -> str | None:
         app_id = self._client.app_id_for(new_key(_NAME))
@@ -128,12 +129,13 @@ class _Trial:
         return f"{self._client.cluster.scheduler} answers"
 
     def _write(self) -> str | None:
-        if not isinstance(self._client, BatchAdapter):
+        store = disk_store_of(self._client)
+        if not store:
             return None
-        root = self._client.call(remote_ops.expand, self._client.cluster.job_root)
+        root = store.host.call(remote_ops.expand, self._client.cluster.job_root)
         probe = posixpath.join(root, f"check-{uuid4().hex}")
-        self._client.call(remote_ops.write, {probe: b""})
-        self._client.call(remote_ops.remove, [probe])
+        store.host.call(remote_ops.write, {probe: b""})
+        store.host.call(remote_ops.remove, [probe])
         return f"{root} is writable"
 
     def _submit(self) -> str:

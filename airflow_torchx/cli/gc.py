@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import re
 from argparse import Namespace
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
-from airflow_torchx.backends.batch import BatchAdapter
-from airflow_torchx.backends.ray.adapter import RayScheduler
 from airflow_torchx.backends.ray.gc import RayGarbage
 from airflow_torchx.cli.common import backend_of, print_json, print_table, span
 from airflow_torchx.cli.owners import owners_of
-from airflow_torchx.client.garbage import Garbage, delete, find_garbage
+from airflow_torchx.client.garbage import Garbage, collector_for
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models import typed
 from airflow_torchx.models.limits import size_text
@@ -26,21 +23,11 @@ def collect(args: Namespace) -> None:
     if re.search(r"\d\s*m\b", args.older_than, re.IGNORECASE):
         raise InvalidJob(f"--older-than={args.older_than!r} could mean minutes or months; write, say, 6min or 180d")
     age = typed.parse("--older-than", args.older_than, typed.seconds)
-    client = backend_of(args)
-    garbage: Any  # Each way to delete takes the kind of garbage that was found with it.
-    delete_all: Callable[[Any, float], tuple[Sequence[Any], list[OSError]]]
-    if isinstance(client, BatchAdapter):
-        garbage = find_garbage(client, age, checkpoints=args.checkpoints, needed=_needed(client.manifests()))
-        delete_all = partial(_delete_all, client)
-    elif isinstance(client, RayScheduler):
-        collector = client.collector()
-        garbage, delete_all = collector.find(age, checkpoints=args.checkpoints, needed=_needed), collector.delete
-    else:
-        remedy = f"{client.cluster.scheduler} has no job folders of ours, so clean up with its own tools"
-        raise InvalidJob(f"gc works on local, slurm, lsf and ray; {remedy}")
+    collector: Any = collector_for(backend_of(args))  # It deletes the kind of garbage that it finds.
+    garbage = collector.find(age, checkpoints=args.checkpoints, needed=_needed)
     if args.output == "table" and garbage:
         print_table([{"kind": g.kind, "unused": span(g.idle), "size": _size([g]), "path": g.path} for g in garbage])
-    deleted, faults = delete_all(garbage if args.delete else [], age)
+    deleted, faults = collector.delete(garbage if args.delete else [], age)
     if args.output == "json":
         gone = {each.path for each in deleted}
         print_json([_as_json(each, deleted=each.path in gone) for each in garbage])
@@ -57,19 +44,6 @@ def collect(args: Namespace) -> None:
 def _needed(manifests: list[Manifest]) -> set[str]:
     """Return the jobs that a task may still ask for. A retry that found no trace of its job would run it again."""
     return {app_id for app_id, owner in owners_of(manifests).items() if owner.needs_job}
-
-
-def _delete_all(client: BatchAdapter, garbage: list[Garbage], age: float) -> tuple[list[Garbage], list[OSError]]:
-    deleted, faults = [], []
-    for each in garbage:
-        try:
-            if delete(client, each, age):
-                deleted.append(each)
-        except ClusterUnreachable as problem:
-            if not isinstance(problem.__cause__, OSError):
-                raise
-            faults.append(problem.__cause__)  # One stubborn folder should not keep all the others.
-    return deleted, faults
 
 
 def _as_json(garbage: Garbage | RayGarbage, *, deleted: bool) -> dict[str, object]:

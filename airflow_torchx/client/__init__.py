@@ -1,1 +1,1 @@
-"""Submitted jobs: the handle on one, and the watcher that follows many."""
+"""Submitting, following and cancelling jobs on any cluster."""

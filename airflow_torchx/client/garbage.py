@@ -1,26 +1,22 @@
-"""What may be deleted from a job root. In any doubt, a thing stays."""
+"""``gc``: finding and deleting what a job root no longer needs. Anything doubtful is kept."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from airflow_torchx.backends.batch import BatchAdapter
+from airflow_torchx.backends.batch import BatchClient
+from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.ray.gc import Collector
+from airflow_torchx.backends.ray.store import RayJobStore
+from airflow_torchx.client.native import NativeClient
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.handle import is_ours
 from airflow_torchx.runtime import disk_usage
 from airflow_torchx.runtime.disk_usage import StoredJob
-
-#: The names that we give to shared things. Whatever else lies among them is somebody's own.
-_KINDS = {
-    "workspace": re.compile(r".*/store/[0-9a-f]+\.tar\.gz"),
-    "runtime": re.compile(r".*/store/[0-9a-f]+\.pyz"),
-    "bytecode": re.compile(r".*/store/[0-9a-f]+\.pyz\.cache"),
-    "working folder": re.compile(r".*/tasks/[^/]+-tx[0-9a-f]+/(work|workspace-[0-9a-f]+(\.\w+)*)"),
-    "job index": re.compile(r".*/tasks/[^/]+-tx[0-9a-f]+/latest-job"),
-    "checkpoints": re.compile(r".*/tasks/[^/]+-tx[0-9a-f]+/checkpoints"),
-}
+from airflow_torchx.runtime.job_root import shared_kind
+from airflow_torchx.runtime.record import Manifest
 
 
 class Garbage(NamedTuple):
@@ -31,56 +27,73 @@ class Garbage(NamedTuple):
     idle: float
 
 
-def find_garbage(
-    adapter: BatchAdapter, age: float, *, checkpoints: bool = False, needed: Collection[str] = ()
-) -> list[Garbage]:
-    """Return what nothing has used for ``age`` seconds: the folders of ended jobs, and what only they used.
-
-    :param checkpoints: Include the default checkpoint folders. One that a user named is never included.
-    :param needed: App ids of jobs whose outcome a task may still ask for.
-    """
-    stock = adapter.call(disk_usage.take_stock, [adapter.cluster.job_root, adapter.cluster.index_root])
-    jobs, named = stock["jobs"], [job["named"] for job in stock["jobs"] if job["named"]]
-    # A job's manifest is the only note that a folder among ours was named by a user, so such a job stays too.
-    ours = _Paths([*stock["shared"], *(job["path"] for job in jobs)])
-    candidates = [job for job in jobs if job["app_id"] not in needed and not ours.overlap(job["named"])]
-    protected = _Paths(named)
-    ended = [job for job in _ended(adapter, candidates) if not protected.overlap(job["path"])]
-    garbage = _idle(adapter, [("job", job["path"], job["links"]) for job in ended], age)
-
-    going = {each.path for each in garbage}
-    staying = [job for job in jobs if job["path"] not in going and is_ours(job["app_id"])]
-    if any(job["uses"] is None for job in staying):
-        return garbage  # A job whose manifest cannot be read may use anything.
-    protected = _Paths([*named, *(path for job in staying for path in job["uses"] or ())])
-    shared = [(_kind(path), path) for path in stock["shared"] if not protected.overlap(path)]
-    wanted = _KINDS.keys() - (() if checkpoints else {"checkpoints"})
-    return garbage + _idle(adapter, [(kind, path, []) for kind, path in shared if kind in wanted], age)
+def collector_for(client: ClusterClient) -> DiskCollector | Collector:
+    if isinstance(client, NativeClient) and isinstance(client.scheduler, BatchClient):
+        return DiskCollector(client, client.scheduler)
+    if isinstance(client, NativeClient) and isinstance(client.store, RayJobStore):
+        return client.store.collector()
+    remedy = f"{client.cluster.scheduler} has no job folders of ours, so clean up with its own tools"
+    raise InvalidJob(f"gc works on local, slurm, lsf and ray; {remedy}")
 
 
-def delete(adapter: BatchAdapter, garbage: Garbage, age: float) -> bool:
-    """Delete one thing, unless a job has taken it up since it was found. Return whether it went."""
-    return adapter.call(disk_usage.discard, garbage.path, garbage.links, age)
+class DiskCollector:
+    def __init__(self, client: NativeClient, scheduler: BatchClient) -> None:
+        self._client, self._scheduler, self._host = client, scheduler, scheduler.host
 
+    def find(
+        self, age: float, *, checkpoints: bool, needed: Callable[[list[Manifest]], Collection[str]]
+    ) -> list[Garbage]:
+        """Return what nothing has used for ``age`` seconds: the folders of ended jobs, and what only they used.
 
-def _ended(adapter: BatchAdapter, jobs: list[StoredJob]) -> list[StoredJob]:
-    """A scheduler's silence is not enough: clusters may share a root, and not know each other's jobs."""
-    jobs = [job for job in jobs if job["scheduler"] in (None, adapter.cluster.scheduler) and job["uses"] is not None]
-    jobs = [job for job in jobs if is_ours(job["app_id"]) and job["path"].endswith(job["app_id"])]
-    statuses = adapter.statuses([job["app_id"] for job in jobs])
-    jobs = [job for job in jobs if statuses[job["app_id"]].ended or not statuses[job["app_id"]].exists]
-    silent = {job["app_id"]: job["path"] for job in jobs if not job["over"]}
-    killed = adapter.killed(silent) if silent else set()
-    return [job for job in jobs if job["over"] or job["app_id"] in killed]
+        :param checkpoints: Include the default checkpoint folders. One that a user named is never included.
+        :param needed: Returns the app ids of those jobs whose outcome a task may still ask for.
+        """
+        kept = needed(self._client.manifests())
+        found = self._host.call(disk_usage.take_stock, self._scheduler.store.roots)
+        jobs, named = found["jobs"], [job["named"] for job in found["jobs"] if job["named"]]
+        # Only a job's manifest says that a user named one of our folders for checkpoints, so such a job stays too.
+        ours, protected = _Paths([*found["shared"], *(job["path"] for job in jobs)]), _Paths(named)
+        candidates = [job for job in jobs if job["app_id"] not in kept and not ours.overlap(job["named"])]
+        ended = [job for job in self._ended(candidates) if not protected.overlap(job["path"])]
+        garbage = self._idle([("job", job["path"], job["links"]) for job in ended], age)
 
+        going = {each.path for each in garbage}
+        staying = [job for job in jobs if job["path"] not in going and is_ours(job["app_id"])]
+        if any(job["uses"] is None for job in staying):
+            return garbage  # A job whose manifest cannot be read may use anything.
+        protected = _Paths([*named, *(path for job in staying for path in job["uses"] or ())])
+        shared = [
+            (kind, path) for path in found["shared"] if not protected.overlap(path) and (kind := shared_kind(path))
+        ]
+        return garbage + self._idle([(*each, []) for each in shared if checkpoints or each[0] != "checkpoints"], age)
 
-def _idle(adapter: BatchAdapter, things: list[tuple[str, str, list[str]]], age: float) -> list[Garbage]:
-    usages = adapter.call(disk_usage.measure, [path for _, path, _ in things])
-    return [Garbage(*thing, **usage) for thing, usage in zip(things, usages, strict=True) if usage["idle"] >= age]
+    def delete(self, garbage: Sequence[Garbage], age: float) -> tuple[list[Garbage], list[OSError]]:
+        """Delete what no job has used since it was found. Return what was deleted, and the errors that kept any."""
+        deleted, errors = [], []
+        for each in garbage:
+            try:
+                if self._host.call(disk_usage.discard, each.path, each.links, age):
+                    deleted.append(each)
+            except ClusterUnreachable as problem:
+                if not isinstance(problem.__cause__, OSError):
+                    raise
+                errors.append(problem.__cause__)  # One folder that cannot be deleted must not keep the others.
+        return deleted, errors
 
+    def _ended(self, jobs: list[StoredJob]) -> list[StoredJob]:
+        """Return the jobs that are known to have ended. An unlisted one may be another cluster's."""
+        scheduler = self._client.cluster.scheduler
+        jobs = [job for job in jobs if job["scheduler"] in (None, scheduler) and job["uses"] is not None]
+        jobs = [job for job in jobs if is_ours(job["app_id"]) and job["path"].endswith(job["app_id"])]
+        statuses = self._client.statuses([job["app_id"] for job in jobs])
+        jobs = [job for job in jobs if statuses[job["app_id"]].ended or not statuses[job["app_id"]].exists]
+        without_outcome = [job["app_id"] for job in jobs if not job["over"]]
+        killed = self._scheduler.killed(self._client.observe(without_outcome)) if without_outcome else set()
+        return [job for job in jobs if job["over"] or job["app_id"] in killed]
 
-def _kind(path: str) -> str:
-    return next((kind for kind, pattern in _KINDS.items() if pattern.fullmatch(path)), "")
+    def _idle(self, things: list[tuple[str, str, list[str]]], age: float) -> list[Garbage]:
+        usages = self._host.call(disk_usage.measure, [path for _, path, _ in things])
+        return [Garbage(*thing, **usage) for thing, usage in zip(things, usages, strict=True) if usage["idle"] >= age]
 
 
 class _Paths:
@@ -89,6 +102,6 @@ class _Paths:
         self._above = {parent for path in self._paths for parent in path.parents}
 
     def overlap(self, text: str | None) -> bool:
-        """Tell whether a path is one of these, lies in one, or holds one."""
+        """Return whether a path is one of these, lies in one, or holds one."""
         path = PurePosixPath(text or "")
         return bool(text) and (path in self._above or not self._paths.isdisjoint((path, *path.parents)))

@@ -1,26 +1,27 @@
-"""The handle on one job."""
+"""``Job``, the public object for one submitted job."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from airflow_torchx.backends.client import ClusterClient
-from airflow_torchx.backends.outage import retry_during_outage
+from airflow_torchx.client.cancel import cancel
 from airflow_torchx.client.log_tails import tails
 from airflow_torchx.client.watcher import Watch, follow
-from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.handle import Handle
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.runtime.record import LOGS, replica_name
 
-_CANCEL_AGAIN = 10.0
-
 
 class Job:
-    """A job on a cluster. Get one from ``TorchXHook.submit`` or ``TorchXHook.job``."""
+    """A job on a cluster. Get one from ``TorchXHook.submit`` or ``TorchXHook.job``.
+
+    :param client: The client of the job's cluster.
+    :param handle: The job's handle, as in ``slurm://airflow/APP_ID``. It finds the job again from any process.
+    """
 
     def __init__(self, client: ClusterClient, handle: str) -> None:
         self.handle = handle
@@ -31,11 +32,14 @@ class Job:
         return f"Job({self.handle!r})"
 
     def status(self) -> JobStatus:
-        """Ask once. Raises ``ClusterUnreachable`` if the cluster does not answer."""
+        """Return the job's current status. Raises ``ClusterUnreachable`` if the cluster does not answer."""
         return statuses(self._client, [self.handle])[self.handle]
 
     def wait(self, timeout: float | None = None) -> JobStatus:
-        """Return the job's last status, also if it failed. At the timeout, raise ``TimeoutError`` and leave it be."""
+        """Wait until the job has ended, and return its last status, also if it failed.
+
+        :param timeout: Seconds after which this raises ``TimeoutError``. The job is not cancelled.
+        """
         for update in follow(self._client, Watch(self._app_id, logs=False, interval=5), timeout):
             if update.status and update.status.ended:
                 return with_logs(self._client, self.handle, update.status)
@@ -54,7 +58,14 @@ class Job:
         regex: str | None = None,
         follow: bool = False,
     ) -> Iterator[str]:
-        """Yield a replica's lines, without their line ends. With ``follow``, go on until the job ends."""
+        """Yield the lines of a replica's log, without their line ends.
+
+        :param role: The replica's role. The default is the job's first role.
+        :param replica: The replica's number within its role.
+        :param stream: ``combined``, ``stdout`` or ``stderr``.
+        :param regex: Yield only the lines in which this pattern is found.
+        :param follow: Go on yielding new lines until the job ends.
+        """
         if stream not in LOGS:
             raise InvalidJob(f"stream={stream!r} is not one of {', '.join(LOGS)}")
         names = [replica_name(each["role"], each["replica"]) for each in self.status().replicas]
@@ -74,21 +85,3 @@ def statuses(client: ClusterClient, handles: Sequence[str]) -> dict[str, JobStat
 def with_logs(client: ClusterClient, handle: str, status: JobStatus) -> JobStatus:
     """Return the status under the handle as its user spelled it, with a ``to_dict`` that fetches the logs."""
     return replace(status, handle=handle, _tails=partial(tails, client))
-
-
-def cancel(client: ClusterClient, app_id: str, *, ended: bool = False, timeout: float | None = None) -> JobStatus:
-    """Stop a job and confirm it. After this, a new job can take its place. See ``ClusterClient.stop`` for ``ended``.
-
-    Raises ``ClusterUnreachable`` if the job is not seen to end within ``timeout``, by default the outage limit.
-    """
-    timeout = client.cluster.options.outage_limit if timeout is None else timeout
-    deadline = time.monotonic() + timeout
-    while True:
-        retry_during_outage(partial(client.stop, app_id, ended=ended), deadline - time.monotonic())
-        watch = Watch(app_id, logs=False, interval=1)
-        # Ask again now and then: a submission that was on its way may have landed since.
-        for update in follow(client, watch, min(_CANCEL_AGAIN, deadline - time.monotonic())):
-            if update.status and update.status.ended:
-                return update.status
-        if time.monotonic() >= deadline:
-            raise ClusterUnreachable(f"{client.handle(app_id)} was cancelled, but not seen to end in {timeout:g} s")

@@ -8,8 +8,7 @@ import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 
-from airflow_torchx.backends import client_for
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.client.factory import shared_client
 from airflow_torchx.client.watcher import Update, Watch, poll_with_others
 from airflow_torchx.models.cluster import Cluster
 
@@ -45,7 +44,6 @@ class _Poller:
     def __init__(self, cluster: Cluster) -> None:
         self.followers = 0
         self._cluster = cluster
-        self._client: ClusterClient | None = None
         self._waiting: dict[Watch, asyncio.Future[Update]] = {}
         self._arrived = asyncio.Event()
         # A thread of its own, so that a dead cluster never holds up another.
@@ -97,5 +95,4 @@ class _Poller:
         await asyncio.sleep(0)
 
     def _poll(self, watches: list[Watch]) -> list[Update | Exception]:
-        self._client = self._client or client_for(self._cluster)
-        return list(poll_with_others(self._client, watches))
+        return list(poll_with_others(shared_client(self._cluster), watches))

@@ -140,6 +140,14 @@ def follow(client: ClusterClient, watch: Watch, timeout: float | None = None) ->
         time.sleep(max(0.0, min(watch.pause, deadline - time.monotonic())))
 
 
+def known_status(
+    client: ClusterClient, app_id: str, interval: float = 10, timeout: float | None = None
+) -> JobStatus | None:
+    """Poll until the job's state is not UNKNOWN, and return its status. Return None if ``timeout`` passes first."""
+    updates = follow(client, Watch(app_id, logs=False, interval=interval), timeout)
+    return next((status for status, _ in updates if status and status.state != AppState.UNKNOWN), None)
+
+
 def _caught(step: Callable[P, Update], *args: P.args, **kwargs: P.kwargs) -> Update | ClusterUnreachable:
     try:
         return step(*args, **kwargs)

@@ -8,12 +8,13 @@ from dataclasses import fields, replace
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseHook
 
-from airflow_torchx.backends import NATIVE_SCHEDULERS, canonical_name, client_for
+from airflow_torchx.backends import NATIVE_SCHEDULERS, canonical_name
 from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job, statuses
 from airflow_torchx.exceptions import InvalidJob, TorchXError
 from airflow_torchx.hooks.connections import find_connection, not_found, read_endpoint
@@ -29,8 +30,6 @@ from airflow_torchx.task.state import ClusterRef
 if TYPE_CHECKING:
     from torchx.runner import Runner
     from torchx.specs import AppDef
-
-    from airflow_torchx.backends.adapter import Adapter
 
 JOB_ARGUMENTS = tuple(field.name for field in fields(JobParams) if field.name != "defaulted")
 
@@ -101,11 +100,11 @@ class TorchXHook(BaseHook):
         from torchx.runner import Runner
         from torchx.schedulers import get_scheduler_factories
 
+        from airflow_torchx.client.torchx_scheduler import TorchXScheduler
+
         def ours(scheduler: str, session_name: str, **_: object) -> Any:
             hook = self._on(scheduler)
-            adapter = cast("Adapter", hook.client)
-            adapter.define = hook._build
-            return adapter
+            return TorchXScheduler(hook.client, hook._build)
 
         factories: dict[str, Any] = {name: partial(ours, name) for name in (*NATIVE_SCHEDULERS, "local_cwd")}
         return Runner(SESSION, {**get_scheduler_factories(), **factories})

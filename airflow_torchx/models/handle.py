@@ -31,6 +31,10 @@ class Handle(NamedTuple):
         return cls(match["scheduler"].lower(), match["session"], match["app_id"])
 
 
+def handle_of(scheduler: str, app_id: str) -> str:
+    return str(Handle(scheduler, SESSION, app_id))
+
+
 def new_key(name: str) -> str:
     """Return a key that no job has yet. Its ``name`` shows in the scheduler's listings."""
     return f"{name}/{uuid4().hex}"
@@ -43,7 +47,7 @@ def app_id_of(key: str) -> str:
 
 
 def is_ours(app_id: str) -> bool:
-    """Tell our app ids from those of jobs that others submitted, which are the scheduler's own ids."""
+    """Return whether this provider made the app id. A job that others submitted goes by the scheduler's own id."""
     return _OUR_APP_ID.fullmatch(app_id) is not None
 
 

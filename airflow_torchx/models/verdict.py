@@ -34,13 +34,18 @@ class SchedulerState(NamedTuple):
     #: Seconds for which this ending may still turn into a requeue.
     settle: float = 0.0
 
+    @property
+    def is_plain_failure(self) -> bool:
+        """Whether the job failed, and the scheduler does not say that it ended the job itself."""
+        return self.state == AppState.FAILED and not self.kind
+
 
 @dataclass(slots=True)
 class Observation:
     """One look at a job. The word must be taken before the record, so that an ended job shows its last record."""
 
     #: None when the scheduler answered, and does not know the job.
-    word: SchedulerState | None = None
+    scheduler_state: SchedulerState | None = None
     manifest: Manifest | None = None
     record: Record | None = None
     #: Why the key was withdrawn, if it was: ``CANCELLED`` or ``REVOKED``.
@@ -60,10 +65,15 @@ class Observation:
     has_plan: bool = False
 
     @property
-    def settled(self) -> bool:
+    def has_outcome(self) -> bool:
         """Whether the record alone tells the outcome. It can only guess why the job was ended from outside."""
         record = self.record
         return bool(record and record["ended"] and (not record["error"] or record["error"]["role"]))
+
+    @property
+    def needs_history(self) -> bool:
+        """Whether only the scheduler's accounting can tell how the job ended."""
+        return not (self.scheduler_state or self.fault or self.has_outcome)
 
     def pick(self, words: Sequence[SchedulerState]) -> SchedulerState | None:
         """Choose among jobs of one name, which a submission that timed out can leave: the claim's, else a live one."""
@@ -88,7 +98,7 @@ class _Ruling(NamedTuple):
 
 def judge(handle: str, seen: Observation) -> Verdict:
     ruling = _rule(seen)
-    record, word = seen.record, seen.word
+    record, word = seen.record, seen.scheduler_state
     status = JobStatus(
         handle=handle,
         state=ruling.state,
@@ -110,7 +120,7 @@ def judge(handle: str, seen: Observation) -> Verdict:
 
 
 def _rule(seen: Observation) -> _Ruling:
-    word, record = seen.word, seen.record
+    word, record = seen.scheduler_state, seen.record
     if word and word.state not in ENDED:
         # Even an ended record may be followed by a requeue, and the replicas may still hold their hosts.
         return _Ruling(word.state, word.reason)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from airflow_torchx.backends import adapter_type, client_for
-from airflow_torchx.client.garbage import delete, find_garbage
+from airflow_torchx.backends import adapter_type
+from airflow_torchx.client.factory import client_for
+from airflow_torchx.client.garbage import collector_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import Handle, new_key
@@ -22,19 +23,22 @@ SAVE = 'echo weights > "$TORCHX_CHECKPOINT_DIR/last"'
 class Site:
     def __init__(self, folder):
         self.folder, self.root = folder, folder / "root"
-        self.adapter = self.adapter_with()
+        self.client = self.client_with()
         (folder / "code").mkdir()
         (folder / "code/train.py").write_text("pass")
 
-    def adapter_with(self, scheduler="local", **cfg):
+    def client_with(self, scheduler="local", **cfg):
         options = adapter_type(scheduler).options_type.parse(cfg)
         return client_for(Cluster(scheduler, options, index_root=str(self.root)))
 
-    def start(self, script=SAVE, adapter=None, **params):
-        adapter = adapter or self.adapter
+    def find(self, age, *, checkpoints=False, needed=()):
+        return collector_for(self.client).find(age, checkpoints=checkpoints, needed=lambda _: needed)
+
+    def start(self, script=SAVE, client=None, **params):
+        client = client or self.client
         params = JobParams(entrypoint="sh", args=["-c", script], workspace="code", **params)
-        job = build_job(params, adapter.cluster, folder=self.folder, default_name="job")
-        return Job(adapter, adapter.handle(adapter.start(job, new_key("job")).app_id))
+        job = build_job(params, client.cluster, folder=self.folder, default_name="job")
+        return Job(client, client.handle(client.start(job, new_key("job")).app_id))
 
     def finish(self, **params):
         status = self.start(**params).wait(120)
@@ -46,8 +50,8 @@ class Site:
             os.utime(path, (time.time() - 40 * DAY,) * 2, follow_symlinks=False)
 
     def collect(self, **options):
-        garbage = find_garbage(self.adapter, 30 * DAY, **options)
-        return sorted(each.kind for each in garbage if delete(self.adapter, each, 30 * DAY))
+        garbage = self.find(30 * DAY, **options)
+        return sorted(each.kind for each in collector_for(self.client).delete(garbage, 30 * DAY)[0])
 
     def files(self):
         return {path for path in self.root.rglob("*") if path.is_file()}
@@ -113,13 +117,13 @@ def test_a_local_job_whose_leader_was_killed_goes_once_its_record_has_stood_stil
     wait_until(lambda: any(job.logs(regex="started")))
     os.kill(int(job.status().scheduler_id), signal.SIGKILL)
     assert job.wait(120).error["kind"] == "lost"
-    assert find_garbage(site.adapter, 0) == []  # So looks a live job of another host, on a disk without locks.
+    assert site.find(0) == []  # So looks a live job of another host, on a disk without locks.
     site.age()
     assert site.collect() == ["bytecode", "job", "runtime", "working folder", "workspace"]
 
 
 def test_a_job_that_left_no_ending_goes_only_on_the_word_of_its_own_slurm(site, slurm):
-    site.adapter = site.adapter_with("slurm", sbatch_args=["--hold"])
+    site.client = site.client_with("slurm", sbatch_args=["--hold"])
     job = site.start()
     slurm.run("scancel", job.status().scheduler_id)
     job.wait(120)
@@ -158,14 +162,14 @@ def test_what_people_put_in_the_root_stays(site):
 def test_a_workspace_that_a_new_job_takes_up_meanwhile_stays(site):
     site.finish()
     site.age()
-    garbage = find_garbage(site.adapter, 30 * DAY)
+    garbage = site.find(30 * DAY)
     site.finish()
-    gone = sorted(each.kind for each in garbage if delete(site.adapter, each, 30 * DAY))
+    gone = sorted(each.kind for each in collector_for(site.client).delete(garbage, 30 * DAY)[0])
     assert gone == ["bytecode", "job", "working folder"]  # A job that misses the bytecode makes it anew.
 
 
 def test_a_job_in_another_root_goes_with_its_link(site):
-    status = site.finish(adapter=site.adapter_with(job_root=str(site.folder / "scratch")))
+    status = site.finish(client=site.client_with(job_root=str(site.folder / "scratch")))
     site.age()
     assert site.collect() == ["job"]
     assert not Path(status.job_dir).exists()

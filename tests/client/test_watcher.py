@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torchx.specs import AppState
 
 from airflow_torchx.backends.client import LogChunk
-from airflow_torchx.backends.local.adapter import LocalScheduler
+from airflow_torchx.backends.local.client import LocalClient
 from airflow_torchx.client.log_reader import LogReader
 from airflow_torchx.client.log_tails import tails
 from airflow_torchx.client.poller import follow_async
@@ -105,7 +105,7 @@ def test_an_outage_is_told_once_and_raised_at_its_limit(monkeypatch):
     def down(self, app_ids):
         raise ClusterUnreachable("no route")
 
-    monkeypatch.setattr(LocalScheduler, "_words", down)
+    monkeypatch.setattr(LocalClient, "list_jobs", down)
     lines = []
     with pytest.raises(ClusterUnreachable, match=r"no route.*outage_limit"):  # noqa: PT012
         for update in follow(client("local", outage_limit=2), Watch("any")):
@@ -115,14 +115,14 @@ def test_an_outage_is_told_once_and_raised_at_its_limit(monkeypatch):
 
 def test_triggers_share_their_rounds_and_a_dead_cluster_delays_no_other(monkeypatch, tmp_path):
     jobs = [finish(client("local"), role("echo", number))[0] for number in range(5)]
-    rounds, release, words = [], threading.Event(), LocalScheduler._words
+    rounds, release, list_jobs = [], threading.Event(), LocalClient.list_jobs
 
     def counted(self, app_ids):
         if self.cluster.options.job_root:
             release.wait(120)
         else:
             rounds.append(len(app_ids))
-        return words(self, app_ids)
+        return list_jobs(self, app_ids)
 
     async def lines(job, where):
         return output([update async for update in follow_async(where, watch(job))])
@@ -135,7 +135,7 @@ def test_triggers_share_their_rounds_and_a_dead_cluster_delays_no_other(monkeypa
         await stuck
         return found
 
-    monkeypatch.setattr(LocalScheduler, "_words", counted)
+    monkeypatch.setattr(LocalClient, "list_jobs", counted)
     assert asyncio.run(both()) == [[f"[worker/0] {number}"] for number in range(5)]
     assert rounds == [5]
 
@@ -162,7 +162,7 @@ def test_jobs_with_more_to_read_than_a_round_takes_are_left_to_the_next(monkeypa
     for job in jobs:
         wait_for_line(job, "job")
     wait_until(lambda: all(job.status().replicas[0]["state"] == "RUNNING" for job in jobs))
-    monkeypatch.setattr("airflow_torchx.backends.batch._MOST_IN_A_BATCH", len("job 0\n") + 1)
+    monkeypatch.setattr("airflow_torchx.backends.disk_store._MAX_BATCH_BYTES", len("job 0\n") + 1)
     watches = [watch(job) for job in jobs]
     assert [output(poll(local, watches)) for _ in range(2)] == [
         ["[worker/0] job 0", "[worker/0] job 1"],
@@ -178,11 +178,11 @@ def test_a_job_that_was_seen_and_then_deleted_is_not_taken_for_one_that_was_lost
     assert not job.status().exists
 
 
-def test_an_adapter_does_not_remember_every_job_that_it_has_seen(monkeypatch):
-    monkeypatch.setattr("airflow_torchx.backends.folders._MOST_OTHERS", 1)
+def test_a_client_does_not_remember_every_job_that_it_has_seen(monkeypatch):
+    monkeypatch.setattr("airflow_torchx.backends.disk_store._MAX_IDLE_JOBS", 1)
     local = client("local")
     jobs = [finish(local, role("true"))[0] for _ in range(4)]
-    assert len(local._folders._known) <= 2
+    assert len(local.store._cache) <= 2
     assert {job.status().state for job in jobs} == {AppState.SUCCEEDED}
 
 

@@ -1,14 +1,9 @@
 """What the tab's routes tell of a job. Airflow's login and database are left to tests/ui, which has the real ones."""
 
-from unittest.mock import Mock
-
 import pytest
-from fastapi.testclient import TestClient
 
-from airflow_torchx.ui import access, job_view
-from airflow_torchx.ui.app import app, get_user
 from tests.labs import wait_until
-from tests.ui.job_views import running_task
+from tests.ui.job_views import running_task, tab_client
 
 
 @pytest.fixture
@@ -17,13 +12,9 @@ def job(cluster, marks):
 
 
 @pytest.fixture
-def get(cluster, job, monkeypatch):
-    seen = running_task(job.handle, conn_id="conformance", scheduler=cluster.scheduler, cfg={})
-    stand_ins = {get_user: lambda: None, access.Viewer: lambda: Mock(), access.sighting: lambda: seen}
-    for real, stand_in in stand_ins.items():
-        monkeypatch.setitem(app.dependency_overrides, real, stand_in)
-    job_view.cluster.cache_clear()  # Every cluster's connection has the same name.
-    with TestClient(app) as client:
+def get(cluster, job):
+    view = running_task(job.handle, conn_id="conformance", scheduler=cluster.scheduler, cfg={})
+    with tab_client(view) as client:
         yield lambda route, **query: client.get(route, params={"replica": "worker/0", **query}).raise_for_status()
 
 

@@ -55,20 +55,20 @@ DONE, WITH_RESULT, RUNNING, BUG = record(), record(has_result=True), record(Fals
     ],
 )
 def test_the_outcome(state, own, withdrawn, outcome, doubted):
-    status, patience = judge("h", Observation(word=slurm(state), record=own, withdrawn=withdrawn))
+    status, patience = judge("h", Observation(slurm(state), record=own, withdrawn=withdrawn))
     assert (status.error["kind"] if status.error else status.state.name, patience > 0) == (outcome, doubted)
 
 
 def test_a_success_without_its_record_says_that_the_result_is_missing():
-    assert "result" in judge("h", Observation(word=slurm("COMPLETED"), record=RUNNING)).status.reason
+    assert "result" in judge("h", Observation(slurm("COMPLETED"), record=RUNNING)).status.reason
 
 
 def test_a_disk_that_cannot_be_read_is_no_outcome():
-    assert judge("h", Observation(word=slurm("COMPLETED"), fault="stale handle")).status.state == AppState.UNKNOWN
+    assert judge("h", Observation(slurm("COMPLETED"), fault="stale handle")).status.state == AppState.UNKNOWN
 
 
 def test_the_leaders_own_host_is_blamed_when_it_could_not_name_another():
-    assert judge("h", Observation(word=slurm("NODE_FAIL"), record=RUNNING)).status.error["host"] == "n1"
+    assert judge("h", Observation(slurm("NODE_FAIL"), record=RUNNING)).status.error["host"] == "n1"
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_of_two_jobs_with_one_name_the_claim_decides():
     st.sampled_from([None, CANCELLED, REVOKED]),
 )
 def test_success_needs_evidence_and_no_end_comes_while_the_scheduler_has_the_job(word, own, withdrawn):
-    status = judge("h", Observation(word=word, record=own, withdrawn=withdrawn)).status
+    status = judge("h", Observation(word, record=own, withdrawn=withdrawn)).status
     assert status.state != AppState.SUCCEEDED or own in (DONE, WITH_RESULT) or word.state == status.state
     assert not (status.ended and word and word.state.name not in ("SUCCEEDED", "FAILED", "CANCELLED"))
     assert (status.error is not None) == (status.state in (AppState.FAILED, AppState.CANCELLED))

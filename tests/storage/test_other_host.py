@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from airflow_torchx.backends import client_for
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.exceptions import JobOnAnotherHost
 from airflow_torchx.models.handle import app_id_of, new_key

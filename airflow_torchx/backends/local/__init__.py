@@ -1,5 +1,5 @@
 """Jobs as detached processes on one machine."""
 
-from airflow_torchx.backends.local.adapter import LocalScheduler
+from airflow_torchx.backends.local.client import LocalClient
 
-ADAPTER = LocalScheduler
+CLIENT = LocalClient

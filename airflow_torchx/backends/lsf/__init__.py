@@ -1,5 +1,5 @@
 """Jobs on IBM Spectrum LSF and its relatives."""
 
-from airflow_torchx.backends.lsf.adapter import LsfScheduler
+from airflow_torchx.backends.lsf.client import LsfClient
 
-ADAPTER = LsfScheduler
+CLIENT = LsfClient

@@ -1,5 +1,5 @@
 """Jobs on a Ray cluster, through its dashboard's REST API."""
 
-from airflow_torchx.backends.ray.adapter import RayScheduler
+from airflow_torchx.backends.ray.client import RayClient
 
-ADAPTER = RayScheduler
+CLIENT = RayClient

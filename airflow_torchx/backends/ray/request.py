@@ -15,13 +15,14 @@ from uuid import uuid4
 
 from torchx.specs import Role
 
-from airflow_torchx.backends.planning import JobRoot, make_manifest, make_plan, pending_replicas, show
+from airflow_torchx.backends.planning import make_manifest, make_plan, pending_replicas, show
 from airflow_torchx.backends.ray.dashboard import package_uri
 from airflow_torchx.backends.ray.options import RayOptions
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.job_spec import JobSpec, running_replicas
 from airflow_torchx.models.paths import on_worker, read_text
 from airflow_torchx.runtime import record
+from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.ray.driver_config import DriverConfig, Reservation
 from airflow_torchx.runtime.record import Manifest, Plan
 from airflow_torchx.transport.runtime_zip import runtime

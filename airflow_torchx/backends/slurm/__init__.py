@@ -1,5 +1,5 @@
 """Jobs on Slurm."""
 
-from airflow_torchx.backends.slurm.adapter import SlurmScheduler
+from airflow_torchx.backends.slurm.client import SlurmClient
 
-ADAPTER = SlurmScheduler
+CLIENT = SlurmClient

@@ -62,8 +62,8 @@ class TorchXClient(ClusterClient):
             raise faults[0]
         return statuses
 
-    def read(self, slices: Sequence[LogRange]) -> list[LogChunk]:
-        return [self._read(part) for part in slices]
+    def read(self, ranges: Sequence[LogRange]) -> list[LogChunk]:
+        return [self._read(part) for part in ranges]
 
     def stop(self, app_id: str, *, ended: bool = False) -> None:
         seen = self._describe(app_id)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Any, ClassVar, get_origin
+from typing import Annotated, Any, ClassVar, get_origin
 
 from pydantic import create_model
 from torchx.schedulers import get_scheduler_factories
@@ -17,6 +17,7 @@ from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import structured, typed
 from airflow_torchx.models.handle import SESSION
 from airflow_torchx.models.options import Options, plain_key
+from airflow_torchx.models.validation import Boolean, Names, Text, parsed_by
 
 #: Of our common keys, those that need no supervisor.
 _HONOURED = ("job_root", "outage_limit")
@@ -52,14 +53,6 @@ class TorchXOptions(Options):
             f'cfg["{spelling}"] is not an option; {typed.suggestion(spelling, [*cls.spellings.values(), *_HONOURED])}'
         )
 
-    @classmethod
-    def _parser(cls, key: str) -> Callable[[object], object]:
-        kind = cls.model_fields[key].annotation if key in cls.spellings else None
-        if kind == dict[str, str] | None:
-            return _pairs
-        # Their numbers, such as a priority, may be negative. Pydantic reads those well enough.
-        return (lambda value: value) if kind in (int | None, float | None) else super()._parser(key)
-
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle by the scheduler's name, as the class is made at run time and cannot be imported."""
         return _unpickled, (self.scheduler, self.model_dump(exclude_unset=True))
@@ -92,7 +85,7 @@ def get_scheduler(name: str) -> Scheduler[Any]:
 def options_type(scheduler: str) -> type[TorchXOptions]:
     runopts = list(get_scheduler(scheduler).run_opts())
     fields: dict[str, Any] = {_field_name(key): (_field_type(opt.opt_type) | None, None) for key, opt in runopts}
-    kind = create_model("StockOptions", __base__=TorchXOptions, **fields)
+    kind = create_model("TorchXOptions", __base__=TorchXOptions, **fields)
     kind.scheduler = scheduler
     kind.spellings = {_field_name(key): key for key, _ in runopts}
     return kind
@@ -121,8 +114,9 @@ def _field_name(key: str) -> str:
 
 
 def _field_type(declared: Any) -> Any:
-    containers: dict[object, object] = {list: tuple[str, ...], dict: dict[str, str]}
-    return containers.get(get_origin(declared) or declared, declared if declared in (bool, int, float) else str)
+    # Their numbers, such as a priority, may be negative. Pydantic reads those well enough.
+    types = {list: Names, dict: Annotated[dict[str, str], parsed_by(_pairs)], bool: Boolean, int: int, float: float}
+    return types.get(get_origin(declared) or declared, Text)
 
 
 def _pairs(value: object) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The adapter on the stand-in, with no Airflow in between."""
+"""The LSF client on the stand-in, with no Airflow in between."""
 
 import re
 import subprocess
@@ -7,8 +7,9 @@ from pathlib import Path
 
 from torchx.specs import AppDef, Resource, Role
 
-from airflow_torchx.backends.lsf.adapter import LsfScheduler
 from airflow_torchx.backends.lsf.options import LsfOptions
+from airflow_torchx.client.factory import client_for
+from airflow_torchx.client.native import NativeClient
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import new_key
 from airflow_torchx.models.job_spec import JobSpec
@@ -21,7 +22,7 @@ HOLD = "echo run >> runs; until [ -e released ]; do sleep 0.1; done"
 
 def adapter(**cfg):
     options = LsfOptions.parse(cfg)
-    return LsfScheduler(Cluster("lsf", options, index_root=options.job_root or "~"))
+    return client_for(Cluster("lsf", options, index_root=options.job_root or "~"))
 
 
 def role(script="true", *args, name="worker", cpu=-1, gpu=0, memory=-1, **fields):
@@ -37,7 +38,7 @@ def spec(*roles, **fields):
 @dataclass
 class Submitted:
     lab: LsfLab
-    client: LsfScheduler
+    client: NativeClient
     app_id: str
     id: str
 

@@ -4,6 +4,7 @@ import pytest
 from torchx.specs import AppState
 
 from airflow_torchx.backends import commands
+from airflow_torchx.client.torchx_scheduler import TorchXScheduler
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.handle import app_id_of, new_key
 from tests.backends.lsf.harness import role
@@ -89,7 +90,7 @@ def test_a_refusal_is_quoted_and_leaves_nothing_queued(lsf, cfg, cpu, words):
     with lsf.lab.site(required_project="p1"), pytest.raises(InvalidJob, match=f"bsub refused the job: .*{words}"):
         lsf.submit(role(cpu=cpu, num_replicas=2), cfg=cfg, key=key)
     assert lsf.lab.jobs(app_id_of(key)) == []
-    assert lsf.client().describe(app_id_of(key)) is None
+    assert TorchXScheduler(lsf.client(), None).describe(app_id_of(key)) is None
 
 
 def test_a_missing_bsub_is_named(lsf, monkeypatch):

@@ -8,6 +8,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends import sharing
 from airflow_torchx.backends.lsf import parsing
+from airflow_torchx.client.torchx_scheduler import TorchXScheduler
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models import verdict
 from airflow_torchx.models.job_spec import RESTART_POLICY
@@ -41,7 +42,7 @@ def test_an_aged_out_failure_comes_from_history_and_an_unknown_job_is_not_found(
             lsf.lab.forget(job.id)
             status = job.status()
             assert (status.state, status.error["exit_code"]) == (AppState.FAILED, exit_code)
-        assert ours.client.describe("999999") is None
+        assert TorchXScheduler(ours.client, None).describe("999999") is None
 
 
 def test_without_history_the_record_tells_and_without_either_the_job_is_lost(lsf, impatient):
@@ -96,7 +97,7 @@ def test_a_killed_job_is_cancelled_whichever_signal_ended_it(lsf, ignores, exit_
     job = lsf.by_hand(f"trap '' {ignores}; echo run > {lsf.folder}/runs; exec sleep 600")
     wait_until(lambda: lsf.runs)
     with lsf.lab.site(terminate_interval=0.1 if exit_code == 137 else 2):
-        job.client.cancel(job.app_id)
+        TorchXScheduler(job.client, None).cancel(job.app_id)
         status = job.wait()
     assert (status.state, status.error["exit_code"]) == (AppState.CANCELLED, exit_code)
 
@@ -243,4 +244,4 @@ def test_blocking_tasks_share_what_bjobs_says(lsf):
             statuses = [job.status() for job in jobs]
         assert {status.reason for status in statuses} == {"Not enough hosts to meet the job's spanning requirement"}
         assert len(calls) == 2
-        assert {each.app_id for each in lsf.client().list()} == {job.app_id for job in jobs}
+        assert {each.app_id for each in TorchXScheduler(lsf.client(), None).list()} == {job.app_id for job in jobs}

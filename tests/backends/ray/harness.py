@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torchx.specs import AppDef, Resource, Role
 
-from airflow_torchx.backends.ray import RayScheduler
 from airflow_torchx.backends.ray.options import RayOptions
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.models.cluster import Cluster, Endpoint
 from airflow_torchx.models.handle import Handle, new_key
@@ -19,7 +19,7 @@ PROGRAMS = Path(__file__).with_name("programs")
 
 def scheduler(host, password=None, extra=None, **cfg):
     options = RayOptions.parse({"grace_period": 5, **cfg})
-    return RayScheduler(Cluster("ray", options, Endpoint(host, password=password, extra=extra or {})))
+    return client_for(Cluster("ray", options, Endpoint(host, password=password, extra=extra or {})))
 
 
 def shell(line, *, name="worker", cpu=1, gpu=0, memMB=64, devices=None, image="", **fields):
@@ -46,7 +46,7 @@ def events(status):
 def recorded(client):
     """Return a list that gains each of the backend's responses from now on."""
     responses = []
-    client._dashboard._http.event_hooks["response"].append(responses.append)
+    client.store.dashboard._http.event_hooks["response"].append(responses.append)
     return responses
 
 

@@ -3,7 +3,8 @@
 import pytest
 from torchx.specs import AppState
 
-from airflow_torchx.client.job import Job, cancel, statuses
+from airflow_torchx.client.cancel import cancel
+from airflow_torchx.client.job import Job, statuses
 from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.models.handle import Handle, app_id_of, new_key
 from tests.bare import client, finish, role, shell, spec, submit, wait_for_state

@@ -1,4 +1,4 @@
-"""The ``lsf`` scheduler."""
+"""The client of LSF."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from typing import cast
 from torchx.specs import AppState
 
 from airflow_torchx.backends import sharing
-from airflow_torchx.backends.batch import BatchAdapter, Staged
+from airflow_torchx.backends.batch import BatchClient, Listing, Staged
 from airflow_torchx.backends.commands import CommandMissing, Commands, said
 from airflow_torchx.backends.lsf import parsing
 from airflow_torchx.backends.lsf.layout import Part, fits, sizes_of
@@ -36,14 +36,14 @@ _JOB_ID = re.compile(r"[1-9]\d{0,17}")  # To bkill, 0 means every job.
 _BJOBS = ("bjobs", "-o", parsing.BJOBS_FIELDS, "-json")
 _HOST = re.compile(r"[\w.-]+")
 # LSB_BSUB_ERR_RETRY can submit twice, and a worker may itself run inside an LSF job.
-_SHUNNED = ("LSB_BSUB_ERR_RETRY", "LSB_BJOBS_*", "LSB_JOBID", "LSB_JOBINDEX", "LSB_*HOSTS", "LSB_DJOB_*")
+_UNSET = ("LSB_BSUB_ERR_RETRY", "LSB_BJOBS_*", "LSB_JOBID", "LSB_JOBINDEX", "LSB_*HOSTS", "LSB_DJOB_*")
 # By default LSF ends the whole job with one remote task or host. The leader decides that, and names the culprit.
 _OUTLIVE_TASKS = {"LSB_DJOB_COMMFAIL_ACTION": "KILL_TASKS", "LSB_DJOB_RTASK_GONE_ACTION": "IGNORE_TASKCRASH"}
 #: Asking why jobs wait is costly, so it is done for only so many, every so many seconds.
 _REASONS_AT_ONCE, _REASONS_EVERY = 100, 10.0
 
 
-class LsfScheduler(BatchAdapter):
+class LsfClient(BatchClient):
     options_type = LsfOptions
     leader_module = "airflow_torchx.runtime.lsf.leader"
 
@@ -53,11 +53,11 @@ class LsfScheduler(BatchAdapter):
     @cached_property
     def _commands(self) -> Commands:
         # Without LSB_NTRIES, a command waits for ever on a daemon that is down.
-        return Commands(self, needs=("LSF_*", "LSB_*", "EGO_*"), shuns=_SHUNNED, sets={"LSB_NTRIES": "1"})
+        return Commands(self.host, needs=("LSF_*", "LSB_*", "EGO_*"), shuns=_UNSET, sets={"LSB_NTRIES": "1"})
 
     @cached_property
     def _shebang(self) -> str:
-        return shebang_for(self)
+        return shebang_for(self.host)
 
     def _request(self, staged: Staged) -> Request:
         return Request(staged, cast(LsfOptions, self.cluster.options), self._shebang)
@@ -74,7 +74,7 @@ class LsfScheduler(BatchAdapter):
         request, commands = self._request(staged), self._commands
         if staged.job.directives is None:
             commands = replace(commands, sets={**commands.sets, **_OUTLIVE_TASKS})
-        placement = self._place(request, staged)
+        placement = self._layout(request, staged)
         command = request.command(*placement)
         done = commands.submit(*command, script=request.script)
         if parsing.is_refusal(done["stderr"] + done["stdout"]):
@@ -91,7 +91,7 @@ class LsfScheduler(BatchAdapter):
             raise InvalidJob(f"bsub refused the job: {said(done)}")
         raise ClusterUnreachable(f"bsub gave no job id: {said(done)}")
 
-    def _place(self, request: Request, staged: Staged) -> tuple[list[Part], list[str]]:
+    def _layout(self, request: Request, staged: Staged) -> tuple[list[Part], list[str]]:
         """Return the layout, and the hosts to keep off. LSF would queue a job that can never fit, and say nothing."""
         parts = request.parts()
         avoid = list(filter(_HOST.fullmatch, staged.job.avoid_hosts)) if request.is_plain else []
@@ -119,33 +119,33 @@ class LsfScheduler(BatchAdapter):
             return parsing.bhosts(listing) or parsing.bhosts(self._ask("bhosts", "-w", *selection, *names))
         return {}
 
-    def _words(self, app_ids: Sequence[str]) -> Mapping[str, Sequence[SchedulerState]]:
-        """Take two commands at most: one for our jobs, and one for others' jobs or else for why ours wait."""
+    def list_jobs(self, app_ids: Sequence[str]) -> Listing:
+        # This takes two commands at most: one for our jobs, and one for others' jobs or else for why ours wait.
         jobs = self._jobs(app_ids)
         if all(map(is_ours, app_ids)):
-            self._learn_reasons([word.scheduler_id for _, word in jobs if word.state == AppState.PENDING])
-        words = defaultdict(list)
-        for name, word in jobs:
-            waits = word.state == AppState.PENDING and not word.reason
-            words[name].append(word._replace(reason=self._reasons.get(word.scheduler_id, "")) if waits else word)
-        return words
+            self._refresh_pending_reasons([row.scheduler_id for _, row in jobs if row.state == AppState.PENDING])
+        rows = defaultdict(list)
+        for name, row in jobs:
+            waits = row.state == AppState.PENDING and not row.reason
+            rows[name].append(row._replace(reason=self._reasons.get(row.scheduler_id, "")) if waits else row)
+        return rows
 
     def _jobs(self, app_ids: Sequence[str]) -> list[tuple[str, SchedulerState]]:
-        """Return the app id and the word of each job that bjobs lists. There may be more than were asked for."""
+        """Return the app id and the state of each job that bjobs lists. There may be more than were asked for."""
         ours, foreign = list(filter(is_ours, app_ids)), list(filter(_JOB_ID.fullmatch, app_ids))
         jobs = []
         if ours:
             named = ["-J", *ours] if len(ours) == 1 and not sharing.is_on() else []
             listing = self._commands.listing(*_BJOBS, "-a", *named, names=ours, check=_listed)
-            jobs += [(name, word) for name, word in parsing.bjobs(listing) if is_ours(name)]
+            jobs += [(name, row) for name, row in parsing.bjobs(listing) if is_ours(name)]
         if foreign:
-            words = [word for _, word in parsing.bjobs(_listed(self._commands.run(*_BJOBS, *foreign)))]
-            # An array's elements share its id, and its failures speak last.
-            words.sort(key=lambda word: word.state != AppState.SUCCEEDED)
-            jobs += [(word.scheduler_id, word) for word in words]
+            rows = [row for _, row in parsing.bjobs(_listed(self._commands.run(*_BJOBS, *foreign)))]
+            # An array's elements share its id, and failed ones come last.
+            rows.sort(key=lambda row: row.state != AppState.SUCCEEDED)
+            jobs += [(row.scheduler_id, row) for row in rows]
         return jobs
 
-    def _learn_reasons(self, waiting: Sequence[str]) -> None:
+    def _refresh_pending_reasons(self, waiting: Sequence[str]) -> None:
         def ask() -> dict[str, str]:
             return parsing.pending_reasons(self._commands.run("bjobs", "-UF", *waiting[:_REASONS_AT_ONCE])["stdout"])
 
@@ -154,25 +154,23 @@ class LsfScheduler(BatchAdapter):
             with suppress(ClusterUnreachable):
                 self._reasons = sharing.shared(self.cluster, "why jobs wait", ask, suits=lambda _: True)
 
-    def observe(self, app_ids: Sequence[str]) -> dict[str, Observation]:
-        observations = super().observe(app_ids)
+    def add_states(self, observations: Mapping[str, Observation], listed: Listing) -> None:
+        super().add_states(observations, listed)
         unexplained, names = [], {}
-        for app_id, seen in observations.items():
-            job_id = seen.word.scheduler_id if seen.word else app_id if seen.foreign else seen.scheduler_id
-            exited = seen.word and seen.word.state == AppState.FAILED and not seen.word.kind
-            dropped = not (seen.word or seen.fault or seen.settled)
-            if (exited or dropped) and job_id and _JOB_ID.fullmatch(job_id):
-                unexplained.append((job_id, seen))
-                if not seen.foreign:
+        for app_id, job in observations.items():
+            row = job.scheduler_state
+            job_id = row.scheduler_id if row else app_id if job.foreign else job.scheduler_id
+            if (job.needs_history or (row and row.is_plain_failure)) and job_id and _JOB_ID.fullmatch(job_id):
+                unexplained.append((job_id, job))
+                if not job.foreign:
                     names[job_id] = app_id
         if unexplained:
             self._explain_endings(unexplained, names)
-        return observations
 
     def _explain_endings(self, unexplained: Sequence[tuple[str, Observation]], names: Mapping[str, str]) -> None:
         """Ask bhist about jobs that exited, as bjobs does not say why, and about those that bjobs has dropped."""
         # A large site has a great many old event logs, so they are searched only for a dropped job.
-        logs = [] if all(seen.word for _, seen in unexplained) else ["-n", "0"]
+        logs = [] if all(job.scheduler_state for _, job in unexplained) else ["-n", "0"]
         history, fault = {}, None
         try:
             done = self._commands.run("bhist", *logs, "-l", *dict(unexplained))
@@ -183,19 +181,18 @@ class LsfScheduler(BatchAdapter):
             fault = str(error)
         except CommandMissing:
             pass
-        for job_id, seen in unexplained:
-            word = history.get(job_id)
-            if word and (word.state in ENDED or not seen.word):
-                seen.word = word if seen.word else word._replace(settle=0.0)  # A dropped job is never requeued.
-            elif fault and not (seen.word or seen.certain or (seen.record and seen.record["ended"])):
-                seen.fault = fault
+        for job_id, job in unexplained:
+            row = history.get(job_id)
+            if row and (row.state in ENDED or not job.scheduler_state):
+                # A dropped job is never requeued.
+                job.scheduler_state = row if job.scheduler_state else row._replace(settle=0.0)
+            elif fault and not (job.scheduler_state or job.certain or (job.record and job.record["ended"])):
+                job.fault = fault
 
-    def _kill(self, app_id: str) -> None:
+    def cancel(self, app_id: str) -> None:
         if not (is_ours(app_id) or _JOB_ID.fullmatch(app_id)):
             raise InvalidJob(f"{app_id!r} is not an LSF job id")
-        job_ids = {
-            word.scheduler_id for name, word in self._jobs([app_id]) if name == app_id and word.state not in ENDED
-        }
+        job_ids = {row.scheduler_id for name, row in self._jobs([app_id]) if name == app_id and row.state not in ENDED}
         if job_ids:
             self._ask("bkill", *sorted(job_ids))
 

@@ -1,4 +1,4 @@
-"""The ``slurm`` scheduler."""
+"""The client of Slurm."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import cast
 
 from torchx.specs import AppState
 
-from airflow_torchx.backends.batch import BatchAdapter, Staged
+from airflow_torchx.backends.batch import BatchClient, Listing, Staged
 from airflow_torchx.backends.commands import CommandMissing, Commands, said
 from airflow_torchx.backends.shebang import shebang_for
 from airflow_torchx.backends.slurm import parsing
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _JOB_ID = re.compile(r"\d+(_\d+)?")
 # SQUEUE_* hide jobs, SBATCH_* override the script, and a worker may itself run inside a Slurm job.
-_SHUNNED = (
+_UNSET = (
     "SQUEUE_*",
     "SACCT_*",
     "SCANCEL_*",
@@ -46,7 +46,7 @@ _SACCT = ("sacct", "-nXP", "--federation", f"--format={parsing.SACCT_FORMAT}")
 _NO_ACCOUNTING = "accounting storage is disabled"
 
 
-class SlurmScheduler(BatchAdapter):
+class SlurmClient(BatchClient):
     options_type = SlurmOptions
     leader_module = leader.__name__
 
@@ -54,11 +54,11 @@ class SlurmScheduler(BatchAdapter):
 
     @cached_property
     def _commands(self) -> Commands:
-        return Commands(self, needs=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"), shuns=_SHUNNED)
+        return Commands(self.host, needs=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"), shuns=_UNSET)
 
     @cached_property
     def _shebang(self) -> str:
-        return shebang_for(self)
+        return shebang_for(self.host)
 
     def _request(self, staged: Staged) -> Request:
         return Request(staged, cast(SlurmOptions, self.cluster.options), self._shebang)
@@ -70,7 +70,7 @@ class SlurmScheduler(BatchAdapter):
 
     def _send(self, staged: Staged, script: str) -> str:
         request, avoid = self._request(staged), list(staged.job.avoid_hosts)
-        groups = [fit_to_site(group, partial(self._try_out, request)) for group in request.groups]
+        groups = [fit_to_site(group, partial(self._test_only, request)) for group in request.groups]
         if groups != request.groups:
             log.info("The site adds CPUs to this job, so its memory is asked for by the host")
         while True:
@@ -90,24 +90,24 @@ class SlurmScheduler(BatchAdapter):
             else:
                 raise InvalidJob(f"sbatch refused the job: {said(done)}")
 
-    def _try_out(self, request: Request, group: Group) -> parsing.Placement | None:
+    def _test_only(self, request: Request, group: Group) -> parsing.Placement | None:
         """Return what Slurm would give one group of the job, or None if it would refuse it. Nothing is queued."""
         done = self._commands.submit("sbatch", "--test-only", script=request.script([group]))
         if done["code"] and leader.is_outage(said(done)):
             raise ClusterUnreachable(f"sbatch: {said(done)}")
         return parsing.placement(done["stderr"])
 
-    def _words(self, app_ids: Sequence[str]) -> Mapping[str, Sequence[SchedulerState]]:
+    def list_jobs(self, app_ids: Sequence[str]) -> Listing:
         ours, foreign = list(filter(is_ours, app_ids)), list(filter(_JOB_ID.fullmatch, app_ids))
         listing = self._commands.listing(*_SQUEUE, "--me", names=ours, check=_listed) if ours else ""
-        words = _by_name(parsing.squeue(listing))
+        states = _by_name(parsing.squeue(listing))
         if foreign:
             listing = _listed(self._commands.run(*_SQUEUE, f"--jobs={','.join(foreign)}"))
-            words.update(_by_id(parsing.squeue(listing)))
-        return words
+            states.update(_by_id(parsing.squeue(listing)))
+        return states
 
-    def _history(self, forgotten: Mapping[str, Observation]) -> Mapping[str, Sequence[SchedulerState]]:
-        ids = [app_id if seen.foreign else seen.scheduler_id for app_id, seen in forgotten.items()]
+    def _history(self, dropped: Mapping[str, Observation]) -> Listing:
+        ids = [app_id if job.foreign else job.scheduler_id for app_id, job in dropped.items()]
         wanted = [job_id for job_id in ids if job_id and _JOB_ID.fullmatch(job_id)]
         if not wanted or not self._has_accounting:
             return {}
@@ -118,24 +118,25 @@ class SlurmScheduler(BatchAdapter):
             return {}
         if done["code"]:
             self._has_accounting = _NO_ACCOUNTING not in said(done)
-            for seen in forgotten.values():
-                if self._has_accounting and not (seen.record and seen.record["ended"]):
-                    seen.fault = f"sacct: {said(done)}"
+            for job in dropped.values():
+                if self._has_accounting and not (job.record and job.record["ended"]):
+                    job.fault = f"sacct: {said(done)}"
             return {}
-        # The accounts lag, and keep jobs as running that the controller has lost.
-        rows = [(name, word) for name, word in parsing.sacct(done["stdout"]) if word.state in ENDED]
+        # Accounting lags, and keeps jobs as running that the controller has lost.
+        rows = [(name, row) for name, row in parsing.sacct(done["stdout"]) if row.state in ENDED]
         return {**_by_name(rows), **_by_id(rows)}
 
-    def _kill(self, app_id: str) -> None:
+    def cancel(self, app_id: str) -> None:
         if not (is_ours(app_id) or _JOB_ID.fullmatch(app_id)):
             raise InvalidJob(f"{app_id!r} is not a Slurm job id")
         if not is_ours(app_id):
             self._scancel(app_id)
             return
         self._scancel("--me", f"--name={app_id}")
-        word = self.observe([app_id])[app_id].word
-        if word and word.state not in ENDED:  # It may have been renamed.
-            self._scancel(word.scheduler_id)
+        listed = self.list_jobs([app_id]).get(app_id, ())
+        row = self.store.look_up(app_id).pick(listed)
+        if row and row.state not in ENDED:  # It may have been renamed.
+            self._scancel(row.scheduler_id)
 
     def _scancel(self, *selection: str) -> None:
         done = self._commands.run("scancel", "--quiet", *selection)
@@ -151,15 +152,13 @@ def _listed(done: remote_ops.Completed) -> str:
 
 
 def _by_name(rows: Iterable[tuple[str, SchedulerState]]) -> dict[str, list[SchedulerState]]:
-    words = defaultdict(list)
-    for name, word in rows:
-        words[name].append(word)
-    return words
+    states = defaultdict(list)
+    for name, row in rows:
+        states[name].append(row)
+    return states
 
 
 def _by_id(rows: Iterable[tuple[str, SchedulerState]]) -> dict[str, list[SchedulerState]]:
-    """Group by id. An array's tasks, such as 7_1, also count for the array, 7, and its failures speak last."""
-    ordered = sorted((word for _, word in rows), key=lambda word: word.state != AppState.SUCCEEDED)
-    return _by_name(
-        (name, word) for word in ordered for name in {word.scheduler_id, word.scheduler_id.partition("_")[0]}
-    )
+    """Group by id. An array's tasks, such as 7_1, also count for the array, 7, and failed ones come last."""
+    ordered = sorted((row for _, row in rows), key=lambda row: row.state != AppState.SUCCEEDED)
+    return _by_name((name, row) for row in ordered for name in {row.scheduler_id, row.scheduler_id.partition("_")[0]})

@@ -1,26 +1,25 @@
-"""A backend as a TorchX ``Scheduler``, for ``Runner`` and all that is built on it."""
+"""A ``ClusterClient`` as a TorchX ``Scheduler``, for ``Runner`` and all that is built on it."""
 
 from __future__ import annotations
 
 import builtins
 import json
-from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler, Stream
 from torchx.specs import NONE, AppDef, AppDryRunInfo, AppState, ReplicaStatus, Role, RoleStatus, runopts
 from torchx.workspace.api import WorkspaceMixin
 
 from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.client.factory import client_for, shared_client
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import SESSION, new_key
 from airflow_torchx.models.job_spec import JobSpec
-from airflow_torchx.models.options import Options
 from airflow_torchx.models.paths import on_worker
 from airflow_torchx.models.status import JobStatus, headline
 from airflow_torchx.models.workspace import snapshot
@@ -30,35 +29,30 @@ _WORKSPACE = "airflow_torchx.workspace"
 
 
 class _Request(NamedTuple):
-    backend: ClusterClient
+    client: ClusterClient
     job: JobSpec
     key: str
 
 
-class TorchXFace(ClusterClient, WorkspaceMixin[None], Scheduler):  # type: ignore[type-arg]
-    options_type: ClassVar[type[Options]]
+class TorchXScheduler(WorkspaceMixin[None], Scheduler):  # type: ignore[type-arg]
+    """Wraps a client in TorchX's ``Scheduler`` interface.
 
-    @abstractmethod
-    def __init__(self, cluster: Cluster) -> None:
-        Scheduler.__init__(self, cluster.scheduler, SESSION)
-        self.cluster = cluster
-        #: Makes a job of a Runner's AppDef. The hook puts its own here, which checks it and adds the defaults.
-        self.define: Callable[[AppDef, Cluster], JobSpec] = lambda app, _: JobSpec(app)
-        #: The backends of the jobs whose ``cfg`` sent them elsewhere, such as to another Ray dashboard.
-        self._elsewhere: dict[str, ClusterClient] = {}
+    :param client: The client of the cluster that jobs go to, unless their ``cfg`` names another.
+    :param build_job: Checks an ``AppDef``, and adds the cluster's defaults to it.
+    """
+
+    def __init__(self, client: ClusterClient, build_job: Callable[[AppDef, Cluster], JobSpec]) -> None:
+        Scheduler.__init__(self, client.cluster.scheduler, SESSION)
+        self.client, self._build_job = client, build_job
+        #: The clusters of the jobs whose ``cfg`` sent them elsewhere, such as to another Ray dashboard.
+        self._elsewhere: dict[str, Cluster] = {}
 
     def describe(self, app_id: str) -> DescribeAppResponse | None:
-        return self.describe_many([app_id])[app_id]
-
-    def describe_many(self, app_ids: Sequence[str]) -> dict[str, DescribeAppResponse | None]:
-        """Describe many jobs for the price of one."""
-        statuses: dict[str, JobStatus] = {}
-        for backend in {self._backend_of(app_id) for app_id in app_ids}:
-            statuses |= backend.statuses([app_id for app_id in app_ids if self._backend_of(app_id) is backend])
-        return {app_id: _description(app_id, status) if status.exists else None for app_id, status in statuses.items()}
+        status = self._client_of(app_id).statuses([app_id])[app_id]
+        return _description(app_id, status) if status.exists else None
 
     def list(self, cfg: Mapping[str, Any] | None = None) -> builtins.list[ListAppResponse]:
-        statuses = self.statuses([manifest["app_id"] for manifest in self.manifests()])
+        statuses = self.client.statuses([manifest["app_id"] for manifest in self.client.manifests()])
         return [ListAppResponse(app_id, status.state, status.handle) for app_id, status in statuses.items()]
 
     def log_iter(
@@ -75,46 +69,46 @@ class TorchXFace(ClusterClient, WorkspaceMixin[None], Scheduler):  # type: ignor
         if since or until:
             raise InvalidJob("since and until cannot be honoured, as log lines carry no time; filter with regex")
         stream = Stream(streams or Stream.COMBINED).value
-        return self._backend_of(app_id).lines(
+        return self._client_of(app_id).lines(
             app_id, replica_name(role_name, k), stream, regex=regex, follow=should_tail
         )
 
     def build_workspace_and_update_role(self, role: Role, workspace: str, cfg: Mapping[str, Any]) -> None:
-        """No image is built: the folder travels with the job."""
+        """Note the folder, which is sent with the job. No image is built."""
         role.metadata[_WORKSPACE] = workspace
 
     def schedule(self, dryrun_info: AppDryRunInfo[_Request]) -> str:
-        backend, job, key = dryrun_info.request
-        app_id = backend.start(job, key).app_id
-        if backend.cluster.identity != self.cluster.identity:
-            same = (each for each in self._elsewhere.values() if each.cluster.identity == backend.cluster.identity)
-            self._elsewhere[app_id] = next(same, backend)
+        client, job, key = dryrun_info.request
+        app_id = client.start(job, key).app_id
+        if client.cluster.identity != self.client.cluster.identity:
+            self._elsewhere[app_id] = client.cluster
         return app_id
 
     def _submit_dryrun(self, app: AppDef, cfg: Mapping[str, Any]) -> AppDryRunInfo[_Request]:
-        backend = type(self)(replace(self.cluster, options=self.cluster.options.updated(cfg)))
-        job = self.define(app, backend.cluster)
+        cluster = self.client.cluster
+        client = client_for(replace(cluster, options=cluster.options.updated(cfg)))
+        job = self._build_job(app, client.cluster)
         if not job.workspace and _WORKSPACE in app.roles[0].metadata:
             job = replace(job, workspace=snapshot(on_worker(app.roles[0].metadata[_WORKSPACE], None)))
-        request = _Request(backend, job, new_key(app.name))
-        text = backend.preview(request.job, request.key)
+        request = _Request(client, job, new_key(app.name))
+        text = client.preview(request.job, request.key)
         return AppDryRunInfo(request, lambda _: text)
 
     def _cancel_existing(self, app_id: str) -> None:
-        self._backend_of(app_id).stop(app_id)
+        self._client_of(app_id).stop(app_id)
 
-    def _backend_of(self, app_id: str) -> ClusterClient:
-        return self._elsewhere.get(app_id, self)
+    def _client_of(self, app_id: str) -> ClusterClient:
+        return shared_client(self._elsewhere[app_id]) if app_id in self._elsewhere else self.client
 
     def _run_opts(self) -> runopts:
         opts = runopts()
-        for name, field in self.options_type.model_fields.items():
+        for name, field in type(self.client.cluster.options).model_fields.items():
             # Our own parser takes each value as people type it, so TorchX is told to let any through.
             opts.add(name, type_=_Anything, help=field.description or name)
         return opts
 
     def _validate(self, app: AppDef, scheduler: str, cfg: object = None) -> None:
-        """TorchX insists on a resource here. We leave a missing size to the site."""
+        """Accept a role with no resource, which TorchX would refuse. The site's defaults then apply."""
 
 
 class _AcceptsAll(type):

@@ -1,0 +1,209 @@
+"""The job store on a disk that a cluster's nodes share. Each job has a folder there."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from errno import EACCES, EEXIST, ENOENT, ENOTDIR, EPERM, EROFS
+from functools import cached_property
+from uuid import uuid4
+
+from torchx.specs import AppState
+
+from airflow_torchx.backends.base import JobStore
+from airflow_torchx.backends.client import TASK_LABEL, LogChunk, LogRange
+from airflow_torchx.backends.outage import OUTAGES
+from airflow_torchx.backends.planning import make_manifest
+from airflow_torchx.backends.submit_host import SubmitHost
+from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob
+from airflow_torchx.models.handle import app_id_of, is_ours
+from airflow_torchx.models.job_spec import JobSpec
+from airflow_torchx.models.status import ENDED
+from airflow_torchx.models.verdict import ABANDONED, Observation, SchedulerState
+from airflow_torchx.runtime import record, remote_ops, secret_files
+from airflow_torchx.runtime.job_root import JobRoot
+from airflow_torchx.runtime.record import JobFolder, Manifest, Plan, Record
+from airflow_torchx.runtime.text import to_bytes
+from airflow_torchx.transport.runtime_zip import runtime
+
+_UNWRITABLE = (EACCES, EPERM, EROFS, ENOTDIR, EEXIST, ENOENT)
+_LOCK_SECONDS = 300
+_MAX_REQUEST_BYTES = 8 << 20
+#: The limit on several jobs' logs in one answer. After an outage, a thousand jobs may each have a megabyte waiting.
+_MAX_BATCH_BYTES = 32 << 20
+#: How many jobs stay cached besides those being polled. A triggerer or an API server keeps one store for months.
+_MAX_IDLE_JOBS = 1024
+
+
+@dataclass(slots=True)
+class _CachedJob:
+    """What was last read of a job's folder, so that polling an unchanged job costs next to nothing."""
+
+    folder: JobFolder
+    manifest: Manifest
+    #: The record of a job that had not ended, and the stamp that changes when the record does.
+    record: Record | None = None
+    stamp: str | None = None
+
+    def observation(self) -> Observation:
+        claimed_by = self.record["scheduler_id"] if self.record else None
+        return Observation(
+            manifest=self.manifest,
+            record=self.record,
+            scheduler_id=claimed_by,
+            claimed_by=claimed_by,
+            job_dir=self.folder.path,
+        )
+
+
+class DiskJobStore(JobStore[Sequence[SchedulerState]]):
+    def __init__(self, host: SubmitHost) -> None:
+        self.host = host
+        #: The root that new jobs go to, and the connection's own, which has a link to each of them.
+        self.roots = [host.cluster.job_root, host.cluster.index_root]
+        self._cache: dict[str, _CachedJob] = {}
+
+    @cached_property
+    def root(self) -> JobRoot:
+        return JobRoot(self.host.expand(self.roots[0]))
+
+    def open_folder(self, app_id: str) -> JobFolder:
+        """Return the folder of a job that is about to be submitted, creating it if need be."""
+        try:
+            return JobFolder(self.host.call(remote_ops.open_job, self.roots, app_id))
+        except ClusterUnreachable as error:
+            if getattr(error.__cause__, "errno", None) not in _UNWRITABLE:
+                raise
+            remedy = "name a folder that this user can write and all nodes share"
+            raise InvalidJob(f'cfg["job_root"]={self.roots[0]!r} is not writable {error}; {remedy}') from None
+
+    @contextmanager
+    def submit_lock(self, app_id: str) -> Iterator[None]:
+        path, owner, deadline = self.open_folder(app_id).submitting, uuid4().hex, time.monotonic() + _LOCK_SECONDS
+        try:
+            while not self.host.call(remote_ops.lock, path, owner) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            yield
+        finally:
+            with suppress(ClusterUnreachable):  # The lock ends with the connection.
+                self.host.call(remote_ops.unlock, owner)
+
+    @contextmanager
+    def staged(self, job: JobSpec, plan: Plan, folder: JobFolder, request: str) -> Iterator[None]:
+        """Write the files that a job needs in order to start. They are deleted again if the block refuses the job."""
+        root = JobRoot.of(folder.path)
+        shared: dict[str, Callable[[], bytes]] = {root.runtime(runtime().digest): lambda: runtime().data}
+        if job.workspace:
+            shared[root.workspace(job.workspace.digest)] = job.workspace.archive
+        files = {path: shared[path]() for path in self.host.call(remote_ops.absent, list(shared))}
+        files[folder.request] = to_bytes(request)
+        files[folder.manifest] = json.dumps(make_manifest(job, plan, root)).encode()
+        if TASK_LABEL in job.labels:
+            files[root.task(app_id_of(job.labels[TASK_LABEL])).latest_job] = plan["app_id"].encode()
+        try:
+            self.host.call(remote_ops.stage, folder.path, plan, files)
+            yield
+        except (InvalidJob, DiskFull):
+            with suppress(ClusterUnreachable):
+                self.host.call(remote_ops.unstage, folder.path)
+            raise
+
+    def write_receipt(self, folder: JobFolder, scheduler_id: str) -> None:
+        with suppress(ClusterUnreachable, DiskFull):  # The job can be found by its name too.
+            self.host.call(remote_ops.write, {folder.receipt: scheduler_id.encode()})
+
+    def withdraw(self, app_id: str, why: str) -> None:
+        folder = JobFolder(self.host.call(remote_ops.open_job, self.roots, app_id))
+        self.host.call(remote_ops.write, {folder.withdrawn: why.encode()}, replace=False)
+
+    def remove_secrets(self, finished: Sequence[Observation]) -> None:
+        if paths := [job.job_dir for job in finished if job.job_dir and job.has_plan]:
+            with suppress(*OUTAGES):
+                self.host.call(secret_files.remove_secrets_of, paths)
+
+    def read_records(
+        self, app_ids: Sequence[str], listed: Mapping[str, Sequence[SchedulerState]]
+    ) -> dict[str, Observation]:
+        if len(self._cache) > len(app_ids) + _MAX_IDLE_JOBS:
+            self._cache = self._cached(app_ids)
+        live = {name: jobs[0].state for name, jobs in listed.items() if len(jobs) == 1 and jobs[0].state not in ENDED}
+        return self._read_folders(app_ids, live)
+
+    def look_up(self, app_id: str) -> Observation:
+        self._cache.pop(app_id, None)
+        return self._read_folders([app_id], {})[app_id]
+
+    def read_logs(self, ranges: Sequence[LogRange]) -> list[LogChunk]:
+        jobs = self._find([each.app_id for each in ranges])
+        wanted = [
+            (jobs[app_id].folder.stream(replica, stream) if app_id in jobs else "", offset, limit, newest)
+            for app_id, replica, offset, limit, stream, newest in ranges
+        ]
+        budget = _MAX_BATCH_BYTES if len(jobs) > 1 else sys.maxsize
+        return [LogChunk(*chunk) for chunk in self.host.call(remote_ops.read, wanted, budget)] if wanted else []
+
+    def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
+        app_ids = self.host.call(remote_ops.list_jobs, self.roots) if app_ids is None else app_ids
+        found = [job.manifest for job in self._find(app_ids, skip_unreadable=True).values()]
+        return [each for each in found if each["scheduler"] == self.host.cluster.scheduler]  # Schedulers share roots.
+
+    def latest_job(self, task: str) -> Manifest | None:
+        app_id = self.host.call(record.read, self.root.task(app_id_of(task)).latest_job)
+        if not (app_id and is_ours(app_id) and self._find([app_id])):
+            return None
+        return next(iter(self.manifests([app_id])), None)
+
+    def request(self, app_id: str) -> str | None:
+        if not self.manifests([app_id]):
+            return None
+        path = self._find([app_id])[app_id].folder.request
+        ((_, data, _),) = self.host.call(remote_ops.read, [(path, 0, _MAX_REQUEST_BYTES, False)])
+        return data.decode(errors="replace")
+
+    def _cached(self, app_ids: Sequence[str]) -> dict[str, _CachedJob]:
+        return {app_id: job for app_id in app_ids if (job := self._cache.get(app_id))}
+
+    def _find(self, app_ids: Sequence[str], *, skip_unreadable: bool = False) -> dict[str, _CachedJob]:
+        """Return those of the jobs that were submitted. A folder that cannot be read is an outage."""
+        for app_id, job in self._read_folders([each for each in app_ids if each not in self._cache], {}).items():
+            if job.fault and job.job_dir and app_id not in self._cache and not skip_unreadable:
+                raise ClusterUnreachable(job.fault)
+        return self._cached(app_ids)
+
+    def _read_folders(self, app_ids: Sequence[str], live: Mapping[str, AppState]) -> dict[str, Observation]:
+        """Read the folders in one round trip. That of a ``live`` job is read only if its record has changed."""
+        cached = self._cached(app_ids)
+        paths = {each: cached[each].folder.path if each in cached else None for each in app_ids if is_ours(each)}
+        stamps = {each: stamp for each in live if each in cached and (stamp := cached[each].stamp) is not None}
+        pending = [app_id for app_id, state in live.items() if state == AppState.PENDING]
+        found = self.host.call(remote_ops.survey, self.roots, paths, stamps, pending) if paths else {}
+
+        def observation(app_id: str) -> Observation:
+            if app_id in found:
+                return self._parse(app_id, found[app_id])
+            return cached[app_id].observation() if app_id in cached else Observation(foreign=True)
+
+        return {app_id: observation(app_id) for app_id in app_ids}
+
+    def _parse(self, app_id: str, files: remote_ops.Files) -> Observation:
+        job = Observation(job_dir=files["path"], withdrawn=files["withdrawn"], fault=files["fault"])
+        job.certain, job.has_plan = files["idle"] > ABANDONED, files["has_plan"]
+        if not files["path"]:  # The folder was deleted, if it ever existed.
+            self._cache.pop(app_id, None)
+        try:
+            if files["path"] and files["manifest"]:
+                self._cache[app_id] = _CachedJob(JobFolder(files["path"]), record.decode(files["manifest"]))
+            job.record = record.decode(files["record"]) if files["record"] else None
+        except ValueError as error:
+            job.fault = f"the record in {files['path']} cannot be read: {error}"
+        job.claimed_by = job.record["scheduler_id"] if job.record else files["claim"]
+        job.scheduler_id = job.claimed_by or files["receipt"]
+        if cached := self._cache.get(app_id):
+            job.manifest = cached.manifest
+            reusable = not job.fault and (not job.record["ended"] if job.record else not files["claim"])
+            cached.record, cached.stamp = (job.record, files["stamp"]) if reusable else (None, None)
+        return job
