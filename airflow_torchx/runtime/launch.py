@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple, TypedDict
 
-from airflow_torchx.runtime import macros, record
+from airflow_torchx.runtime import macros, record, uncached
 from airflow_torchx.runtime.record import JobFolder, Plan, RolePlan
 from airflow_torchx.runtime.text import to_bytes
 from airflow_torchx.runtime.working_directory import starting_folder
@@ -43,7 +43,7 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
         record.write(f"{own}/files/{filename}", to_bytes(text))
         os.chmod(f"{own}/files/{filename}", 0o700)
     result_file = f"{own}/result.json"
-    if os.path.lexists(result_file):  # An earlier run's result must not pass for this one's.
+    if uncached.exists(result_file):  # An earlier run's result must not pass for this one's.
         os.unlink(result_file)
     # Where output is relayed, the leader writes the record's metrics file, and may be on this very host.
     metrics_file = f"{own}/metrics.unsent" if plan["relay"] else folder.stream(name, "metrics")
