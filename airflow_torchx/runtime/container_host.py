@@ -17,8 +17,6 @@ _FOR_ENROOT = [
     *("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "XDG_*", "KRB5CCNAME", "*_proxy", "*_PROXY"),
     *("ENROOT_*", "PYXIS_*", "NVIDIA_*", "MELLANOX_*"),
 ]
-#: Enroot's own default, for an image that names none, has no libcuda.
-_DRIVER_CAPABILITIES = "compute,utility,video"
 #: As a ``workdir``, these mean the image's folder, though the host has one of that name.
 _IN_EVERY_IMAGE = re.compile(r"/[^/]*$|/(usr|etc|lib|bin)/")
 
@@ -66,7 +64,9 @@ def outer_variables(container: Container, instance: Instance, role: RolePlan) ->
     # srun would read the shape of the supervisors' step as its own options.
     env = remote_ops.variables({"drop": ["SLURM_*", "SRUN_*"]})
     env.update(remote_ops.variables({"keep": ["SLURM_JOB_ID", "SLURM_CONF*", "SLURM_CLUSTER_NAME"]}))
-    chosen = {**env, **role["env"]}.get("NVIDIA_DRIVER_CAPABILITIES") or _DRIVER_CAPABILITIES
+    # Enroot's default has no libcuda, and a value of ours replaces the image's. So ask for all that the host can give.
+    everything = "all" if os.path.exists("/dev/nvidia-modeset") else "compute,compat32,graphics,utility,video"
+    chosen = {**env, **role["env"]}.get("NVIDIA_DRIVER_CAPABILITIES") or everything
     return {**env, "NVIDIA_VISIBLE_DEVICES": ",".join(instance.gpus) or "void", "NVIDIA_DRIVER_CAPABILITIES": chosen}
 
 

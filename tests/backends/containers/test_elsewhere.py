@@ -129,7 +129,8 @@ def test_pyxis_steps_run_beside_their_supervisors_on_real_slurm(slurm, tools, mo
     logs = [list(job.logs(*replica, stream="stdout")) for replica in replicas]
     assert [log[-1] for log in logs] == ["saved after SIGTERM"] * 3
     assert logs[2][0] == "0 void "
-    assert [log[1] for log in logs] == [f"compute,utility,video unset {tasks}" for tasks in ("counted", "counted", "")]
+    libraries = "all" if os.path.exists("/dev/nvidia-modeset") else "compute,compat32,graphics,utility,video"
+    assert [log[1] for log in logs] == [f"{libraries} unset counted"] * 3
     for number, log in enumerate(logs[:2]):
         task, own, of_step = (set(word.split(",")) for word in log[0].split())
         assert (task, len(own), own - of_step) == ({str(number)}, 2, set())
