@@ -32,12 +32,12 @@ class ContainerProgram(Program):
         self._terminating = self._killed = False
         script, variables = f"{launch.folder}/container.sh", f"{launch.folder}/container-env.sh"
         self._hold = f"{launch.folder}/{self._name}.hold"
-        env = {**container_host.inner_variables(container, instance, launch), _MARK: self._name}
+        env = {**container_host.inner_variables(container, instance, launch), **inherited.slurm_overrides(plan, role)}
+        env.update({**launch.env, _MARK: self._name})
         record.write(script, shipped("container.sh"))
         # A runtime does not pass on which signals it was started to ignore.
         traps = b"".join(b"trap '' %d\n" % number for number in ignored_signals(plan))
-        unset = "".join(f"unset {name}\n" for name in inherited.hidden(plan, role) if name not in launch.env)
-        record.write(variables, traps + exports(env) + unset.encode())
+        record.write(variables, traps + exports(env))
         arguments = [script, variables, self._hold, container["workdir"] or launch.cwd, *launch.command]
         command = command_line(container, instance, arguments)
         if not shutil.which(command[0]):

@@ -71,7 +71,7 @@ def outer_variables(container: Container, instance: Instance, role: RolePlan) ->
 
 
 def inner_variables(container: Container, instance: Instance, launch: Launch) -> dict[str, str]:
-    """Return the variables that go over the image's."""
+    """Return the host's variables that go over the image's."""
     env = remote_ops.variables({"keep": [*_INHERITED, *container["inherit"]]})
     if container["runtime"] in ENGINES:  # The image does not know this user, and so has no home for it.
         env.setdefault("HOME", launch.folder)
@@ -80,7 +80,7 @@ def inner_variables(container: Container, instance: Instance, launch: Launch) ->
         env["CUDA_VISIBLE_DEVICES"] = ",".join(instance.gpus)
     else:  # Enroot shows only the given ones, and numbers them anew.
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(instance.gpus))))
-    return {**{name: value for name, value in env.items() if name.isidentifier()}, **launch.env}
+    return {name: value for name, value in env.items() if name.isidentifier()}
 
 
 def _place(plan: Plan, role: RolePlan) -> list[str]:

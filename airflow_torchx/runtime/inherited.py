@@ -4,34 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 
-from airflow_torchx.runtime import processes
+from airflow_torchx.runtime import processes, record
+from airflow_torchx.runtime.launch import shipped
 from airflow_torchx.runtime.record import Plan, RolePlan
 
 
-def variables(plan: Plan, role: RolePlan) -> dict[str, str]:
-    """Return the variables that a program on the host starts with, before the job's own."""
-    env = processes.inheritable()
-    for name in hidden(plan, role):
-        env.pop(name, None)
+def variables(plan: Plan, role: RolePlan, folder: str) -> dict[str, str]:
+    """Return the variables that a program on the host starts with, before the job's own. ``folder`` is the replica's."""
+    merged = {**processes.inheritable(), **slurm_overrides(plan, role)}
+    env = {name: value for name, value in merged.items() if value is not None}
     # A service manager or /bin/sh on the way to the worker may have dropped the function `module`.
     init = f"{env.get('MODULESHOME')}/init/bash"
     if "MODULESHOME" in env and not any(name.startswith("BASH_FUNC_module") for name in env) and os.path.isfile(init):
         env.setdefault("BASH_ENV", init)
+    if env.get("BASH_ENV"):
+        wrapper = f"{folder}/bash_env.sh"
+        record.write(wrapper, shipped("bash_env.sh"))
+        env["TORCHX_BASH_ENV"] = os.path.expanduser(os.path.expandvars(env["BASH_ENV"]))
+        env["BASH_ENV"] = re.sub(r"[$`\\]", r"\\\g<0>", wrapper)  # Bash expands it.
     return env
 
 
-def hidden(plan: Plan, role: RolePlan) -> list[str]:
-    """Return the variables of our own Slurm step that a role's only replica must not see.
-
-    Lightning takes a count of tasks to mean that srun has started all its processes, and so starts none. Open MPI
-    takes a step's id to mean that srun has set up MPI, and aborts if it has not.
-    """
-    if role["replicas"] > 1 or not plan["scheduler"].get("steps"):
-        return []
-    has_mpi = "PMI_FD" in os.environ or "PMIX_RANK" in os.environ
-    counts = ["SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE"]
-    return counts if has_mpi else [*counts, "SLURM_STEP_ID", "SLURM_STEPID"]
+def slurm_overrides(plan: Plan, role: RolePlan) -> dict[str, str | None]:
+    """Return the variables that let the only task of one of our steps start processes of its own. None unsets one."""
+    if not plan["scheduler"].get("steps") or os.environ.get("SLURM_STEP_NUM_TASKS") != "1":
+        return {}
+    overrides: dict[str, str | None] = {}
+    if "PMI_FD" not in os.environ and "PMIX_RANK" not in os.environ:
+        # Open MPI takes a step's id to mean that srun has set up MPI, and aborts if it has not.
+        overrides.update(SLURM_STEP_ID=None, SLURM_STEPID=None)
+    # Under any other job name, Lightning expects srun to have started one process for each device. Under this one, it
+    # starts them itself, but does not save and requeue at the time limit. So it is only for where it may be needed.
+    gpus = role["gpus"] or int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
+    saves_at_limit = plan["checkpoint_signal"] or plan["scheduler"].get("warning")
+    if gpus > 1 or not (gpus or saves_at_limit):
+        overrides["SLURM_JOB_NAME"] = "interactive"
+    return overrides
 
 
 def descriptors() -> list[int]:

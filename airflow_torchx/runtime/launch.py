@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import NamedTuple, TypedDict
 
 from airflow_torchx.runtime import macros, record, uncached
@@ -83,11 +84,12 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
     return Launch(command, env, cwd, own, result_file, metrics_file, folder.path, checkpoints)
 
 
-def exports(env: dict[str, str]) -> bytes:
-    """Return shell lines that set these variables. They go in a private file, as a command line is open to all."""
+def exports(env: Mapping[str, str | None]) -> bytes:
+    """Return shell lines that set these variables, or unset them. Others could read them on a command line."""
     import shlex
 
-    return to_bytes("".join(f"export {shlex.quote(f'{name}={value}')}\n" for name, value in env.items()))
+    lines = (f"unset {k}\n" if v is None else f"export {shlex.quote(f'{k}={v}')}\n" for k, v in env.items())
+    return to_bytes("".join(lines))
 
 
 def shipped(name: str) -> bytes:

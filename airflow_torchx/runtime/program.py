@@ -29,7 +29,7 @@ class Program:
     def __init__(self, launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> None:
         if not os.path.isdir(launch.cwd):
             raise CannotStart(f"workdir={launch.cwd!r} is not a folder on this host; create it, or use workspace", 1)
-        env = {**inherited.variables(plan, role), "PWD": launch.cwd, **launch.env}
+        env = {**inherited.variables(plan, role, launch.folder), "PWD": launch.cwd, **launch.env}
         executable = _find(launch.command[0], launch.cwd, env.get("PATH", os.defpath), plan["prepend_cwd"])
         if role["seats"] > role["quorum"]:
             self._guard = Guard()

@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.each_slurm]
 ALLOWED = {
     "The worker's other variables": ["*: $WORKER_PASSWORD", "*: $AIRFLOW__*"],
     "Our own variables": ["*: $TORCHX_*", "*: $AIRFLOW_CTX_*", "*: $PYTHONUNBUFFERED", "*: $LC_CTYPE"],
+    "`BASH_ENV`": ["*: $BASH_ENV"],
     "The job in the queue": ["process: in-the-queue"],
     "`$0`": ["process: own-path"],
     "Standard output and error": ["process: descriptor-[12]"],
@@ -40,6 +41,7 @@ WORKER = {
     "WORKER_PASSWORD": "hunter2",
     "AIRFLOW__SMTP__SMTP_PASSWORD": "hunter3",
     "TZ": "UTC",
+    "BASH_ENV": "/dev/null",
 }
 DAG = """
 from airflow.sdk import DAG

@@ -1,10 +1,13 @@
 """Programs that read Slurm's variables to learn how they were started, with the real libraries."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+from torchx.specs import AppDef, Resource, Role
 
+from airflow_torchx.models.recovery import Recovery
 from tests.launchers.harness import outcome, run, submit
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
@@ -36,3 +39,22 @@ def test_mpi_programs_find_their_world(lab):
     ]
     said = [[line for line in outcome(job)["log"].splitlines() if line.startswith("rank")] for job in jobs]
     assert said == [["rank 0 of 2", "rank 1 of 2"], ["rank 0 of 1"], ["rank 0 of 1"]]
+
+
+def test_the_tasks_of_a_step_see_their_world_and_lightning_stays_on_slurm_where_it_must_save(lab):
+    show = ["-c", 'echo "$SLURM_PROCID of $SLURM_NTASKS, step ${SLURM_STEP_ID-none}, ${SLURM_JOB_NAME%-tx*}"']
+    roles = [
+        Role(name, "", entrypoint="sh", args=show, num_replicas=count, resource=Resource(1, 0, 100))
+        for name, count in (("master", 1), ("worker", 2))
+    ]
+    lone = partial(submit, lab.connection, entrypoint="sh", args=show)
+    jobs = [
+        lone(gpu=1),
+        lone({"time": 30}, recovery=Recovery(time_limit=1)),
+        lone(gpu=2),
+        submit(lab.connection, app=AppDef("test", roles)),
+    ]
+    assert [outcome(job)["log"] for job in jobs] == [
+        *(f"0 of 1, step none, {name}" for name in ("test", "test", "interactive")),
+        "\n".join(f"{rank} of 3, step 0, test" for rank in range(3)),
+    ]

@@ -48,3 +48,12 @@ def test_a_failing_line_of_setup_itself_ends_the_job(job, setup, exit_code, said
     assert error["exit_code"] == exit_code
     assert 'cfg["setup"] failed' in error["message"]
     assert error["message"].endswith(said)
+
+
+def test_airflows_variables_do_not_come_back_through_bash_env(job, tmp_path, monkeypatch):
+    exports = "ACTIVE=yes AIRFLOW__CORE__FERNET_KEY=hunter2 AIRFLOW_MINE=theirs BASH_ENV=$PWD/secrets"
+    (tmp_path / "secrets").write_text(f"export {exports}\n")
+    monkeypatch.setenv("BASH_ENV", str(tmp_path / "secrets"))
+    job |= {"entrypoint": "bash", "args": ["-uc", 'echo "$ACTIVE $AIRFLOW_MINE ${AIRFLOW__CORE__FERNET_KEY-unset}"']}
+    cfg = {"setup": "true", "job_root": str(tmp_path / "a $root")}
+    assert run(cfg=cfg, env={"AIRFLOW_MINE": "my own"}, **job)["log"] == "yes my own unset"
