@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,10 +19,9 @@ INHERITED = (
     *("LANG", "LANGUAGE", "LC_*", "TZ"),
     *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CUDA_HOME"),
     *("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_EXE", "PYENV_*"),
-    # `module` is a shell function. Lmod gets its table of what is loaded, without which `module swap` fails.
-    # Environment Modules does not: it would skip loading a module whose variables were left behind.
+    # Environment Modules' list of loaded modules is left out: it would skip one whose variables were left behind.
     *("BASH_FUNC_*", "BASH_ENV", "FPATH", "MODULEPATH*", "MODULESHOME", "MODULES_*", "MODULE_VERSION*", "MODULERCFILE"),
-    *("LMOD_*", "__LMOD_REF_COUNT_*", "_ModuleTable*", "SPACK_ROOT"),
+    *("LMOD_*", "__LMOD_REF_COUNT_*", "SPACK_ROOT"),
 )
 _TIMEOUT = 60.0
 
@@ -52,8 +53,10 @@ class Commands:
 
     def submit(self, *command: str, script: str) -> remote_ops.Completed:
         """Run the command that queues a job, which passes its own variables on to that job."""
-        inherited = [*INHERITED, *self.needs, *self.adapter.cluster.options.inherit_env]
-        return self._run(command, script, _TIMEOUT, ["*"] if self.adapter.transport.remote else inherited)
+        if self.adapter.transport.remote:
+            return self._run(command, script, _TIMEOUT, ["*"])
+        inherited = [*INHERITED, *_lmod_variables(), *self.needs, *self.adapter.cluster.options.inherit_env]
+        return self._run(command, script, _TIMEOUT, inherited)
 
     def _run(self, command: Sequence[str], stdin: str, timeout: float, keep: list[str]) -> remote_ops.Completed:
         environment = remote_ops.Environment(keep=keep, drop=list(self.shuns), set=dict(self.sets))
@@ -70,7 +73,19 @@ class Commands:
 
 
 class CommandMissing(InvalidJob):
-    pass
+    """A scheduler's command is not on the PATH."""
+
+
+def _lmod_variables() -> list[str]:
+    """Return the names of Lmod's table of the worker's loaded modules, and of all variables that those modules set.
+
+    ``module swap`` needs the table. But Lmod skips a dependency that the table lists, so its variables must come too.
+    """
+    if not (os.environ.get("LMOD_CMD") and os.environ.get("_ModuleTable_Sz_")):  # noqa: SIM112
+        return []
+    # It prints the shell code that would reload every module. That code is not run.
+    done = remote_ops.run([os.environ["LMOD_CMD"], "bash", "update"], "", _TIMEOUT, {})
+    return ["_ModuleTable*", *re.findall(r"^export (\w+);", done["stdout"], re.MULTILINE)] if done["code"] == 0 else []
 
 
 def said(done: remote_ops.Completed) -> str:

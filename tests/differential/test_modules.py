@@ -31,8 +31,11 @@ def jobs(lab, tmp_path_factory):
         (site / version).mkdir()
         (site / version / "tool").write_text(f"#!/bin/sh\necho the {version} tool\n")
         (site / version / "tool").chmod(0o755)
-        (site / f"modules/tool/{version}.lua").write_text(f'prepend_path("PATH", "{site / version}")')
-    profile = f". {LMOD}/init/bash; module use {site}/modules; module load tool/old; export AIRFLOW__A__B=hunter2"
+        (site / f"modules/tool/{version}.lua").write_text(
+            f'depends_on("nccl") prepend_path("PATH", "{site / version}")'
+        )
+    (site / "modules/nccl.lua").write_text('setenv("NCCL_NET", "OFI")')
+    profile = f". {LMOD}/init/bash; module use {site}/modules; module load nccl tool/old; export AIRFLOW__A__B=hunter2"
     shown = subprocess.check_output(["bash", "-c", f"{profile}; export PASSWORD=hunter2; env -0"], text=True)
     login = dict(each.split("=", 1) for each in shown.split("\0")[:-1])
     no_functions = {name: value for name, value in login.items() if not name.startswith("BASH_FUNC_")}
@@ -56,4 +59,5 @@ def jobs(lab, tmp_path_factory):
 def test_the_loaded_software_runs_and_credentials_stay_out(jobs, source, form):
     log = outcome(jobs[source, form])["log"]
     assert "the new tool" in log
+    assert "NCCL_NET=OFI" in log
     assert "hunter2" not in log
