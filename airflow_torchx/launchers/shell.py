@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import textwrap
 from pathlib import Path
@@ -26,12 +25,9 @@ def read_script(field: str, path: str, folder: Path | None) -> str:
             raise InvalidJob(f"{field}={path!r} is not a file: {file} was looked for, on the Airflow worker")
         if file.stat().st_size > MAX_BYTES:
             raise InvalidJob(f"{field}={path!r} is over the limit of 4 MiB; move its data to a file of its own")
-        data = file.read_bytes()
+        text = file.read_bytes().decode("utf-8-sig", "surrogateescape")
     except OSError as error:
         raise InvalidJob(f"{field}={path!r} cannot be read: {error.strerror}") from None
-    # No shell reads UTF-16, in which PowerShell saves.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16", "replace") if wide else data.decode("utf-8-sig", "surrogateescape")
     if "\0" in text:
         raise InvalidJob(f"{field}={path!r} is not a text file; save it as UTF-8")
     return text.replace("\r\n" if "\n" in text else "\r", "\n")
