@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from airflow_torchx.backends import sharing
-from airflow_torchx.backends.batch import BatchAdapter
+from airflow_torchx.backends.submit_host import SubmitHost
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.handle import app_ids_in
 from airflow_torchx.runtime import remote_ops
@@ -28,7 +28,7 @@ _TIMEOUT = 60.0
 
 @dataclass(frozen=True)
 class Commands:
-    adapter: BatchAdapter
+    host: SubmitHost
     #: Patterns of the variables that the commands need in order to find their cluster.
     needs: Sequence[str] = ()
     #: Patterns of the variables that would change what the commands do or print.
@@ -45,7 +45,7 @@ class Commands:
         ``check`` returns the command's output, or raises ``ClusterUnreachable``.
         """
         return sharing.shared(
-            self.adapter.cluster,
+            self.host.cluster,
             " ".join(command),
             ask=lambda: check(self.run(*command)),
             suits=lambda text: app_ids_in(text).issuperset(names),
@@ -53,22 +53,22 @@ class Commands:
 
     def submit(self, *command: str, script: str) -> remote_ops.Completed:
         """Run the command that queues a job, which passes its own variables on to that job."""
-        if self.adapter.transport.remote:
+        if self.host.transport.remote:
             return self._run(command, script, _TIMEOUT, ["*"])
-        inherited = [*INHERITED, *_lmod_variables(), *self.needs, *self.adapter.cluster.options.inherit_env]
+        inherited = [*INHERITED, *_lmod_variables(), *self.needs, *self.host.cluster.options.inherit_env]
         return self._run(command, script, _TIMEOUT, inherited)
 
     def _run(self, command: Sequence[str], stdin: str, timeout: float, keep: list[str]) -> remote_ops.Completed:
         environment = remote_ops.Environment(keep=keep, drop=list(self.shuns), set=dict(self.sets))
-        done = self.adapter.call(remote_ops.run, list(command), stdin, timeout, environment)
+        done = self.host.call(remote_ops.run, list(command), stdin, timeout, environment)
         if done["code"] is None:
             raise ClusterUnreachable(done["stderr"])
         if done["code"] == 127:
-            transport = self.adapter.transport
+            transport = self.host.transport
             remedy = (
                 "put it on the login's PATH" if transport.remote else "give the connection a login node as its host"
             )
-            raise CommandMissing(f"{command[0]} was not found on {transport.place}; {remedy}")
+            raise CommandMissing(f"{command[0]} was not found on {transport.location}; {remedy}")
         return done
 
 

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from airflow_torchx.backends import client_for
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.models.handle import new_key
 from airflow_torchx.spec import ConnectionFields, JobParams, build_job, resolve_cluster

@@ -7,12 +7,13 @@ import re
 from pydantic import Field, field_validator
 
 from airflow_torchx.models.options import Options
+from airflow_torchx.models.validation import Boolean, Text
 
 
 class ContainerOptions(Options):
-    container_workdir: str | None = Field(None, description="The folder in the image in which a replica starts")
-    host_network: bool = Field(True, description="Whether a container shares the host's network")
-    shm_size: str | None = Field(
+    container_workdir: Text | None = Field(None, description="The folder in the image in which a replica starts")
+    host_network: Boolean = Field(True, description="Whether a container shares the host's network")
+    shm_size: Text | None = Field(
         None, description="The size of a container's own /dev/shm; by default, it has the host's"
     )
 

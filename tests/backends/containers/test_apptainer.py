@@ -10,7 +10,7 @@ import psutil
 import pytest
 from torchx.specs import AppState, BindMount, DeviceMount
 
-from airflow_torchx.backends import client_for
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.models.handle import Handle
 from airflow_torchx.models.workspace import snapshot
 from airflow_torchx.runtime.macros import escape
