@@ -15,12 +15,6 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh"})
 # Programs that only start another, and would die of a signal that is meant for it.
 _WRAPPERS = _SHELLS | {"env", "time", "timeout", "nohup", "uv", "conda", "pixi", "poetry", "nsys", "appinit", "tini"}
-_LAUNCHERS = re.compile(
-    rb"torchrun\0|torch\.distributed\.(run|launch)\0|ft_launcher\0|/torchx_ray\.py\0"
-    rb"|(?<![-\w])(accelerate\0|deepspeed[.\0])"
-)
-# Every launcher gives its ranks a LOCAL_RANK. SlurmRay marks its one command.
-_RANK = re.compile(rb"(^|\0)(LOCAL_RANK|TORCHX_RAY_DRIVER)=")
 
 
 class Process(NamedTuple):
@@ -70,45 +64,15 @@ def marked(name: str, value: str) -> list[Process]:
     return list(dict.fromkeys(each for top in tops for each in (top, *descendants(top.pid))))
 
 
-def through_wrappers(family: list[Process]) -> list[Process]:
-    """Return the family's topmost processes and, below each wrapper among them, its children too."""
-    by_pid = {process.pid: process for process in family}
+def through_wrappers(family: list[Process], also: re.Pattern[str] | None = None) -> list[Process]:
+    """Return the topmost processes and, below each wrapper among them, its children. ``also`` names more wrappers."""
+    pids = {process.pid for process in family}
     reached: dict[int, Process] = {}
     for process in family:
-        if process.parent not in by_pid or (process.parent in reached and is_wrapper(by_pid[process.parent])):
+        parent = reached.get(process.parent)
+        if process.parent not in pids or (parent and (is_wrapper(parent) or (also and also.match(parent.name)))):
             reached[process.pid] = process
     return list(reached.values())
-
-
-def trainers(family: list[Process]) -> list[Process]:
-    """Return the processes that do the training: not their launcher, a shell around them, or their data loaders."""
-    reached = through_wrappers(list(filter(_is_rank, family)) or family)
-    found = [process for process in reached if not is_wrapper(process)] or reached
-    # srun would pass a signal on to its tasks, which may be launchers.
-    return [process for process in found if process.name != "srun"]
-
-
-def ask_to_save(family: list[Process], name: str) -> list[str]:
-    """Send the checkpoint signal to the trainers, and return the names of the signals that were sent.
-
-    With ``"auto"``, each trainer gets SIGUSR1 if it catches that, else SIGTERM if it catches that, else nothing.
-    """
-    found = trainers(family)
-    # Lightning's rank 0 starts the other ranks itself, and so looks like a launcher. But it has a handler.
-    parents = {trainer.parent for trainer in found}
-    starters = [each for each in family if each.pid in parents and not is_launcher(each)]
-    if name == "auto":
-        # A launcher that has no ranks yet would take SIGTERM for the end.
-        found = [each for each in found if _is_rank(each) or not _LAUNCHERS.search(_read(each.pid, "cmdline"))]
-        chosen = _first_caught([*found, *starters], [signal.SIGUSR1, signal.SIGTERM])
-    else:
-        named = signal.Signals[name]
-        chosen = dict.fromkeys(found, named)
-        if named in (signal.SIGUSR1, signal.SIGUSR2):
-            chosen.update(_first_caught(starters, [named]))
-    for process, number in chosen.items():
-        send([process], number)
-    return sorted({number.name for number in chosen.values()})
 
 
 def inheritable() -> dict[str, str]:
@@ -118,15 +82,11 @@ def inheritable() -> dict[str, str]:
 
 def environment(process: Process) -> list[str]:
     """Return the ``NAME=value`` that the process was started with."""
-    return os.fsdecode(_read(process.pid, "environ")).split("\0")
+    return os.fsdecode(read_proc(process.pid, "environ")).split("\0")
 
 
 def is_wrapper(process: Process) -> bool:
     return _executable(process) in _SHELLS or process.name in _WRAPPERS
-
-
-def is_launcher(process: Process) -> bool:
-    return is_wrapper(process) or _LAUNCHERS.search(_read(process.pid, "cmdline")) is not None
 
 
 def is_python(process: Process) -> bool:
@@ -135,7 +95,7 @@ def is_python(process: Process) -> bool:
 
 def handles(process: Process, number: int) -> bool:
     """Tell whether the process has a handler for the signal, or blocks it in order to take it in another thread."""
-    masks = re.findall(rb"^Sig(?:Cgt|Blk):\s*(\w+)", _read(process.pid, "status"), re.MULTILINE)
+    masks = re.findall(rb"^Sig(?:Cgt|Blk):\s*(\w+)", read_proc(process.pid, "status"), re.MULTILINE)
     return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
 
@@ -152,15 +112,6 @@ def kill_descendants() -> bool:
     return bool(family)
 
 
-def _first_caught(candidates: list[Process], numbers: list[signal.Signals]) -> dict[Process, signal.Signals]:
-    """Return the first of these signals that each process handles. Those that handle none are left out."""
-    return {each: number for each in candidates for number in reversed(numbers) if handles(each, number)}
-
-
-def _is_rank(process: Process) -> bool:
-    return _RANK.search(_read(process.pid, "environ")) is not None
-
-
 def _executable(process: Process) -> str:
     try:
         return os.path.basename(os.readlink(f"/proc/{process.pid}/exe"))
@@ -168,7 +119,7 @@ def _executable(process: Process) -> str:
         return process.name
 
 
-def _read(pid: int, name: str) -> bytes:
+def read_proc(pid: int, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read()
@@ -178,7 +129,7 @@ def _read(pid: int, name: str) -> bytes:
 
 def _from_proc() -> Iterable[Process]:
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        head, _, tail = _read(pid, "stat").rpartition(b") ")
+        head, _, tail = read_proc(pid, "stat").rpartition(b") ")
         fields = tail.split()
         if fields and fields[0] != b"Z":
             yield Process(pid, int(fields[1]), head.partition(b"(")[2].decode(errors="replace"))

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from airflow_torchx.runtime import processes
+from airflow_torchx.runtime import processes, trainers
 from airflow_torchx.runtime.processes import Process
 
 _MOST_FILES = 20_000
@@ -31,7 +31,7 @@ def fingerprint(metrics_file: str, checkpoint_dir: str) -> int:
 def show_stacks(family: list[Process]) -> bytes:
     """Return the trainers' stacks as py-spy sees them. Failing that, abort each, so that Python prints its own."""
     dumps = b""
-    for process in filter(processes.is_python, processes.trainers(family)):
+    for process in filter(processes.is_python, trainers.find(family)):
         dump = _py_spy(process)
         dumps += dump
         if not dump and processes.handles(process, signal.SIGABRT):

@@ -9,7 +9,7 @@ import socket
 import time
 from typing import Any, cast
 
-from airflow_torchx.runtime import launch, processes, record
+from airflow_torchx.runtime import launch, processes, record, trainers
 from airflow_torchx.runtime.link import Link
 from airflow_torchx.runtime.loop import ENDING_SIGNALS, USER_SIGNALS, Loop
 from airflow_torchx.runtime.output import LogFiles
@@ -80,7 +80,7 @@ class Supervisor:
                 self._start(cast(launch.Assignment, order))
             elif order["topic"] == "save":
                 family = self._run.program.family() if self._run else []
-                self._link.send("asked_to_save", signals=processes.ask_to_save(family, order["signal"]))
+                self._link.send("asked_to_save", signals=trainers.ask_to_save(family, order["signal"]))
             elif self._run:
                 self._obey(self._run, order)
 

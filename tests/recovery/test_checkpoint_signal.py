@@ -32,6 +32,7 @@ ranks = [subprocess.Popen(sys.argv[1:], env={**os.environ, "LOCAL_RANK": str(n)}
 signal.signal(signal.SIGTERM, lambda *_: [rank.kill() for rank in ranks])
 sys.exit(any([rank.wait() for rank in ranks]))
 """
+MPIRUN = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,8 @@ def jobs(folder):
         "both": start(*train, "SIGTERM", "SIGUSR1"),
         "term": start(*train, "SIGTERM"),
         "ranks": start(sys.executable, folder / "torchrun", *train, "SIGTERM"),
+        "mpi": start(*MPIRUN, *train, "SIGTERM"),
+        "hydra": start("mpiexec.hydra", "-n", "2", *train, "SIGTERM"),
         "named": start(*train, "SIGUSR1", "SIGUSR2", checkpoint_signal="SIGUSR2"),
         "thread": start(sys.executable, "-c", WAITS_IN_A_THREAD),
         "neither": start(*train),
@@ -67,6 +70,8 @@ def jobs(folder):
         ("both", "SIGUSR1", 1),
         ("term", "SIGTERM", 1),
         ("ranks", "SIGTERM", 2),
+        ("mpi", "SIGTERM", 2),
+        ("hydra", "SIGTERM", 2),
         ("named", "SIGUSR2", 1),
         ("thread", "SIGUSR1", 1),
     ],
