@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
-from airflow_torchx.runtime import remote_ops
+from airflow_torchx.runtime import processes, remote_ops
 from airflow_torchx.runtime.record import Failure, JobFolder, Plan
 from airflow_torchx.runtime.text import readable
 
@@ -89,6 +89,18 @@ class Allocation:
     def state(self) -> JobState:
         """Ask the scheduler what is happening to the job."""
         return "unknown"
+
+    def confirms_running(self) -> bool:
+        """Return False if the scheduler does not answer, or has ended the job. Either may mean that we are cut off."""
+        return True
+
+    def may_requeue(self, error: Failure | None) -> bool:
+        """Return whether the scheduler may run the job again after the leader exits with this outcome."""
+        return error is not None
+
+    def kill_programs(self) -> None:
+        """Send SIGKILL to the supervisors and the programs on this host."""
+        processes.kill_descendants()
 
     def is_batch_shell(self) -> bool:
         """Tell whether the leader gets the signals that the scheduler means for the shell of the user's script."""

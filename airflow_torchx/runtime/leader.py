@@ -13,7 +13,7 @@ import sys
 import time
 from typing import Any
 
-from airflow_torchx.runtime import processes, record, secret_files
+from airflow_torchx.runtime import fence, processes, record, secret_files, uncached
 from airflow_torchx.runtime.allocation import Allocation
 from airflow_torchx.runtime.link import Link
 from airflow_torchx.runtime.listener import Listener, open_port
@@ -55,8 +55,8 @@ def lead(allocation: Allocation) -> int:
 def _may_be_requeued(allocation: Allocation, error: record.Failure | None) -> bool:
     if not allocation.enforces_limits or _is_withdrawn(allocation.folder):
         return False
-    # A job that succeeded is asked about only if it has secrets. Otherwise, the worker deletes its plan soon enough.
-    return bool(error) or not allocation.plan["secrets"] or allocation.state() != "running"
+    # The scheduler is asked only about a job that has secrets. The worker deletes any other plan soon enough.
+    return not allocation.plan["secrets"] or allocation.may_requeue(error)
 
 
 def _is_withdrawn(folder: record.JobFolder) -> bool:
@@ -78,6 +78,11 @@ class Leader:
         #: When each seat whose link was lost can be given up.
         self._cut_off: dict[int, float] = {}
         self._signals_heard: set[str] = set()
+        #: How many times the scheduler has requeued the job.
+        self._run = 0
+        self._watchdog = fence.IsolationWatchdog(allocation)
+        #: The host that is cut off. It goes on record at once, as the scheduler may kill us before the job has ended.
+        self._failed_host: record.Failure | None = None
         self._events: list[Event] = []
         self._writer = RecordWriter(self._folder)
         #: By replica, where the supervisors relay their output.
@@ -107,15 +112,18 @@ class Leader:
         if group.error and group.error["kind"] == "node_failure":
             self._dismiss()
             group.error = self._allocation.explain(group.error)
+        self._halt_if_withdrawn()
         self._save()
         self._dismiss()
         return group.error
 
     def _begin(self) -> None:
-        earlier = record.read(self._folder.record)
+        text = record.read(self._folder.record)
+        earlier = record.decode(text) if text else None
         if earlier:
-            self._events = record.decode(earlier)["events"]
+            self._events = earlier["events"]
             self._group.notes.append("The scheduler requeued the job, and it runs again")
+            self._announce_requeue()
         self._allocation.read_log(consume=True)
         left, began = self._allocation.seconds_left(), time.monotonic()
         cwd, what = starting_folder(self._plan)
@@ -124,14 +132,25 @@ class Leader:
         if left:
             # Unpacking a workspace can take minutes, which the loop's clock would take for a suspension.
             self._time_limit.begin(left, time.monotonic() - began)
+        while earlier and not earlier["ended"] and self._loop.now < record.FENCE_SECONDS and not self._group.ended:
+            self._loop.turn(0.5)  # The earlier run may be alive on a host that is cut off.
         self._listener = self._listen()
         if not self._listener:
             return
-        if not self._allocation.enforces_limits:
+        if self._allocation.enforces_limits:
+            self._watchdog.start(self._node_timeout)
+        else:
             processes.adopt_orphans()
         self._allocation.start_supervisors(self._listener.port)
         # Only now, so that the replicas keep the site's limit.
         _allow_open_files(self._allocation.seats * (1 + len(record.STREAMS) * self._plan["relay"]) + _OWN_FILES)
+
+    def _announce_requeue(self) -> None:
+        self._run = 1
+        while uncached.exists(self._folder.requeue_marker(self._run)):
+            self._run += 1
+        with contextlib.suppress(OSError):  # A job can start on a full disk.
+            record.write(self._folder.requeue_marker(self._run), b"")
 
     def _listen(self) -> Listener | None:
         """Open the port, unless the job ends first. Jobs with one ``leader_port`` take turns on a host."""
@@ -149,7 +168,7 @@ class Leader:
     def _welcome(self, connection: socket.socket) -> None:
         link = Link(connection)
         link.expire_after(self._node_timeout)
-        link.send("welcome", node_timeout=self._node_timeout)
+        link.send("welcome", node_timeout=self._node_timeout, run=self._run)
         self._loop.watch(connection.fileno(), functools.partial(self._listen_to, link))
 
     def _listen_to(self, link: Link) -> None:
@@ -214,6 +233,9 @@ class Leader:
     def _on_ending_signal(self, name: str, *, for_shell: bool) -> None:
         if self._halt_if_withdrawn():
             return
+        silent = [*self._cut_off, *(seat for seat, link in self._links.items() if link.is_silent())]
+        if silent:  # The scheduler's signal has reached this host, so the fault is at the other end.
+            self._blame(self._group.seats[silent[0]].host)
         state = self._allocation.state()
         if state == "cancelled":
             # The marker says so even if the scheduler kills us before the replicas end, and then forgets the job.
@@ -229,10 +251,24 @@ class Leader:
             self._group.interrupt(error, "stop", grace=self._allocation.grace_after(name))
 
     def _halt_if_withdrawn(self) -> bool:
-        withdrawn = _is_withdrawn(self._folder)
-        if withdrawn:
+        try:
+            reason = self._folder.stop_reason(self._run)
+        except OSError:  # A job that runs outlasts a fault of the disk.
+            return False
+        self._watchdog.reset()
+        if reason in (record.REQUEUED, record.REVOKED) and self._allocation.enforces_limits:
+            self._allocation.kill_programs()
+            # The record and the folder are no longer this run's to change.
+            raise SystemExit(f"Job {self._allocation.scheduler_id} was {reason}, so its run on {host_name()} is killed")
+        if reason:
             self._halt_as_cancelled()
-        return withdrawn
+        return bool(reason)
+
+    def _blame(self, host: str | None) -> record.Failure:
+        self._failed_host = failure("node_failure", "the host was cut off from the network", host=host)
+        self._next_save = 0.0
+        self._save()
+        return self._failed_host
 
     def _halt_as_cancelled(self) -> None:
         self._group.halt(failure("cancelled", "the job was cancelled"))
@@ -244,7 +280,7 @@ class Leader:
         self._next_chores = now + 0.5
         if now >= self._next_look:
             # Where there is a scheduler, its signal tells sooner, and the shared disk is spared.
-            self._next_look = now + (5 if self._allocation.enforces_limits else 0)
+            self._next_look = now + (fence.POLL_SECONDS if self._allocation.enforces_limits else 0)
             self._halt_if_withdrawn()
         self._allocation.brief(group)
         if now >= self._next_second:
@@ -265,7 +301,12 @@ class Leader:
             if link.is_lost():
                 self._hang_up(link)
                 self._cut_off[seat] = now + _FENCE
-        for seat in [seat for seat, dead_at in self._cut_off.items() if now >= dead_at]:
+        dead = [seat for seat, dead_at in self._cut_off.items() if now >= dead_at]
+        alone = dead and not any(link.is_remote for link in self._links.values())
+        if alone and not self._failed_host and not fence.is_confirmed(self._allocation):
+            self._allocation.kill_programs()  # It is this host that is cut off.
+            self._group.halt(self._blame(host_name()))
+        for seat in dead:
             del self._cut_off[seat]
             self._group.vanished(seat, f"the host did not answer for {self._node_timeout:g} s")
 
@@ -311,7 +352,7 @@ class Leader:
             scheduler_id=self._allocation.scheduler_id,
             host=host_name(),
             ended=group.ended,
-            error=group.error,
+            error=group.error if group.ended else self._failed_host,
             has_result=result is not None,
             result=result["value"] if result else None,
             replicas=[replica.record() for replica in group.replicas],

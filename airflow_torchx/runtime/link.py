@@ -52,6 +52,14 @@ class Link:
                 self._lost = state == _TCP_CLOSE or time.monotonic() > self._heard_at + self._timeout
         return self._lost
 
+    @property
+    def is_remote(self) -> bool:
+        return self._timeout is not None
+
+    def is_silent(self) -> bool:
+        """Return whether the other host has missed a keep-alive, as of the last call of ``is_lost``."""
+        return self.is_remote and time.monotonic() > self._heard_at + 2 * _KEEP_ALIVE
+
     def close(self) -> None:
         """Close the link. A lost one is aborted, so that the peer learns of it as soon as it gets through again."""
         if self._lost:

@@ -21,6 +21,8 @@ VERSION = 1
 
 #: Why a key was withdrawn: someone stopped the job, or it had ended and must not come back.
 CANCELLED, REVOKED = "cancelled", "revoked"
+#: The other reason for a run to stop: the scheduler has started the job again elsewhere.
+REQUEUED = "requeued"
 #: Seconds within which a job on a cut-off host notices that it was revoked or requeued, and kills its programs.
 FENCE_SECONDS = 15.0
 
@@ -161,6 +163,17 @@ class JobFolder:
     def is_withdrawn(self) -> bool:
         """Tell whether the key is withdrawn, also if this host has cached that it is not."""
         return os.path.basename(self.withdrawn) in uncached.names(self.path)
+
+    def requeue_marker(self, run: int) -> str:
+        """Return the empty file with which the job's ``run``-th requeue tells the runs before it to stop."""
+        return f"{self.path}/requeue.{run}"
+
+    def stop_reason(self, run: int) -> str | None:
+        """Return ``REQUEUED``, ``REVOKED`` or ``CANCELLED`` if this run must stop. It lists the folder once."""
+        paths = [f"{self.path}/{name}" for name in uncached.names(self.path)]
+        if self.requeue_marker(run + 1) in paths:
+            return REQUEUED
+        return (read(self.withdrawn) or CANCELLED) if self.withdrawn in paths else None
 
     def reserves(self) -> dict[str, bytes]:
         """Return the files that set room aside, so that the job can start, end and be cancelled on a full disk."""

@@ -36,14 +36,14 @@ class Supervisor:
         self._logs: LogFiles | None = None
         self._dismissed = False
         self._alive = False
-        self._next_chores = self._next_look = 0.0
+        self._next_chores = self._next_look = self._next_marker_check = 0.0
         self._fingerprint: int | None = None
         self._metrics_sent = 0
 
     def serve(self, addresses: list[str], port: int) -> None:
         processes.adopt_orphans()
-        self._link, node_timeout = _connect(addresses, port, self._plan["token"])
-        if self._link.expire_after(node_timeout):
+        self._link, welcome = _connect(addresses, port, self._plan["token"])
+        if self._link.expire_after(welcome["node_timeout"]):
             import threading
 
             threading.Thread(target=self._kill_when_cut_off, daemon=True).start()
@@ -53,7 +53,16 @@ class Supervisor:
         while self._run or not self._dismissed:
             self._loop.turn(0.1 if self._run and self._run.ending else 0.5)
             if self._run:
+                self._stop_if_replaced(self._run, welcome["run"])
                 self._tend(self._run)
+
+    def _stop_if_replaced(self, run: Run, job_run: int) -> None:
+        """While the leader is silent, read the job's markers: the scheduler may give up this host before we do."""
+        if self._link.is_silent() and self._loop.now >= self._next_marker_check:
+            self._next_marker_check = self._loop.now + 1
+            with contextlib.suppress(OSError):
+                if self._folder.stop_reason(job_run) in (record.REQUEUED, record.REVOKED):
+                    run.stop(0)
 
     def _kill_when_cut_off(self) -> None:
         """Kill the program once the leader is out of reach, since a spare or a new job is about to take its place.
@@ -175,8 +184,8 @@ def host_name() -> str:
     return os.environ.get("TORCHX_HOST_NAME") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
-def _connect(addresses: list[str], port: int, token: str) -> tuple[Link, float]:
-    """Show the token at each address in turn, until the leader answers. Return the link and the node timeout."""
+def _connect(addresses: list[str], port: int, token: str) -> tuple[Link, dict[str, Any]]:
+    """Show the token at each address in turn, until the leader answers. Return the link and that answer."""
     deadline = time.monotonic() + CONNECT_SECONDS
     faults: dict[str, OSError] = {}
     while True:
@@ -192,11 +201,11 @@ def _connect(addresses: list[str], port: int, token: str) -> tuple[Link, float]:
         time.sleep(0.5)
 
 
-def _greet(link: Link, token: str) -> tuple[Link, float]:
+def _greet(link: Link, token: str) -> tuple[Link, dict[str, Any]]:
     link.socket.sendall(token.encode())
     for messages in iter(link.receive, None):
         if messages:
-            return link, messages[0]["node_timeout"]
+            return link, messages[0]
     link.close()
     raise ConnectionError("it hung up")
 

@@ -13,8 +13,11 @@ import pytest
 from torchx.specs import AppState
 
 from airflow_torchx.cli.check import check
+from airflow_torchx.client.job import cancel
 from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.models.handle import Handle
 from tests.bare import client, shell, submit, wait_for_line
+from tests.labs import wait_until
 from tests.labs.slurm import start_slurm
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.timeout(600)]
@@ -28,9 +31,9 @@ def lab():
         yield lab
 
 
-def on(*hosts, **cfg):
-    placed = [f"--nodelist={','.join(hosts)}", f"--nodes={len(hosts)}", "--ntasks-per-node=1", "--no-requeue"]
-    return client("slurm", sbatch_args=placed, **cfg)
+def on(*hosts, requeue=False, **cfg):
+    placed = [f"--nodelist={','.join(hosts)}", f"--nodes={len(hosts)}", "--ntasks-per-node=1"]
+    return client("slurm", sbatch_args=[*placed, "--requeue" if requeue else "--no-requeue"], **cfg)
 
 
 def check_two_nodes(*cfg):
@@ -71,27 +74,48 @@ def faults(lab, tmp_path_factory):
             (folder / "cut").touch()
             time.sleep(45)
 
+    def resubmit(name, job):
+        """Do as a task does after a node failure, and return the error and whether the old copy is left."""
+        error = job.wait(240).error
+        cancel(client("slurm"), Handle.parse(job.handle).app_id, ended=True)
+        return error, is_locked(folder / f"{name}.0")
+
+    def move_to_n4(job):
+        wait_until(lambda: job.status().state == AppState.PENDING, "the requeue", timeout=240, interval=1)
+        job_id = job.status().scheduler_id
+        lab.run("scontrol", "update", f"JobId={job_id}", "ReqNodeList=n4", "StartTime=now+3")
+        wait_for_line(job, "ready on n4")
+
+    alone, requeued = start("alone", on("n3"), replicas=1), start("requeued", on("n3", requeue=True), replicas=1)
+    leading = start("leading", on("n3", "n4"))
     firewalled = start("firewalled", on("n1", "n4", leader_port=CLOSED_PORTS[0]))
-    brief, plain = start("brief", on("n1", "n2")), start("plain", on("n1", "n3", grace_period=1))
+    brief, plain = start("brief", on("n1", "n2")), start("plain", on("n1", "n3"))
     spared = start("spared", on("n1", "n3", "n4"), replicas=3, min_replicas=2, policy="HOT_SPARE", max_retries=1)
     # Its exit on n2 is reported into the cut.
     leaves = f"echo ready; until [ -e {folder}/cut ]; do sleep 1; done"
     ends_unheard = submit(on("n1", "n2"), shell(leaves, replicas=2))
     for job in brief, plain, spared, ends_unheard:
         wait_for_line(job, "ready", replica=1)
-    seen = SimpleNamespace(spared_job=spared)
-    with ThreadPoolExecutor() as pool, lab.unplugged("n3"):
+    for job in alone, requeued, leading:
+        wait_for_line(job, "ready")
+    seen = SimpleNamespace(spared_job=spared, requeued_job=requeued)
+    with ThreadPoolExecutor(5) as pool, lab.unplugged("n3"):
         cut = pool.submit(cut_briefly)
         checked = pool.submit(check_two_nodes, f"leader_port={CLOSED_PORTS[1]}")
+        resubmits = [pool.submit(resubmit, "alone", alone), pool.submit(resubmit, "leading", leading)]
+        moved = pool.submit(move_to_n4, requeued)
         seen.firewalled = firewalled.wait(120)
         seen.plain = plain.wait(240)
         seen.plain_ran_on = is_locked(folder / "plain.1")
         wait_for_line(spared, "ready on n4", replica=1)
         cut.result()
+        moved.result()
+        seen.resubmits = [each.result() for each in resubmits]
         seen.checked = checked.result()
     (folder / "finish").touch()
     seen.brief, seen.spared = brief.wait(120), spared.wait(120)
     seen.ends_unheard = ends_unheard.wait(120)
+    seen.requeued = requeued.wait(120)
     return seen
 
 
@@ -122,6 +146,16 @@ def test_a_spare_starts_only_once_the_copy_on_a_cut_off_node_is_dead(faults):
 def test_nothing_runs_on_a_cut_off_node_once_its_job_can_be_resubmitted(faults):
     assert (faults.plain.error["kind"], faults.plain.error["host"]) == ("node_failure", "n3")
     assert not faults.plain_ran_on
+
+
+def test_a_job_whose_leader_is_cut_off_is_dead_before_it_is_resubmitted_and_blames_that_host(faults):
+    for error, ran_on in faults.resubmits:
+        assert (error["kind"], error["host"], ran_on) == ("node_failure", "n3", False)
+
+
+def test_a_requeued_job_starts_only_once_its_run_on_a_cut_off_node_is_dead(faults):
+    assert list(faults.requeued_job.logs()) == ["ready on n3", "ready on n4"]
+    assert faults.requeued.state == AppState.SUCCEEDED, faults.requeued.error
 
 
 def test_a_firewall_ends_the_job_with_its_cause_and_no_host_is_blamed(faults):

@@ -16,6 +16,7 @@ from airflow_torchx.spec import JobParams, build_job
 from tests.bare import client, role, saving, shell, submit, wait_for_line
 from tests.labs import wait_until
 from tests.labs.slurm import start_slurm
+from tests.storage.test_secrets_on_disk import SECRET, holders
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -85,6 +86,7 @@ def jobs(lab, folder, train):
         "a script's USR1": script("--signal=USR1@70", f"srun {train}"),
         "a script's B:TERM": script("--signal=B:TERM@70", tells_child),
         "quick": script("--signal=USR1@65", "true"),
+        "no step": script("--signal=USR1@110", f"srun true\nuntil [ -e {folder}/warned ]; do sleep 1; done"),
         "stubborn": submit(client("slurm"), shell("trap '' TERM; echo ready; sleep 600")),
     }
     refuses = '[[ $* = *torchx-save* ]] && { echo "srun: error: step limit reached" >&2; exit 1; }\nexec $REAL "$@"'
@@ -104,6 +106,12 @@ def test_exit_0_after_the_users_own_signal_is_the_time_limit(jobs, case):
 
 def test_a_script_that_ends_before_its_signal_has_finished(jobs):
     assert jobs["quick"].wait(120).state == AppState.SUCCEEDED
+
+
+def test_a_script_that_has_no_step_when_the_signal_comes_can_still_finish(jobs, folder):
+    jobs["a script's USR1"].wait(180)  # Its signal is due 40 s later.
+    (folder / "warned").touch()
+    assert jobs["no step"].wait(120).state == AppState.SUCCEEDED, events(jobs["no step"])
 
 
 def test_a_checkpoint_signal_that_cannot_be_sent_is_told(jobs):
@@ -144,6 +152,26 @@ def test_the_checkpoint_signal_reaches_the_steps_of_a_script_that_is_sized_by_gp
 def test_a_second_role_with_no_cpu_does_not_inherit_the_cpus_of_the_first(lab):
     job = submit(client("slurm"), role("true", name="trainer", cpu=4), role("true", name="reader"))
     assert job.wait(120).state == AppState.SUCCEEDED
+
+
+@pytest.mark.each_slurm
+def test_replicas_can_share_a_gpu(lab):
+    job = submit(client("slurm", sbatch_args=["--ntasks-per-gpu=2"]), role("true", replicas=4, cpu=1, gpu=1))
+    status = job.wait(120)
+    assert status.state == AppState.SUCCEEDED, status.error
+
+
+def test_a_failed_job_that_nobody_watches_deletes_its_secrets(lab, tmp_path):
+    leaks = shell('echo "\\"$TOKEN\\"" > "$TORCHX_RESULT_FILE"; exit 3')
+    submit(client("slurm", job_root=str(tmp_path)), leaks, secret_env={"TOKEN": SECRET})
+    wait_until(lambda: not holders(tmp_path), "the secrets to go")
+    assert list(tmp_path.glob("jobs/*/replicas/worker.0"))
+
+
+def test_srun_is_told_not_to_kill_the_supervisor_with_a_program_that_runs_out_of_memory(lab, tmp_path):
+    with with_srun(lab, tmp_path / "bin", f'echo "$SLURM_OOM_KILL_STEP" > {tmp_path}/seen\nexec $REAL "$@"'):
+        job = submit(client("slurm", sbatch_args=["--oom-kill-step=1"]), role("true"))
+    assert (job.wait(120).state, (tmp_path / "seen").read_text()) == (AppState.SUCCEEDED, "0\n")
 
 
 def test_a_supervisor_that_dies_with_its_step_for_want_of_memory_is_no_node_failure(lab, tmp_path):

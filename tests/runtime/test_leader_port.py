@@ -49,7 +49,7 @@ def joining(node_python, tmp_path):
     # The leader starts its supervisors with sys.executable.
     python.write_text(
         "#!/bin/bash\nulimit -n 256\n"
-        f'case "$*" in *node.supervisor*) until [ -e {tmp_path}/join ]; do sleep 0.1; done ;; esac\n'
+        f'case "$*" in *runtime.supervisor*) until [ -e {tmp_path}/join ]; do sleep 0.1; done ;; esac\n'
         f'exec {node_python} -IS -c \'import runpy, sys; sys.executable = "{python}"; del sys.argv[:2]\n'
         'runpy.run_path(sys.argv[0], run_name="__main__")\' "$@"\n'
     )

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import os
 import re
+import signal
 import subprocess
 import time
 
-from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.runtime import processes, record, remote_ops
 from airflow_torchx.runtime.allocation import NODE_TIMEOUT, Allocation, JobState, SaveOutcome, module_command, own_names
 from airflow_torchx.runtime.record import Failure, JobFolder, Plan
+from airflow_torchx.runtime.slurm.checkpoint_signal import step_processes
 
 # The leader decides what a replica's exit means for the others, whatever the site's defaults for srun are.
 _SRUN = ["srun", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL"]
@@ -44,14 +47,15 @@ class SlurmAllocation(Allocation):
         self._steps = plan["scheduler"]["steps"]
         self._port = 0
         self._warning_step: subprocess.Popen[bytes] | None = None
+        #: Whether the script had a step of its own, at each of the last checks before the warning came.
+        self._had_step: collections.deque[bool] = collections.deque(maxlen=6)
 
     def addresses(self) -> list[str]:
         """Start with the address by which srun's tasks reach srun, which works where no name resolves."""
         return ["$SLURM_LAUNCH_NODE_IPADDR"] * bool(self._steps) + own_names(os.environ.get("SLURMD_NODENAME"))[::-1]
 
     def node_timeout(self) -> float:
-        on_one_host = not self._steps or (len(self._steps) == 1 and os.environ.get("SLURM_JOB_NUM_NODES") == "1")
-        setting = None if on_one_host else re.search(r"^SlurmdTimeout *= *([1-9]\d*)", self._config, re.MULTILINE)
+        setting = re.search(r"^SlurmdTimeout *= *([1-9]\d*)", self._config, re.MULTILINE)
         return float(setting[1]) if setting else NODE_TIMEOUT
 
     def start_supervisors(self, port: int) -> None:
@@ -69,7 +73,8 @@ class SlurmAllocation(Allocation):
         options = ["--input=none", *part, *step["arguments"], *sharing, *self.plan["scheduler"]["srun_args"]]
         seat = sum(earlier["tasks"] for earlier in self._steps[:number])
         env = dict(os.environ)
-        if number:  # Slurm 26.05 would ask a later part for the CPUs of the first.
+        # Slurm 26.05 would ask a later part for the CPUs of the first, and srun refuses this beside --ntasks-per-gpu.
+        if number or "SLURM_NTASKS_PER_GPU" in env:
             env.pop("SLURM_TRES_PER_TASK", None)
         if "SLURM_OOM_KILL_STEP" in env:  # The supervisor must outlive a program that runs out of memory.
             env["SLURM_OOM_KILL_STEP"] = "0"
@@ -98,7 +103,9 @@ class SlurmAllocation(Allocation):
 
     def watch_for_warning(self) -> None:
         """Without ``B:``, Slurm signals only a script's steps. So run one more step, which dies of that signal."""
-        if not (self._steps or self._warning_step):
+        if self._steps:
+            return
+        if not self._warning_step:
             # With no variables, it is not taken for a trainer.
             step = ["--job-name=torchx-signal", "--nodes=1", "--ntasks=1", "env", "-i", "cat"]
             self._warning_step = subprocess.Popen(
@@ -108,6 +115,8 @@ class SlurmAllocation(Allocation):
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
             )
+        if self._warning_step.poll() is None:
+            self._had_step.append(any(each.name == "srun" for each in processes.descendants(self._starters[0].pid)))
 
     def was_warned(self) -> bool:
         step, self._warning_step = self._warning_step, None
@@ -117,7 +126,7 @@ class SlurmAllocation(Allocation):
             step.communicate(timeout=_STEP_TIMEOUT)
         except subprocess.TimeoutExpired:
             step.kill()
-        return step.wait() > 128
+        return step.wait() > 128 and any(self._had_step)  # A script with no step has had no signal.
 
     def state(self) -> JobState:
         listed = self._squeue("%T")
@@ -132,6 +141,21 @@ class SlurmAllocation(Allocation):
                 return "ending" if _OTHER_REASON.search(notice[1]) else "cancelled"
             time.sleep(0.1)
         return "ending"
+
+    def confirms_running(self) -> bool:
+        return self._squeue("%T") == "RUNNING"
+
+    def may_requeue(self, error: Failure | None) -> bool:
+        """A site can have jobs requeued for their exit codes, and a program may have requeued its own job."""
+        if error and error["kind"] in ("node_failure", "preempted", "time_limit"):
+            return True
+        never_for_exit_code = len(re.findall(r"^RequeueExit(?:Hold)? *= *\(null\)", self._config, re.MULTILINE)) == 2
+        return bool(error and not never_for_exit_code) or not self.confirms_running()
+
+    def kill_programs(self) -> None:
+        """The tasks of a step run below slurmstepd, not below the leader."""
+        processes.send(step_processes(), signal.SIGKILL)
+        super().kill_programs()
 
     def is_batch_shell(self) -> bool:
         return not self._steps
