@@ -50,16 +50,16 @@ def cost(replicas: int, policy: str, signalled: bool, exit_code: int) -> int:
         loop.return_value.now = 0.0
         plan = make_plan(job, "wave", "local://airflow/wave", JobRoot(folder), cluster("local").options)
         leader = Leader(Allocation(JobFolder(folder), plan, "1"))
-        for seat in range(replicas):
-            leader._group.joined(seat, "host", "address", 1)
+        for slot in range(replicas):
+            leader._group.joined(slot, "host", "address", 1)
         error = failure("application", "ValueError", exit_code=exit_code) if exit_code else None
         ended = {"exit_code": exit_code, "error": error, "result": None}
 
         def wave() -> None:
-            for seat in range(replicas):
+            for slot in range(replicas):
                 if signalled:
-                    leader._on_message(seat, {"topic": "signalled", "signal": "SIGTERM"})
-                leader._on_message(seat, {"topic": "exit", "exit": ended, "port": 1})
+                    leader._on_message(slot, {"topic": "signalled", "signal": "SIGTERM"})
+                leader._on_message(slot, {"topic": "exit", "exit": ended, "port": 1})
 
         lines = lines_run(wave)
     assert leader._group.restarts if exit_code else leader._group.ended

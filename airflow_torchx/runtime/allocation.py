@@ -1,4 +1,4 @@
-"""What the leader needs from a scheduler, inside the job. Each scheduler's ``on_node`` module has a subclass."""
+"""What the leader needs from a scheduler, inside the job. Each scheduler has a subclass."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 from airflow_torchx.runtime import processes, remote_ops
-from airflow_torchx.runtime.record import Failure, JobFolder, Plan
+from airflow_torchx.runtime.record import Failure, JobFolder, Plan, slot_roles
 from airflow_torchx.runtime.text import readable
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ JobState = Literal["running", "ending", "cancelled", "unknown"]
 
 
 class SaveOutcome(NamedTuple):
-    """What came of sending the checkpoint signal."""
+    """The outcome of sending the checkpoint signal."""
 
     sent: Sequence[str] = ()
     fault: str | None = None
@@ -33,17 +33,17 @@ class SaveOutcome(NamedTuple):
 
 
 class Allocation:
-    """By default, every supervisor runs on the leader's own host."""
+    """The hosts that a job was given. By default, every supervisor runs on the leader's own host."""
 
     #: Whether the scheduler keeps the time limit, and follows its SIGTERM with a SIGKILL. If not, the leader does.
     enforces_limits: ClassVar[bool] = True
-    #: The ``error.kind`` for each signal with which the scheduler ends a job. Its later word overrules this guess.
+    #: The ``error.kind`` for each signal with which the scheduler ends a job. The job's final state overrules this.
     interruptions: ClassVar[Mapping[str, str]] = {"SIGTERM": "preempted", "SIGINT": "cancelled", "SIGHUP": "lost"}
 
     def __init__(self, folder: JobFolder, plan: Plan, scheduler_id: str) -> None:
         self.folder, self.plan, self.scheduler_id = folder, plan, scheduler_id
-        self.seats = sum(role["seats"] for role in plan["roles"])
-        self._starters: list[subprocess.Popen[bytes]] = []
+        #: The processes that started the supervisors, such as srun.
+        self._launchers: list[subprocess.Popen[bytes]] = []
         self._log_start = 0
 
     def addresses(self) -> list[str]:
@@ -63,27 +63,27 @@ class Allocation:
         return host if address.startswith(("127.", "::1")) and self.addresses() != [LOOPBACK] else address
 
     def start_supervisors(self, port: int) -> None:
-        """Have a supervisor started for each seat. Do not wait for them."""
-        for seat in range(self.seats):
-            self.spawn(self.supervisor_command(port, seat))
+        """Have a supervisor started for each slot. Do not wait for them."""
+        for slot in range(len(slot_roles(self.plan))):
+            self.spawn(self.supervisor_command(port, slot))
 
     def trouble(self) -> str | None:
         """Return why the supervisors that have not joined yet never will."""
-        ended = next((starter for starter in self._starters if starter.poll() is not None), None)
-        return f"their starter exited with code {ended.returncode}" if ended else None
+        ended = next((launcher for launcher in self._launchers if launcher.poll() is not None), None)
+        return f"the command that starts them exited with code {ended.returncode}" if ended else None
 
     def brief(self, group: ReplicaGroup) -> None:
-        """Called twice a second: tell the gang what only the scheduler knows, as a note or as a reason to end."""
+        """Pass on to the group what only the scheduler knows, as notes or reasons to end. It runs twice a second."""
 
     def ask_to_save(self, name: str) -> SaveOutcome:
         """Send the checkpoint signal to the job's trainers that run below no supervisor."""
         return SaveOutcome()
 
     def watch_for_warning(self) -> None:
-        """Called while the scheduler's warning can come, in case that goes only to processes below no supervisor."""
+        """Watch for a warning signal that reaches no supervisor. It is called repeatedly while one can come."""
 
     def was_warned(self) -> bool:
-        """Tell whether ``watch_for_warning`` has seen the warning."""
+        """Return whether ``watch_for_warning`` has seen the warning."""
         return False
 
     def state(self) -> JobState:
@@ -103,7 +103,7 @@ class Allocation:
         processes.kill_descendants()
 
     def is_batch_shell(self) -> bool:
-        """Tell whether the leader gets the signals that the scheduler means for the shell of the user's script."""
+        """Return whether the leader gets the signals that the scheduler means for the shell of the user's script."""
         return False
 
     def explain(self, error: Failure) -> Failure:
@@ -111,7 +111,7 @@ class Allocation:
         return error
 
     def signals_programs(self) -> bool:
-        """Tell whether a signal that the scheduler sends to a supervisor reaches its program too."""
+        """Return whether a signal that the scheduler sends to a supervisor reaches its program too."""
         return True
 
     def grace_after(self, name: str) -> float | None:
@@ -131,7 +131,7 @@ class Allocation:
         return None
 
     def read_log(self, *, consume: bool = False) -> str:
-        """Return what the scheduler, the starters and the supervisors have printed since the log was last consumed."""
+        """Return what the scheduler, the launchers and the supervisors have printed since the log was last consumed."""
         with contextlib.suppress(OSError):
             ((_, data, size),) = remote_ops.read([(self.folder.scheduler_log, self._log_start, 1 << 20, True)])
             if consume:
@@ -140,17 +140,17 @@ class Allocation:
         return ""
 
     def busy(self) -> bool:
-        """Tell whether dismissed supervisors are still on their way out."""
-        return any(starter.poll() is None for starter in self._starters)
+        """Return whether any supervisor has yet to exit."""
+        return any(launcher.poll() is None for launcher in self._launchers)
 
-    def supervisor_command(self, port: int, seat: int, rank_variable: str | None = None) -> list[str]:
-        """Return the command for one seat, or for a run of seats that ``rank_variable`` counts from it."""
-        arguments = [self.folder.path, ",".join(self.addresses()), str(port), str(seat)]
+    def supervisor_command(self, port: int, slot: int, rank_variable: str | None = None) -> list[str]:
+        """Return the command for one slot, or for a range of slots that ``rank_variable`` counts from it."""
+        arguments = [self.folder.path, ",".join(self.addresses()), str(port), str(slot)]
         return module_command("airflow_torchx.runtime.supervisor", *arguments, *filter(None, [rank_variable]))
 
     def spawn(self, command: Sequence[str], env: Mapping[str, str] | None = None, keep: Sequence[int] = ()) -> None:
         """Run a command that lasts as long as the supervisors it starts. It inherits the descriptors in ``keep``."""
-        self._starters.append(subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, pass_fds=keep))
+        self._launchers.append(subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, pass_fds=keep))
 
 
 def module_command(module: str, *arguments: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Ends a program whose supervisor was killed. In a job that goes on without that seat, no scheduler would."""
+"""Kills the program of a supervisor that was killed. If the job goes on without that slot, no scheduler does so."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Guard:
     """A fork of the supervisor. It holds the link to the leader open, so no spare starts before it has finished."""
 
     def __init__(self) -> None:
-        #: The variable by which it knows the program's processes, which may have left their parents and sessions.
+        #: The variable that marks the program's processes, which may have left their parents and sessions.
         self.mark = {_MARK: os.urandom(8).hex()}
         waiting, lifeline = os.pipe()
         self._lifeline = open(lifeline, "wb")  # noqa: SIM115 - it stays open until `dismiss`, or our death.
@@ -26,7 +26,7 @@ class Guard:
         try:
             self.pid = os.fork()
             if not self.pid:
-                self._keep_watch(waiting)
+                self._kill_after_supervisor(waiting)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
             os.close(waiting)
@@ -34,7 +34,7 @@ class Guard:
     def dismiss(self) -> None:
         self._lifeline.close()
 
-    def _keep_watch(self, waiting: int) -> None:
+    def _kill_after_supervisor(self, waiting: int) -> None:
         try:
             self._lifeline.close()
             os.setsid()

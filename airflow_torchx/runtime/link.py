@@ -23,7 +23,7 @@ class Link:
         self.socket = connection
         self._buffer = bytearray()
         self._timeout: float | None = None
-        self._segments, self._heard_at, self._lost = 0, 0.0, False
+        self._segments, self._received_at, self._lost = 0, 0.0, False
         connection.settimeout(None)
         with contextlib.suppress(OSError):
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -31,25 +31,24 @@ class Link:
                 if hasattr(socket, name):
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
-    def expire_after(self, timeout: float) -> bool:
-        """Count the link as lost after this many seconds of silence. Return False if both ends are on one host."""
+    def expire_after(self, timeout: float) -> None:
+        """Count the link as lost after this many seconds of silence. A link within one host is never lost."""
         with contextlib.suppress(OSError):
             peer = self.socket.getpeername()[0]
             if sys.platform == "linux" and peer != self.socket.getsockname()[0]:
                 # The kernel's own limit starts afresh with each message, so it only serves as a last resort.
                 self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2 * timeout + 300) * 1000)
-                self._timeout, self._heard_at = timeout + _KEEP_ALIVE, time.monotonic()
-        return self._timeout is not None
+                self._timeout, self._received_at = timeout + _KEEP_ALIVE, time.monotonic()
 
     def is_lost(self) -> bool:
-        """Tell whether the other host has been silent for too long, or has aborted the link. Call it every second."""
+        """Return whether the other host has been silent for too long, or has aborted the link. Call it every second."""
         if sys.platform == "linux" and self._timeout and not self._lost:
             with contextlib.suppress(OSError, struct.error):
                 info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
                 state, segments = _TCP_INFO.unpack(info)
                 if segments != self._segments:
-                    self._segments, self._heard_at = segments, time.monotonic()
-                self._lost = state == _TCP_CLOSE or time.monotonic() > self._heard_at + self._timeout
+                    self._segments, self._received_at = segments, time.monotonic()
+                self._lost = state == _TCP_CLOSE or time.monotonic() > self._received_at + self._timeout
         return self._lost
 
     @property
@@ -58,7 +57,7 @@ class Link:
 
     def is_silent(self) -> bool:
         """Return whether the other host has missed a keep-alive, as of the last call of ``is_lost``."""
-        return self.is_remote and time.monotonic() > self._heard_at + 2 * _KEEP_ALIVE
+        return self.is_remote and time.monotonic() > self._received_at + 2 * _KEEP_ALIVE
 
     def close(self) -> None:
         """Close the link. A lost one is aborted, so that the peer learns of it as soon as it gets through again."""
@@ -74,7 +73,7 @@ class Link:
                 self.socket.sendall(header + b"\n" + data)
 
     def receive(self) -> list[dict[str, Any]] | None:
-        """Read a socket that is ready. Return the complete messages, or None if the peer is gone or talks nonsense."""
+        """Read a ready socket. Return the complete messages, or None if the peer is gone or a message is malformed."""
         try:
             chunk = self.socket.recv(1 << 18)
             self._buffer += chunk

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from airflow_torchx.runtime.allocation import LOOPBACK
 from airflow_torchx.runtime.loop import Loop
 
-#: Connections that may wait to show the token. One more drops the oldest, and a supervisor that is dropped calls again.
-MOST_WAITING = 64
+#: Connections that may wait to send the token. One more drops the oldest, and a supervisor that is dropped calls again.
+MAX_WAITING = 64
 _BACKLOG = 4096
 
 
 class Listener:
-    """Accepts connections, and hands on those whose first bytes are the token."""
+    """Accepts connections, and passes on those whose first bytes are the token."""
 
     def __init__(self, loop: Loop, server: socket.socket, token: str, admit: Callable[[socket.socket], None]) -> None:
         self._loop, self._server, self._token, self._admit = loop, server, token.encode(), admit
@@ -38,7 +38,7 @@ class Listener:
             connection.setblocking(False)
             self._loop.watch(connection.fileno(), functools.partial(self._read, connection))
             self._waiting[connection] = b""
-        if len(self._waiting) > MOST_WAITING:
+        if len(self._waiting) > MAX_WAITING:
             self._release(next(iter(self._waiting))).close()
 
     def _read(self, connection: socket.socket) -> None:
@@ -46,10 +46,10 @@ class Listener:
             chunk = connection.recv(len(self._token) - len(self._waiting[connection]))
         except OSError:
             chunk = b""
-        shown = self._waiting[connection] = self._waiting[connection] + chunk
-        if hmac.compare_digest(shown, self._token):
+        received = self._waiting[connection] = self._waiting[connection] + chunk
+        if hmac.compare_digest(received, self._token):
             self._admit(self._release(connection))
-        elif not chunk or len(shown) == len(self._token):  # To hang up at the first wrong byte would give it away.
+        elif not chunk or len(received) == len(self._token):  # To hang up at the first wrong byte would give it away.
             self._release(connection).close()
 
     def _release(self, connection: socket.socket) -> socket.socket:

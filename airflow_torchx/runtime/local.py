@@ -1,4 +1,4 @@
-"""The machine as a scheduler.
+"""The ``local`` scheduler, which runs a job on this machine.
 
 On its own machine, a job is alive while its leader runs or a supervisor holds its lock. Other machines may not see that
 lock, so they go by the leader's record and its heartbeat.
@@ -29,11 +29,11 @@ def detach(leader: list[str], more_path: str | None) -> str:
     env = remote_ops.variables({})
     env["PATH"] = os.pathsep.join(filter(None, [env.get("PATH", os.defpath), more_path]))
     done = remote_ops.run(leader, "", 120, {"keep": [], "set": env})
-    said = done["stdout"].strip() or done["stderr"].strip().rpartition("\n")[2]
+    output = done["stdout"].strip() or done["stderr"].strip().rpartition("\n")[2]
     for number in record.FULL:
-        if said.startswith(f"OSError: [Errno {number}]"):
+        if output.startswith(f"OSError: [Errno {number}]"):
             raise OSError(number, os.strerror(number), leader[-1])
-    return said
+    return output
 
 
 def running(roots: list[str], app_ids: list[str], longest_silence: float) -> dict[str, str]:
@@ -53,8 +53,8 @@ def _live_leader(folder: JobFolder, longest_silence: float) -> str | None:
     except FileNotFoundError:
         return None
     with lock:
-        # A shared lock, so that two who look at once do not take each other for the job.
-        is_free = _took(lock.fileno(), fcntl.LOCK_SH)
+        # A shared lock, so that two readers do not take each other for the job.
+        is_free = _try_lock(lock.fileno(), fcntl.LOCK_SH)
         owner = json.loads(record.read(_owner(folder.path)) or "{}")
         pid = owner.get("pid") or record.read(folder.claim) or lock.read().strip()
     if is_free is False:
@@ -68,10 +68,10 @@ def _live_leader(folder: JobFolder, longest_silence: float) -> str | None:
     # A job from an earlier release names no owner, but its record names its host.
     if last and (last["ended"] or (is_free and not owner and last["host"] == socket.gethostname())):
         return None
-    signs = [
+    times = [
         os.stat(path).st_mtime for path in (folder.record, folder.claim, _owner(folder.path)) if uncached.exists(path)
     ]
-    return pid if time.time() - max(signs, default=0) <= longest_silence else None
+    return pid if time.time() - max(times, default=0) <= longest_silence else None
 
 
 def _is_leader(pid: str, folder: JobFolder) -> bool:
@@ -80,7 +80,7 @@ def _is_leader(pid: str, folder: JobFolder) -> bool:
     return False
 
 
-class Machine(Allocation):
+class LocalAllocation(Allocation):
     enforces_limits = False
     interruptions: ClassVar[dict[str, str]] = {"SIGTERM": "lost", "SIGHUP": "lost", "SIGINT": "cancelled"}
     lock: int
@@ -89,16 +89,16 @@ class Machine(Allocation):
     def start_supervisors(self, port: int) -> None:
         shares = [role["gpus"] for role in record.slot_roles(self.plan)]
         devices = iter(gpus(sum(shares))) if self.plan["scheduler"]["share_gpus"] and any(shares) else None
-        for seat, share in enumerate(shares):
+        for slot, share in enumerate(shares):
             env = (
                 {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(itertools.islice(devices, share))} if devices else None
             )
-            self.spawn(self.supervisor_command(port, seat), env, keep=[self.lock])
+            self.spawn(self.supervisor_command(port, slot), env, keep=[self.lock])
 
     def brief(self, group: ReplicaGroup) -> None:
         """End what a killed supervisor left running, as a spare may be taking over its replica."""
-        alive = [starter.pid for starter in self._starters if starter.poll() is None]
-        dead = len(self._starters) - len(alive)
+        alive = [launcher.pid for launcher in self._launchers if launcher.poll() is None]
+        dead = len(self._launchers) - len(alive)
         if dead > self._dead_supervisors:
             family, supervised = processes.descendants(), set(alive)
             for process in family:
@@ -118,7 +118,7 @@ def main(arguments: list[str]) -> int:
     lock = os.open(_lock(folder.path), os.O_RDWR | os.O_CREAT, 0o600)
     log = os.open(folder.scheduler_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     owner = _owner(folder.path)
-    while _took(lock, fcntl.LOCK_EX) is False and not uncached.exists(owner):
+    while _try_lock(lock, fcntl.LOCK_EX) is False and not uncached.exists(owner):
         time.sleep(0.01)
     # An orphan is out of reach of whatever ends the worker and its children.
     if os.fork():
@@ -135,9 +135,9 @@ def main(arguments: list[str]) -> int:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for descriptor in (1, 2):
         os.dup2(log, descriptor)
-    machine = Machine(folder, plan, str(os.getpid()))
-    machine.lock = lock
-    return lead(machine)
+    allocation = LocalAllocation(folder, plan, str(os.getpid()))
+    allocation.lock = lock
+    return lead(allocation)
 
 
 def _lock(path: str) -> str:
@@ -156,8 +156,8 @@ def _this_machine() -> str:
     return socket.gethostname()
 
 
-def _took(lock: int, mode: int) -> bool | None:
-    """Try for a lock. Return None if the disk has no locks."""
+def _try_lock(lock: int, mode: int) -> bool | None:
+    """Take a lock, and return whether that worked, or None if the disk has no locks."""
     try:
         fcntl.flock(lock, mode | fcntl.LOCK_NB)
     except BlockingIOError:

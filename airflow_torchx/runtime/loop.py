@@ -8,7 +8,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 
-#: Signals that ask a job to end, and signals that are the program's own business.
+#: Signals that ask a job to end, and signals that are meant for the program.
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
@@ -17,7 +17,7 @@ class Loop:
     def __init__(self, signals: Iterable[int], on_signal: Callable[[int], None]) -> None:
         #: Seconds for which this process has been awake. Time spent suspended counts towards no limit.
         self.now = 0.0
-        self._last_turn = time.monotonic()
+        self._last_run = time.monotonic()
         self._selector = selectors.DefaultSelector()
         self._on_signal = on_signal
         self._signals, wake = os.pipe()
@@ -34,11 +34,11 @@ class Loop:
     def forget(self, descriptor: int) -> None:
         self._selector.unregister(descriptor)
 
-    def turn(self, timeout: float) -> None:
+    def run_once(self, timeout: float) -> None:
         """Wait for input, a signal or a child's exit, for at most ``timeout`` seconds, and handle what came."""
         ready = self._selector.select(timeout)
-        previous, self._last_turn = self._last_turn, time.monotonic()
-        self.now += min(self._last_turn - previous, timeout + 1)
+        previous, self._last_run = self._last_run, time.monotonic()
+        self.now += min(self._last_run - previous, timeout + 1)
         for key, _ in ready:
             if self._selector.get_map().get(key.fd) is key:
                 key.data()

@@ -41,15 +41,10 @@ def reap() -> dict[int, int]:
     return codes
 
 
-def everyone() -> Iterable[Process]:
-    """Return the live processes that this user can see."""
-    return _from_proc() if sys.platform == "linux" else _from_ps()
-
-
 def descendants(root: int | None = None) -> list[Process]:
     """Return the live processes below ``root``, by default this one, parents first."""
     children: dict[int, list[Process]] = {}
-    for process in everyone():
+    for process in _all_processes():
         children.setdefault(process.parent, []).append(process)
     found = children.pop(root or os.getpid(), [])
     for process in found:
@@ -59,7 +54,7 @@ def descendants(root: int | None = None) -> list[Process]:
 
 def marked(name: str, value: str) -> list[Process]:
     """Return the processes that were started with this variable, and all below them, parents first. Linux only."""
-    found = {each.pid: each for each in everyone() if f"{name}={value}" in environment(each)}
+    found = {each.pid: each for each in _all_processes() if f"{name}={value}" in environment(each)}
     tops = [each for each in found.values() if each.parent not in found]
     return list(dict.fromkeys(each for top in tops for each in (top, *descendants(top.pid))))
 
@@ -94,7 +89,7 @@ def is_python(process: Process) -> bool:
 
 
 def handles(process: Process, number: int) -> bool:
-    """Tell whether the process has a handler for the signal, or blocks it in order to take it in another thread."""
+    """Return whether the process has a handler for the signal, or blocks it in order to take it in another thread."""
     masks = re.findall(rb"^Sig(?:Cgt|Blk):\s*(\w+)", read_proc(process.pid, "status"), re.MULTILINE)
     return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
@@ -120,11 +115,17 @@ def _executable(process: Process) -> str:
 
 
 def read_proc(pid: int, name: str) -> bytes:
+    """Return one of a process's files in /proc, or nothing if it cannot be read."""
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read()
     except OSError:
         return b""
+
+
+def _all_processes() -> Iterable[Process]:
+    """Return the live processes that this user can see."""
+    return _from_proc() if sys.platform == "linux" else _from_ps()
 
 
 def _from_proc() -> Iterable[Process]:

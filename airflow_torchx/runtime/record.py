@@ -23,7 +23,9 @@ VERSION = 1
 CANCELLED, REVOKED = "cancelled", "revoked"
 #: The other reason for a run to stop: the scheduler has started the job again elsewhere.
 REQUEUED = "requeued"
-#: Seconds within which a job on a cut-off host notices that it was revoked or requeued, and kills its programs.
+#: The reasons for which a run is killed with no grace period, as another is about to take its place.
+REPLACED = (REQUEUED, REVOKED)
+#: Seconds within which a cut-off host kills its programs, once its link is given up or its job is replaced.
 FENCE_SECONDS = 15.0
 
 #: The errors of a disk or a quota that has no room left.
@@ -78,8 +80,8 @@ class RolePlan(TypedDict):
     name: str
     command: list[str]
     env: dict[str, str]
-    #: Supervisors to start, replicas to run at a time, and the fewest with which the job goes on after losing hosts.
-    seats: int
+    #: Slots (a stored name), replicas to run at a time, and the fewest with which the job goes on after losing hosts.
+    slots: int
     replicas: int
     quorum: int
     gpus: int
@@ -99,7 +101,7 @@ class Plan(TypedDict):
     version: int
     app_id: str
     handle: str
-    #: What a supervisor shows to the leader.
+    #: The secret with which a supervisor authenticates to the leader.
     token: str
     leader_port: int
     roles: list[RolePlan]
@@ -121,7 +123,7 @@ class Plan(TypedDict):
     checkpoint_signal: str | None
     checkpoint_lead: float | None
     stall_timeout: float | None
-    #: For the scheduler's own ``on_node`` module.
+    #: For the scheduler's own ``Allocation``.
     scheduler: dict[str, Any]
 
 
@@ -161,7 +163,7 @@ class JobFolder:
         self.scheduler_log = f"{path}/scheduler.log"
 
     def is_withdrawn(self) -> bool:
-        """Tell whether the key is withdrawn, also if this host has cached that it is not."""
+        """Return whether the key is withdrawn, also if this host has cached that it is not."""
         return os.path.basename(self.withdrawn) in uncached.names(self.path)
 
     def requeue_marker(self, run: int) -> str:
@@ -197,7 +199,7 @@ def _file_name(replica: str) -> str:
 
 
 def slot_roles(plan: Plan) -> list[RolePlan]:
-    """Return the role of each seat, in the seats' order."""
+    """Return the role of each slot, in the slots' order."""
     return [role for role in plan["roles"] for _ in range(role["seats"])]
 
 
@@ -258,34 +260,34 @@ def write_or_use_reserve(path: str, data: bytes, *, replace: bool = True) -> Non
 
 
 def _write(path: str, data: bytes, *, replace: bool, reserve: str | None = None) -> None:
-    draft = f"{path}.{os.urandom(6).hex()}.tmp"
+    temporary = f"{path}.{os.urandom(6).hex()}.tmp"
     try:
         if reserve:
-            os.rename(reserve, draft)
-        with open(os.open(draft, os.O_WRONLY | (0 if reserve else os.O_CREAT | os.O_EXCL), 0o600), "wb") as file:
+            os.rename(reserve, temporary)
+        with open(os.open(temporary, os.O_WRONLY | (0 if reserve else os.O_CREAT | os.O_EXCL), 0o600), "wb") as file:
             file.write(data)
             if reserve:
                 file.truncate()
         if replace:
-            os.replace(draft, path)
+            os.replace(temporary, path)
         else:
-            _place_if_first(draft, path, took_reserve=bool(reserve))
+            _publish_if_first(temporary, path, took_reserve=bool(reserve))
     finally:
-        if os.path.lexists(draft):
-            os.unlink(draft)
+        if os.path.lexists(temporary):
+            os.unlink(temporary)
 
 
-def _place_if_first(draft: str, path: str, *, took_reserve: bool) -> None:
+def _publish_if_first(temporary: str, path: str, *, took_reserve: bool) -> None:
     with contextlib.suppress(FileExistsError):
         try:
-            os.link(draft, path)
+            os.link(temporary, path)
         except FileExistsError:
             raise
         except OSError as error:
             # There are no hard links here, or no room for a name. Of two on a full disk, only one gets the reserve.
             if not (took_reserve and error.errno in FULL):
                 os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-            os.replace(draft, path)
+            os.replace(temporary, path)
 
 
 def read_plan(folder: JobFolder) -> Plan:

@@ -1,4 +1,4 @@
-"""The leader's writing of the job's record, which must get the outcome onto a disk that has filled up."""
+"""Writes the job's record for the leader, and gets the outcome onto the disk even if that is full."""
 
 from __future__ import annotations
 
@@ -10,15 +10,14 @@ import time
 from airflow_torchx.runtime import record
 from airflow_torchx.runtime.record import JobFolder, Record, failure
 
-#: Seconds between two signs of life.
-_HEARTBEAT = 60
+_HEARTBEAT_SECONDS = 60
 #: Tries to write the outcome, a second apart.
 _LAST_TRIES = 60
 _EVENTS_IN_A_SUMMARY = 20
 
 
 class RecordWriter:
-    """No method raises. The job outlasts a fault of the disk, and waits for the disk only with its outcome."""
+    """Saves records and never raises. A write that fails is skipped, but for the outcome, which is retried."""
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
@@ -39,14 +38,11 @@ class RecordWriter:
                 record.write(self._folder.record, data)
                 self._saved = data
                 self._keep_room_for(len(data))
-        self.heartbeat()
-
-    def heartbeat(self) -> None:
-        """Show other hosts that the leader is alive, once a minute. This takes no room on the disk."""
+        # The file's time shows other hosts that the leader is alive, and takes no room on the disk.
         if time.monotonic() >= self._next_heartbeat:
             with contextlib.suppress(OSError):
                 os.utime(self._folder.record if self._saved else self._folder.claim)
-                self._next_heartbeat = time.monotonic() + _HEARTBEAT
+                self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
 
     def _keep_room_for(self, size: int) -> None:
         if self._reserved < size + record.OUTCOME_ROOM // 2:

@@ -1,4 +1,4 @@
-"""What becomes of a job's replicas as they start, fail and lose their hosts. Pure: events in, orders out."""
+"""Decides when a job's replicas start, stop and restart. It does no I/O: events come in, and orders go out."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 
 class Order(NamedTuple):
-    seat: int
+    slot: int
     topic: str
     fields: dict[str, Any]
 
 
 class Slot:
-    """A place in the allocation, with a supervisor on it once it has joined."""
+    """One replica's share of the allocation. It has a host once its supervisor has joined."""
 
     def __init__(self, number: int, role: RolePlan) -> None:
         self.number, self.role = number, role
@@ -32,10 +32,10 @@ class Slot:
 
 
 class Replica:
-    def __init__(self, role: RolePlan, number: int, seat: Slot) -> None:
-        self.role, self.number, self.seat = role, number, seat
-        #: Sorts the job's replicas, whichever seats they move to.
-        self.position = seat.number
+    def __init__(self, role: RolePlan, number: int, slot: Slot) -> None:
+        self.role, self.number, self.slot = role, number, slot
+        #: Sorts the job's replicas, whichever slots they move to.
+        self.position = slot.number
         self.name = replica_name(role["name"], number)
         self.state = "PENDING"
         self.exit_code: int | None = None
@@ -43,30 +43,34 @@ class Replica:
         self.stopping = False
         #: How many restarts the job had had when this replica started.
         self.generation = 0
-        seat.replica = self
+        slot.replica = self
+
+    @property
+    def seat(self) -> Slot:
+        return self.slot
 
     def record(self) -> ReplicaRecord:
         return ReplicaRecord(
-            role=self.role["name"], replica=self.number, host=self.seat.host, state=self.state, exit_code=self.exit_code
+            role=self.role["name"], replica=self.number, host=self.slot.host, state=self.state, exit_code=self.exit_code
         )
 
     def blamed_for(self, error: Failure) -> Failure:
         blamed = error.copy()
-        blamed["role"], blamed["replica"], blamed["host"] = self.role["name"], self.number, self.seat.host
+        blamed["role"], blamed["replica"], blamed["host"] = self.role["name"], self.number, self.slot.host
         return blamed
 
 
 class ReplicaGroup:
-    """No event but the first of an incident costs more than the replicas that it starts or stops."""
+    """The state of all replicas. Only the first event of an incident takes time in proportion to their number."""
 
     def __init__(self, roles: list[RolePlan], grace: float) -> None:
-        self.seats: list[Slot] = []
+        self.slots: list[Slot] = []
         self.replicas: list[Replica] = []
         for role in roles:
-            seats = [Slot(len(self.seats) + n, role) for n in range(role["seats"])]
-            self.seats += seats
-            self.replicas += [Replica(role, n, seats[n]) for n in range(role["replicas"])]
-        #: What is to be sent to the supervisors, and told to the user. The leader empties both.
+            slots = [Slot(len(self.slots) + n, role) for n in range(role["seats"])]
+            self.slots += slots
+            self.replicas += [Replica(role, n, slots[n]) for n in range(role["replicas"])]
+        #: What is to be sent to the supervisors, and shown to the user. The leader empties both.
         self.orders: list[Order] = []
         self.notes: list[str] = []
         self.started = self.ended = False
@@ -74,16 +78,16 @@ class ReplicaGroup:
         self.restarts = 0
         self._grace = grace
         self._port = 0
-        self._spent = {role["name"]: 0 for role in roles}
+        self._restarts_used = {role["name"]: 0 for role in roles}
         self._joined = 0
         self._running: dict[Replica, None] = {}
-        #: By role, how many replicas run or have succeeded, and the idle seats, longest idle first.
+        #: By role, how many replicas run or have succeeded, and the idle slots, longest idle first.
         self._healthy: Counter[str] = Counter()
         self._spares: dict[str, dict[Slot, None]] = {role["name"]: {} for role in roles}
-        for seat in self.seats:
-            if not seat.replica:
-                self._spares[seat.role["name"]][seat] = None
-        # The incident in hand: its failures as they were heard of, the replicas that it stops, the roles that it
+        for slot in self.slots:
+            if not slot.replica:
+                self._spares[slot.role["name"]][slot] = None
+        # The current incident: its failures in order of arrival, the replicas that it stops, the roles that it
         # stops whole, and how many of those replicas still run.
         self._failures: list[tuple[Replica, Failure]] = []
         self._affected: set[Replica] = set()
@@ -91,6 +95,10 @@ class ReplicaGroup:
         self._stopping = 0
         self._halted: Failure | None = None
         self._interrupted: Failure | None = None
+
+    @property
+    def seats(self) -> list[Slot]:
+        return self.slots
 
     @property
     def result(self) -> Result | None:
@@ -105,38 +113,38 @@ class ReplicaGroup:
         return bool(self._halted or self._interrupted or self._failures)
 
     def joined(self, number: int, host: str, address: str, port: int) -> None:
-        seat = self.seats[number]
-        seat.host, seat.address, seat.port = host, address, port
+        slot = self.slots[number]
+        slot.host, slot.address, slot.port = host, address, port
         self._joined += 1
-        if self._joined == len(self.seats) and not self.ended:
+        if self._joined == len(self.slots) and not self.ended:
             self.started = True
             self._start(self.replicas)
 
     def exited(self, number: int, ended: Exit, port: int) -> None:
-        seat = self.seats[number]
-        seat.port, replica = port, seat.replica
+        slot = self.slots[number]
+        slot.port, replica = port, slot.replica
         self.notes += ended.get("notes", [])
         if replica:
             replica.exit_code, replica.result = ended["exit_code"], ended["result"]
-            obeyed = replica.stopping and not ended["error"]
-            self._set_state(replica, "CANCELLED" if obeyed else "FAILED" if ended["exit_code"] else "SUCCEEDED")
+            was_stopped = replica.stopping and not ended["error"]
+            self._set_state(replica, "CANCELLED" if was_stopped else "FAILED" if ended["exit_code"] else "SUCCEEDED")
             if replica.state == "FAILED":
                 error = ended["error"] or failure("application", "was terminated", exit_code=ended["exit_code"])
                 self._failed(replica, error)
         self._advance()
 
-    def vanished(self, number: int, why: str = "the host went down, or its supervisor was killed") -> None:
-        """Give up a seat, on which nothing can run any more."""
-        seat = self.seats[number]
-        seat.gone, replica = True, seat.replica
-        self._spares[seat.role["name"]].pop(seat, None)
-        error = failure("node_failure", why, host=seat.host)
+    def slot_lost(self, number: int, why: str = "the host went down, or its supervisor was killed") -> None:
+        """Give up a slot, on which nothing can run any more."""
+        slot = self.slots[number]
+        slot.gone, replica = True, slot.replica
+        self._spares[slot.role["name"]].pop(slot, None)
+        error = failure("node_failure", why, host=slot.host)
         if not self.started:
             self.halt(error)
         elif replica and replica.state == "RUNNING":
             self._set_state(replica, "FAILED")
             if self._healthy[replica.role["name"]] >= replica.role["quorum"]:
-                self.notes.append(f"Lost {replica.name} with its host {seat.host}; the others are a quorum, and go on")
+                self.notes.append(f"Lost {replica.name} with its host {slot.host}; the others are a quorum, and go on")
             else:
                 self._failed(replica, error)
         self._advance()
@@ -152,12 +160,12 @@ class ReplicaGroup:
         """Note that the allocation is ending, and give any order. Replicas exit when they like, and never restart."""
         self._interrupted = self._interrupted or error
         if topic:
-            self.tell(topic, **fields)
+            self.broadcast(topic, **fields)
         self._advance()
 
-    def tell(self, topic: str, **fields: Any) -> None:
+    def broadcast(self, topic: str, **fields: Any) -> None:
         """Give an order to each replica that runs."""
-        self.orders += [Order(replica.seat.number, topic, fields) for replica in self._running]
+        self.orders += [Order(replica.slot.number, topic, fields) for replica in self._running]
 
     def _set_state(self, replica: Replica, state: str) -> None:
         healthy = ("RUNNING", "SUCCEEDED")
@@ -175,9 +183,9 @@ class ReplicaGroup:
         self._failures.append((replica, replica.blamed_for(error)))
         self._affected.add(replica)
         policy = replica.role["policy"]
-        # An echo shows that the replicas depend on each other, whatever the policy says.
+        # An echo, an error caused by a peer's failure, shows that the replicas depend on each other.
         if policy == "APPLICATION" or cause.is_echo(error) or not self._has_budget(replica):
-            self._affect(self._spent)
+            self._affect(self._restarts_used)
         elif policy == "ROLE":
             self._affect([replica.role["name"]])
 
@@ -195,31 +203,31 @@ class ReplicaGroup:
         if self.ended:
             return
         if self._failures and not self._stopping and not self._restart():
-            self._affect(self._spent)
+            self._affect(self._restarts_used)
         if (self.started or self.winding_down) and not self._running:
             self.ended, self.error = True, self._outcome()
 
     def _restart(self) -> bool:
         affected = sorted(self._affected, key=lambda replica: replica.position)
         replica, error = self._culprit()
-        # A late echo of a failure that was already paid for is free.
+        # A late echo of a failure that has had its restart does not count against the budget.
         free = cause.is_echo(error) and replica.generation < self.restarts
         if self._halted or self._interrupted or not (free or self._has_budget(replica)):
             return False
-        moves = self._find_seats(affected, replica)
+        moves = self._find_slots(affected, replica)
         if moves is None:
             return False
-        self._spent[replica.role["name"]] += not free
+        self._restarts_used[replica.role["name"]] += not free
         self.restarts += 1
         what = replica.name if affected == [replica] else "all replicas" if affected == self.replicas else "its role"
         self.notes.append(f"Restarting {what}, as {replica.name} on {error['host']} failed: {error['message']}")
-        for moved, seat in moves.items():
-            self.notes.append(f"The spare on {seat.host} takes over {moved.name}")
-            spares = self._spares[seat.role["name"]]
-            del spares[seat]
-            if not moved.seat.gone:
-                spares[moved.seat] = None
-            moved.seat.replica, moved.seat, seat.replica = None, seat, moved
+        for moved, slot in moves.items():
+            self.notes.append(f"The spare on {slot.host} takes over {moved.name}")
+            spares = self._spares[slot.role["name"]]
+            del spares[slot]
+            if not moved.slot.gone:
+                spares[moved.slot] = None
+            moved.slot.replica, moved.slot, slot.replica = None, slot, moved
         self._failures, self._affected, self._affected_roles = [], set(), set()
         self._start(affected)
         return True
@@ -228,27 +236,27 @@ class ReplicaGroup:
         error = cause.culprit([error for _, error in self._failures])
         return next(pair for pair in self._failures if pair[1] is error)
 
-    def _find_seats(self, affected: list[Replica], culprit: Replica) -> dict[Replica, Slot] | None:
-        """Give spares to those who lost their seats, then to the culprit. Return None if there are too few."""
-        spares = {role: iter(seats) for role, seats in self._spares.items()}
+    def _find_slots(self, affected: list[Replica], culprit: Replica) -> dict[Replica, Slot] | None:
+        """Give spares to replicas that lost their slots, then to the culprit. Return None if there are too few."""
+        spares = {role: iter(slots) for role, slots in self._spares.items()}
         moves = {}
-        for replica in sorted(affected, key=lambda replica: not replica.seat.gone):
-            spare = next(spares[replica.role["name"]], None) if replica.seat.gone or replica is culprit else None
+        for replica in sorted(affected, key=lambda replica: not replica.slot.gone):
+            spare = next(spares[replica.role["name"]], None) if replica.slot.gone or replica is culprit else None
             if spare:
                 moves[replica] = spare
-            elif replica.seat.gone:
+            elif replica.slot.gone:
                 return None
         return moves
 
     def _has_budget(self, replica: Replica) -> bool:
-        return self._spent[replica.role["name"]] < replica.role["max_restarts"]
+        return self._restarts_used[replica.role["name"]] < replica.role["max_restarts"]
 
     def _outcome(self) -> Failure | None:
         if self._failures:
             replica, error = self._culprit()
             # An echo may be the interruption's own, and a failure with a restart left was not the job's end.
-            passing = error["kind"] == "application" and (cause.is_echo(error) or self._has_budget(replica))
-            if not (self._interrupted and passing):
+            is_secondary = error["kind"] == "application" and (cause.is_echo(error) or self._has_budget(replica))
+            if not (self._interrupted and is_secondary):
                 return error
         # Trainers save, write their result and exit 0 when they are interrupted, just as when they have finished.
         if self._interrupted and not (self._halted and self._halted["kind"] == "cancelled"):
@@ -262,7 +270,7 @@ class ReplicaGroup:
         return None
 
     def _start(self, replicas: list[Replica]) -> None:
-        rank0 = self.replicas[0].seat
+        rank0 = self.replicas[0].slot
         if replicas == self.replicas:  # Peers that run on keep the port that they know.
             self._port = rank0.port
         for replica in replicas:
@@ -270,10 +278,10 @@ class ReplicaGroup:
             replica.stopping, replica.generation = False, self.restarts
             replica.exit_code = replica.result = None
             assignment = {"rank0_host": rank0.address, "rank0_port": self._port, "restarts": self.restarts}
-            self.orders.append(Order(replica.seat.number, "start", {"replica": replica.number, **assignment}))
+            self.orders.append(Order(replica.slot.number, "start", {"replica": replica.number, **assignment}))
 
     def _stop(self, replicas: list[Replica]) -> None:
         for replica in replicas:
             if replica in self._running and not replica.stopping:
                 replica.stopping = True
-                self.orders.append(Order(replica.seat.number, "stop", {"grace": self._grace}))
+                self.orders.append(Order(replica.slot.number, "stop", {"grace": self._grace}))

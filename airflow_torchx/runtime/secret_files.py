@@ -11,7 +11,7 @@ from airflow_torchx.runtime import record, uncached
 from airflow_torchx.runtime.record import JobFolder
 
 #: What a supervisor copies from the plan into a replica's folder, and the result, which the record has redacted.
-_COPIES = ("*.sh", "*.sh.*.tmp", "files", "result.json")
+_REPLICA_FILES = ("*.sh", "*.sh.*.tmp", "files", "result.json")
 
 
 def remove_secrets(folder: JobFolder, *, keep_plan: bool = False) -> None:
@@ -22,7 +22,7 @@ def remove_secrets(folder: JobFolder, *, keep_plan: bool = False) -> None:
     with contextlib.suppress(OSError):
         replicas = f"{folder.path}/replicas"
         for replica in uncached.names(replicas) if uncached.exists(replicas) else ():
-            _remove(f"{replicas}/{replica}", *_COPIES)
+            _remove(f"{replicas}/{replica}", *_REPLICA_FILES)
         if not keep_plan:
             unused = (record.reserve_of(folder.record), record.reserve_of(folder.claim))
             _remove(folder.path, *map(os.path.basename, (*unused, f"{folder.plan}.*.tmp", folder.plan)))

@@ -1,4 +1,4 @@
-"""Signs of life other than output, and the stacks of a program that shows none."""
+"""Stall detection: whether a silent program writes metrics or checkpoints, and its stacks if it does not."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from collections.abc import Iterator
 from airflow_torchx.runtime import processes, trainers
 from airflow_torchx.runtime.processes import Process
 
-_MOST_FILES = 20_000
+_MAX_FILES = 20_000
 
 
 def fingerprint(metrics_file: str, checkpoint_dir: str) -> int:
     """Return a number that changes when a metric or a checkpoint is written. It compares no clocks."""
     marks = []
-    for path in itertools.islice(itertools.chain([metrics_file], _walk(checkpoint_dir)), _MOST_FILES):
+    for path in itertools.islice(itertools.chain([metrics_file], _walk(checkpoint_dir)), _MAX_FILES):
         with contextlib.suppress(OSError):
             status = os.stat(path)
             marks.append((status.st_mtime_ns, status.st_size))

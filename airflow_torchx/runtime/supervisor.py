@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import socket
+import threading
 import time
 from typing import Any, cast
 
@@ -28,40 +29,40 @@ _PORTS = range(20000, 32000)
 
 
 class Supervisor:
-    def __init__(self, folder: JobFolder, plan: Plan, seat: int) -> None:
-        self._folder, self._plan, self._seat = folder, plan, seat
-        self._role = record.slot_roles(plan)[seat]
+    def __init__(self, folder: JobFolder, plan: Plan, slot: int) -> None:
+        self._folder, self._plan, self._slot = folder, plan, slot
+        self._role = record.slot_roles(plan)[slot]
         self._loop = Loop((*ENDING_SIGNALS, *USER_SIGNALS, *_PAUSES), self._on_signal)
         self._run: Run | None = None
         self._logs: LogFiles | None = None
-        self._dismissed = False
-        self._alive = False
-        self._next_chores = self._next_look = self._next_marker_check = 0.0
+        self._disconnected = False
+        self._active = False
+        self._next_flush = self._next_activity_check = self._next_marker_check = 0.0
         self._fingerprint: int | None = None
         self._metrics_sent = 0
 
     def serve(self, addresses: list[str], port: int) -> None:
+        """Connect to the leader, and carry out its orders until it hangs up and the program has ended."""
         processes.adopt_orphans()
         self._link, welcome = _connect(addresses, port, self._plan["token"])
-        if self._link.expire_after(welcome["node_timeout"]):
-            import threading
-
+        self._link.expire_after(welcome["node_timeout"])
+        if self._link.is_remote:
             threading.Thread(target=self._kill_when_cut_off, daemon=True).start()
         self._loop.watch(self._link.socket.fileno(), self._on_orders)
         here = self._link.socket.getsockname()[0]
-        self._link.send("hello", seat=self._seat, host=host_name(), address=here, port=_free_port())
-        while self._run or not self._dismissed:
-            self._loop.turn(0.1 if self._run and self._run.ending else 0.5)
+        self._link.send("hello", slot=self._slot, host=host_name(), address=here, port=_free_port())
+        while self._run or not self._disconnected:
+            self._loop.run_once(0.1 if self._run and self._run.ending else 0.5)
             if self._run:
                 self._stop_if_replaced(self._run, welcome["run"])
-                self._tend(self._run)
+                self._poll(self._run)
 
     def _stop_if_replaced(self, run: Run, job_run: int) -> None:
         """While the leader is silent, read the job's markers: the scheduler may give up this host before we do."""
         if self._link.is_silent() and self._loop.now >= self._next_marker_check:
             self._next_marker_check = self._loop.now + 1
             with contextlib.suppress(OSError):
-                if self._folder.stop_reason(job_run) in (record.REQUEUED, record.REVOKED):
+                if self._folder.stop_reason(job_run) in record.REPLACED:
                     run.stop(0)
 
     def _kill_when_cut_off(self) -> None:
@@ -71,7 +72,7 @@ class Supervisor:
         """
         while not self._link.is_lost():
             time.sleep(1)
-            if self._dismissed:
+            if self._disconnected:
                 return
         while processes.kill_descendants():
             time.sleep(0.1)
@@ -82,7 +83,7 @@ class Supervisor:
         orders = self._link.receive()
         if orders is None:  # The job is over or the leader died. Either way, nothing may run on.
             self._loop.forget(self._link.socket.fileno())
-            self._dismissed = True
+            self._disconnected = True
             orders = [{"topic": "stop", "grace": 0 if self._link.is_lost() else self._plan["grace"]}]
         for order in orders:
             if order["topic"] == "start":
@@ -110,7 +111,7 @@ class Supervisor:
         self._link.send("signalled", signal=signal.Signals(number).name)
         if self._run and number in ENDING_SIGNALS:
             self._run.stop(None)
-            self._next_chores = 0
+            self._next_flush = 0
 
     def _start(self, assignment: launch.Assignment) -> None:
         self._replica = record.replica_name(self._role["name"], assignment["replica"])
@@ -124,20 +125,20 @@ class Supervisor:
             failed = record.failure("application", message, exit_code=exit_code)
             self._report(Exit(exit_code=exit_code, error=failed, result=None))
 
-    def _tend(self, run: Run) -> None:
+    def _poll(self, run: Run) -> None:
         ended = run.poll()
-        if ended or self._loop.now >= self._next_chores:
+        if ended or self._loop.now >= self._next_flush:
             # A run that is ending may soon get the scheduler's SIGKILL, which takes any output that waits.
-            self._next_chores = self._loop.now + (0.3 if run.ending else 1)
+            self._next_flush = self._loop.now + (0.3 if run.ending else 1)
             run.flush()
             if self._logs:
                 self._logs.flush()
             if self._plan["relay"]:
                 self._relay_metrics(run.launch.metrics_file)
             if self._plan["stall_timeout"]:
-                self._report_life(run, self._plan["stall_timeout"])
+                self._report_activity(run, self._plan["stall_timeout"])
         if ended:
-            self._loop.deliver_signals()  # The leader must hear of a SIGTERM before the exit that it caused.
+            self._loop.deliver_signals()  # The leader must learn of a SIGTERM before the exit that it caused.
             self._run = None
             self._report(ended)
 
@@ -149,7 +150,7 @@ class Supervisor:
         self._link.send("exit", exit=ended, port=_free_port())
 
     def _write(self, stream: str, data: bytes) -> None:
-        self._alive = True
+        self._active = True
         if self._plan["relay"]:
             self._link.send("output", data, replica=self._replica, stream=stream)
         elif self._logs:
@@ -162,20 +163,20 @@ class Supervisor:
                 self._metrics_sent += len(data)
                 self._write("metrics", data)
 
-    def _report_life(self, run: Run, stall_timeout: float) -> None:
-        if not self._alive and self._loop.now >= self._next_look:
+    def _report_activity(self, run: Run, stall_timeout: float) -> None:
+        if not self._active and self._loop.now >= self._next_activity_check:
             from airflow_torchx.runtime import stall
 
-            self._next_look = self._loop.now + look_interval(stall_timeout)
+            self._next_activity_check = self._loop.now + activity_interval(stall_timeout)
             now = stall.fingerprint(run.launch.metrics_file, run.launch.checkpoint_dir)
-            self._alive, self._fingerprint = self._fingerprint not in (None, now), now
-        if self._alive:
-            self._alive = False
+            self._active, self._fingerprint = self._fingerprint not in (None, now), now
+        if self._active:
+            self._active = False
             self._link.send("alive")
 
 
-def look_interval(stall_timeout: float) -> float:
-    """Return the seconds between two looks for a silent replica's metrics and checkpoints."""
+def activity_interval(stall_timeout: float) -> float:
+    """Return the seconds between two checks of a silent replica's metrics and checkpoints."""
     return min(stall_timeout / 8, 60)
 
 
@@ -185,23 +186,23 @@ def host_name() -> str:
 
 
 def _connect(addresses: list[str], port: int, token: str) -> tuple[Link, dict[str, Any]]:
-    """Show the token at each address in turn, until the leader answers. Return the link and that answer."""
+    """Send the token to each address in turn, until the leader answers. Return the link and that answer."""
     deadline = time.monotonic() + CONNECT_SECONDS
-    faults: dict[str, OSError] = {}
+    errors: dict[str, OSError] = {}
     while True:
         for address in addresses:
             try:
-                return _greet(Link(socket.create_connection((address, port), timeout=5)), token)
+                return _authenticate(Link(socket.create_connection((address, port), timeout=5)), token)
             except OSError as error:
-                faults[address] = error
-            if time.monotonic() > deadline and len(faults) == len(addresses):
-                tried = ", ".join(f"{name} ({fault.strerror or fault})" for name, fault in faults.items())
+                errors[address] = error
+            if time.monotonic() > deadline and len(errors) == len(addresses):
+                tried = ", ".join(f"{name} ({error.strerror or error})" for name, error in errors.items())
                 remedy = 'if a firewall is in the way, name an open port in cfg["leader_port"]'
                 raise SystemExit(f"{host_name()} {UNREACHABLE} on port {port} of {tried}; {remedy}")
         time.sleep(0.5)
 
 
-def _greet(link: Link, token: str) -> tuple[Link, dict[str, Any]]:
+def _authenticate(link: Link, token: str) -> tuple[Link, dict[str, Any]]:
     link.socket.sendall(token.encode())
     for messages in iter(link.receive, None):
         if messages:
@@ -219,10 +220,10 @@ def _free_port() -> int:
 
 
 def main(arguments: list[str]) -> int:
-    """Arguments: FOLDER ADDRESSES PORT FIRST_SEAT [RANK_VARIABLE], which holds the number to add to FIRST_SEAT."""
-    path, addresses, port, first_seat, *rank_variable = arguments
-    seat = int(first_seat) + sum(int(os.environ[name]) for name in rank_variable)
+    """Run a supervisor. Arguments: FOLDER ADDRESSES PORT FIRST_SLOT [RANK_VARIABLE], whose value adds to the slot."""
+    path, addresses, port, first_slot, *rank_variable = arguments
+    slot = int(first_slot) + sum(int(os.environ[name]) for name in rank_variable)
     folder = JobFolder(path)
     known = [address for address in os.path.expandvars(addresses).split(",") if not address.startswith("$")]
-    Supervisor(folder, record.read_plan(folder), seat).serve(list(dict.fromkeys(known)), int(port))
+    Supervisor(folder, record.read_plan(folder), slot).serve(list(dict.fromkeys(known)), int(port))
     return 0

@@ -89,12 +89,12 @@ def faults(lab, tmp_path_factory):
     alone, requeued = start("alone", on("n3"), replicas=1), start("requeued", on("n3", requeue=True), replicas=1)
     leading = start("leading", on("n3", "n4"))
     firewalled = start("firewalled", on("n1", "n4", leader_port=CLOSED_PORTS[0]))
-    brief, plain = start("brief", on("n1", "n2")), start("plain", on("n1", "n3"))
+    short_cut, plain = start("short_cut", on("n1", "n2")), start("plain", on("n1", "n3"))
     spared = start("spared", on("n1", "n3", "n4"), replicas=3, min_replicas=2, policy="HOT_SPARE", max_retries=1)
     # Its exit on n2 is reported into the cut.
     leaves = f"echo ready; until [ -e {folder}/cut ]; do sleep 1; done"
     ends_unheard = submit(on("n1", "n2"), shell(leaves, replicas=2))
-    for job in brief, plain, spared, ends_unheard:
+    for job in short_cut, plain, spared, ends_unheard:
         wait_for_line(job, "ready", replica=1)
     for job in alone, requeued, leading:
         wait_for_line(job, "ready")
@@ -113,7 +113,7 @@ def faults(lab, tmp_path_factory):
         seen.resubmits = [each.result() for each in resubmits]
         seen.checked = checked.result()
     (folder / "finish").touch()
-    seen.brief, seen.spared = brief.wait(120), spared.wait(120)
+    seen.short_cut, seen.spared = short_cut.wait(120), spared.wait(120)
     seen.ends_unheard = ends_unheard.wait(120)
     seen.requeued = requeued.wait(120)
     return seen
@@ -131,7 +131,7 @@ def test_nodes_that_cannot_resolve_each_other_meet_at_slurms_addresses(lab):
 
 
 def test_a_job_outlasts_a_link_that_is_down_for_45_seconds(faults):
-    assert (faults.brief.state, faults.brief.restarts) == (AppState.SUCCEEDED, 0), faults.brief.error
+    assert (faults.short_cut.state, faults.short_cut.restarts) == (AppState.SUCCEEDED, 0), faults.short_cut.error
 
 
 def test_an_exit_during_the_cut_is_heard_once_the_link_is_back(faults):

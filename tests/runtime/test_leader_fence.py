@@ -6,13 +6,14 @@ from types import SimpleNamespace
 import pytest
 
 from airflow_torchx.runtime import fence
+from airflow_torchx.runtime.record import JobFolder
 
 
 @pytest.mark.parametrize(
     ("disk", "scheduler", "is_killed"),
     [("answers", "fails", False), ("hangs", "answers", False), ("hangs", "fails", True), ("hangs", "hangs", True)],
 )
-def test_the_programs_are_killed_only_when_both_are_silent(monkeypatch, disk, scheduler, is_killed):
+def test_the_programs_are_killed_only_when_both_are_silent(monkeypatch, tmp_path, disk, scheduler, is_killed):
     kills, polls, over = [], [], threading.Event()
 
     def sleep(seconds):
@@ -20,7 +21,7 @@ def test_the_programs_are_killed_only_when_both_are_silent(monkeypatch, disk, sc
         if sum(polls) > 400:
             raise TimeoutError
         if disk == "answers":
-            watchdog.reset()
+            watchdog.check_markers()
 
     def confirms_running():
         if scheduler == "hangs":
@@ -31,8 +32,9 @@ def test_the_programs_are_killed_only_when_both_are_silent(monkeypatch, disk, sc
     if scheduler == "hangs":
         monkeypatch.setattr(fence, "_SCHEDULER_TIMEOUT", 0)
     allocation = SimpleNamespace(confirms_running=confirms_running, kill_programs=lambda: kills.append(sum(polls)))
-    watchdog = fence.IsolationWatchdog(allocation)
+    allocation.folder = JobFolder(str(tmp_path))
+    watchdog = fence.Fence(allocation)
     with pytest.raises(TimeoutError):
-        watchdog._watch(300)
+        watchdog._watch_disk(300)
     over.set()
     assert kills == [310] * is_killed

@@ -11,14 +11,14 @@ import pytest
 from torchx.specs import AppState
 
 from airflow_torchx.runtime.link import Link
-from airflow_torchx.runtime.listener import MOST_WAITING
+from airflow_torchx.runtime.listener import MAX_WAITING
 from tests.bare import client, shell, submit, wait_for_line
 from tests.labs import wait_until
 
 MESSAGES = [
     b'{"size": 1e999}\n',
     b'{"size": -1, "topic": "signalled", "signal": "SIGTERM"}\n',
-    b'{"size": 0, "topic": "hello", "seat": 0, "host": "x", "address": "x", "port": 1}\n',
+    b'{"size": 0, "topic": "hello", "slot": 0, "host": "x", "address": "x", "port": 1}\n',
     b'{"size": 3, "topic": "exit", "exit": {"exit_code": 1}}\nabc',
     b"GET / HTTP/1.0\n\n",
     b"[" * 5000 + b"\n",
@@ -81,7 +81,7 @@ def test_junk_floods_and_idle_connections_change_nothing(joining, tmp_path):
 
     with contextlib.ExitStack() as stack:
         idle = [stack.enter_context(socket.create_connection(address, timeout=60)) for _ in range(400)]
-        assert idle[-MOST_WAITING - 1].recv(1) == b""
+        assert idle[-MAX_WAITING - 1].recv(1) == b""
         (tmp_path / "join").touch()
         wait_for_line(job, "ready")
         assert idle[-1].recv(1) == b""

@@ -1,4 +1,4 @@
-"""The first step on a replica's host. LSF gives GPUs to the job host by host, and only there says which."""
+"""Gives a supervisor its share of the host's GPUs. LSF names a host's GPUs only on that host."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 
 
 def main(arguments: list[str]) -> int:
-    """Arguments: HOST SHARE COMMAND..., where SHARE is ``all`` or a slice of the host's GPUs, such as ``2:4``."""
+    """Run a command. Arguments: HOST SHARE COMMAND..., where SHARE is ``all`` or a slice, such as ``2:4``."""
     host, share, *command = arguments
     os.environ["TORCHX_HOST_NAME"] = host
     # Otherwise torchrun catches LSF's SIGINT, and ends its ranks with that ahead of our SIGTERM.

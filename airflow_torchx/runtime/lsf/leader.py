@@ -15,8 +15,6 @@ from airflow_torchx.runtime.allocation import Allocation, module_command, own_na
 from airflow_torchx.runtime.leader import lead
 from airflow_torchx.runtime.record import JobFolder
 
-_SEAT = "airflow_torchx.runtime.lsf.assign_gpus"
-
 
 class LsfAllocation(Allocation):
     # LSF ends a job with SIGINT, then SIGTERM, whatever its reason. Only the run limit has a signal of its own.
@@ -35,26 +33,27 @@ class LsfAllocation(Allocation):
         if not self.plan["scheduler"]["slots"]:  # A batch script, which runs here and calls blaunch itself.
             super().start_supervisors(port)
             return
-        hosts, first_slot = slot_hosts(), 0
+        hosts, first = slot_hosts(), 0
         gpus = [role["gpus"] for role in record.slot_roles(self.plan)]
         taken: Counter[str] = Counter()
-        for seat, slots in enumerate(self.plan["scheduler"]["slots"]):
-            if first_slot + slots > len(hosts):
+        # Each of our slots takes one or more of the job slots that LSF counts.
+        for slot, width in enumerate(self.plan["scheduler"]["slots"]):
+            if first + width > len(hosts):
                 raise OSError(f"LSF gave the job only {len(hosts)} slots; does the site's esub change -n?")
-            host = hosts[first_slot]
-            share = f"{taken[host]}:{taken[host] + gpus[seat]}" if any(gpus) else "all"
-            command = module_command(_SEAT, host, share, *self.supervisor_command(port, seat))
+            host = hosts[first]
+            share = f"{taken[host]}:{taken[host] + gpus[slot]}" if any(gpus) else "all"
+            command = module_command(f"{__package__}.assign_gpus", host, share, *self.supervisor_command(port, slot))
             # A shell in between would die of the run limit's SIGUSR2, and take the supervisor with it.
             self.spawn(command if host == hosts[0] else ["blaunch", "-z", host, "-no-shell", *command])
-            first_slot += slots
-            taken[host] += gpus[seat]
+            first += width
+            taken[host] += gpus[slot]
 
     def grace_after(self, name: str) -> float | None:
-        """LSF would let a job that is past its run limit hold its hosts for ten more minutes."""
+        """Keep the grace period at the run limit, where LSF would let the job hold its hosts for ten more minutes."""
         return self.plan["grace"] if name == "SIGUSR2" else None
 
     def seconds_left(self) -> float | None:
-        """The limit is in whole minutes, and may be the queue's own or a script's."""
+        """Return the run limit, which is in whole minutes, and may be the queue's own or a script's."""
         minutes = self.plan["scheduler"]["minutes"]
         if minutes:
             return float(minutes) * 60
@@ -67,7 +66,7 @@ class LsfAllocation(Allocation):
 
 
 def slot_hosts() -> list[str]:
-    """Return the host of each slot, starting with this one."""
+    """Return the host of each of LSF's job slots, starting with this one."""
     words = os.environ["LSB_MCPU_HOSTS"].split()
     return [host for host, slots in zip(words[::2], words[1::2]) for _ in range(int(slots))]
 

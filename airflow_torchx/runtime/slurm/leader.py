@@ -19,7 +19,7 @@ from airflow_torchx.runtime.slurm.checkpoint_signal import step_processes
 # The leader decides what a replica's exit means for the others, whatever the site's defaults for srun are.
 _SRUN = ["srun", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL"]
 # A step of ours beside a script's own, which may hold all that the job has.
-_BESIDE = ["--overlap", "--mem=0", "--gres=none"]
+_OVERLAP = ["--overlap", "--mem=0", "--gres=none"]
 #: Seconds for such a step to start and end.
 _STEP_TIMEOUT = 30
 # squeue shows COMPLETING whatever ends a job. Only slurmstepd's line tells a scancel from the other reasons.
@@ -36,9 +36,9 @@ _NO_ANSWER = re.compile(
 )
 
 
-def is_outage(complaint: str) -> bool:
-    """Tell a controller that did not answer from one that said no, here and on the worker."""
-    return _NO_ANSWER.search(complaint) is not None
+def is_outage(output: str) -> bool:
+    """Return whether a Slurm command failed because the controller did not answer, and was not refused."""
+    return _NO_ANSWER.search(output) is not None
 
 
 class SlurmAllocation(Allocation):
@@ -71,24 +71,24 @@ class SlurmAllocation(Allocation):
         # Under cgroups, --gpus-per-task hides the peers' GPUs, which breaks NCCL.
         sharing = ["--gres-flags=allow-task-sharing"] if step.get("share_gpus") and _version() >= (23, 11) else []
         options = ["--input=none", *part, *step["arguments"], *sharing, *self.plan["scheduler"]["srun_args"]]
-        seat = sum(earlier["tasks"] for earlier in self._steps[:number])
+        slot = sum(earlier["tasks"] for earlier in self._steps[:number])
         env = dict(os.environ)
         # Slurm 26.05 would ask a later part for the CPUs of the first, and srun refuses this beside --ntasks-per-gpu.
         if number or "SLURM_NTASKS_PER_GPU" in env:
             env.pop("SLURM_TRES_PER_TASK", None)
         if "SLURM_OOM_KILL_STEP" in env:  # The supervisor must outlive a program that runs out of memory.
             env["SLURM_OOM_KILL_STEP"] = "0"
-        self.spawn([*_SRUN, *options, *self.supervisor_command(self._port, seat, "SLURM_PROCID")], env)
+        self.spawn([*_SRUN, *options, *self.supervisor_command(self._port, slot, "SLURM_PROCID")], env)
 
     def trouble(self) -> str | None:
-        """An srun that finds the controller down is run again, for as long as the leader waits."""
+        """Run an srun again if it found the controller down, for as long as the leader waits."""
         trouble = super().trouble()
         if not (trouble and self._steps and is_outage(self.read_log()[-500:])):
             return trouble
-        for number, starter in enumerate(list(self._starters)):
-            if starter.poll() is not None:
+        for number, launcher in enumerate(list(self._launchers)):
+            if launcher.poll() is not None:
                 self._start_step(number)
-                self._starters[number] = self._starters.pop()
+                self._launchers[number] = self._launchers.pop()
         return None
 
     def ask_to_save(self, name: str) -> SaveOutcome:
@@ -96,27 +96,27 @@ class SlurmAllocation(Allocation):
             return SaveOutcome()
         hosts = os.environ["SLURM_JOB_NUM_NODES"]
         everywhere = ["--job-name=torchx-save", f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
-        command = [*_SRUN, *_BESIDE, *everywhere, *module_command(f"{__package__}.checkpoint_signal", name)]
+        command = [*_SRUN, *_OVERLAP, *everywhere, *module_command(f"{__package__}.checkpoint_signal", name)]
         done = remote_ops.run(command, "", _STEP_TIMEOUT, _without_shape())
         fault = None if done["code"] == 0 else done["stderr"].strip()[:500] or f"srun exited with code {done['code']}"
         return SaveOutcome(re.findall(r"sent (SIG\w+)", done["stdout"]), fault, uncertain=done["code"] is None)
 
     def watch_for_warning(self) -> None:
-        """Without ``B:``, Slurm signals only a script's steps. So run one more step, which dies of that signal."""
+        """Run one more step, which dies of the signal. Without ``B:``, Slurm signals only a script's steps."""
         if self._steps:
             return
         if not self._warning_step:
             # With no variables, it is not taken for a trainer.
             step = ["--job-name=torchx-signal", "--nodes=1", "--ntasks=1", "env", "-i", "cat"]
             self._warning_step = subprocess.Popen(
-                [*_SRUN, *_BESIDE, *step],
+                [*_SRUN, *_OVERLAP, *step],
                 env=remote_ops.variables(_without_shape()),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
             )
         if self._warning_step.poll() is None:
-            self._had_step.append(any(each.name == "srun" for each in processes.descendants(self._starters[0].pid)))
+            self._had_step.append(any(each.name == "srun" for each in processes.descendants(self._launchers[0].pid)))
 
     def was_warned(self) -> bool:
         step, self._warning_step = self._warning_step, None
@@ -146,14 +146,14 @@ class SlurmAllocation(Allocation):
         return self._squeue("%T") == "RUNNING"
 
     def may_requeue(self, error: Failure | None) -> bool:
-        """A site can have jobs requeued for their exit codes, and a program may have requeued its own job."""
+        """Allow for interruptions, for a site that requeues on exit codes, and for a job that requeued itself."""
         if error and error["kind"] in ("node_failure", "preempted", "time_limit"):
             return True
         never_for_exit_code = len(re.findall(r"^RequeueExit(?:Hold)? *= *\(null\)", self._config, re.MULTILINE)) == 2
         return bool(error and not never_for_exit_code) or not self.confirms_running()
 
     def kill_programs(self) -> None:
-        """The tasks of a step run below slurmstepd, not below the leader."""
+        """Kill the tasks of the steps too, which run below slurmstepd and not below the leader."""
         processes.send(step_processes(), signal.SIGKILL)
         super().kill_programs()
 
@@ -161,21 +161,21 @@ class SlurmAllocation(Allocation):
         return not self._steps
 
     def explain(self, error: Failure) -> Failure:
-        """With OOMKillStep, or if the kernel picks it, a supervisor dies with its program. Only srun can say why."""
+        """Read srun's output, which alone shows that a supervisor was killed for its program's use of memory."""
         if _OUT_OF_MEMORY.search(self.read_log()):
             error = error.copy()
             error["kind"], error["message"] = "out_of_memory", "Slurm killed the replica for using too much memory"
         return error
 
     def signals_programs(self) -> bool:
-        """With cgroups, as at most sites, Slurm signals only its tasks, which are the supervisors."""
+        """Read the site's settings. With cgroups, Slurm signals only its tasks, which are the supervisors."""
         return re.search(r"proctrack/linuxproc|SignalChildrenProcesses *= *yes", self._config) is not None
 
     def warning_seconds(self) -> float:
         return float(self.plan["scheduler"]["warning"])
 
     def seconds_left(self) -> float | None:
-        """Slurm rounds the limit up to minutes, and the site may set one of its own."""
+        """Prefer Slurm's figure, since it rounds the limit up to minutes, and the site may set its own."""
         if os.environ.get("SLURM_JOB_END_TIME", "").isdecimal():
             return int(os.environ["SLURM_JOB_END_TIME"]) - time.time()
         if not (self.plan["checkpoint_signal"] or self.warning_seconds()):
@@ -201,8 +201,8 @@ class SlurmAllocation(Allocation):
 
 def _version() -> tuple[int, ...]:
     """Return Slurm's release, such as ``(24, 11)``."""
-    said = remote_ops.run(["srun", "--version"], "", 30, {})["stdout"]
-    return tuple(map(int, re.findall(r"\d+", said)[:2]))
+    output = remote_ops.run(["srun", "--version"], "", 30, {})["stdout"]
+    return tuple(map(int, re.findall(r"\d+", output)[:2]))
 
 
 def _without_shape() -> remote_ops.Environment:
