@@ -4,7 +4,8 @@ from textwrap import dedent
 
 from torchx.specs import AppDef, AppState, Resource, Role
 
-from airflow_torchx.backends import adapter_type, client_for
+from airflow_torchx.backends import adapter_type
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import new_key
