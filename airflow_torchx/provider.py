@@ -1,4 +1,4 @@
-"""What Airflow learns of this provider. Every one of its processes reads this, so it imports nothing."""
+"""The provider's metadata. Every Airflow process loads this module, so it imports nothing heavy."""
 
 from __future__ import annotations
 
@@ -8,20 +8,7 @@ from airflow_torchx import __version__
 
 
 def get_provider_info() -> dict[str, Any]:
-    return {
-        "package-name": "airflow-provider-torchx",
-        "name": "TorchX",
-        "description": "Run TorchX jobs on Slurm, LSF or Ray from Airflow, and trust the outcome.",
-        "versions": [__version__],
-        "connection-types": [_connection_type()],
-        "task-decorators": [{"name": "torchx", "class-name": "airflow_torchx.decorators.torchx_task"}],
-        "extra-links": ["airflow_torchx.links.TorchXJobLink"],
-        "cli": ["airflow_torchx.cli.commands"],
-    }
-
-
-def _connection_type() -> dict[str, Any]:
-    return {
+    connection_type = {
         "connection-type": "torchx",
         "hook-class-name": "airflow_torchx.hooks.TorchXHook",
         "hook-name": "TorchX",
@@ -47,6 +34,16 @@ def _connection_type() -> dict[str, Any]:
                 "as in `ssh -S ~/.ssh/cm-hpc login.example.org`",
             ),
         },
+    }
+    return {
+        "package-name": "airflow-provider-torchx",
+        "name": "TorchX",
+        "description": "Run TorchX jobs on Slurm, LSF or Ray from Airflow, and trust the outcome.",
+        "versions": [__version__],
+        "connection-types": [connection_type],
+        "task-decorators": [{"name": "torchx", "class-name": "airflow_torchx.decorators.torchx_task"}],
+        "extra-links": ["airflow_torchx.links.TorchXJobLink"],
+        "cli": ["airflow_torchx.cli.commands"],
     }
 
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.core_api.security import GetUserDep, get_user, requires_access_dag
 from fastapi import Request
 
-__all__ = ["GetUserDep", "get_user", "require_task_logs"]
+__all__ = ["get_user", "log_authorizer"]
 
 
-def require_task_logs(request: Request, user: Any, dag_id: str) -> None:
-    """Raise a 403 unless the user may read the DAG's task logs."""
-    requires_access_dag("GET", DagAccessEntity.TASK_LOGS, dag_id)(request, user)
+def log_authorizer(request: Request, user: GetUserDep) -> Callable[[str], None]:
+    """Return a function that takes a DAG id, and raises a 403 unless the user may read that DAG's task logs."""
+    return lambda dag_id: requires_access_dag("GET", DagAccessEntity.TASK_LOGS, dag_id)(request, user)

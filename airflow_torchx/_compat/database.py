@@ -1,4 +1,4 @@
-"""What the API server and the command line read of Airflow, through its backends. No task may import this."""
+"""Reads Airflow's database and backends for the API server and the command line. A task must not import this."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from airflow.utils.session import create_session
 from airflow.utils.state import State
 from sqlalchemy import select
 
-#: Since Airflow 3.4, a mapped or looped task's instances and their data lie in regions, and have no map index column.
+#: Since Airflow 3.4, the tables address a mapped or looped task instance by region, and have no map index column.
 _HAS_REGIONS = hasattr(TaskInstance, "region_id")
 if _HAS_REGIONS:
     from airflow.models.task_coordinates import (  # type: ignore[import-not-found, unused-ignore]
@@ -32,12 +32,12 @@ if _HAS_REGIONS:
 
 class FoundTask(NamedTuple):
     state: str | None
-    #: Where its state and its XComs are kept.
+    #: The address of its task state and its XComs.
     scope: TaskScope
 
 
 def find_task(dag_id: str, run_id: str, task_id: str, map_index: int) -> FoundTask | None:
-    """Return a task instance, or None if there is none. Of a task in a loop, it is the latest iteration."""
+    """Return a task instance, or None if there is none. For a task in a loop, return the latest iteration."""
     index = public_map_index_expression(TaskInstance) if _HAS_REGIONS else TaskInstance.map_index
     names = ("region_index", "region_id") if _HAS_REGIONS else ("map_index",)
     query = (
@@ -57,7 +57,7 @@ def is_finished(state: str | None) -> bool:
 
 
 def task_state(scope: TaskScope, key: str) -> Any:
-    """Return a value of the task state store, as the task itself would get it. None if there is none."""
+    """Return a value of the task state store as the task itself would get it, or None if there is none."""
     with create_session(scoped=False) as session:
         text = get_state_backend().get(scope, key, session=session)
     value = json.loads(text) if text else None

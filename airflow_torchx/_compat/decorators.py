@@ -1,4 +1,4 @@
-"""What a task decorator is built from. Airflow's guide for providers names these, but ``airflow.sdk`` lacks them."""
+"""The base classes of a task decorator. Airflow's guide for providers names these, but ``airflow.sdk`` lacks them."""
 
 from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_decorator_factory
 

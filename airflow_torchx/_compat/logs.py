@@ -1,4 +1,4 @@
-"""Where Airflow writes a task's log."""
+"""Finds the file or socket to which Airflow writes a task's log."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The private steps in which Airflow renders an operator's arguments and finds the XComArgs among them."""
+"""Overrides the private methods in which Airflow renders an operator's arguments and finds their XComArgs."""
 
 from __future__ import annotations
 
@@ -33,19 +33,19 @@ class SelfRenderingOperator(BaseOperator):
 
     @staticmethod
     def _references(value: object) -> list[ResolveMixin]:
-        """Return the XComArgs in a value. The task comes to depend on theirs."""
+        """Return the XComArgs in a value. The tasks that produce them become upstream of this one."""
         raise NotImplementedError
 
     def _render_fields(
         self, parent: Any, names: Iterable[str], context: Context, jinja_env: jinja2.Environment, resolved: set[int]
     ) -> None:
-        """Render those attributes of ``parent``. ``resolved`` holds the ids of values that came from XCom."""
+        """Render the named attributes of ``parent``. ``resolved`` holds the ids of values that came from XCom."""
         raise NotImplementedError
 
     @classmethod
     def partial(cls, **kwargs: Any) -> OperatorPartial:
         plain = super().partial(**kwargs)
-        plain._expand_called = True  # Or it warns that it was never mapped.
+        plain._expand_called = True  # Otherwise Airflow warns that it was never mapped.
         return _Partial(operator_class=cls, kwargs=plain.kwargs, params=plain.params)
 
     def _set_xcomargs_dependencies(self) -> None:

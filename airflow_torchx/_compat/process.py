@@ -1,4 +1,4 @@
-"""What kind of Airflow process this is. It imports nothing of Airflow, as every ``airflow`` command loads it."""
+"""Tells Airflow's processes from plain scripts. Every ``airflow`` command loads it, so it imports no Airflow."""
 
 from __future__ import annotations
 
@@ -14,6 +14,6 @@ def act_as_service() -> None:
 
 
 def started_by_airflow() -> bool:
-    """Tell whether this process is a task or one of Airflow's services, and not a plain script."""
+    """Return whether this process is a task or one of Airflow's services, and not a plain script."""
     task_runner = sys.modules.get("airflow.sdk.execution_time.task_runner")
     return _CONTEXT in os.environ or getattr(task_runner, "SUPERVISOR_COMMS", None) is not None

@@ -1,4 +1,4 @@
-"""What Airflow masks in logs, and its Fernet key. The Task SDK exports neither."""
+"""Access to Airflow's secrets masker and its Fernet key. The Task SDK exports neither."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def shortest_masked() -> int:
 
 
 def is_sensitive_name(name: str) -> bool:
-    """Tell whether a variable of this name holds a secret."""
+    """Return whether a variable of this name holds a secret."""
     masker = _secrets_masker()
     # Airflow matches any part of a name. Redacting TOKENIZER_PATH or MAX_TOKENS would spoil logs and results.
     words = "|".join(map(re.escape, masker.sensitive_variables_fields))

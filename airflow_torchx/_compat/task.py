@@ -1,4 +1,4 @@
-"""What a worker or a trigger needs to know of its task instance."""
+"""Facts about a running task instance that the Task SDK has no public interface for."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ TRIGGER_FAILED = "__fail__"
 
 
 def state_of(ti: Any) -> str | None:
-    """Ask Airflow for a task instance's state now. None if it was cleared, or is gone."""
+    """Fetch a task instance's current state from Airflow. Return None if it was cleared or deleted."""
     found = RuntimeTaskInstance.get_task_states(ti.dag_id, ti.map_index, [ti.task_id], run_ids=[ti.run_id])
     state = next(iter(found.get(ti.run_id, {}).values()), None)
     return state and str(getattr(state, "value", state))
@@ -38,5 +38,5 @@ def context_variables(context: Context) -> dict[str, str]:
 
 
 def is_timeout_handler(handler: object) -> bool:
-    """Tell whether a handler of SIGALRM is the one by which Airflow keeps ``execution_timeout``."""
+    """Return whether a handler of SIGALRM is the one by which Airflow enforces ``execution_timeout``."""
     return isinstance(getattr(handler, "__self__", None), TimeoutPosix)

@@ -1,4 +1,4 @@
-"""XComs that bypass a custom XCom backend, where each write would leave an object behind."""
+"""Reads and writes XComs without a custom XCom backend, in which each write would leave an object behind."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""``airflow torchx``."""
+"""The ``airflow torchx`` commands."""
 
 from airflow_torchx.cli.parser import commands
 

@@ -1,16 +1,15 @@
-"""``gc``."""
+"""The ``gc`` command."""
 
 from __future__ import annotations
 
 import re
 from argparse import Namespace
-from collections.abc import Sequence
 from typing import Any
 
-from airflow_torchx.backends.ray.gc import RayGarbage
-from airflow_torchx.cli.common import backend_of, print_json, print_table, span
+from airflow_torchx.cli.cluster import get_client
+from airflow_torchx.cli.output import format_age, print_json, print_table
 from airflow_torchx.cli.owners import owners_of
-from airflow_torchx.client.garbage import Garbage, collector_for
+from airflow_torchx.client.garbage import collector_for
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models import typed
 from airflow_torchx.models.limits import size_text
@@ -23,22 +22,22 @@ def collect(args: Namespace) -> None:
     if re.search(r"\d\s*m\b", args.older_than, re.IGNORECASE):
         raise InvalidJob(f"--older-than={args.older_than!r} could mean minutes or months; write, say, 6min or 180d")
     age = typed.parse("--older-than", args.older_than, typed.seconds)
-    collector: Any = collector_for(backend_of(args))  # It deletes the kind of garbage that it finds.
+    collector: Any = collector_for(get_client(args))  # It deletes the kind of garbage that it finds.
     garbage = collector.find(age, checkpoints=args.checkpoints, needed=_needed)
     if args.output == "table" and garbage:
-        print_table([{"kind": g.kind, "unused": span(g.idle), "size": _size([g]), "path": g.path} for g in garbage])
-    deleted, faults = collector.delete(garbage if args.delete else [], age)
+        print_table([_as_row(each) for each in garbage])
+    deleted, errors = collector.delete(garbage if args.delete else [], age)
     if args.output == "json":
         gone = {each.path for each in deleted}
-        print_json([_as_json(each, deleted=each.path in gone) for each in garbage])
+        print_json([{**_as_json(each), "deleted": each.path in gone} for each in garbage])
     elif not garbage:
         print(f"Nothing has been unused for {args.older_than}.")
     elif args.delete:
-        print(f"Deleted {len(deleted)} of these {len(garbage)}, and freed {_size(deleted)}.")
+        print(f"Deleted {len(deleted)} of these {len(garbage)}, and freed {size_text(sum(g.size for g in deleted))}.")
     else:
-        print(f"Nothing was deleted. Add --delete to free these {_size(garbage)}.")
-    if faults:
-        raise ClusterUnreachable(f"{len(faults)} could not be deleted; the first: {faults[0]}")
+        print(f"Nothing was deleted. Add --delete to free these {size_text(sum(g.size for g in garbage))}.")
+    if errors:
+        raise ClusterUnreachable(f"{len(errors)} could not be deleted; the first: {errors[0]}")
 
 
 def _needed(manifests: list[Manifest]) -> set[str]:
@@ -46,10 +45,9 @@ def _needed(manifests: list[Manifest]) -> set[str]:
     return {app_id for app_id, owner in owners_of(manifests).items() if owner.needs_job}
 
 
-def _as_json(garbage: Garbage | RayGarbage, *, deleted: bool) -> dict[str, object]:
-    usage = {"bytes": garbage.size, "unused_seconds": int(garbage.idle)}
-    return {"kind": garbage.kind, "path": garbage.path, **usage, "deleted": deleted}
+def _as_row(item: Any) -> dict[str, object]:
+    return {"kind": item.kind, "unused": format_age(item.idle), "size": size_text(item.size), "path": item.path}
 
 
-def _size(garbage: Sequence[Garbage | RayGarbage]) -> str:
-    return size_text(sum(each.size for each in garbage))
+def _as_json(item: Any) -> dict[str, object]:
+    return {"kind": item.kind, "path": item.path, "bytes": item.size, "unused_seconds": int(item.idle)}

@@ -1,4 +1,4 @@
-"""The task that submitted each job, and whether it still waits for it."""
+"""Finds the task that submitted each job, and whether that task still needs the job."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from airflow_torchx.cli.common import one_line, task_name
+from airflow_torchx.cli.output import one_line, task_name
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.runtime.record import Manifest
 from airflow_torchx.worker.lookup import TaskKey, TaskRow, look_up
@@ -19,8 +19,8 @@ class Owner(NamedTuple):
     task: TaskKey
     #: Whether the task may still ask for the job's outcome.
     needs_job: bool
-    #: Why the job is an orphan if it is still live; None if it is not.
-    left: str | None
+    #: Why the job is an orphan if it is still live, or None if its task is waiting for it.
+    orphan_reason: str | None
 
 
 def owners_of(manifests: Iterable[Manifest]) -> dict[str, Owner]:
@@ -33,7 +33,7 @@ def owners_of(manifests: Iterable[Manifest]) -> dict[str, Owner]:
                 task = TaskKey(labels["dag_id"], labels["run_id"], labels["task_id"], int(labels["map_index"]))
                 row = row_of(task)
                 needs_job = bool(row and (row.fault or not row.finished))
-                owners[manifest["app_id"]] = Owner(task, needs_job, _why_left(manifest, row))
+                owners[manifest["app_id"]] = Owner(task, needs_job, _orphan_reason(manifest, row))
     except SQLAlchemyError as error:
         cause = str(error).partition("\n")[0]
         raise TorchXError(f"Airflow's database cannot be read ({cause}); run this beside the scheduler") from None
@@ -48,7 +48,7 @@ def _look_up_and_warn(task: TaskKey) -> TaskRow | None:
     return row
 
 
-def _why_left(manifest: Manifest, row: TaskRow | None) -> str | None:
+def _orphan_reason(manifest: Manifest, row: TaskRow | None) -> str | None:
     if row is None:
         return "its task is not in this Airflow"
     job = row.ledger.job if row.ledger else None

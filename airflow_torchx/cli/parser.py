@@ -1,14 +1,15 @@
-"""The commands and their arguments. Every ``airflow`` command loads this module, so the work is imported late."""
+"""Defines the commands and their arguments. Every ``airflow`` command loads this, so it imports them lazily."""
 
 # Airflow leaves `Arg` without annotations.
 # mypy: allow-untyped-calls
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 
 from airflow.cli.cli_config import ActionCommand, Arg, CLICommand, GroupCommand
@@ -17,7 +18,7 @@ from airflow_torchx._compat.process import act_as_service
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.runtime.record import LOGS
 
-_WHERE = (
+_CLUSTER = (
     Arg(("--conn-id",), help="The torchx connection; by default torchx_default, if there is one"),
     Arg(("--scheduler",), help="The scheduler, where no connection or handle names it"),
     Arg(("--cfg",), action="append", default=[], metavar="KEY=VALUE", help="A scheduler option; may be repeated"),
@@ -25,7 +26,7 @@ _WHERE = (
 _HANDLE = Arg(("handle",), help="The job's handle, such as slurm://airflow/APP_ID")
 _OUTPUT = Arg(("-o", "--output"), choices=("table", "json"), default="table", help="The format (default: table)")
 _LOGS = (
-    Arg(("-f", "--follow"), action="store_true", help="Go on until the job ends"),
+    Arg(("-f", "--follow"), action="store_true", help="Keep printing until the job ends"),
     Arg(("--role",), help="The role; by default the first"),
     Arg(("--replica",), type=int, default=0, help="The replica's number (default: 0)"),
     Arg(("--stream",), choices=LOGS, default="combined", help="By default, combined"),
@@ -50,33 +51,32 @@ def commands() -> list[CLICommand]:
         _action("status", "job.status", "Show a job's state, its replicas and why it failed", _HANDLE, _OUTPUT),
         _action("logs", "job.logs", "Print a replica's log", _HANDLE, *_LOGS),
         _action("cancel", "job.cancel", "Cancel a job, and wait until it has ended", _HANDLE),
-        _action("list", "listing.list_jobs", "List our jobs, with their DAG, task and run", _ORPHANS, _OUTPUT),
-        _action("gc", "gc.collect", "List old job folders and workspaces; delete them if told to", *_GC, _OUTPUT),
+        _action("list", "listing.list_jobs", "List the jobs, with their DAG, task and run", _ORPHANS, _OUTPUT),
+        _action("gc", "gc.collect", "List old job folders and workspaces; with --delete, delete them", *_GC, _OUTPUT),
         _action("check", "check.check", "Test a connection step by step, ending with a tiny job", *_CHECK, _OUTPUT),
     ]
-    return [GroupCommand(name="torchx", help="Look after TorchX jobs and their clusters", subcommands=actions)]
+    return [GroupCommand(name="torchx", help="Manage TorchX jobs and their clusters", subcommands=actions)]
 
 
 def _action(name: str, function: str, summary: str, *args: Arg) -> ActionCommand:
-    return ActionCommand(name=name, help=summary, func=_entry(function), args=(*args, *_WHERE))
+    return ActionCommand(name=name, help=summary, func=partial(_run, function), args=(*args, *_CLUSTER))
 
 
-def _entry(function: str) -> Callable[[Namespace], None]:
-    def run(args: Namespace) -> None:
-        # Without this, a hook outside a task does not look for its connection in Airflow's database.
-        act_as_service()
-        from airflow_torchx.cli.common import keep_logging_off_stdout, one_line
+def _run(function: str, args: Namespace) -> None:
+    act_as_service()  # Otherwise a hook outside a task does not look for its connection in Airflow's database.
+    from airflow_torchx.cli.output import one_line
 
-        keep_logging_off_stdout()
-        module, _, name = function.partition(".")
-        try:
-            getattr(import_module(f"airflow_torchx.cli.{module}"), name)(args)
-            sys.stdout.flush()
-        except TorchXError as error:
-            raise SystemExit(f"Error: {one_line(error)}") from None
-        except KeyboardInterrupt:
-            raise SystemExit(130) from None
-        except BrokenPipeError:  # As under `| head`. Python flushes once more on its way out.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-    return run
+    # Airflow does this only for commands that take --output. Its warnings would end up in `logs > file`.
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.StreamHandler) and handler.stream is sys.stdout:
+            handler.setStream(sys.stderr)
+    module, _, name = function.partition(".")
+    try:
+        getattr(import_module(f"airflow_torchx.cli.{module}"), name)(args)
+        sys.stdout.flush()
+    except TorchXError as error:
+        raise SystemExit(f"Error: {one_line(error)}") from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except BrokenPipeError:  # As under `| head`. Python flushes once more when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,4 +1,4 @@
-"""``@task.torchx``: a function as a job."""
+"""The ``@task.torchx`` decorator, which runs a function as a job."""
 
 from airflow_torchx.decorators.torchx import torchx_task
 

@@ -1,4 +1,4 @@
-"""A function and its arguments, as the files and the command of a job."""
+"""Turns a function and its arguments into the files and the command of a job."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from airflow_torchx.models.job_spec import JobSpec
 
 MAX_BYTES = 4 * limits.MIB
 
-#: The types that JSON lacks, each under the name by which ``launchers/shipped/torchx_call.py`` rebuilds it.
+#: The types that JSON lacks, each with the tag by which ``runtime/launchers/torchx_call.py`` rebuilds it.
 _AS_TEXT: dict[type, tuple[str, Callable[[Any], str]]] = {
     bytes: ("bytes", lambda value: base64.b64encode(value).decode()),
     datetime: ("datetime", datetime.isoformat),
@@ -41,46 +41,46 @@ _AS_TEXT: dict[type, tuple[str, Callable[[Any], str]]] = {
 
 @dataclass
 class Call(Launcher):
-    """Has a role whose entrypoint is Python call the function, under the task's own launcher if it has one."""
+    """A launcher that makes the role's Python call the function. The task's own launcher, if any, wraps it."""
 
     function: Callable[..., Any]
     args: Collection[Any]
     keywords: Mapping[str, Any]
     launcher: object = None
-    #: Every string among the arguments, once they are packed.
+    #: Every string among the arguments, collected as they are encoded, to be searched for secrets.
     strings: list[str] = field(default_factory=list, init=False, repr=False)
 
     def apply(self, job: JobSpec, cluster: Cluster, folder: Path | None) -> JobSpec:
         return launchers.apply(self.launcher, super().apply(job, cluster, folder), cluster, folder)
 
     def launch(self, role: Role, site: Site) -> Role:
-        site.files["torchx_call.json"] = self._document()
+        site.files["torchx_call.json"] = self._to_json()
         return replace(role, args=site.python("torchx_call.py")[1:])
 
-    def _document(self) -> str:
+    def _to_json(self) -> str:
         source = source_of(self.function)
         name, signature = self.function.__name__, inspect.signature(self.function)
         try:
             signature.bind(*self.args, **self.keywords)
         except TypeError as error:
             raise InvalidJob(f"{name}() cannot be called with the task's arguments: {error}") from None
-        # The defaults go as values, since their expressions may use the module's names.
+        # The defaults are sent as values, since their expressions may use the module's names.
         defaults = {key: each.default for key, each in signature.parameters.items() if each.default is not each.empty}
         document = {
             "source": source,
-            "args": [self._packed(f"argument {number}", value) for number, value in enumerate(self.args, 1)],
-            "keywords": {key: self._packed(f"argument {key!r}", value) for key, value in self.keywords.items()},
-            "defaults": {key: self._packed(f"default for {key!r}", value) for key, value in defaults.items()},
+            "args": [self._encode(f"argument {number}", value) for number, value in enumerate(self.args, 1)],
+            "keywords": {key: self._encode(f"argument {key!r}", value) for key, value in self.keywords.items()},
+            "defaults": {key: self._encode(f"default for {key!r}", value) for key, value in defaults.items()},
         }
         text = json.dumps(document)
         if len(text) > MAX_BYTES:
             raise InvalidJob(f"{name}()'s arguments are over {limits.size_text(MAX_BYTES)}; pass the path of a file")
         return text
 
-    def _packed(self, what: str, value: object) -> object:
-        budget = MAX_BYTES
+    def _encode(self, what: str, value: object) -> object:
+        budget = MAX_BYTES  # A few lists that refer to each other many times can expand without bound.
 
-        def pack(value: object, depth: int) -> object:
+        def encode(value: object, depth: int) -> object:
             nonlocal budget
             budget -= 1
             if depth > limits.NESTING or budget < 0:
@@ -97,15 +97,14 @@ class Call(Launcher):
                 if isinstance(value, kind):
                     return {tag: write(value)}
             if isinstance(value, Mapping):
-                return {"dict": [[pack(key, depth + 1), pack(item, depth + 1)] for key, item in value.items()]}
+                return {"dict": [[encode(key, depth + 1), encode(item, depth + 1)] for key, item in value.items()]}
             if isinstance(value, Sequence | set | frozenset):
-                items = [pack(item, depth + 1) for item in value]
-                return next(
-                    ({each.__name__: items} for each in (tuple, set, frozenset) if isinstance(value, each)), items
-                )
+                items = [encode(item, depth + 1) for item in value]
+                tagged = ({kind.__name__: items} for kind in (tuple, set, frozenset) if isinstance(value, kind))
+                return next(tagged, items)
             raise ValueError(f"holds a {type(value).__name__}, which cannot be sent; pass plain data, or a path")
 
         try:
-            return pack(value, 0)
+            return encode(value, 0)
         except ValueError as error:
             raise InvalidJob(f"{self.function.__name__}()'s {what} {error}") from None

@@ -1,4 +1,4 @@
-"""A function as source text, which any Python can run. Bytecode and pickles need the same Python on both sides."""
+"""Extracts a function's source, which any Python can run. Bytecode and pickles need the same one on both sides."""
 
 from __future__ import annotations
 import __future__
@@ -16,14 +16,14 @@ from airflow_torchx.exceptions import InvalidJob
 
 class Source(TypedDict):
     filename: str
-    #: The number of the line that says ``def``, and the text from that line to the function's end.
+    #: The number of the ``def`` line, and the text from that line to the function's end.
     line: int
     text: str
     lazy_annotations: bool
 
 
 def source_of(function: object) -> Source:
-    """Return the function's own lines, or refuse a function that would not work away from its module."""
+    """Return a function's source. Raise ``InvalidJob`` if it would not work without its module."""
     name = getattr(function, "__name__", repr(function))
     if hasattr(function, "__wrapped__"):
         raise InvalidJob(f"{name}() has a decorator below @task.torchx, which cannot be sent; apply it inside instead")
@@ -32,8 +32,7 @@ def source_of(function: object) -> Source:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidJob(f"{name}() is a generator; have it return a list")
     code = function.__code__
-    outside = sorted(_outside_names(function))
-    if outside:
+    if outside := sorted(_outside_names(function)):
         raise InvalidJob(
             f"{name}() uses {', '.join(map(repr, outside))} from outside itself, and only its own lines are sent; "
             "import or define each inside the function, or pass it as an argument"
@@ -60,6 +59,7 @@ def _definitions(module: ast.Module, code: CodeType) -> Iterator[ast.FunctionDef
 
 
 def _outside_names(function: FunctionType) -> set[str]:
+    """Return the globals and closure variables that the function reads and does not define."""
     read: set[str] = set()
     written = {function.__code__.co_name, "__name__", "__annotations__"}
     for code in _code_objects(function.__code__):

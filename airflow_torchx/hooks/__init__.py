@@ -1,4 +1,4 @@
-"""A cluster, by its Airflow connection."""
+"""The hook, which reaches a cluster through an Airflow connection."""
 
 from airflow_torchx.hooks.torchx import TorchXHook
 

@@ -1,4 +1,4 @@
-"""Looking a connection up, in a task, in one of Airflow's services or in a plain script."""
+"""Looks up a connection from a task, from one of Airflow's services or from a plain script."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def read_endpoint(conn_id: str) -> Endpoint:
 
 
 def not_found(conn_id: str) -> ConnectionNotFound:
-    """Return the error that says how to provide a connection to this process."""
+    """Return the error for a missing connection, with the ways to provide it to this process."""
     remedy = "add a connection of type torchx under that id, or check Airflow's secrets backend if it exists"
     if not started_by_airflow():
         remedy += (
@@ -52,7 +52,7 @@ def not_found(conn_id: str) -> ConnectionNotFound:
 
 
 def _from_database(conn_id: str) -> Any:
-    """Read a connection from Airflow's database, which the Task SDK leaves out for a plain script."""
+    """Read a connection from Airflow's database, which the Task SDK does not search in a plain script."""
     from airflow_torchx._compat.database import stored_connection
 
     try:

@@ -1,4 +1,4 @@
-"""What Airflow would mask in a log is a secret to the job's own logs too."""
+"""Keeps the values that Airflow masks in its own logs out of a job's logs too."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from airflow_torchx.runtime import macros
 
 
 def with_masked_values(job: JobSpec, cluster: Cluster | None = None) -> JobSpec:
-    """Return the job with every value of its own that Airflow masks among its ``secrets``."""
+    """Return the job with each value that it contains and that Airflow masks added to its ``secrets``."""
     setup = cluster.options.setup if cluster else None
     texts = [*_texts(job), ("", setup or "")]
     found = {secret for name, text in texts for secret in _masked(name, text)}
@@ -33,6 +33,7 @@ def mask_credentials(extra: str | None) -> None:
 
 
 def _texts(job: JobSpec) -> Iterator[tuple[str, str]]:
+    """Yield each text of the job, with its variable's name if it is the value of one."""
     for role in job.app.roles:
         for name, text in (*role.env.items(), *(("", arg) for arg in (role.entrypoint, *role.args))):
             yield name, macros.unescape(text)

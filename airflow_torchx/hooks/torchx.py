@@ -1,4 +1,4 @@
-"""The hook."""
+"""The hook that submits and finds jobs on a cluster."""
 
 from __future__ import annotations
 
@@ -37,11 +37,12 @@ JOB_ARGUMENTS = tuple(field.name for field in fields(JobParams) if field.name !=
 class TorchXHook(BaseHook):
     """Submit jobs to one cluster, and find them again from any process.
 
-    :param torchx_conn_id: A connection of type ``torchx``. By default ``torchx_default``, if there is one and
-        ``scheduler`` does not name another than it does.
-    :param scheduler: By default the connection's, else that of ``.torchxconfig``, else ``local``.
-    :param cfg: Scheduler options, laid over the connection's.
-    :param folder: Where ``.torchxconfig`` is looked for, and relative paths start.
+    :param torchx_conn_id: The id of a connection of type ``torchx``. The default is ``torchx_default``, if that
+        exists and ``scheduler`` does not name a different scheduler.
+    :param scheduler: ``local``, ``slurm``, ``lsf``, ``ray``, or one of TorchX's own. The default is the
+        connection's, then the one in ``.torchxconfig``, then ``local``.
+    :param cfg: Scheduler options. They override the connection's.
+    :param folder: The folder that holds ``.torchxconfig``, and from which relative paths start.
     """
 
     conn_name_attr = "torchx_conn_id"
@@ -65,27 +66,51 @@ class TorchXHook(BaseHook):
         self._by_scheduler: dict[str, TorchXHook] = {}
 
     def dryrun(self, app: AppDef | Mapping[str, Any] | None = None, **params: Any) -> str:
-        """Return exactly what ``submit`` would send, secrets masked."""
-        job = self._build(app, self.cluster, **params)
+        """Return the request that ``submit`` would send to the scheduler, with secrets masked.
+
+        :param app: As for ``submit``.
+        :param params: As for ``submit``.
+        """
+        job = self._build_job(app, self.cluster, **params)
         return self.client.preview(job, new_key(job.app.name))
 
     def submit(self, app: AppDef | Mapping[str, Any] | None = None, key: str | None = None, **params: Any) -> Job:
-        """Submit a job. The same ``key`` gives the same job, from any process, even at once.
+        """Submit a job, and return it without waiting for it to start.
 
-        :param params: The operator's other arguments that describe a job, such as ``workspace`` and ``secret_env``.
+        :param app: An ``AppDef``, or a dict of its fields. Leave it out to describe the job in ``params``.
+        :param key: An idempotency key. Calls with the same key return the same job, even from several processes at
+            once. Without one, each call submits a new job.
+        :param params: The arguments of ``TorchXOperator`` that describe a job, such as ``entrypoint``, ``component``,
+            ``workspace`` and ``secret_env``.
         """
         if key is not None and not (isinstance(key, str) and key):
             raise InvalidJob(f"key={key!r} is not a key; pass some text, or None for a new job each time")
-        job = self._build(app, self.cluster, **params)
+        job = self._build_job(app, self.cluster, **params)
         submission = self.client.start(job, key or new_key(job.app.name))
         return Job(self.client, self.client.handle(submission.app_id))
 
     def job(self, handle: str) -> Job:
-        """Return the job of a handle, without asking the cluster."""
+        """Return a job that was submitted earlier, without contacting the cluster.
+
+        :param handle: The job's handle, such as ``slurm://airflow/APP_ID``.
+        """
         return Job(self.for_handle(handle).client, handle)
 
+    def for_handle(self, handle: str) -> TorchXHook:
+        """Return a hook on the same connection for the scheduler that a handle names.
+
+        :param handle: A job's handle.
+        """
+        scheduler = canonical_name(Handle.parse(handle).scheduler)
+        if self.scheduler and canonical_name(str(self.scheduler)) != scheduler:
+            raise InvalidJob(f"handle={handle!r} is not a job of scheduler={self.scheduler!r}; leave scheduler out")
+        return self._for_scheduler(scheduler)
+
     def statuses(self, handles: Iterable[str]) -> dict[str, JobStatus]:
-        """Describe many jobs in one batch."""
+        """Return the statuses of many jobs by handle, in one batch for each scheduler.
+
+        :param handles: The jobs' handles.
+        """
         if isinstance(handles, str):
             raise InvalidJob(f"handles={handles!r} is one handle; pass a list of them, or use job(handle).status()")
         batches: dict[TorchXHook, list[str]] = defaultdict(list)
@@ -102,19 +127,21 @@ class TorchXHook(BaseHook):
 
         from airflow_torchx.client.torchx_scheduler import TorchXScheduler
 
-        def ours(scheduler: str, session_name: str, **_: object) -> Any:
-            hook = self._on(scheduler)
-            return TorchXScheduler(hook.client, hook._build)
+        def factory(scheduler: str, session_name: str, **_: object) -> TorchXScheduler:
+            hook = self._for_scheduler(scheduler)
+            return TorchXScheduler(hook.client, hook._build_job)
 
-        factories: dict[str, Any] = {name: partial(ours, name) for name in (*NATIVE_SCHEDULERS, "local_cwd")}
+        factories: dict[str, Any] = {name: partial(factory, name) for name in (*NATIVE_SCHEDULERS, "local_cwd")}
         return Runner(SESSION, {**get_scheduler_factories(), **factories})
 
     def get_conn(self) -> Runner:
+        """Return the same as ``get_runner``."""
         return self.get_runner()
 
     def test_connection(self) -> tuple[bool, str]:
-        """Ask about a job that does not exist, which takes the login, the scheduler and the job folder to answer."""
+        """Return whether the cluster answers, and a message. The connection form's Test button calls this."""
         try:
+            # Looking up a job that does not exist exercises the login, the scheduler and the job root.
             scheduler, app_id = self.cluster.scheduler, self.client.app_id_for(new_key("test"))
             if scheduler not in NATIVE_SCHEDULERS or not app_id:
                 return True, f"TorchX has the scheduler {scheduler}; only a job can show whether its cluster answers"
@@ -125,16 +152,19 @@ class TorchXHook(BaseHook):
 
     @cached_property
     def cluster(self) -> Cluster:
+        """The scheduler, address and options that result from the connection and the hook's arguments."""
         cluster = resolve_cluster(self.connection, scheduler=self.scheduler, cfg=self.cfg, folder=self.folder)
         conn_id = self.connection.conn_id if self.connection else None
         return replace(cluster, reread=partial(read_endpoint, conn_id)) if conn_id else cluster
 
     @cached_property
     def client(self) -> ClusterClient:
+        """The client that talks to the cluster."""
         return client_for(self.cluster)
 
     @cached_property
     def connection(self) -> ConnectionFields | None:
+        """The connection's fields, or None if the hook uses no connection."""
         found = find_connection(self.torchx_conn_id or self.default_conn_name)
         if self.torchx_conn_id and not found:
             raise not_found(self.torchx_conn_id)
@@ -144,20 +174,13 @@ class TorchXHook(BaseHook):
         wanted = self.scheduler and canonical_name(str(self.scheduler))
         return None if wanted and wanted != resolve_cluster(found, folder=self.folder).scheduler else found
 
-    def _build(self, app: AppDef | Mapping[str, Any] | None, cluster: Cluster, /, **params: Any) -> JobSpec:
+    def _build_job(self, app: AppDef | Mapping[str, Any] | None, cluster: Cluster, /, **params: Any) -> JobSpec:
         for name in params.keys() - set(JOB_ARGUMENTS):
             raise InvalidJob(f"{name} is not an argument of a job; {typed.suggestion(name, JOB_ARGUMENTS)}")
         job = build_job(JobParams(app=app, **params), cluster, folder=self.folder, default_name="job")
         return with_masked_values(job, cluster)
 
-    def for_handle(self, handle: str) -> TorchXHook:
-        """Return the hook for a handle's scheduler, so that the handle and the connection are enough."""
-        scheduler = canonical_name(Handle.parse(handle).scheduler)
-        if self.scheduler and canonical_name(str(self.scheduler)) != scheduler:
-            raise InvalidJob(f"handle={handle!r} is not a job of scheduler={self.scheduler!r}; leave scheduler out")
-        return self._on(scheduler)
-
-    def _on(self, scheduler: str) -> TorchXHook:
+    def _for_scheduler(self, scheduler: str) -> TorchXHook:
         scheduler = canonical_name(scheduler)
         if scheduler == self.scheduler:
             return self
@@ -166,12 +189,16 @@ class TorchXHook(BaseHook):
         return self._by_scheduler[scheduler]
 
 
-def hook_at(place: ClusterRef, team_connection: ConnectionFields | None = None) -> TorchXHook:
-    """Return a hook on the very cluster that a job went to. Outside a task, it cannot look up a team's connection."""
-    hook = TorchXHook(place.conn_id, place.scheduler, place.cfg)
+def hook_at(ref: ClusterRef, team_connection: ConnectionFields | None = None) -> TorchXHook:
+    """Return a hook for the cluster that a job was submitted to.
+
+    :param ref: The cluster, as the task state stores it.
+    :param team_connection: The connection, if it belongs to a team. Outside a task, a hook cannot look that up.
+    """
+    hook = TorchXHook(ref.conn_id, ref.scheduler, ref.cfg)
     if team_connection:
         hook.connection = team_connection
-        hook.cluster = replace(hook.cluster, reread=None)  # That would find another connection of the same id.
-    elif place.conn_id is None:
-        hook.connection = None  # A default connection that was made since is another cluster.
+        hook.cluster = replace(hook.cluster, reread=None)  # It would find another connection with this id.
+    elif ref.conn_id is None:
+        hook.connection = None  # A default connection that was added after the submission is another cluster.
     return hook

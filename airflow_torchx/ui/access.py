@@ -1,41 +1,33 @@
-"""Who may see what. Airflow checks no login for a plugin's routes, so each route depends on something here."""
+"""The dependencies that authorize a request and find its job. Airflow checks no login for a plugin's routes."""
 
 from __future__ import annotations
 
 from asyncio import to_thread
+from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
-from fastapi import Depends, HTTPException, Query, Request
+from fastapi import Depends, HTTPException, Query
 
-from airflow_torchx._compat.auth import GetUserDep, require_task_logs
+from airflow_torchx._compat.auth import log_authorizer
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.runtime.record import Manifest, replica_name
 from airflow_torchx.ui.job_view import JobView
+from airflow_torchx.ui.logs import Stream
 from airflow_torchx.ui.status_cache import StatusCache
-from airflow_torchx.ui.stream import Stream
 from airflow_torchx.worker.lookup import TaskKey, look_up
 
 _Id = Annotated[str, Query(min_length=1, max_length=250, pattern=r"^[^\x00]+$")]
+AttemptNumber = Annotated[int | None, Query(ge=0)]
+Authorizer = Annotated[Callable[[str], None], Depends(log_authorizer)]
 
 
-class Viewer:
-    def __init__(self, request: Request, user: GetUserDep) -> None:
-        self._request, self._user = request, user
-
-    def require_logs_of(self, dag_id: str) -> None:
-        require_task_logs(self._request, self._user, dag_id)
-
-
-ViewerDep = Annotated[Viewer, Depends()]
-
-
-def permitted_dag(viewer: ViewerDep, dag_id: _Id) -> str:
-    viewer.require_logs_of(dag_id)
+def permitted_dag(authorize: Authorizer, dag_id: _Id) -> str:
+    authorize(dag_id)
     return dag_id
 
 
-def sighting(
+def requested_view(
     dag_id: Annotated[str, Depends(permitted_dag)],
     run_id: _Id,
     task_id: _Id,
@@ -50,26 +42,25 @@ def sighting(
     return JobView.of(task, row)
 
 
-SightingDep = Annotated[JobView, Depends(sighting)]
-AttemptNumber = Annotated[int | None, Query(ge=0)]
+ViewDep = Annotated[JobView, Depends(requested_view)]
 
 
-async def permitted_manifest(viewer: Viewer, seen: JobView, board: StatusCache, app_id: str) -> Manifest | None:
-    """A sensor may watch another DAG's job, whose logs are still that DAG's."""
-    manifest = await board.manifest(app_id)
+async def permitted_manifest(authorize: Authorizer, view: JobView, cache: StatusCache, app_id: str) -> Manifest | None:
+    """Return a job's manifest. If a sensor watches another DAG's job, the user needs access to that DAG too."""
+    manifest = await cache.manifest(app_id)
     owner = manifest["labels"].get("dag_id") if manifest else None
-    if owner and owner != seen.task.dag_id:
-        await to_thread(viewer.require_logs_of, owner)
+    if owner and owner != view.task.dag_id:
+        await to_thread(authorize, owner)
     return manifest
 
 
-class ViewedJob(NamedTuple):
-    board: StatusCache
+class RequestedJob(NamedTuple):
+    cache: StatusCache
     app_id: str
     manifest: Manifest | None
 
     async def status(self) -> JobStatus:
-        return (await self.board.statuses([self.app_id]))[self.app_id]
+        return (await self.cache.statuses([self.app_id]))[self.app_id]
 
     async def replicas(self) -> list[str]:
         replicas = self.manifest["replicas"] if self.manifest else (await self.status()).replicas
@@ -78,15 +69,15 @@ class ViewedJob(NamedTuple):
     async def stream(self, replica: str, name: str) -> Stream:
         if replica not in await self.replicas():
             raise HTTPException(404, "The job has no such replica.")
-        return Stream(self.board.client, self.app_id, replica, name)
+        return Stream(self.cache.client, self.app_id, replica, name)
 
 
-async def viewed_job(viewer: ViewerDep, seen: SightingDep, attempt: AttemptNumber = None) -> ViewedJob:
-    app_id = seen.app_id(seen.chosen(attempt)) if seen.jobs else None
+async def requested_job(authorize: Authorizer, view: ViewDep, attempt: AttemptNumber = None) -> RequestedJob:
+    app_id = view.app_id(view.job_index(attempt)) if view.jobs else None
     if not app_id:
         raise HTTPException(404, "The task has no such job on its cluster.")
-    board = await to_thread(seen.board)
-    return ViewedJob(board, app_id, await permitted_manifest(viewer, seen, board, app_id))
+    cache = await to_thread(view.status_cache)
+    return RequestedJob(cache, app_id, await permitted_manifest(authorize, view, cache, app_id))
 
 
-JobDep = Annotated[ViewedJob, Depends(viewed_job)]
+JobDep = Annotated[RequestedJob, Depends(requested_job)]

@@ -1,4 +1,4 @@
-"""From a task instance to its jobs and their cluster. Nothing else in a request has a say in that."""
+"""Finds a task instance's jobs and their cluster from its task state. A request cannot choose either."""
 
 from __future__ import annotations
 
@@ -8,20 +8,24 @@ from typing import NamedTuple
 from cachetools import LRUCache, TTLCache, cached
 
 from airflow_torchx._compat.database import team_connection
-from airflow_torchx.backends import canonical_name, client_for
+from airflow_torchx.backends import canonical_name
+from airflow_torchx.client.factory import shared_client
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.hooks.connections import fields_of, not_found
 from airflow_torchx.hooks.torchx import hook_at
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import Handle
 from airflow_torchx.models.status import Attempt
-from airflow_torchx.task.state import ClusterRef
+from airflow_torchx.task.state import ClusterRef, SubmittedJob
 from airflow_torchx.ui.status_cache import StatusCache
 from airflow_torchx.worker.lookup import TaskKey, TaskRow
 
 # Whoever may edit a task instance may edit its state too. That must not choose the program that a connection's
 # login runs, nor an address for this server to call.
-_NOT_FROM_A_TASK = ("python", "dashboard_address")
+_UNTRUSTED_OPTIONS = ("python", "dashboard_address")
+
+#: Returns the one status cache of a client.
+_status_cache = cached(LRUCache(32), lock=threading.Lock())(StatusCache)
 
 
 class JobView(NamedTuple):
@@ -30,46 +34,39 @@ class JobView(NamedTuple):
     task: TaskKey
     row: TaskRow
     jobs: list[Attempt]
+    latest: SubmittedJob | None
 
     @classmethod
     def of(cls, task: TaskKey, row: TaskRow) -> JobView:
         jobs: list[Attempt] = list(row.ledger.attempts) if row.ledger else []
-        entry = row.ledger.job if row.ledger else None
-        if entry and entry.handle and all(job["handle"] != entry.handle for job in jobs):
-            handle, job_id, state = entry.handle, entry.scheduler_id, entry.ending or "UNKNOWN"
+        latest = row.ledger.job if row.ledger else None
+        if latest and latest.handle and all(job["handle"] != latest.handle for job in jobs):
+            handle, job_id, state = latest.handle, latest.scheduler_id, latest.ending or "UNKNOWN"
             jobs.append(Attempt(handle=handle, scheduler_id=job_id, state=state, kind=None, message=None, host=None))
-        return cls(task, row, jobs)
+        return cls(task, row, jobs, latest)
 
-    @property
-    def place(self) -> ClusterRef | None:
-        return self.row.ledger.job.place if self.row.ledger and self.row.ledger.job else None
-
-    def chosen(self, attempt: int | None) -> int:
-        """Return the place of the job that a page asks for. By default, and past the end, it is the latest."""
+    def job_index(self, attempt: int | None) -> int:
+        """Return the index of the job that a page asks for. By default, and past the end, it is the latest job's."""
         return len(self.jobs) - 1 if attempt is None else min(attempt, len(self.jobs) - 1)
 
     def app_id(self, index: int) -> str | None:
-        """Return a job's id, unless it went to another scheduler than the task now uses."""
+        """Return a job's app id, or None if it went to a different scheduler from the task's latest job."""
         handle = Handle.parse(self.jobs[index]["handle"])
-        return handle.app_id if self.place and canonical_name(handle.scheduler) == self.place.scheduler else None
+        same_scheduler = self.latest and canonical_name(handle.scheduler) == self.latest.place.scheduler
+        return handle.app_id if same_scheduler else None
 
-    def board(self) -> StatusCache:
-        """It blocks, to read the connection."""
-        if not self.place:
+    def status_cache(self) -> StatusCache:
+        """Return the cluster's status cache. This blocks while it reads the connection."""
+        if not self.latest:
             raise ClusterUnreachable("the task does not name its cluster just now")
-        return _board(_cluster(self.place, self.row.team))
+        return _status_cache(shared_client(_cluster(self.latest.place, self.row.team)))
 
 
-@cached(TTLCache(256, 30), key=lambda place, team: (place.model_dump_json(), team), lock=threading.Lock())
-def _cluster(place: ClusterRef, team: str | None) -> Cluster:
-    place = place.updated(cfg={key: value for key, value in place.cfg.items() if key not in _NOT_FROM_A_TASK})
-    if not (team and place.conn_id):
-        return hook_at(place).cluster
-    if found := team_connection(place.conn_id, team):
-        return hook_at(place, fields_of(place.conn_id, found)).cluster
-    raise not_found(place.conn_id)
-
-
-@cached(LRUCache(32), key=lambda cluster: cluster.identity, lock=threading.Lock())
-def _board(cluster: Cluster) -> StatusCache:
-    return StatusCache(client_for(cluster))
+@cached(TTLCache(256, 30), key=lambda ref, team: (ref.model_dump_json(), team), lock=threading.Lock())
+def _cluster(ref: ClusterRef, team: str | None) -> Cluster:
+    ref = ref.updated(cfg={key: value for key, value in ref.cfg.items() if key not in _UNTRUSTED_OPTIONS})
+    if not (team and ref.conn_id):
+        return hook_at(ref).cluster
+    if found := team_connection(ref.conn_id, team):
+        return hook_at(ref, fields_of(ref.conn_id, found)).cluster
+    raise not_found(ref.conn_id)

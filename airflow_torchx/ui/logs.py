@@ -1,20 +1,32 @@
-"""A log of any size, a window at a time. Every position is a byte offset, so no request reads what lies before it."""
+"""Reads and searches a log of any size in windows. Positions are byte offsets, so no request reads it all."""
 
 from __future__ import annotations
 
 import time
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
+from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange
 from airflow_torchx.runtime.text import as_on_a_terminal, readable
-from airflow_torchx.ui.stream import Stream
 
 WINDOW = 64 << 10
-MOST_LINES = 1000
-MOST_MATCHES = 200
+MAX_LINES = 1000
+MAX_MATCHES = 200
 _SEARCH_PAGE = 2 << 20
 _SEARCH_SECONDS = 0.5
 #: Bytes shown on each side of a match.
 _CONTEXT = 300
+
+
+class Stream(NamedTuple):
+    """One log or metrics file of one replica."""
+
+    client: ClusterClient
+    app_id: str
+    replica: str
+    name: str
+
+    def read(self, offset: int, limit: int, *, newest: bool = False) -> LogChunk:
+        return self.client.read([LogRange(self.app_id, self.replica, offset, limit, self.name, newest)])[0]
 
 
 class Window(TypedDict):
@@ -34,32 +46,32 @@ class Match(TypedDict):
 
 class Search(TypedDict):
     matches: list[Match]
-    #: Where to go on. The search is over when it has reached ``size``.
+    #: The offset from which to continue. The search is complete when this reaches ``size``.
     end: int
     size: int
 
 
 def newest(log: Stream, offset: int) -> Window:
-    """Return what follows ``offset``. If that is more than a window, return its end."""
+    """Return the lines after ``offset``, or only the last of them if they do not fit in a window."""
     start, data, size = log.read(offset, WINDOW, newest=True)
-    return _window(*_last_lines(start, data, torn=start > offset), size)
+    return _window(*_last_lines(start, data, mid_line=start > offset), size)
 
 
 def after(log: Stream, offset: int) -> Window:
     start, data, size = log.read(offset, WINDOW)
-    *lines, rest = data.split(b"\n", MOST_LINES)
-    return _window(start, data[: len(data) - len(rest)] if len(lines) == MOST_LINES else data, size)
+    *lines, rest = data.split(b"\n", MAX_LINES)
+    return _window(start, data[: len(data) - len(rest)] if len(lines) == MAX_LINES else data, size)
 
 
 def before(log: Stream, offset: int) -> Window:
     start, data, size = log.read(max(0, offset - WINDOW), min(offset, WINDOW))
-    return _window(*_last_lines(start, data, torn=start > 0), size, whole=True)
+    return _window(*_last_lines(start, data, mid_line=start > 0), size, whole=True)
 
 
 def search(log: Stream, text: str, offset: int) -> Search:
-    """Find lines that hold ``text``, in either case of A to Z, for a bounded time.
+    """Search a bounded time for lines that contain ``text``, ignoring the case of ASCII letters.
 
-    It takes no regular expression, since a viewer's could keep the server busy for ever.
+    It takes no regular expression, since a user's could keep the server busy for ever.
     """
     needle, deadline = text.encode().lower(), time.monotonic() + _SEARCH_SECONDS
     matches: list[Match] = []
@@ -74,17 +86,17 @@ def search(log: Stream, text: str, offset: int) -> Search:
             first = max(first, hit - _CONTEXT)
             line = data[first : min(position, hit + len(needle) + _CONTEXT)]
             matches.append(Match(offset=offset + first, line=readable(line).rstrip()))
-            if len(matches) == MOST_MATCHES:
+            if len(matches) == MAX_MATCHES:
                 return Search(matches=matches, end=offset + position, size=size)
         offset += length
         if offset >= size or not data or time.monotonic() > deadline:
             return Search(matches=matches, end=offset, size=size)
 
 
-def _last_lines(start: int, data: bytes, *, torn: bool) -> tuple[int, bytes]:
-    """Drop the first line if it is torn and not the only one, and the oldest lines past the limit."""
-    pieces = data.rsplit(b"\n", MOST_LINES + 1)
-    dropped = len(pieces[0]) + 1 if len(pieces) > MOST_LINES + 1 or (torn and b"\n" in data[:-1]) else 0
+def _last_lines(start: int, data: bytes, *, mid_line: bool) -> tuple[int, bytes]:
+    """Drop the oldest lines past the limit, and the first line if it is partial and not the only one."""
+    pieces = data.rsplit(b"\n", MAX_LINES + 1)
+    dropped = len(pieces[0]) + 1 if len(pieces) > MAX_LINES + 1 or (mid_line and b"\n" in data[:-1]) else 0
     return start + dropped, data[dropped:]
 
 

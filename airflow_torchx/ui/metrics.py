@@ -1,4 +1,4 @@
-"""A metrics file of any length as curves of a bounded size. Each byte is read once, however many pages ask."""
+"""Downsamples a metrics file of any length to curves of a bounded size. Each byte is read once."""
 
 from __future__ import annotations
 
@@ -9,27 +9,27 @@ from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 
-from airflow_torchx.ui.stream import Stream
+from airflow_torchx.ui.logs import Stream
 
-MOST_BUCKETS = 512
-MOST_CURVES = 48
-#: The keys that give a line's place on the x axis, by preference. Without one, it is the line's number.
+MAX_BUCKETS = 512
+MAX_CURVES = 48
+#: The keys that give a line's x value, in order of preference. Without one, x is the line's number.
 STEP_KEYS = ("step", "global_step", "iteration")
 _NOT_PLOTTED = frozenset({*STEP_KEYS, "time", "timestamp"})
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 _PAGE = 256 << 10
 _NUMBERS = (int, float)
-_LARGEST = 1e308
+_MAX_NUMBER = 1e308
 
 # It refuses NaN, the infinities and numbers out of range, as JSON does.
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class Point(NamedTuple):
-    """It orders by value."""
+    """A point of a curve. Points sort by ``y``."""
 
     y: float
-    #: Its place in the curve. A restart repeats steps, so ``x`` does not tell.
+    #: Its index in the curve. ``x`` does not give the order, as a restart repeats steps.
     position: int
     x: float
 
@@ -44,7 +44,7 @@ class Plots(TypedDict):
     curves: dict[str, Plot]
     skipped: int
     #: Whether the file names more metrics than are plotted.
-    crowded: bool
+    truncated: bool
     #: The bytes read so far, and whether more are waiting.
     read: int
     size: int
@@ -52,7 +52,7 @@ class Plots(TypedDict):
 
 
 class Curve:
-    """The lowest and the highest point of each run of points, so that no spike is lost. Runs double as needed."""
+    """Keeps the lowest and the highest point of each bucket, so that no spike is lost. Buckets double as needed."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -64,7 +64,7 @@ class Curve:
         def point(index: int) -> Point:
             return Point(ys[index], self._count + index, xs[index])
 
-        while self._count + len(ys) > self._width * MOST_BUCKETS:
+        while self._count + len(ys) > self._width * MAX_BUCKETS:
             self._width *= 2
             self._buckets = [_merged(*self._buckets[at : at + 2]) for at in range(0, len(self._buckets), 2)]
         start = 0
@@ -82,42 +82,42 @@ class Curve:
         return Plot(x=[point.x for point in points], y=[point.y for point in points], count=self._count)
 
 
-class Digest:
-    """What has been read of one replica's file. Thread-safe."""
+class MetricsReader:
+    """Reads one replica's metrics file incrementally, for all pages that show it. It is thread-safe."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._start_over()
+        self._reset()
 
-    def _start_over(self) -> None:
+    def _reset(self) -> None:
         self._curves: dict[str, Curve] = {}
         self._read = self._lines = self._skipped = 0
-        self._crowded = False
+        self._truncated = False
         self._inside_long_line = False
 
-    def catch_up(self, file: Stream, seconds: float, ended: bool = False) -> Plots:
-        """Read on for about that long. A last line with no line end waits for it, unless the job has ``ended``."""
+    def update(self, file: Stream, seconds: float, ended: bool = False) -> Plots:
+        """Read new lines for about ``seconds``, and return the plots. An unfinished line counts once ``ended``."""
         deadline = time.monotonic() + seconds
         with self._lock:
             while True:
                 chunk = file.read(self._read, _PAGE)
                 if chunk.size < self._read:  # A restarted program opened the file for writing, not appending.
-                    self._start_over()
+                    self._reset()
                     continue
                 behind = bool(chunk.data) and chunk.end < chunk.size
-                self._take(chunk.data, last=ended and not behind)
+                self._parse(chunk.data, last=ended and not behind)
                 if not behind or time.monotonic() >= deadline:
                     break
             return Plots(
                 curves={name: curve.plot() for name, curve in self._curves.items()},
                 skipped=self._skipped,
-                crowded=self._crowded,
+                truncated=self._truncated,
                 read=self._read,
                 size=chunk.size,
                 behind=behind,
             )
 
-    def _take(self, data: bytes, *, last: bool) -> None:
+    def _parse(self, data: bytes, *, last: bool) -> None:
         *lines, rest = data.split(b"\n")
         if self._inside_long_line and lines:
             self._inside_long_line, lines = False, lines[1:]
@@ -128,10 +128,10 @@ class Digest:
             lines, rest = [*lines, rest], b""
         self._read += len(data) - len(rest)
         for name, (xs, ys) in self._columns(lines).items():
-            if name in self._curves or (len(self._curves) < MOST_CURVES and len(name) <= _LONGEST_NAME):
+            if name in self._curves or (len(self._curves) < MAX_CURVES and len(name) <= _MAX_NAME_LENGTH):
                 self._curves.setdefault(name, Curve()).extend(xs, ys)
             else:
-                self._crowded = True
+                self._truncated = True
 
     def _columns(self, lines: list[bytes]) -> dict[str, tuple[list[float], list[float]]]:
         columns: dict[str, tuple[list[float], list[float]]] = {}
@@ -155,7 +155,7 @@ def _numbers(entry: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, flo
     """Yield an entry's numbers. Those of ``{"val": {"loss": 1}}`` are named as ``val/loss``."""
     for key, value in entry.items():
         if type(value) in _NUMBERS:
-            if abs(value) > _LARGEST:
+            if abs(value) > _MAX_NUMBER:
                 raise ValueError("a browser would read this integer as infinity")
             yield prefix + key, value
         elif type(value) is dict:

@@ -1,4 +1,4 @@
-"""What Airflow registers. Every Airflow process loads this module, so it imports next to nothing."""
+"""Registers the tab with Airflow. Every Airflow process loads this module, so it imports nothing heavy."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _ICON = (
 
 
 class _LazyApp:
-    """Stands in for the FastAPI app until its first request."""
+    """An ASGI app that imports the real one at its first request."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         from asyncio import to_thread

@@ -1,4 +1,4 @@
-"""One cluster as all open pages see it: they share its polls, and a few threads."""
+"""Lets all open pages share the polls of a cluster, and a few threads."""
 
 from __future__ import annotations
 
@@ -17,30 +17,30 @@ from airflow_torchx.runtime.record import Manifest
 
 T = TypeVar("T")
 
-#: The scheduler is asked at most once in each period of this many seconds, and once more for a newly opened job.
+#: The scheduler is polled at most once in each period of this many seconds, and once more for a newly opened job.
 PERIOD = 3.0
-#: Seconds after which a page is told that the cluster does not answer.
-_PATIENCE = 20.0
+#: Seconds after which the cluster is reported as unreachable.
+_TIMEOUT = 20.0
 
 
 class StatusCache:
-    """Use it from one event loop."""
+    """Caches one cluster's statuses and manifests. Use it from one event loop."""
 
     def __init__(self, client: ClusterClient, clock: Callable[[], float] = time.monotonic) -> None:
         self.client = client
         self._clock = clock
-        # Threads of its own: the server's also answer running tasks, and a dead cluster must not use those up.
+        # The server's own threads also answer running tasks, and a cluster that hangs must not use those up.
         self._threads = ThreadPoolExecutor(4, thread_name_prefix="torchx-page")
         self._watched: TTLCache[str, None] = TTLCache(4096, 5 * PERIOD, clock)
         self._ended: TTLCache[str, JobStatus] = TTLCache(256, 300, clock)
         self._manifests: LRUCache[str, Manifest] = LRUCache(256)
         self._poll: asyncio.Task[dict[str, JobStatus]] | None = None
         self._polled: set[str] = set()
-        self._answered_in = 0.0
+        self._polled_in_period = 0.0
 
     async def run(self, work: Callable[..., T], *args: object) -> T:
-        """Do blocking work on the cluster."""
-        return await _in_time(asyncio.wrap_future(self._threads.submit(work, *args)))
+        """Run a blocking call to the cluster in a thread, with a timeout."""
+        return await _with_timeout(asyncio.wrap_future(self._threads.submit(work, *args)))
 
     async def manifest(self, app_id: str) -> Manifest | None:
         if app_id not in self._manifests:
@@ -53,20 +53,20 @@ class StatusCache:
         wanted = set(app_ids) - found.keys()
         while wanted:
             self._watched.update(dict.fromkeys(wanted))
-            fresh = self._answered_in == self._period() and wanted <= self._polled
+            fresh = self._polled_in_period == self._period() and wanted <= self._polled
             if not self._poll or (self._poll.done() and not fresh):
                 self._polled = set(self._watched) - set(self._ended) | wanted
-                self._poll = asyncio.create_task(self._ask(sorted(self._polled)))
-            answer = await _in_time(asyncio.shield(self._poll))
+                self._poll = asyncio.create_task(self._fetch(sorted(self._polled)))
+            answer = await _with_timeout(asyncio.shield(self._poll))
             found.update({app_id: answer[app_id] for app_id in wanted & answer.keys()})
             wanted -= answer.keys()
         return found
 
-    async def _ask(self, app_ids: list[str]) -> dict[str, JobStatus]:
+    async def _fetch(self, app_ids: list[str]) -> dict[str, JobStatus]:
         try:
             answer = await asyncio.wrap_future(self._threads.submit(self.client.statuses, app_ids))
         finally:
-            self._answered_in = self._period()  # A failure is an answer too, and is not asked for again at once.
+            self._polled_in_period = self._period()  # A poll that failed is not repeated in the same period either.
         self._ended.update({app_id: status for app_id, status in answer.items() if status.ended and status.exists})
         return answer
 
@@ -74,8 +74,8 @@ class StatusCache:
         return self._clock() // PERIOD
 
 
-async def _in_time(answer: asyncio.Future[T]) -> T:
+async def _with_timeout(answer: asyncio.Future[T]) -> T:
     try:
-        return await asyncio.wait_for(answer, _PATIENCE)
+        return await asyncio.wait_for(answer, _TIMEOUT)
     except asyncio.TimeoutError:
-        raise ClusterUnreachable(f"no answer in {_PATIENCE:g} s") from None
+        raise ClusterUnreachable(f"no answer in {_TIMEOUT:g} s") from None

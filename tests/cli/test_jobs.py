@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from torchx.specs import AppDef, Role
 
-from airflow_torchx.backends import adapter
+from airflow_torchx.client import native
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.worker.lookup import TaskRow
 from tests.labs import wait_until
@@ -83,8 +83,8 @@ def test_cancelling_a_lost_job_lets_gc_take_it(torchx):
 def test_status_waits_for_an_ending_that_is_in_doubt(torchx, monkeypatch):
     job = submit("raise SystemExit(3)")
     job.wait(120)
-    judge = adapter.judge
-    monkeypatch.setattr(adapter, "judge", lambda *args: judge(*args)._replace(patience=0.5))
+    judge = native.judge
+    monkeypatch.setattr(native, "judge", lambda *args: judge(*args)._replace(patience=0.5))
     done = torchx("status", job.handle, "-o", "json")
     assert (done.json["state"], done.json["error"]["exit_code"]) == ("FAILED", 3)
     assert "making sure of this" in done.err

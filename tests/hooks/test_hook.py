@@ -76,7 +76,7 @@ def test_a_connection_that_does_not_exist_is_named():
         TorchXHook("typo").dryrun(echo())
 
 
-def test_the_runner_has_our_adapters_and_torchxs_own():
+def test_the_runner_has_our_schedulers_and_torchxs_own():
     hook = TorchXHook()
     with hook.get_runner() as runner:
         assert {"local", "slurm", "lsf", "ray", "kubernetes", "local_docker"} <= set(runner.scheduler_backends())

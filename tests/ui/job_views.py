@@ -12,18 +12,18 @@ from airflow_torchx.ui.job_view import JobView
 from airflow_torchx.worker.lookup import TaskKey, TaskRow
 
 
-def running_task(handle, **place):
+def running_task(handle, **cluster):
     job = SubmittedJob(
-        key="key", place=ClusterRef(**place), lineage="line", try_number=1, handle=handle, submitted=True
+        key="key", place=ClusterRef(**cluster), lineage="line", try_number=1, handle=handle, submitted=True
     )
-    ledger = TaskState(turn=TryInfo(try_number=1, max_tries=0, retries=0), started=0, lineage="line", job=job)
-    return JobView.of(TaskKey("dag", "run", "task", -1), TaskRow("running", ledger))
+    state = TaskState(turn=TryInfo(try_number=1, max_tries=0, retries=0), started=0, lineage="line", job=job)
+    return JobView.of(TaskKey("dag", "run", "task", -1), TaskRow("running", state))
 
 
 @contextmanager
 def tab_client(view):
     """Yield an HTTP client of the tab's routes, which show this task instance and ask for no login."""
-    overrides = {get_user: lambda: None, access.Viewer: lambda: Mock(), access.sighting: lambda: view}
+    overrides = {get_user: lambda: None, access.log_authorizer: lambda: Mock(), access.requested_view: lambda: view}
     job_view._cluster.cache_clear()  # Tests give the same connection id to different clusters.
     with patch.dict(app.dependency_overrides, overrides), TestClient(app) as client:
         yield client

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from airflow_torchx.backends import adapter_type, client_for
+from airflow_torchx.backends import adapter_type
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import new_key
 from airflow_torchx.runtime.record import JobFolder
 from airflow_torchx.spec import JobParams, build_job
-from airflow_torchx.ui.stream import Stream
+from airflow_torchx.ui.logs import Stream
 
 
 def finished_stream(root, name):

@@ -34,7 +34,7 @@ def test_paging_either_way_shows_every_line_once(log_of, lines):
     while window["start"]:
         window = logs.before(log, window["start"])
         backwards = window["lines"] + backwards
-        assert len(window["lines"]) <= logs.MOST_LINES
+        assert len(window["lines"]) <= logs.MAX_LINES
     forwards, offset = [], 0
     while offset < size:
         window = logs.after(log, offset)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_torchx.ui.metrics import MOST_BUCKETS, MOST_CURVES, Curve, Digest
+from airflow_torchx.ui.metrics import MAX_BUCKETS, MAX_CURVES, Curve, MetricsReader
 from tests.ui.streams import finished_stream
 
 
@@ -17,14 +17,14 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def plots_of(finished):
-    """Append to the file, and return the plots of one digest that follows it."""
-    (stream, path), digest = finished, Digest()
+    """Append to the file, and return the plots of one reader that follows it."""
+    (stream, path), reader = finished, MetricsReader()
     path.write_bytes(b"")
 
     def append(data, seconds=math.inf, ended=False):
         with path.open("ab") as file:
             file.write(data.encode() if isinstance(data, str) else data)
-        return digest.catch_up(stream, seconds, ended)
+        return reader.update(stream, seconds, ended)
 
     return append
 
@@ -72,13 +72,13 @@ def test_a_long_file_is_read_in_turns_into_a_short_curve_that_keeps_a_spike(plot
     plots = plots_of("")
     loss = plots["curves"]["loss"]
     assert (plots["behind"], plots["read"], loss["count"]) == (False, len(text), 100_000)
-    assert len(loss["x"]) <= 2 * MOST_BUCKETS + 2
+    assert len(loss["x"]) <= 2 * MAX_BUCKETS + 2
     assert (loss["x"][0], loss["x"][loss["y"].index(99)], loss["x"][-1]) == (0, 54_321, 99_999)
 
 
 def test_endless_new_names_are_left_out(plots_of):
     plots = plots_of("".join(f'{{"metric{n}": 1}}\n' for n in range(1000)))
-    assert (len(plots["curves"]), plots["crowded"]) == (MOST_CURVES, True)
+    assert (len(plots["curves"]), plots["truncated"]) == (MAX_CURVES, True)
 
 
 @given(st.lists(st.integers(1, 1500), min_size=1, max_size=5), st.integers(0, 99))

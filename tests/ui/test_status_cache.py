@@ -8,7 +8,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.models.status import JobStatus
-from airflow_torchx.ui import status_cache as boards
+from airflow_torchx.ui import status_cache
 from airflow_torchx.ui.status_cache import PERIOD, StatusCache
 
 
@@ -31,11 +31,11 @@ def polls_in_a_minute(tabs, state=AppState.RUNNING):
     scheduler = CountingScheduler(state)
 
     async def minute():
-        board = StatusCache(scheduler, lambda: scheduler.now)
+        cache = StatusCache(scheduler, lambda: scheduler.now)
         for second in range(0, 60, 2):
             for number, app_id in enumerate(tabs):
                 scheduler.now = second + 2 * number / len(tabs)
-                await asyncio.gather(board.statuses([app_id]), board.statuses([app_id]), return_exceptions=True)
+                await asyncio.gather(cache.statuses([app_id]), cache.statuses([app_id]), return_exceptions=True)
 
     asyncio.run(minute())
     return scheduler.polls
@@ -58,20 +58,20 @@ def test_an_ended_job_is_asked_about_once():
 
 
 def test_a_silent_cluster_is_reported_and_gets_no_second_question(monkeypatch):
-    monkeypatch.setattr(boards, "_PATIENCE", 0.01)
+    monkeypatch.setattr(status_cache, "_TIMEOUT", 0.01)
     scheduler = CountingScheduler()
     scheduler.awake.clear()
 
     async def ask():
-        board = StatusCache(scheduler, lambda: scheduler.now)
+        cache = StatusCache(scheduler, lambda: scheduler.now)
         try:
             for scheduler.now in range(0, 60, 10):
                 with pytest.raises(ClusterUnreachable, match="no answer"):
-                    await board.statuses(["job"])
+                    await cache.statuses(["job"])
         finally:
             scheduler.awake.set()
-        monkeypatch.setattr(boards, "_PATIENCE", 60)
-        return await board.statuses(["job"])
+        monkeypatch.setattr(status_cache, "_TIMEOUT", 60)
+        return await cache.statuses(["job"])
 
     assert asyncio.run(ask())["job"].state == AppState.RUNNING
     assert len(scheduler.polls) == 1

@@ -1,30 +1,30 @@
-// Asking the server about the task instance that this page's address names.
+// Requests to the API server about the task instance that this page's URL names.
 
 const task = new URLSearchParams(location.search);
 // Airflow leaves the placeholder as it is for a task that is not mapped.
 if (!/^\d+$/.test(task.get("map_index"))) task.delete("map_index");
 
-const REFUSALS = {
+const AUTH_ERRORS = {
   401: "Your Airflow session has ended. Reload the page to sign in.",
   403: "You may not read the logs of this job's Dag.",
 };
 
-export function address(route, query = {}) {
+export function apiUrl(route, query = {}) {
   const given = Object.entries(query).filter(([, value]) => value !== undefined);
   return `api/${route}?${new URLSearchParams([...task, ...given])}`;
 }
 
 /** Return a route's JSON, or throw an error whose message is fit to show. */
 export async function get(route, query, signal) {
-  const reply = await fetch(address(route, query), { signal }).catch((error) => {
+  const reply = await fetch(apiUrl(route, query), { signal }).catch((error) => {
     throw signal?.aborted ? error : new Error("Airflow's API server does not answer.");
   });
   if (reply.ok) return reply.json();
   const { detail } = await reply.json().catch(() => ({}));
-  throw new Error(REFUSALS[reply.status] ?? (typeof detail === "string" ? detail : `Error ${reply.status}.`));
+  throw new Error(AUTH_ERRORS[reply.status] ?? (typeof detail === "string" ? detail : `Error ${reply.status}.`));
 }
 
-/** Runs one chain of requests at a time. Starting another ends the last, so a late answer is never drawn. */
+/** Runs one chain of requests at a time. Starting another aborts the last, so a late answer is never drawn. */
 export class Poller {
   #controller;
 

@@ -1,4 +1,4 @@
-// Building the page. A job's text only ever becomes a text node or an attribute's value, never markup.
+// DOM helpers. A job's text only ever becomes a text node or an attribute's value, never markup.
 
 export const $ = (selector) => document.querySelector(selector);
 
@@ -18,7 +18,7 @@ export function fill(node, ...children) {
 }
 
 /** Show the text, or hide the node if there is none. */
-export function say(node, text) {
+export function setText(node, text) {
   if (node.textContent !== (text ?? "")) node.textContent = text;
   node.hidden = !text;
 }

@@ -1,9 +1,9 @@
-// Numbers, times and states as people read them.
+// Formats numbers, times and states for people.
 
 export const plural = (count, one, many = `${one}s`) => `${count.toLocaleString()} ${count === 1 ? one : many}`;
 
 /** "OUT_OF_MEMORY" as "Out of memory". */
-export const words = (name) => name[0].toUpperCase() + name.slice(1).toLowerCase().replaceAll("_", " ");
+export const sentenceCase = (name) => name[0].toUpperCase() + name.slice(1).toLowerCase().replaceAll("_", " ");
 
 export const replicaName = ({ role, replica }) => `${role}/${replica}`;
 
@@ -19,7 +19,7 @@ export function number(value) {
 }
 
 /** Seconds since the epoch, in the time zone that the reader chose in Airflow. */
-export function moment(seconds) {
+export function dateTime(seconds) {
   const date = new Date(seconds * 1000);
   try {
     // Swedish spells it as Airflow does: 2026-01-31 23:59:00.

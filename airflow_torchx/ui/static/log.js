@@ -1,19 +1,19 @@
-// One replica's log. The page holds a few adjoining windows of it, wherever in the file the reader is.
+// The log panel. It holds a few adjoining windows of one replica's log, wherever in the file the reader is.
 
-import { Poller, address, get } from "./api.js";
-import { $, el, fill, isPressed, say } from "./dom.js";
+import { Poller, apiUrl, get } from "./api.js";
+import { $, el, fill, isPressed, setText } from "./dom.js";
 import { bytes } from "./format.js";
 import { Search, marked } from "./search.js";
 
-const MOST_LINES = 4000;
-const MOST_BYTES = 512 * 1024;
+const MAX_LINES = 4000;
+const MAX_BYTES = 512 * 1024;
 
 export class Log {
   #view = $("#log-view");
   #lines = $("#lines");
   #follow = $("#follow");
   #note = $("#log-note");
-  #poller = new Poller((problem) => say(this.#note, problem));
+  #poller = new Poller((problem) => setText(this.#note, problem));
   #search = new Search((offset) => this.#jumpTo(offset));
   /** The route's parameters for this log; null while only XCom's lines are shown. */
   #source = null;
@@ -36,7 +36,7 @@ export class Log {
     new ResizeObserver(() => isPressed(this.#follow) && this.#scrollToEnd()).observe(this.#view);
   }
 
-  /** Show a log from the cluster. `key` tells it from every other. */
+  /** Show a log from the cluster. `key` identifies it. */
   open(key, source, ended) {
     const resumed = this.#ended && !ended && isPressed(this.#follow);
     this.#ended = ended;
@@ -49,8 +49,8 @@ export class Log {
     this.#poller.stop();
     fill(this.#lines, text && el("div", {}, el("div", {}, text)));
     this.#scrollToEnd();
-    say(this.#note, text && "The last lines, as XCom holds them");
-    say($("#no-lines"), text ? "" : otherwise);
+    setText(this.#note, text && "The last lines, as XCom holds them");
+    setText($("#no-lines"), text ? "" : otherwise);
   }
 
   #switchTo(key, source) {
@@ -59,7 +59,7 @@ export class Log {
     this.#clear();
     this.#search.reset(source);
     for (const control of [this.#follow, $("#log-stream")]) control.disabled = !source;
-    if (source) $("#download").href = address("log/download", source);
+    if (source) $("#download").href = apiUrl("log/download", source);
     else $("#download").removeAttribute("href");
     return true;
   }
@@ -86,7 +86,7 @@ export class Log {
   #tail() {
     this.#follow.setAttribute("aria-pressed", true);
     this.#poller.start(async (signal) => {
-      const last = this.#ended; // An end that was known before this read leaves nothing after it.
+      const last = this.#ended; // If the job had ended before this read, no more output can follow.
       const offset = this.#windows.at(-1)?.end ?? 0;
       const window = await this.#fetch("newest", offset, signal);
       if (window.start !== offset) this.#clear();
@@ -139,15 +139,15 @@ export class Log {
     $("#earlier").hidden = !first;
     $("#later").hidden = isPressed(this.#follow) || (whole && this.#ended);
     const part = first || !whole ? `Showing ${bytes(last - first)} of ` : "";
-    say(this.#note, part + bytes(size));
-    say($("#no-lines"), size ? "" : `No output${this.#ended ? "" : " yet"}`);
+    setText(this.#note, part + bytes(size));
+    setText($("#no-lines"), size ? "" : `No output${this.#ended ? "" : " yet"}`);
   }
 
   #dropFarFrom(side) {
     const windows = this.#windows;
     const count = windows.length;
     const lines = () => windows.reduce((sum, { node }) => sum + node.childElementCount, 0);
-    while (windows.length > 2 && (lines() > MOST_LINES || windows.at(-1).end - windows[0].start > MOST_BYTES)) {
+    while (windows.length > 2 && (lines() > MAX_LINES || windows.at(-1).end - windows[0].start > MAX_BYTES)) {
       windows[side === "before" ? "pop" : "shift"]().node.remove();
     }
     return windows.length < count;

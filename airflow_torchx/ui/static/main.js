@@ -1,29 +1,28 @@
-// The page: polls the overview, keeps what the reader chose, and hands both to the panels.
+// The page's entry point. It polls the overview, keeps the reader's selection, and passes both to the panels.
 
 import { Poller, get } from "./api.js";
-import { $, el, fill, say, whenChanged } from "./dom.js";
-import { replicaName, words } from "./format.js";
+import { $, el, fill, setText, whenChanged } from "./dom.js";
+import { replicaName, sentenceCase } from "./format.js";
 import { Log } from "./log.js";
 import { Metrics } from "./metrics.js";
-import { Replicas } from "./replicas.js";
-import { Request } from "./request.js";
+import { drawReplicas, onReplicaChosen } from "./replicas.js";
+import { drawRequest } from "./request.js";
 import { drawFacts, drawFailure, drawSummary } from "./summary.js";
 import { followTheme } from "./theme.js";
 import { drawTimeline } from "./timeline.js";
 
 const NOT_STARTED = [null, "scheduled", "queued", "up_for_retry", "restarting"];
 
-/** What the reader chose. Until then: the task's latest job, and its culprit or its first replica. */
+/** The reader's selection. The default is the latest job, and its replica that failed first or else its first one. */
 const chosen = { attempt: undefined, replica: undefined };
 let overview;
 let lastLive;
 
 const poller = new Poller((problem) => {
-  say($("#notice"), problem);
+  setText($("#notice"), problem);
   if (!overview) $("#empty").hidden = true;
 });
-const [log, metrics, request] = [new Log(), new Metrics(), new Request()];
-const replicas = new Replicas(chooseReplica);
+const [log, metrics] = [new Log(), new Metrics()];
 
 const drawAttempts = whenChanged((labels, attempt) => {
   fill($("#attempt"), ...labels.map((label, index) => el("option", { value: index }, label)));
@@ -50,7 +49,7 @@ function refresh() {
 
 function draw() {
   const { job, jobs, attempt, notice } = overview;
-  say($("#notice"), notice);
+  setText($("#notice"), notice);
   $("main").hidden = !job;
   $("#empty").hidden = Boolean(job);
   if (!job) return drawEmpty(overview);
@@ -59,7 +58,7 @@ function draw() {
   drawAttempts(jobs.map(attemptLabel), attempt);
   drawTimeline(jobs);
   drawFacts({ Handle: job.handle, "Job folder": job.job_dir, Checkpoints: job.checkpoint_dir });
-  request.open(job.handle, { attempt });
+  drawRequest(job.handle, attempt);
   if (job.live) lastLive = job;
   // A running job has next to nothing in XCom, so through an outage its panels keep what they had.
   return drawReplica(!job.replicas.length && lastLive?.handle === job.handle ? lastLive : job, attempt);
@@ -69,7 +68,7 @@ function drawReplica(job, attempt) {
   const names = job.replicas.map(replicaName);
   const culprit = job.error?.role ? replicaName(job.error) : undefined;
   const replica = [chosen.replica, culprit, names[0]].find((name) => names.includes(name));
-  replicas.draw(job.replicas, replica, culprit);
+  drawReplicas(job.replicas, replica, culprit);
   drawReplicaMenu(names);
   if ($("#log-replica").value !== replica) $("#log-replica").value = replica;
   const queued = job.state === "PENDING" && job.replicas.every(({ host }) => !host);
@@ -84,7 +83,7 @@ function drawReplica(job, attempt) {
 }
 
 function attemptLabel({ state }, index, jobs) {
-  return `Attempt ${index + 1} of ${jobs.length}: ${words(state)}`;
+  return `Attempt ${index + 1} of ${jobs.length}: ${sentenceCase(state)}`;
 }
 
 function drawEmpty({ task_state, task_finished }) {
@@ -93,12 +92,13 @@ function drawEmpty({ task_state, task_finished }) {
     : task_finished
       ? ["This task submitted no TorchX job", "If it was meant to, the Logs tab says why it did not."]
       : ["No TorchX job yet", "If this task submits one, it will appear here."];
-  say($("#empty h1"), title);
-  say($("#empty p"), text);
+  setText($("#empty h1"), title);
+  setText($("#empty p"), text);
   log.showText();
   metrics.close();
 }
 
+onReplicaChosen(chooseReplica);
 $("#log-replica").addEventListener("change", ({ target }) => chooseReplica(target.value));
 $("#log-stream").addEventListener("change", draw);
 $("#attempt").addEventListener("change", ({ target }) => {

@@ -46,9 +46,9 @@ export class Metrics {
       if (files.length) await loadLibrary();
       signal.throwIfAborted();
       const version = String(files.map(({ read }) => read));
-      if (version !== shown) this.#take(replicas, source.replica);
+      if (version !== shown) this.#update(replicas, source.replica);
       shown = version;
-      this.#note.textContent = noteOn(files, writers);
+      this.#note.textContent = statusNote(files, writers);
       if (files.some(({ behind }) => behind)) return 100;
       return last ? undefined : 2000;
     });
@@ -57,7 +57,7 @@ export class Metrics {
   close() {
     this.#poller.stop();
     this.#job = this.#key = undefined;
-    this.#take({});
+    this.#update({});
   }
 
   redraw() {
@@ -65,7 +65,7 @@ export class Metrics {
     this.#paint();
   }
 
-  #take(replicas, chosen) {
+  #update(replicas, chosen) {
     const files = Object.entries(replicas);
     const names = new Set(files.flatMap(([, { curves }]) => Object.keys(curves)));
     this.#panel.hidden = !files.length;
@@ -112,13 +112,13 @@ function legendEntry(replica, series) {
   return entry;
 }
 
-function noteOn(files, writers) {
+function statusNote(files, writers) {
   const total = (field) => files.reduce((sum, file) => sum + file[field], 0);
   const notes = [
     total("behind") && `reading, ${Math.floor((100 * total("read")) / total("size"))}%`,
     writers > files.length && `${files.length} of ${plural(writers, "replica")}`,
     total("skipped") && `${plural(total("skipped"), "broken or non-finite line")} skipped`,
-    total("crowded") && "some metrics are left out",
+    total("truncated") && "some metrics are left out",
   ];
   return notes.filter(Boolean).join(" · ");
 }

@@ -1,9 +1,9 @@
-// One plot, drawn by Plotly in the page's colours.
+// Draws one plot with Plotly, in the page's colours.
 
 import { el } from "./dom.js";
 import { token } from "./theme.js";
 
-// These stay apart for colour-blind readers, on a light ground and on a dark one.
+// These stay apart for colour-blind readers, on a light background and on a dark one.
 const SERIES = ["#3b82f6", "#e08a00", "#14a38b", "#cc6fb0"];
 
 const CONFIG = { displayModeBar: false, showTips: false };
@@ -52,11 +52,11 @@ export function erasePlot(area) {
 }
 
 function line({ replica, series, x, y }) {
-  // After a restart the steps go back. Lift the pen there.
-  const lifted = (values) => values.flatMap((value, at) => (x[at] < x[at - 1] ? [null, value] : [value]));
+  // After a restart the steps go back. A null breaks the line there.
+  const withGaps = (values) => values.flatMap((value, at) => (x[at] < x[at - 1] ? [null, value] : [value]));
   return {
-    x: lifted(x),
-    y: lifted(y),
+    x: withGaps(x),
+    y: withGaps(y),
     // Plotly reads some markup in a name.
     name: replica.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`),
     mode: x.length < 20 ? "lines+markers" : "lines",

@@ -1,50 +1,43 @@
 // The grid of replicas: a row each while they are few, a square each when they are many.
 
-import { $, arrowKeys, choose, el, fill } from "./dom.js";
-import { replicaName, words } from "./format.js";
+import { $, arrowKeys, choose, el, fill, whenChanged } from "./dom.js";
+import { replicaName, sentenceCase } from "./format.js";
 
-const MOST_ROWS = 12;
+const MAX_ROWS = 12;
 
-const outcome = ({ state, exit_code }) => (exit_code === null ? words(state) : `exit ${exit_code}`);
+const outcome = ({ state, exit_code }) => (exit_code === null ? sentenceCase(state) : `exit ${exit_code}`);
 
-export class Replicas {
-  #grid = $("#replicas");
-  #caption = $("#replica-caption");
-  #names = [];
-  #drawn;
+const grid = $("#replicas");
 
-  constructor(onChoose) {
-    arrowKeys(this.#grid);
-    this.#grid.addEventListener("click", ({ target }) => {
-      const cell = target.closest("[role=option]");
-      if (cell) onChoose(cell.dataset.name);
-    });
-  }
-
-  draw(replicas, chosen, culprit) {
-    const key = JSON.stringify([replicas, chosen, culprit]);
-    if (key === this.#drawn) return;
-    this.#drawn = key;
-    const many = replicas.length > MOST_ROWS;
-    const names = replicas.map(replicaName);
-    // The cells outlive their contents, so that the keyboard's focus stays where it is.
-    if (String(names) !== String(this.#names)) {
-      fill(this.#grid, ...names.map((name) => el("div", { role: "option", "data-name": name })));
-    }
-    this.#names = names;
-    this.#grid.classList.toggle("many", many);
-    replicas.forEach((replica, index) => drawCell(this.#grid.children[index], replica, culprit, many));
-    const cell = this.#grid.children[names.indexOf(chosen)];
-    choose(this.#grid, cell);
-    this.#caption.textContent = replicas.length ? ((many && cell?.title) || "") : "None are known.";
-    $("#tally").textContent = tally(replicas);
-  }
+export function onReplicaChosen(listener) {
+  arrowKeys(grid);
+  grid.addEventListener("click", ({ target }) => {
+    const cell = target.closest("[role=option]");
+    if (cell) listener(cell.dataset.name);
+  });
 }
+
+// The cells outlive their contents, so that the keyboard's focus stays where it is.
+const makeCells = whenChanged((names) => {
+  fill(grid, ...names.map((name) => el("div", { role: "option", "data-name": name })));
+});
+
+export const drawReplicas = whenChanged((replicas, chosen, culprit) => {
+  const many = replicas.length > MAX_ROWS;
+  const names = replicas.map(replicaName);
+  makeCells(names);
+  grid.classList.toggle("many", many);
+  replicas.forEach((replica, index) => drawCell(grid.children[index], replica, culprit, many));
+  const cell = grid.children[names.indexOf(chosen)];
+  choose(grid, cell);
+  $("#replica-caption").textContent = replicas.length ? ((many && cell?.title) || "") : "None are known.";
+  $("#tally").textContent = tally(replicas);
+});
 
 function drawCell(cell, replica, culprit, many) {
   const name = replicaName(replica);
   const exit = replica.exit_code !== null && outcome(replica);
-  const about = [name, replica.host, words(replica.state), exit, name === culprit && "failed first"];
+  const about = [name, replica.host, sentenceCase(replica.state), exit, name === culprit && "failed first"];
   cell.title = about.filter(Boolean).join(" · ");
   cell.dataset.state = replica.state;
   cell.classList.toggle("culprit", name === culprit);

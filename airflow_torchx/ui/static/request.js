@@ -1,32 +1,21 @@
-// What the scheduler was sent. It is fetched when the reader opens it.
+// The panel with the request that was sent to the scheduler. It is fetched when the reader opens the panel.
 
 import { Poller, get } from "./api.js";
-import { $ } from "./dom.js";
+import { $, whenChanged } from "./dom.js";
 
-export class Request {
-  #panel = $("#request");
-  #text = $("#request pre");
-  #poller = new Poller((problem) => (this.#text.textContent = problem));
-  #key;
-  #source;
+const [panel, text] = [$("#request"), $("#request pre")];
+const poller = new Poller((problem) => (text.textContent = problem));
 
-  constructor() {
-    this.#panel.addEventListener("toggle", () => this.#load());
-  }
+export const drawRequest = whenChanged((handle, attempt) => {
+  panel.ontoggle = () => load(attempt);
+  load(attempt);
+});
 
-  open(key, source) {
-    this.#source = source;
-    if (key === this.#key) return;
-    this.#key = key;
-    this.#load();
-  }
-
-  #load() {
-    if (!this.#panel.open) return this.#poller.stop();
-    this.#text.textContent = "Loading…";
-    return this.#poller.start(async (signal) => {
-      const { request } = await get("request", this.#source, signal);
-      this.#text.textContent = request ?? "No request is kept for this job.";
-    });
-  }
+function load(attempt) {
+  if (!panel.open) return poller.stop();
+  text.textContent = "Loading…";
+  return poller.start(async (signal) => {
+    const { request } = await get("request", { attempt }, signal);
+    text.textContent = request ?? "No request is kept for this job.";
+  });
 }

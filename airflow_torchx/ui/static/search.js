@@ -1,4 +1,4 @@
-// Searching a whole log on the server, a stretch at a time.
+// The log's search box. The server searches the whole log, one part in each request.
 
 import { Poller, get } from "./api.js";
 import { $, arrowKeys, choose, el, fill } from "./dom.js";
@@ -32,7 +32,7 @@ export class Search {
       this.reset(this.#source);
     });
     this.#input.addEventListener("input", () => this.#input.value || this.reset(this.#source));
-    this.#more.addEventListener("click", () => this.#goOn());
+    this.#more.addEventListener("click", () => this.#findMore());
     addEventListener("keydown", (event) => {
       if (event.key !== "/" || event.target === this.#input) return;
       event.preventDefault();
@@ -47,10 +47,10 @@ export class Search {
     this.#input.disabled = !source;
     $("#found").hidden = !this.text;
     fill(this.#list);
-    if (this.text) this.#goOn();
+    if (this.text) this.#findMore();
   }
 
-  #goOn() {
+  #findMore() {
     const enough = this.#list.childElementCount + MATCHES_AT_A_TIME;
     this.#more.hidden = true;
     this.#note.textContent = "Searching…";

@@ -1,13 +1,13 @@
-// What to know first: the job's state, why it waits or failed, and where it is.
+// The summary: the job's state, why it is pending or failed, and its folders.
 
 import { $, el, fill, whenChanged } from "./dom.js";
-import { plural, replicaName, words } from "./format.js";
+import { plural, replicaName, sentenceCase } from "./format.js";
 
 export const drawSummary = whenChanged((state, reason, handle, schedulerId, replicas, restarts) => {
   const parts = [replicas && plural(replicas, "replica"), restarts && plural(restarts, "restart")];
   fill(
     $("#summary"),
-    el("span", { class: "badge", "data-state": state }, words(state)),
+    el("span", { class: "badge", "data-state": state }, sentenceCase(state)),
     el("h1", {}, `${schedulerName(handle)} job ${schedulerId ?? ""}`),
     el("span", { class: "muted" }, parts.filter(Boolean).join(" · ")),
   );
@@ -22,7 +22,7 @@ export const drawFailure = whenChanged((error, headline) => {
   const detail = error.traceback || rest;
   const trace = detail && el("pre", { class: "code", tabindex: 0, "aria-label": "Traceback" }, detail);
   const about = [
-    error.kind === "application" ? "The program failed" : words(error.kind),
+    error.kind === "application" ? "The program failed" : sentenceCase(error.kind),
     error.role && `first in ${replicaName(error)}`,
     error.exit_code !== null && `exit code ${error.exit_code}`,
   ];
@@ -36,7 +36,7 @@ export const drawFacts = whenChanged((facts) => {
   fill($("#facts"), ...known.flatMap(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]));
 });
 
-export function schedulerName(handle) {
+function schedulerName(handle) {
   const [scheduler] = handle.split(":");
-  return scheduler === "lsf" ? "LSF" : words(scheduler);
+  return scheduler === "lsf" ? "LSF" : sentenceCase(scheduler);
 }

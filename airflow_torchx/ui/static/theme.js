@@ -1,4 +1,4 @@
-// Airflow's colours and fonts, a site's own theme included, copied from the page around this one.
+// Copies Airflow's colours and fonts, including a site's own theme, from the page that frames this one.
 
 // Each is `--chakra-NAME` there and `--NAME` here. page.css has values for when the page stands alone.
 const TOKENS = [
