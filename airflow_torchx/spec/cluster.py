@@ -57,7 +57,7 @@ def resolve_cluster(
     task_cfg = typed.parse("cfg", cfg, structured.mapping, secret=True)
     is_fallback = not connection and typed.is_blank(scheduler) and not config.run_default("scheduler")
     if is_fallback:
-        _refuse_options_of_clusters(task_cfg)
+        _refuse_cluster_options(task_cfg, config)
     merged |= connection_cfg | _layer(kind, {key: each for key, each in task_cfg.items() if each is not None}, name)
     return Cluster(
         scheduler=name,
@@ -70,11 +70,19 @@ def resolve_cluster(
     )
 
 
-def _refuse_options_of_clusters(cfg: Mapping[str, Any]) -> None:
+def _refuse_cluster_options(cfg: Mapping[str, Any], config: TorchXConfig) -> None:
     """Refuse to fall back on the worker with an option that only means something on a cluster."""
     for key, value in cfg.items():
-        if not typed.is_blank(value) and (plain_key(key) == "gpu_type" or _owner(key) not in (None, "local")):
+        if plain_key(key) in ("gpu_type", "exclusive"):  # Every scheduler takes these, but only a cluster honours them.
+            for_cluster = getattr(Options.parse({key: value}), plain_key(key))
+        else:
+            for_cluster = not typed.is_blank(value) and _owner(key) not in (None, "local")
+        if for_cluster:
             raise fallback.refusal(f'cfg["{key}"] is an option for a cluster')
+    sections = {name: file.path for file in config.files for name in file.sections if name in NATIVE_SCHEDULERS}
+    if sections and "local" not in sections:
+        name, path = sections.popitem()
+        raise fallback.refusal(f"{path} has options for [{name}] and none for [local]")
 
 
 def _scheduler(asked: object, settings: Settings, config: TorchXConfig, source: str) -> str:

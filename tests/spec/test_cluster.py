@@ -6,6 +6,7 @@ import pytest
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.spec import ConnectionFields, resolve_cluster
+from airflow_torchx.spec.fallback import ConnectionNotFound
 
 
 def connection(host=None, **extra):
@@ -52,6 +53,21 @@ def test_the_scheduler_is_the_tasks_then_the_connections_then_the_files_then_loc
     assert resolve_cluster(connection(scheduler="LSF"), folder=tmp_path).scheduler == "lsf"
     cluster = resolve_cluster(connection(scheduler="lsf"), scheduler=" Local_CWD", folder=tmp_path)
     assert (cluster.scheduler, given(cluster)) == ("local", {"prepend_cwd": True})
+
+
+def test_a_job_that_wants_whole_hosts_does_not_fall_back_on_the_worker():
+    with pytest.raises(ConnectionNotFound, match=r'cfg\["exclusive"\] is an option for a cluster'):
+        resolve_cluster(None, cfg={"time": "4:00:00", "exclusive": True})
+    assert resolve_cluster(None, cfg={"exclusive": "False"}).scheduler == "local"
+
+
+def test_a_torchxconfig_for_clusters_only_keeps_a_job_off_the_worker(tmp_path):
+    (tmp_path / ".torchxconfig").write_text("[slurm]\npartition = gpu\n")
+    with pytest.raises(ConnectionNotFound, match=r"\.torchxconfig has options for \[slurm\]"):
+        resolve_cluster(None, folder=tmp_path)
+    assert resolve_cluster(None, scheduler="local", folder=tmp_path).scheduler == "local"
+    (tmp_path / ".torchxconfig").write_text("[slurm]\npartition = gpu\n[local_cwd]\n")
+    assert resolve_cluster(None, folder=tmp_path).scheduler == "local"
 
 
 CONFIG = """\
