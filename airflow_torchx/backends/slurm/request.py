@@ -69,12 +69,13 @@ class Request:
 
         extra, groups = self._extra, []
         per_host = arguments.count_of("ntasks-per-node", extra) or (1 if self._options.exclusive else None)
+        cpus_per_gpu = arguments.count_of("cpus-per-gpu", extra) or 0
         for (cpu, gpu, memory), alike in groupby(roles, key=size):
             tasks = sum(role.num_replicas for role in alike)
             groups.append(
                 Group(
                     tasks,
-                    arguments.count_of("cpus-per-task", extra) or cpu,
+                    arguments.count_of("cpus-per-task", extra) or gpu * cpus_per_gpu or cpu,
                     gpu,
                     0 if arguments.sets_memory(extra) else memory,
                     1 if tasks == 1 else per_host and min(per_host, tasks),
