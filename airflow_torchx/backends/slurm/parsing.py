@@ -12,7 +12,8 @@ from torchx.specs import AppState
 from airflow_torchx.models.handle import is_ours
 from airflow_torchx.models.verdict import SchedulerState
 
-# The name and the working folder come last, as they may hold anything.
+# The name and the path come last, as they may hold anything. Only squeue's --Format can show the output file.
+SQUEUE_FIELDS = "JobArrayID:|,State:|,BatchHost:|,Reason:|,Name:|,StdOut:"
 SQUEUE_FORMAT = "%i|%T|%B|%r|%j|%Z"
 SACCT_FORMAT = "JobID,State,NodeList,ExitCode,JobName,WorkDir"
 
@@ -45,7 +46,8 @@ class Placement(NamedTuple):
 def squeue(text: str) -> Iterator[tuple[str, SchedulerState]]:
     """Yield each job's name and word. Of a federation's copies of a job, a revoked one counts only if it is alone."""
     jobs: dict[str, list[str]] = {}
-    for row in _rows(text):
+    # Its working folder is no proof that a job is ours, as a user may submit another job from there.
+    for row in _rows(text, "/scheduler.log"):
         if row[0] not in jobs or row[1] != "REVOKED":
             jobs[row[0]] = row
     for job_id, state, host, reason, name in jobs.values():
@@ -76,20 +78,20 @@ def placement(text: str) -> Placement | None:
     return Placement(int(match[1]), hosts)
 
 
-def _rows(text: str) -> Iterator[list[str]]:
+def _rows(text: str, suffix: str = "") -> Iterator[list[str]]:
     for line in text.splitlines():
         row = line.strip().split("|", 4)
         # The first part of a heterogeneous job, 21+0, speaks for the whole.
         if len(row) == 5 and row[0][:1].isdecimal() and row[0].partition("+")[2] in ("", "0"):
             row[0] = row[0].partition("+")[0]
-            row[4] = _submitted_name(row[4])
+            row[4] = _submitted_name(row[4], suffix)
             yield row
 
 
-def _submitted_name(name_and_folder: str) -> str:
-    """Return a job's name. If one of ours was renamed, its working folder still bears the app id."""
-    name, folder = name_and_folder.partition("|")[0], name_and_folder.rpartition("/")[2]
-    return folder if not is_ours(name) and is_ours(folder) else name
+def _submitted_name(name_and_path: str, suffix: str) -> str:
+    """Return a job's name. If one of ours was renamed, its path still ends in the app id and ``suffix``."""
+    name, folder = name_and_path.partition("|")[0], name_and_path.removesuffix(suffix).rpartition("/")[2]
+    return folder if name_and_path.endswith(suffix) and not is_ours(name) and is_ours(folder) else name
 
 
 def _exit_code(text: str) -> int | None:

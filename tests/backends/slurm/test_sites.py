@@ -72,6 +72,25 @@ def test_replicas_get_the_memory_that_they_ask_for(site, partition, size):
     assert megabytes(allocated) == megabytes(next(job.logs())) == size["memMB"] * size.get("replicas", 1)
 
 
+@pytest.mark.parametrize("fewer_cpus", ["--cpus-per-gpu=2", "--tres-per-task=cpu=2"])
+def test_sbatch_args_that_take_cpus_away_take_no_memory_away(site, fewer_cpus):
+    job, status = finish(
+        client("slurm", sbatch_args=fewer_cpus), shell(STEP_MEMORY, cpu=8, gpu=1, memMB=32000, replicas=2)
+    )
+    assert (status.error, megabytes(next(job.logs()))) == (None, 64000)
+
+
+@pytest.mark.parametrize("demanded", ["--mem", "--mem[a-z-]*=[0-9]{4}"], ids=["any", "a gigabyte"])
+def test_a_site_that_demands_a_memory_option_and_adds_cpus_gives_no_more_memory(site, demanded):
+    rule = f"""script=$(cat)
+        grep -qE -e '{demanded}' <<<"$script" || {{ echo "sbatch: error: Ask for memory." >&2; exit 1; }}
+        "$REAL" "$@" <<<"$script"
+    """
+    with site.wrapped("sbatch", rule):
+        job, status = finish(client("slurm", partition="gpu"), shell(STEP_MEMORY, gpu=1, memMB=4000, replicas=2))
+    assert (status.error, megabytes(next(job.logs()))) == (None, 8000)
+
+
 def test_a_site_that_adds_no_cpus_is_left_to_place_the_replicas(site):
     job = submit(client("slurm", sbatch_args="--hold"), role("true", cpu=2, memMB=1000, replicas=3))
     assert {"MinMemoryCPU=500M", "NtasksPerN:B:S:C=0:0:*:*"} <= set(shown(site, job).split())
@@ -130,6 +149,13 @@ def test_a_renamed_job_is_followed_and_cancelled(site):
         job.cancel()
         assert job.status().state == AppState.CANCELLED
     assert site.queue() == []
+
+
+def test_a_job_that_is_submitted_from_our_jobs_folder_is_not_cancelled_with_it(site):
+    ours = submit(client("slurm", sbatch_args="--hold"), role("true"))
+    site.run("sbatch", "--hold", "--job-name=my-eval", f"--chdir={ours.status().job_dir}", "--wrap=true")
+    ours.cancel()
+    assert (ours.status().state, site.queue(fields="%j")) == (AppState.CANCELLED, ["my-eval"])
 
 
 def test_a_job_that_the_site_renames_is_not_submitted_twice_when_sbatch_times_out(site):
