@@ -1,4 +1,4 @@
-"""What the directives of an existing batch script ask for, in any scheduler's dialect."""
+"""What Slurm and LSF share in reading a script's directives, and in refusing an option."""
 
 from __future__ import annotations
 
@@ -12,19 +12,23 @@ from airflow_torchx.exceptions import InvalidJob
 
 log = logging.getLogger(__name__)
 
+#: Raises ``InvalidJob``, given an option and what is wrong with it.
+Refuse = Callable[[str, str], NoReturn]
+
 _PIECE = re.compile(r"""\\(.)|"((?:[^"\\]|\\.)*)"|'([^']*)'|(\s+|#.*|$)|(["'])|([^\\"'\s#]+|\\)""")
 
 
 @dataclass
 class Header:
-    """The scheduler starts our leader, not the script. So what concerns the script's own process is ours to honour.
+    """The parsed directives of a script.
 
+    The scheduler starts our leader, not the script, so the runtime applies those that concern the script's process.
     Paths are ``str.format`` patterns over the job's environment, such as ``out-{SLURM_JOB_ID}``.
     """
 
     #: The variables that name the folder from which the job was submitted.
     submit_folder: tuple[str, ...]
-    #: What the scheduler is still told, as ``JobSpec.directives``.
+    #: The options that are passed on to the scheduler, as ``JobSpec.directives``.
     options: list[str] = field(default_factory=list)
     #: Variables that the directives set, and those that the scheduler would have set otherwise than it now does.
     env: dict[str, str] = field(default_factory=dict)
@@ -54,7 +58,7 @@ def words(line: str) -> list[str]:
 
 
 def assignments(items: Iterable[str]) -> dict[str, str]:
-    """Pick the ``NAME=value`` out of a list of variables to export. What the job inherits is the task's to say."""
+    """Return the ``NAME=value`` items of a list of variables to export. Only the task decides what is inherited."""
     pairs = [item.strip().partition("=") for item in items]
     for name, equals, _ in pairs:
         if not equals and name.upper() not in ("", "ALL", "NONE", "NIL"):
@@ -71,3 +75,7 @@ def pattern(path: str, symbol: str, meaning: Callable[[re.Match[str]], str]) -> 
 
 def refuse(directive: str, why: str) -> NoReturn:
     raise InvalidJob(f"the script's {directive!r} {why}")
+
+
+def refuse_in_cfg(key: str, option: str, why: str) -> NoReturn:
+    raise InvalidJob(f'cfg["{key}"] holds {option!r}, which {why}')

@@ -1,4 +1,4 @@
-"""What every job goes through before a scheduler sees it, whether it came from a task or from a TorchX ``Runner``."""
+"""Checks and adjusts every job before a scheduler sees it, be it from a task or from a TorchX ``Runner``."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from airflow_torchx.runtime.text import to_bytes
 
 _ENV_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 _UNFIT_FOR_A_NAME = re.compile(r"[/\x00-\x1f\x7f\ud800-\udfff]|^\.\.?$")
-# The rendezvous as `dist.ddp` and its kin write it for bash, with their default port.
+# The rendezvous as `dist.ddp` and similar components write it for bash, with their default port.
 _FIXED_PORT = re.compile(r"(?<=\$\$\{\$\{rank0_env\}:=localhost\}:)29500\b")
 _RENDEZVOUS = re.compile(rf"{_FIXED_PORT.pattern}|--rdzv.endpoint localhost:0\b")
 
 
-def check(job: JobSpec) -> None:
+def check(spec: JobSpec) -> None:
     """Raise ``InvalidJob`` for a job that no scheduler could run, or that is past a limit."""
-    roles = job.app.roles
+    roles = spec.app.roles
     if not roles:
         raise InvalidJob("app has no roles; give it at least one")
     name, uses = Counter(role.name for role in roles).most_common(1)[0]
     if uses > 1:
         raise InvalidJob(f"app has {uses} roles named {name!r}; give each a name of its own")
-    secret_bytes = _env_bytes("secret_env", job.secret_env)
+    secret_bytes = _env_bytes("secret_env", spec.secret_env)
     for role in roles:
         of_role = f" of role {role.name!r}" if len(roles) > 1 else ""
         _check_name(role.name)
@@ -45,15 +45,15 @@ def check(job: JobSpec) -> None:
         )
 
 
-def check_exportable(job: JobSpec) -> None:
+def check_exportable(spec: JobSpec) -> None:
     """Refuse the variables that bash, which runs ``cfg["setup"]``, cannot set after it."""
-    for name in (*job.secret_env, *(name for role in job.app.roles for name in role.env)):
+    for name in (*spec.secret_env, *(name for role in spec.app.roles for name in role.env)):
         if not is_shell_name(name):
             raise InvalidJob(f'env has the name {name!r}, which bash cannot set after cfg["setup"]; use underscores')
 
 
 def is_shell_name(name: str) -> bool:
-    """Tell whether a shell can set a variable of this name."""
+    """Return whether a shell can set a variable of this name."""
     return name.isascii() and name.isidentifier()
 
 

@@ -1,4 +1,4 @@
-"""Where jobs go: one scheduler, how to reach it, and its defaults."""
+"""The cluster that a job goes to: its scheduler, how to reach it, and its defaults."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Cluster:
+    """A scheduler, with all that the connection, the task and ``.torchxconfig`` say about it."""
+
     scheduler: str
     #: The task's ``cfg`` over the connection's over ``.torchxconfig``, as that scheduler's subclass of ``Options``.
     options: Options
@@ -53,6 +55,6 @@ class Cluster:
 
     @property
     def identity(self) -> str:
-        """Equal for clusters whose jobs can be polled together."""
+        """A hash that is equal for clusters whose jobs can be polled together."""
         parts = [self.scheduler, asdict(self.endpoint), self.index_root, self.options.lookup_cfg()]
         return sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

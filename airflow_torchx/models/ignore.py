@@ -1,4 +1,4 @@
-"""What a workspace leaves out."""
+"""Decides which files a workspace leaves out, by its ``.torchxignore`` and ``.gitignore`` files."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from airflow_torchx.models import structured
+from airflow_torchx.models.paths import read_text
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -25,13 +25,14 @@ class _Rules(NamedTuple):
     below: str = ""
     above: str = ""
 
-    def verdict(self, name: str) -> bool | None:
+    def ignores(self, name: str) -> bool | None:
+        """Return whether this file ignores a path, or None if no pattern matches it."""
         return self.spec.check_file(self.above + name.removeprefix(self.below)).include
 
 
 @dataclass(frozen=True)
 class Ignored:
-    """The ignore files that bear on one folder, the nearest first. A ``.torchxignore`` overrules any ``.gitignore``."""
+    """The ignore files that apply to a folder, the nearest first. A ``.torchxignore`` overrules any ``.gitignore``."""
 
     torchx: tuple[_Rules, ...] = ()
     git: tuple[_Rules, ...] = ()
@@ -44,7 +45,7 @@ class Ignored:
             if folder != workspace and (lines := _lines(folder / ".gitignore")):
                 rules.append(_Rules(_spec(lines), above=f"{workspace.relative_to(folder).as_posix()}/"))
             if (folder / ".git").exists():
-                return cls() if any(each.verdict("") for each in rules) else cls(git=tuple(rules))
+                return cls() if any(each.ignores("") for each in rules) else cls(git=tuple(rules))
         return cls()
 
     def entering(self, folder: Path, prefix: str) -> Ignored:
@@ -57,13 +58,13 @@ class Ignored:
         return result
 
     def __call__(self, name: str, *, is_folder: bool) -> bool:
-        verdicts = (rules.verdict(f"{name}/" if is_folder else name) for rules in (*self.torchx, *self.git))
-        return next((verdict for verdict in verdicts if verdict is not None), name.rpartition("/")[2] in _ALWAYS)
+        answers = (rules.ignores(f"{name}/" if is_folder else name) for rules in (*self.torchx, *self.git))
+        return next((answer for answer in answers if answer is not None), name.rpartition("/")[2] in _ALWAYS)
 
 
 def _lines(path: Path) -> list[str]:
     try:
-        return structured.decode(path.read_bytes()).split("\n")
+        return read_text(path).split("\n")
     except (FileNotFoundError, IsADirectoryError):
         return []
 

@@ -1,4 +1,4 @@
-"""What to run: an AppDef, and what TorchX has no word for."""
+"""The description of a job that every scheduler takes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ RESTART_POLICY = "airflow_torchx.restart_policy"
 
 @dataclass(frozen=True)
 class JobSpec:
-    #: Args and env follow TorchX's rule that ``$$`` means ``$``; see ``node.macros``. A size of -1 is left to the site.
+    """TorchX's ``AppDef``, and the settings of a job that it has no field for."""
+
+    #: Args and env follow TorchX's rule that ``$$`` means ``$`` (``runtime.macros``). A size of -1 is left to the site.
     app: AppDef = field(repr=False)
     #: Variables for every role, taken literally and redacted from the logs.
     secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -27,7 +29,7 @@ class JobSpec:
     #: Where the job starts if it has neither of the above, and the node can see it.
     dag_folder: str | None = None
     checkpoint_dir: str | None = None
-    #: Text files by name, which each replica finds, runnable, in the folder ``node.macros.FILES``.
+    #: Text files by name, which each replica finds, runnable, in the folder ``runtime.macros.FILES``.
     files: Mapping[str, str] = field(default_factory=dict, repr=False)
     #: For an existing batch script, its options for the scheduler. They size the allocation, and its role runs once.
     directives: tuple[str, ...] | None = None

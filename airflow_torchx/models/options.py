@@ -1,31 +1,26 @@
-"""The ``cfg`` keys that every scheduler takes. Each adapter adds its own in a subclass, as plain pydantic fields."""
+"""The ``cfg`` keys that every scheduler takes. Each backend adds its own in a subclass."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
-from functools import partial
-from types import NoneType, UnionType
-from typing import Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import structured, typed
+from airflow_torchx.models.validation import Boolean, Count, Names, Seconds, Text, parsed_by, secret, validate
 
 _Options = TypeVar("_Options", bound="Options")
 
-_PARSERS: Mapping[object, Callable[[object], object]] = {
-    str: typed.text,
-    bool: typed.boolean,
-    int: typed.count,
-    float: typed.number,
-    tuple[str, ...]: structured.names,
-}
+_TimeLimit = Annotated[timedelta, parsed_by(typed.time_limit)]
+_ShellLines = Annotated[str, parsed_by(secret(structured.lines))]
+_ContainerRuntime = Annotated[str, parsed_by(typed.choice("docker", "podman", "apptainer", "pyxis"))]
 
 
 class Options(BaseModel):
-    """A field's type chooses its parser. One named ``*_args`` is split as a shell would split it."""
+    """A validated ``cfg``. A field takes input as people type it if it has a type from ``models.validation``."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -35,22 +30,18 @@ class Options(BaseModel):
     aliases: ClassVar[Mapping[str, str]] = dict.fromkeys(("log_dir", "job_dir", "jobdir"), "job_root")
     #: Keys of TorchX's own scheduler that ours does not take, each with what to do instead.
     retired: ClassVar[Mapping[str, str]] = {}
-    #: The scheduler's name, if its users read a time of ``1:30`` as hours and minutes. Such a time is then refused.
-    time_is_ambiguous_on: ClassVar[str | None] = None
 
-    job_root: str | None = Field(None, description="Folder on the cluster for job records, logs and checkpoints")
-    time: timedelta | None = Field(None, description="The job's time limit")
-    setup: str | None = Field(None, description="Bash lines that run before each replica, such as `module load`")
-    python: str | None = Field(None, description="The Python 3.8+ that runs the supervisor")
-    inherit_env: tuple[str, ...] = Field((), description="More of the worker's variables for the job to inherit")
-    container_runtime: Literal["docker", "podman", "apptainer", "pyxis"] | None = Field(
-        None, description="What runs a role's `image`"
-    )
-    exclusive: bool = Field(False, description="Give each replica a host of its own")
-    gpu_type: str | None = Field(None, description="The kind of GPU, as the site names it")
-    grace_period: float = Field(30, description="Seconds between our SIGTERM and our SIGKILL")
-    outage_limit: float = Field(1800, description="Seconds for which an unreachable cluster is waited for")
-    leader_port: int = Field(0, le=65535, description="TCP port on which the supervisors meet; by default a free one")
+    job_root: Text | None = Field(None, description="Folder on the cluster for job records, logs and checkpoints")
+    time: _TimeLimit | None = Field(None, description="The job's time limit")
+    setup: _ShellLines | None = Field(None, description="Bash lines to run before each replica, such as `module load`")
+    python: Text | None = Field(None, description="The Python 3.8+ that runs the supervisor")
+    inherit_env: Names = Field((), description="More of the worker's variables for the job to inherit")
+    container_runtime: _ContainerRuntime | None = Field(None, description="What runs a role's `image`")
+    exclusive: Boolean = Field(False, description="Give each replica a host of its own")
+    gpu_type: Text | None = Field(None, description="The kind of GPU, as the site names it")
+    grace_period: Seconds = Field(30, description="Seconds between our SIGTERM and our SIGKILL")
+    outage_limit: Seconds = Field(1800, description="Seconds for which an unreachable cluster is waited for")
+    leader_port: Count = Field(0, le=65535, description="TCP port on which the supervisors meet; by default a free one")
 
     @classmethod
     def key_for(cls, spelling: str) -> str | None:
@@ -62,8 +53,7 @@ class Options(BaseModel):
 
     @classmethod
     def parse(cls: type[_Options], cfg: Mapping[str, Any]) -> _Options:
-        """Read ``cfg`` as people type it, or raise ``InvalidJob``."""
-        values: dict[str, object] = {}
+        """Validate ``cfg`` as people type it, or raise ``InvalidJob``."""
         spellings: dict[str, str] = {}
         for spelling, value in cfg.items():
             key = cls.key_for(spelling)
@@ -71,23 +61,15 @@ class Options(BaseModel):
                 raise InvalidJob(cls.refusal(spelling))
             if typed.is_blank(value):
                 continue
-            parsed = typed.parse(f'cfg["{spelling}"]', value, cls._parser(key), secret=key == "setup")
-            if values.setdefault(key, parsed) != parsed:
-                raise InvalidJob(f'cfg["{spellings[key]}"] and cfg["{spelling}"] are one option, and differ; keep one')
-            spellings[key] = spelling
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            culprit = str(problem["loc"][0]) if problem["loc"] else ""
-            field = f'cfg["{spellings[culprit]}"]={typed.shown(values[culprit])}' if culprit in values else "cfg"
-            if problem["type"] == "value_error":  # A validator's own words follow the value, as a parser's do.
-                raise InvalidJob(f"{field} {problem['ctx']['error']}") from None
-            raise InvalidJob(f"{field} is not valid: {problem['msg']}") from None
+            first = spellings.setdefault(key, spelling)
+            if first != spelling and cls.parse({first: cfg[first]}) != cls.parse({spelling: value}):
+                raise InvalidJob(f'cfg["{first}"] and cfg["{spelling}"] are one option, and differ; keep one')
+        options: _Options = validate(cls, {key: cfg[first] for key, first in spellings.items()}, "cfg", spellings)
+        return options
 
     @classmethod
     def refusal(cls, spelling: str) -> str:
-        """Say what to write in place of a key that is no option."""
+        """Return the error message for a key that is no option."""
         key = plain_key(spelling)
         if key in cls.retired:
             return f'cfg["{spelling}"] cannot be honoured; {cls.retired[key]}'
@@ -101,22 +83,6 @@ class Options(BaseModel):
     def lookup_cfg(self) -> dict[str, Any]:
         """Return the ``cfg`` with which another process finds the same jobs, as JSON."""
         return self.model_dump(mode="json", include=set(self.lookup_keys), exclude_defaults=True)
-
-    @classmethod
-    def _parser(cls, key: str) -> Callable[[object], object]:
-        kind: Any = cls.model_fields[key].annotation
-        if get_origin(kind) in (Union, UnionType):
-            kinds = [each for each in get_args(kind) if each is not NoneType]
-            kind = kinds[0] if len(kinds) == 1 else object
-        if key == "setup":
-            return structured.lines
-        if key.endswith("_args"):
-            return structured.flags
-        if key == "time":
-            return partial(typed.time_limit, ambiguous_on=cls.time_is_ambiguous_on)
-        if get_origin(kind) is Literal:
-            return typed.choice(*get_args(kind))
-        return _PARSERS.get(kind, lambda value: value)
 
 
 def plain_key(spelling: str) -> str:

@@ -1,4 +1,4 @@
-"""Which of the cluster's faults a task heals by itself."""
+"""``Recovery``: which failures of the cluster a task answers with a new job, and the decisions that follow from it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, get_type_hints
 
 from airflow_torchx.models import structured, typed
+from airflow_torchx.models.validation import Boolean, Count, parsed_by, validate
 
 if TYPE_CHECKING:
     from airflow_torchx.models.status import Attempt
@@ -17,52 +18,69 @@ _KINDS = ("preempted", "node_failure", "lost", "time_limit", "stalled")
 _SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGURG")
 
 
+def _checkpoint_signal(value: object) -> str:
+    if typed.is_blank(value) or str(value).strip().lower() == "auto":
+        return "auto"
+    with suppress(ValueError):
+        if (name := typed.signal_name(value)) in _SIGNALS:
+            return name
+    raise ValueError(f"is not a signal that a trainer can save on; use auto or one of {', '.join(_SIGNALS)}")
+
+
+_Signal = Annotated[str, parsed_by(_checkpoint_signal)]
+_Duration = Annotated[float | timedelta | None, parsed_by(lambda v: None if typed.is_blank(v) else typed.seconds(v))]
+
+
 @dataclass(frozen=True)
 class Recovery:
-    """Resubmit a job that the cluster interrupted, within one Airflow try. An error in the program never is.
+    """Resubmit a job that the cluster interrupted, within one Airflow try.
 
-    :param preempted: Resubmits after a preemption.
-    :param node_failure: Resubmits after a host went down.
-    :param lost: Resubmits after the job vanished with no outcome.
-    :param time_limit: Resubmits after the time limit. Above 0, the trainers get ``checkpoint_signal`` beforehand.
-    :param stalled: Resubmits after ``stall_timeout``.
-    :param checkpoint_signal: The signal that asks the trainers to save. With ``"auto"``, each gets SIGUSR1 if it
-        catches that, else SIGTERM if it catches that, else none.
-    :param checkpoint_lead: How long before the time limit. By default 2 minutes, or a quarter of a shorter limit.
-    :param stall_timeout: End the job when no replica writes output, a metric or a checkpoint for this long.
-    :param avoid_failed_nodes: Keep later jobs of the task off a host that failed.
+    A job whose program failed is never resubmitted. Each of the first five fields counts the resubmits of one try
+    for one kind of failure; once they are spent, the task fails with that cause. Any field may be a template or
+    another task's output. A bad value raises ``InvalidJob``.
+
+    :param preempted: How many times to resubmit a job that the scheduler preempted.
+    :param node_failure: How many times to resubmit a job after one of its hosts went down or stayed cut off.
+    :param lost: How many times to resubmit a job that vanished with no record of how it ended.
+    :param time_limit: How many times to resubmit a job that reached its time limit. If it is above 0, the trainers
+        get ``checkpoint_signal`` before the limit.
+    :param stalled: How many times to resubmit a job that was ended by ``stall_timeout``.
+    :param checkpoint_signal: The name or number of the signal that asks the trainers to save a checkpoint. With
+        ``"auto"``, each gets SIGUSR1 if it catches that, else SIGTERM if it catches that, else none.
+    :param checkpoint_lead: How long before the time limit that signal is sent, as seconds, a timedelta or text such
+        as ``"5 min"``. The default is 2 minutes, or a quarter of the time limit if that is less.
+    :param stall_timeout: End the job when no replica has written output, a metric or a checkpoint for this long. It
+        is written like ``checkpoint_lead``. By default, a silent job is left to run.
+    :param avoid_failed_nodes: Whether to keep the task's later jobs off a host that failed, where they still fit.
     """
 
-    preempted: int = 10
-    node_failure: int = 3
-    lost: int = 1
-    time_limit: int = 0
-    stalled: int = 0
-    checkpoint_signal: str = "auto"
-    checkpoint_lead: float | timedelta | None = None
-    stall_timeout: float | timedelta | None = None
-    avoid_failed_nodes: bool = True
+    preempted: Count = 10
+    node_failure: Count = 3
+    lost: Count = 1
+    time_limit: Count = 0
+    stalled: Count = 0
+    checkpoint_signal: _Signal = "auto"
+    checkpoint_lead: _Duration = None
+    stall_timeout: _Duration = None
+    avoid_failed_nodes: Boolean = True
 
     def __post_init__(self) -> None:
-        self._parse(rendered=False)
+        self._validate(rendered=False)
 
-    def _parse(self, *, rendered: bool) -> None:
-        """Read the fields. One that holds a template or an XComArg has no value until it is rendered."""
-        parsers = {
-            **dict.fromkeys(_KINDS, typed.count),
-            "checkpoint_signal": _checkpoint_signal,
-            "checkpoint_lead": _optional_seconds,
-            "stall_timeout": _optional_seconds,
-            "avoid_failed_nodes": typed.boolean,
-        }
-        for name, parser in parsers.items():
+    def _validate(self, *, rendered: bool) -> None:
+        """Parse the fields one by one, as one that holds a template or an XComArg has no value until it is rendered."""
+        for name, kind in get_type_hints(Recovery, include_extras=True).items():
             value = getattr(self, name)
-            if rendered or not _is_late(value):
-                object.__setattr__(self, name, typed.parse(f"Recovery.{name}", value, parser))
+            if rendered or not _needs_rendering(value):
+                object.__setattr__(self, name, validate(kind, value, f"Recovery.{name}"))
 
 
-def read_recovery(value: object) -> Recovery:
-    """Read a rendered ``Recovery``, or the same as a dict, which is all that a DAG made from YAML can hold."""
+def read_recovery(value: object) -> Recovery | None:
+    """Validate a task's rendered ``recovery``. It may be a dict, which is all that a DAG made from YAML can hold."""
+    return None if typed.is_blank(value) else typed.parse("recovery", value, _recovery)
+
+
+def _recovery(value: object) -> Recovery:
     if not isinstance(value, (Recovery, Mapping, str)):
         raise ValueError("is not a Recovery; write Recovery(), with any budgets as keywords")
     given = vars(value) if isinstance(value, Recovery) else structured.mapping(value)
@@ -70,7 +88,7 @@ def read_recovery(value: object) -> Recovery:
     for key in given.keys() - set(names):
         raise ValueError(f"has the unknown key {key!r}; {typed.suggestion(key, names)}")
     recovery = Recovery(**given)
-    recovery._parse(rendered=True)
+    recovery._validate(rendered=True)
     return recovery
 
 
@@ -80,7 +98,7 @@ def budget(recovery: Recovery | None, kind: str | None) -> int:
 
 
 def may_resubmit(recovery: Recovery | None, attempts: Sequence[Attempt]) -> bool:
-    """Decide on another job, given this try's ended jobs, oldest first."""
+    """Return whether to resubmit, given this try's ended jobs, oldest first."""
     kind = attempts[-1]["kind"]
     return sum(attempt["kind"] == kind for attempt in attempts) <= budget(recovery, kind)
 
@@ -93,18 +111,5 @@ def hosts_to_avoid(recovery: Recovery | None, attempts: Sequence[Attempt]) -> tu
     return tuple(dict.fromkeys(host for host in hosts if host))
 
 
-def _is_late(value: object) -> bool:
+def _needs_rendering(value: object) -> bool:
     return typed.is_template(value) if isinstance(value, str) else hasattr(value, "iter_references")
-
-
-def _optional_seconds(value: object) -> float | None:
-    return None if typed.is_blank(value) else typed.seconds(value)
-
-
-def _checkpoint_signal(value: object) -> str:
-    if typed.is_blank(value) or str(value).strip().lower() == "auto":
-        return "auto"
-    with suppress(ValueError):
-        if (name := typed.signal_name(value)) in _SIGNALS:
-            return name
-    raise ValueError(f"is not a signal that a trainer can save on; use auto or one of {', '.join(_SIGNALS)}")

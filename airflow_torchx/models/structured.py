@@ -1,4 +1,4 @@
-"""Dicts and lists as people type them, and as forms and templates turn them into text. Parsers for ``typed.parse``."""
+"""Parsers for dicts and lists as people type them, and as forms and templates turn them into text."""
 
 from __future__ import annotations
 

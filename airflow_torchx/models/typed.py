@@ -1,4 +1,4 @@
-"""Input as people type it. Each parser raises ``ValueError`` with the remedy; ``parse`` adds the field and value."""
+"""Parsers for single values as people type them. Each raises a ``ValueError`` that gives the remedy."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from enum import Enum
 from typing import TypeVar
+
+import pendulum
 
 from airflow_torchx.exceptions import InvalidJob
 
@@ -32,15 +34,15 @@ _BOOLEANS = {
 _CLOCK = re.compile(r"(?:(\d+)(?:-| days?, ))?(\d+(?::\d+){0,2})(\.\d+)?")
 _SPAN = re.compile(rf"(?<![\d.])({_DECIMAL})\s*([a-z]+)[\s,]*")
 _UNITS = {
-    name: length
-    for length, names in {
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86400: "d day days",
-        604800: "w week weeks",
+    name: unit
+    for unit, names in {
+        "seconds": "s sec secs second",
+        "minutes": "m min mins minute",
+        "hours": "h hr hrs hour",
+        "days": "d day",
+        "weeks": "w week",
     }.items()
-    for name in names.split()
+    for name in (unit, *names.split())
 }
 _LONGEST_SCALAR = 100
 
@@ -49,7 +51,7 @@ _brief.maxstring = _brief.maxother = 200
 
 
 def parse(field: str, value: object, parser: Callable[[object], T], *, secret: bool = False) -> T:
-    """Return the parser's reading, or raise ``InvalidJob``. The message leaves a ``secret`` value out."""
+    """Parse one value, or raise ``InvalidJob`` with its field's name. The message leaves a ``secret`` value out."""
     try:
         return parser(value)
     except ValueError as error:
@@ -78,12 +80,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def is_blank(value: object) -> bool:
-    """Tell a value that was left out: None, an empty field, or what a template makes of None."""
+    """Return whether a value was left out: None, an empty field, or what a template makes of None."""
     return value is None or (isinstance(value, str) and value.strip() in ("", "None"))
 
 
 def is_template(text: str) -> bool:
-    """Tell the text that goes through Jinja."""
+    """Return whether the text holds a Jinja template."""
     return "{{" in text or "{%" in text
 
 
@@ -191,8 +193,8 @@ def time_limit(value: object, *, ambiguous_on: str | None = None) -> timedelta:
                 f'is ambiguous on {ambiguous_on}; write "{first:02}:{second:02}:00" for hours and minutes, '
                 f'"00:{first:02}:{second:02}" for minutes and seconds, or pass a timedelta'
             )
-        lengths = (60, 1) if in_minutes else (3600, 60, 1)
-        total = int(match[1] or 0) * 86400 + sum(part * length for part, length in zip(parts, lengths, strict=False))
+        units = ("minutes", "seconds") if in_minutes else ("hours", "minutes", "seconds")
+        total = _total_seconds([("days", int(match[1] or 0)), *zip(units, parts, strict=False)])
         if match[3] and len(parts) < 3:
             total = math.nan
     else:
@@ -214,6 +216,15 @@ def _with_units(word: str) -> float:
     """Return the seconds in ``1h30m``, in ``4 hours`` as pendulum prints it, or in ISO 8601's ``PT4H``; else NaN."""
     if iso := re.fullmatch(r"p((?:\d+[wd])*)(?:t(.+))?", word):
         word = iso[1] + (iso[2] or "")
-    if not word or _SPAN.sub("", word):
+    spans = _SPAN.findall(word)
+    if not spans or _SPAN.sub("", word) or any(unit not in _UNITS for _, unit in spans):
         return math.nan
-    return sum(float(amount) * _UNITS.get(unit, math.nan) for amount, unit in _SPAN.findall(word))
+    return _total_seconds((_UNITS[unit], float(amount)) for amount, unit in spans)
+
+
+def _total_seconds(amounts: Iterable[tuple[str, float]]) -> float:
+    """Add up amounts of pendulum's units. Return NaN for more than a duration can hold."""
+    try:
+        return sum(pendulum.duration(**{unit: amount}).total_seconds() for unit, amount in amounts)
+    except OverflowError:
+        return math.nan

@@ -1,4 +1,4 @@
-"""A snapshot of a folder, named by its content."""
+"""Takes a snapshot of a folder, which is named by its content."""
 
 from __future__ import annotations
 

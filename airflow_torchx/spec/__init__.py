@@ -1,4 +1,4 @@
-"""From what a task and its connection say to the ``Cluster`` and the ``JobSpec`` that a scheduler takes."""
+"""Turns a task's params and its connection into the ``JobSpec`` and the ``Cluster`` that a scheduler takes."""
 
 from airflow_torchx.spec.build import build_job
 from airflow_torchx.spec.cluster import resolve_cluster

@@ -1,4 +1,4 @@
-"""Which scheduler, and with what options: the task's over the connection's over ``.torchxconfig``."""
+"""Chooses the scheduler, and merges its options: the task's win over the connection's and ``.torchxconfig``'s."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from typing import Any
 
 from airflow_torchx.backends import NATIVE_SCHEDULERS, adapter_type, canonical_name
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import typed
 from airflow_torchx.models.cluster import DEFAULT_JOB_ROOT, Cluster
 from airflow_torchx.models.options import Options, plain_key
+from airflow_torchx.models.validation import AnyDict, Text, validate
 from airflow_torchx.spec import fallback
-from airflow_torchx.spec.connection import ConnectionFields, Settings, read_connection
+from airflow_torchx.spec.connection import ConnectionFields, ConnectionSettings, read_connection
 from airflow_torchx.spec.params import ROLE_FIELDS
 from airflow_torchx.spec.torchxconfig import TorchXConfig
 
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _OVER_SSH = {"local", "slurm", "lsf"}
 #: Keys that people put in ``cfg``, and the task's argument that they mean.
-_ARGUMENTS = {
+_TASK_ARGUMENTS = {
     **{name.lower(): name for name in (*ROLE_FIELDS, "env", "workspace", "workdir")},
     "cpus": "cpu",
     "cpus_per_task": "cpu",
@@ -37,35 +38,35 @@ _ARGUMENTS = {
 def resolve_cluster(
     connection: ConnectionFields | None, *, scheduler: object = None, cfg: object = None, folder: Path | None = None
 ) -> Cluster:
-    """Return the cluster that a task means, or raise ``InvalidJob``. ``folder`` is the DAG file's."""
+    """Return the cluster that a task's job goes to, or raise ``InvalidJob``. ``folder`` is the DAG file's."""
     config = TorchXConfig.find(folder)
     source = f"connection {connection.conn_id!r}" if connection else ""
-    with _blaming(source):
-        settings = read_connection(connection) if connection else Settings()
+    with _errors_from(source):
+        settings = read_connection(connection or ConnectionFields())
     name = _scheduler(scheduler, settings, config, source)
     kind = _options_type(name)
 
     merged: dict[str, Any] = {}
     for file in config.files:
-        with _blaming(f"{file.path}, [{name}]"):
-            merged |= _layer(kind, _known(kind, file.sections.get(name, {}), file.path), name)
-    with _blaming(source):
+        with _errors_from(f"{file.path}, [{name}]"):
+            merged |= _checked(kind, _known_keys(kind, file.sections.get(name, {}), file.path), name)
+    with _errors_from(source):
         # A connection's URI has no nesting, so its options stand beside its other extras.
         flat = {key: value for key, value in settings.endpoint.extra.items() if kind.key_for(key)}
         filled = {key: value for key, value in settings.cfg.items() if not typed.is_blank(value)}
-        connection_cfg = _layer(kind, flat, name) | _layer(kind, filled, name)
-    task_cfg = typed.parse("cfg", cfg, structured.mapping, secret=True)
+        connection_cfg = _checked(kind, flat, name) | _checked(kind, filled, name)
+    task_cfg = validate(AnyDict, cfg, "cfg")
     is_fallback = not connection and typed.is_blank(scheduler) and not config.run_default("scheduler")
     if is_fallback:
         _refuse_cluster_options(task_cfg, config)
-    merged |= connection_cfg | _layer(kind, {key: each for key, each in task_cfg.items() if each is not None}, name)
+    merged |= connection_cfg | _checked(kind, {key: each for key, each in task_cfg.items() if each is not None}, name)
     return Cluster(
         scheduler=name,
         options=kind.parse(merged),
         endpoint=settings.endpoint,
         index_root=kind.parse(connection_cfg).job_root or DEFAULT_JOB_ROOT,
         env=settings.env,
-        default_resource=settings.default_resource,
+        default_resource=settings.default_resource.model_dump(exclude_unset=True),
         is_fallback=is_fallback,
     )
 
@@ -76,7 +77,7 @@ def _refuse_cluster_options(cfg: Mapping[str, Any], config: TorchXConfig) -> Non
         if plain_key(key) in ("gpu_type", "exclusive"):  # Every scheduler takes these, but only a cluster honours them.
             for_cluster = getattr(Options.parse({key: value}), plain_key(key))
         else:
-            for_cluster = not typed.is_blank(value) and _owner(key) not in (None, "local")
+            for_cluster = not typed.is_blank(value) and _scheduler_with(key) not in (None, "local")
         if for_cluster:
             raise fallback.refusal(f'cfg["{key}"] is an option for a cluster')
     sections = {name: file.path for file in config.files for name in file.sections if name in NATIVE_SCHEDULERS}
@@ -85,7 +86,7 @@ def _refuse_cluster_options(cfg: Mapping[str, Any], config: TorchXConfig) -> Non
         raise fallback.refusal(f"{path} has options for [{name}] and none for [local]")
 
 
-def _scheduler(asked: object, settings: Settings, config: TorchXConfig, source: str) -> str:
+def _scheduler(asked: object, settings: ConnectionSettings, config: TorchXConfig, source: str) -> str:
     own = settings.scheduler and canonical_name(settings.scheduler)
     if typed.is_blank(asked):
         name = own or config.run_default("scheduler")
@@ -94,7 +95,7 @@ def _scheduler(asked: object, settings: Settings, config: TorchXConfig, source: 
             what = "a host" if settings.endpoint.place else "a cluster's options"
             raise InvalidJob(f'{source} has {what} but no scheduler; add one to its extra: {{"scheduler": "slurm"}}')
         return canonical_name(name or "local")
-    name = canonical_name(typed.parse("scheduler", asked, typed.text))
+    name = canonical_name(validate(Text, asked, "scheduler"))
     if own and own != name and settings.endpoint.place and not {own, name} <= _OVER_SSH:
         raise InvalidJob(f"scheduler={asked!r}, but {source} is a {own} cluster; leave it out, or use another one")
     return name
@@ -108,13 +109,13 @@ def _options_type(scheduler: str) -> type[Options]:
     return torchx.options_type(scheduler)
 
 
-def _layer(kind: type[Options], cfg: Mapping[str, Any], scheduler: str) -> dict[str, Any]:
-    """Check one source's options, and return them under their own names, so that sources merge key by key."""
+def _checked(kind: type[Options], cfg: Mapping[str, Any], scheduler: str) -> dict[str, Any]:
+    """Validate one source's options, and return them under their field names, so that sources merge key by key."""
     ours = {key: value for key, value in cfg.items() if kind.key_for(key)}
     for key in [key for key in cfg if key not in ours]:
-        if argument := _ARGUMENTS.get(plain_key(key)):
+        if argument := _TASK_ARGUMENTS.get(plain_key(key)):
             raise InvalidJob(f'cfg["{key}"] is not an option; pass {argument}= to the task')
-        owner = None if plain_key(key) in kind.retired else _owner(key)
+        owner = None if plain_key(key) in kind.retired else _scheduler_with(key)
         if owner is None:
             raise InvalidJob(kind.refusal(key))
         log.info('Skipping cfg["%s"]: it is an option of %s, and this job goes to %s', key, owner, scheduler)
@@ -124,8 +125,8 @@ def _layer(kind: type[Options], cfg: Mapping[str, Any], scheduler: str) -> dict[
     return {kind.key_for(key) or key: value for key, value in ordered}
 
 
-def _known(kind: type[Options], section: Mapping[str, str], path: Path) -> dict[str, str]:
-    """Pass over a file's unknown keys with a warning, as ``torchx run`` does. Other tools read the same file."""
+def _known_keys(kind: type[Options], section: Mapping[str, str], path: Path) -> dict[str, str]:
+    """Return a section's known keys. The others only get a warning, as with ``torchx run``, which shares the file."""
     for key, value in section.items():
         if not kind.key_for(key) and not typed.is_blank(value):
             if plain_key(key) in kind.retired:
@@ -134,7 +135,7 @@ def _known(kind: type[Options], section: Mapping[str, str], path: Path) -> dict[
     return {key: value for key, value in section.items() if kind.key_for(key)}
 
 
-def _owner(key: str) -> str | None:
+def _scheduler_with(key: str) -> str | None:
     """Return a scheduler that has this option."""
     for name in NATIVE_SCHEDULERS:
         if _options_type(name).key_for(key):
@@ -145,7 +146,8 @@ def _owner(key: str) -> str | None:
 
 
 @contextmanager
-def _blaming(source: str) -> Iterator[None]:
+def _errors_from(source: str) -> Iterator[None]:
+    """Put the name of a connection or a file in front of an ``InvalidJob``'s message."""
     try:
         yield
     except InvalidJob as error:

@@ -1,4 +1,4 @@
-"""A component's arguments: a command line as for ``torchx run``, or a dict of keywords."""
+"""Parses a component's arguments: a command line as for ``torchx run``, or a dict of keywords."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ from torchx.util.types import to_dict
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import structured, typed
 from airflow_torchx.models.options import plain_key
-from airflow_torchx.spec import roles
+from airflow_torchx.models.validation import AnyDict, validate
+from airflow_torchx.spec.roles import Arguments
 
 log = logging.getLogger(__name__)
 
 
 def bind(function: Callable[..., object], given: object, defaults: Mapping[str, str]) -> inspect.BoundArguments:
-    """Return the call to make. Text becomes the type that its parameter declares."""
+    """Return the arguments to call a component with. Text becomes the type that its parameter declares."""
     try:
         signature = inspect.signature(function, eval_str=True)
     except NameError:  # An annotation that only a type checker can see.
@@ -32,7 +33,7 @@ def bind(function: Callable[..., object], given: object, defaults: Mapping[str, 
         keywords = _keywords(given, parameters)
     else:
         keywords = _command_line(given, parameters)
-    defaults = {_spelling(key, parameters): value for key, value in defaults.items()}
+    defaults = {_parameter_for(key, parameters): value for key, value in defaults.items()}
     for key in defaults.keys() - parameters.keys():
         log.warning("Skipping %r of .torchxconfig: the component %s has no such parameter", key, function.__name__)
 
@@ -54,15 +55,15 @@ def bind(function: Callable[..., object], given: object, defaults: Mapping[str, 
 
 def _keywords(given: object, parameters: Mapping[str, Parameter]) -> dict[str, Any]:
     keywords = {}
-    for key, value in typed.parse("component_args", given, structured.mapping, secret=True).items():
-        name = _spelling(key, parameters)
+    for key, value in validate(AnyDict, given, "component_args").items():
+        name = _parameter_for(key, parameters)
         if name not in parameters:
             raise InvalidJob(f'component_args["{key}"] is not a parameter; {_remedy(name, parameters)}')
         keywords[name] = value
     return keywords
 
 
-def _spelling(key: str, parameters: Mapping[str, Parameter]) -> str:
+def _parameter_for(key: str, parameters: Mapping[str, Parameter]) -> str:
     """Return the parameter that a key means, whatever its case and dashes."""
     return key if key in parameters else next((name for name in parameters if name.lower() == plain_key(key)), key)
 
@@ -73,7 +74,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _command_line(given: object, parameters: Mapping[str, Parameter]) -> dict[str, Any]:
-    """TorchX's own parser prints its complaint and exits the process, so this one follows its rules."""
+    """Parse a command line by the rules of TorchX's own parser, which would exit the process on an error."""
     if isinstance(given, str):
         given = typed.parse("component_args", given, structured.words, secret=True)
     parser, rest = _Parser(add_help=False), None
@@ -84,8 +85,7 @@ def _command_line(given: object, parameters: Mapping[str, Parameter]) -> dict[st
         short = [each for each in getattr(parameter.annotation, "__metadata__", ()) if str(each).startswith("-")]
         flags = [f"--{name}", *(short or [f"-{name}"] * (len(name) == 1))]
         parser.add_argument(*flags, dest=name, action="append")
-    words = roles.arguments("component_args", given)
-    namespace, unknown = parser.parse_known_args(words)
+    namespace, unknown = parser.parse_known_args(validate(Arguments, given, "component_args"))
     if unknown:
         flag = unknown[0].partition("=")[0]
         hint = " (the program's own arguments go after a `--`)" if rest else ""
@@ -140,7 +140,7 @@ def _list(value: object) -> list[Any]:
 
 
 def _mount_options(value: object) -> list[str]:
-    """TorchX wants each option of a mount as an item of its own."""
+    """Split mounts so that each option is an item of its own, as TorchX wants them."""
     return [option for item in _list(value) for option in _list(item)]
 
 

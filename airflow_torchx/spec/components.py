@@ -1,4 +1,4 @@
-"""TorchX components: finding one, and calling it with a command line or with keywords."""
+"""Finds a TorchX component, and calls it with a command line or with keywords."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
 
+from torchx.specs import AppDef
+
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import typed
 from airflow_torchx.models.paths import on_worker
@@ -25,21 +27,24 @@ Component = Callable[..., object]
 _loading = threading.RLock()
 
 
-def call_component(name: str, given: object, defaults: Mapping[str, str], folder: Path | None) -> object:
-    """Return what the component returns. ``defaults`` are its section of ``.torchxconfig``."""
+def call_component(name: str, arguments: object, defaults: Mapping[str, str], folder: Path | None) -> AppDef:
+    """Return the app that the component makes. ``defaults`` are its section of ``.torchxconfig``."""
     try:
         with _loading, _importable(name, folder):
             function = _from_file(name, folder) if ":" in name else _registered(name)
-            call = bind(function, given, defaults)
-            return function(*call.args, **call.kwargs)
+            call = bind(function, arguments, defaults)
+            app = function(*call.args, **call.kwargs)
     except InvalidJob:
         raise
     except (Exception, SystemExit) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
+        where = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
         raise InvalidJob(
-            f"component={name!r} raised {type(error).__name__}: {error}{place}; correct it or its component_args"
+            f"component={name!r} raised {type(error).__name__}: {error}{where}; correct it or its component_args"
         ) from error
+    if not isinstance(app, AppDef):
+        raise InvalidJob(f"component={name!r} returned {typed.kind_of(app)}; have it return an AppDef")
+    return app
 
 
 @contextlib.contextmanager
@@ -69,16 +74,16 @@ def _registered(name: str) -> Component:
 
 
 def _from_file(name: str, folder: Path | None) -> Component:
-    """Load it ourselves: TorchX 0.7 runs every file in one namespace, where one's functions pass for another's."""
-    place, _, function = name.rpartition(":")
-    path = on_worker(place, folder)
+    """Load a component from a file or module. TorchX 0.7 would run all files in one namespace, and mix them up."""
+    source, _, function = name.rpartition(":")
+    path = on_worker(source, folder)
     if os.path.isfile(path):
         module = types.ModuleType(f"torchx_component_{path.stem}")
         module.__file__ = str(path)
         sys.modules[module.__name__] = module  # Dataclasses look for their module there.
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-    elif re.fullmatch(r"[\w.]+", place) and not place.endswith(".py"):
-        module = import_module(place)
+    elif re.fullmatch(r"[\w.]+", source) and not source.endswith(".py"):
+        module = import_module(source)
     else:
         raise InvalidJob(f"component={name!r} names {path}, which is not a file; start at the DAG file's folder")
     found = getattr(module, function, None)
@@ -87,5 +92,5 @@ def _from_file(name: str, folder: Path | None) -> Component:
     if not callable(found):
         functions = [key for key, each in vars(module).items() if inspect.isfunction(each)]
         remedy = typed.suggestion(function, functions) if functions else "define it"
-        raise InvalidJob(f"component={name!r} names a function that {place} does not have; {remedy}")
+        raise InvalidJob(f"component={name!r} names a function that {source} does not have; {remedy}")
     return found  # type: ignore[no-any-return]

@@ -1,24 +1,28 @@
-"""A connection's extras, as people write them and as Airflow's form saves them."""
+"""Validates a connection, as people write it and as Airflow's form saves it."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, Field
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import structured, typed
 from airflow_torchx.models.cluster import Endpoint
 from airflow_torchx.models.options import plain_key
-from airflow_torchx.spec import roles
+from airflow_torchx.models.validation import AnyDict, Count, Text, secret, validate
+from airflow_torchx.spec.roles import Environment, Sizes
 
-_OURS = ("scheduler", "cfg", "env", "default_resource")
+#: The extras that describe the cluster. The others belong to the transport.
+_SETTINGS = ("scheduler", "cfg", "env", "default_resource")
 
 
 @dataclass(frozen=True)
 class ConnectionFields:
-    """An Airflow connection, for the layers that do not import Airflow."""
+    """The fields of an Airflow connection, for the layers that do not import Airflow."""
 
     conn_id: str | None = None
     host: str | None = None
@@ -29,47 +33,43 @@ class ConnectionFields:
     extra: str | Mapping[str, Any] | None = field(default=None, repr=False)
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What a connection says, parsed."""
-
-    scheduler: str | None = None
-    endpoint: Endpoint = Endpoint()  # noqa: RUF009 - it is frozen.
-    cfg: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    default_resource: Mapping[str, int] = field(default_factory=dict)
+def _without_nulls(value: object) -> dict[str, Any]:
+    return {name: item for name, item in structured.mapping(value).items() if item is not None}
 
 
-def read_connection(connection: ConnectionFields) -> Settings:
+class ConnectionSettings(BaseModel, defer_build=True):
+    """A connection's validated content."""
+
+    endpoint: Endpoint
+    scheduler: Text | None = None
+    cfg: AnyDict = Field({}, repr=False)
+    env: Annotated[Environment, BeforeValidator(secret(_without_nulls))] = Field({}, repr=False)
+    default_resource: Sizes = Field(default_factory=Sizes)
+
+
+def read_connection(connection: ConnectionFields) -> ConnectionSettings:
+    """Validate a connection, or raise ``InvalidJob``."""
     extra = _extras(connection.extra)
-    scheduler = extra.pop("scheduler", None)
-    cfg, env, sizes = (
-        typed.parse(key, extra.pop(key, None), structured.mapping, secret=True)
-        for key in ("cfg", "env", "default_resource")
-    )
+    values = {key: extra.pop(key) for key in _SETTINGS if key in extra}
     host, login, schema = (
         (text or "").strip() or None for text in (connection.host, connection.login, connection.schema)
     )
-    port = None if typed.is_blank(connection.port) else typed.parse("port", connection.port, typed.count)
-    return Settings(
-        scheduler=None if scheduler is None else typed.parse("scheduler", scheduler, typed.text),
-        endpoint=Endpoint(host, port or None, login, schema, connection.password or None, extra),
-        cfg=cfg,
-        env=roles.environment("env", {name: value for name, value in env.items() if value is not None}),
-        default_resource=roles.sizes("default_resource", sizes),
-    )
+    port = None if typed.is_blank(connection.port) else validate(Count, connection.port, "port")
+    values["endpoint"] = Endpoint(host, port or None, login, schema, connection.password or None, extra)
+    settings: ConnectionSettings = validate(ConnectionSettings, values)
+    return settings
 
 
 def _extras(text: object) -> dict[str, Any]:
     extras = {}
-    for spelling, value in typed.parse("extra", text, structured.mapping, secret=True).items():
+    for spelling, value in validate(AnyDict, text, "extra").items():
         key = spelling.strip().removeprefix("extra__torchx__")
         if typed.is_blank(value):  # The form saves every field, filled in or not.
             continue
-        if plain_key(key) in _OURS:
+        if plain_key(key) in _SETTINGS:
             key = plain_key(key)
-        elif near := difflib.get_close_matches(plain_key(key), _OURS, n=1, cutoff=0.66):
-            # Other extras belong to the transport, so only a near miss can be told from one of those.
+        elif near := difflib.get_close_matches(plain_key(key), _SETTINGS, n=1, cutoff=0.66):
+            # Only a near miss can be told from one of the transport's extras.
             raise InvalidJob(f'extra["{spelling}"] is not known; did you mean {near[0]!r}?')
         extras[key] = value
     return extras

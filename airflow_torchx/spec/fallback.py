@@ -1,4 +1,4 @@
-"""Keeping a cluster's job off the worker, which is where a job goes when nothing names a scheduler.
+"""Keeps a cluster's job off the worker, which is where a job goes when nothing names a scheduler.
 
 Airflow reports a connection as not found while its secrets backend is failing. So a missing ``torchx_default`` is no
 proof that the job was meant for the worker.

@@ -1,14 +1,16 @@
-"""Mounts: TorchX's objects, the same as dicts, or its ``type=bind,src=...,dst=...`` strings."""
+"""Parses mounts: TorchX's objects, the same as dicts, or its ``type=bind,src=...,dst=...`` strings."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 from dataclasses import asdict
+from typing import Annotated
 
 from torchx.specs import BindMount, DeviceMount, VolumeMount
 
 from airflow_torchx.models import structured, typed
+from airflow_torchx.models.validation import parsed_by
 
 Mount = BindMount | VolumeMount | DeviceMount
 
@@ -23,8 +25,8 @@ _KEYS = {
 _EXAMPLE = '"type=bind,src=/data,dst=/data,readonly"'
 
 
-def mounts(value: object) -> list[Mount]:
-    """Parse for ``typed.parse``. A source's ``~`` is kept, as it means the home on the cluster."""
+def _mounts(value: object) -> list[Mount]:
+    """Parse a list of mounts. A source's ``~`` is kept, as it means the home on the cluster."""
     items = structured.sequence(value)
     described: list[dict[str, object]] = []
     for item in [value] if items is None else items:
@@ -40,6 +42,9 @@ def mounts(value: object) -> list[Mount]:
         else:
             raise ValueError(f"holds {typed.kind_of(item)}; write a BindMount, or {_EXAMPLE}")
     return [_mount(options) for options in described]
+
+
+Mounts = Annotated[list[Mount], parsed_by(_mounts)]
 
 
 def _add_options(text: str, described: list[dict[str, object]]) -> None:

@@ -1,49 +1,64 @@
-"""A task's arguments that describe its job."""
+"""The operator's arguments that describe a job, and their validation."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from airflow_torchx.models import typed
+from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models import structured, typed
+from airflow_torchx.models.validation import Count, Megabytes, Positive, Text, UnquotedError, parsed_by, validate
+from airflow_torchx.spec.mounts import Mounts
+from airflow_torchx.spec.roles import SIZES, AnyResource, Arguments, Environment, Policy
 
 T = TypeVar("T")
 
 #: The arguments that describe the one role of an ``entrypoint``.
 ROLE_FIELDS = ("image", "num_replicas", "min_replicas", "cpu", "gpu", "memMB", "resource", "mounts", "launcher")
+#: The four ways to say what to run, each with the arguments that go with it.
+_FORMS = {"entrypoint": ("args", *ROLE_FIELDS), "component": ("component_args",), "app": (), "script": ("args",)}
+
+
+def _entrypoint(value: object) -> str:
+    if structured.sequence(value) is not None:
+        raise UnquotedError("is a list; give its first item as entrypoint, and the rest as args")
+    return typed.text(value)
 
 
 @dataclass(frozen=True, repr=False)
 class JobParams:
-    """The operator's arguments of these names, rendered but not yet parsed. None means left out."""
+    """The operator's arguments of the same names, after rendering. None means that one is left out.
 
-    entrypoint: Any = None
-    args: Any = None
-    component: Any = None
+    It is made from whatever the user typed. Only the copy that ``validated`` returns has the declared types.
+    """
+
+    entrypoint: Annotated[str, parsed_by(_entrypoint)] | None = None
+    args: Arguments | None = None
+    component: Text | None = None
     component_args: Any = None
     #: Already called, if it was a function.
     app: Any = None
     script: Any = None
 
-    image: Any = None
-    num_replicas: Any = None
-    min_replicas: Any = None
-    cpu: Any = None
-    gpu: Any = None
-    memMB: Any = None
-    resource: Any = None
-    mounts: Any = None
+    image: Text | None = None
+    num_replicas: Positive | None = None
+    min_replicas: Positive | None = None
+    cpu: Positive | None = None
+    gpu: Count | None = None
+    memMB: Megabytes | None = None
+    resource: AnyResource | None = None
+    mounts: Mounts | None = None
     launcher: Any = None
 
-    name: Any = None
-    env: Any = None
-    secret_env: Any = None
-    workspace: Any = None
-    workdir: Any = None
-    checkpoint_dir: Any = None
-    max_restarts: Any = None
-    restart_policy: Any = None
+    name: Text | None = None
+    env: Environment | None = None
+    secret_env: Environment | None = None
+    workspace: Text | None = None
+    workdir: Text | None = None
+    checkpoint_dir: Text | None = None
+    max_restarts: Count | None = None
+    restart_policy: Policy | None = None
     recovery: Any = None
 
     #: The names of the arguments that came from ``default_args``.
@@ -54,8 +69,42 @@ class JobParams:
         return not typed.is_blank(value) and not (isinstance(value, (list, tuple)) and not value)
 
     def insists_on(self, name: str) -> bool:
-        """Tell whether the task itself gave this argument."""
+        """Return whether the task itself gave this argument, and not ``default_args``."""
         return self.has(name) and name not in self.defaulted
 
     def read(self, name: str, parser: Callable[[object], T]) -> T | None:
         return typed.parse(name, getattr(self, name), parser) if self.has(name) else None
+
+    def validated(self, default_component: str | None = None) -> JobParams:
+        """Return a copy with parsed values, of which exactly one says what to run. Raise ``InvalidJob`` for bad ones.
+
+        Blank arguments are dropped, and so are those of ``default_args`` that do not go with the task's own.
+        """
+        form = self._form(default_component)
+        dropped = {name for other, names in _FORMS.items() for name in (other, *names)} - {form, *_FORMS[form]}
+        if self.insists_on("resource"):
+            dropped |= self.defaulted.intersection(SIZES)
+        # A program's argument may well be a space, or the word None.
+        values = {name: value for name, value in vars(self).items() if self.has(name) or name.endswith("args")}
+        values = {"component": default_component, **values}
+        params: JobParams = validate(JobParams, {name: values[name] for name in values if name not in dropped})
+        return params
+
+    def _form(self, default_component: str | None) -> str:
+        """Return the name of the argument that says what to run."""
+        given = list(filter(self.insists_on, _FORMS)) or list(filter(self.has, _FORMS))
+        if len(given) > 1:
+            raise InvalidJob(f"{' and '.join(given)} each say what to run; give one of them")
+        # One that is there but empty came from a template or a task that gave nothing.
+        empty = [form for form in _FORMS if getattr(self, form) is not None]
+        if not given and empty:
+            raise InvalidJob(f"{empty[0]}={getattr(self, empty[0])!r} is empty; say what to run")
+        if not given and not default_component:
+            raise InvalidJob("there is nothing to run; give one of entrypoint, component, app and script")
+        form = given[0] if given else "component"
+        instead = {"component": "component_args", "app": "the app's roles", "script": "the script"}.get(form, "args")
+        for other, names in _FORMS.items():
+            for name in names:
+                if name not in _FORMS[form] and self.insists_on(name):
+                    raise InvalidJob(f"{name} goes with {other}, not with {form}; say it in {instead}")
+        return form

@@ -1,82 +1,56 @@
-"""The parts of a role: args, env, size and restarts."""
+"""Field types for the parts of a role: its args, env, resource and restart policy."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import BaseModel, BeforeValidator, model_validator
 from torchx import specs
 from torchx.specs import Resource, RetryPolicy, Role
 
-from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import limits, structured, typed
 from airflow_torchx.models.job_spec import RESTART_POLICY
+from airflow_torchx.models.validation import AnyDict, Count, Megabytes, Positive, UnquotedError, parsed_by, secret
 
-SIZES: Mapping[str, Callable[[object], int]] = {"cpu": typed.positive, "gpu": typed.count, "memMB": typed.megabytes}
+SIZES = ("cpu", "gpu", "memMB")
 #: A size that is left to the site, as TorchX writes it.
 UNSET = -1
 
-policy = typed.choice("APPLICATION", "REPLICA", "HOT_SPARE", "ROLE")
+parse_policy = typed.choice("APPLICATION", "REPLICA", "HOT_SPARE", "ROLE")
 
 
-def arguments(field: str, value: object) -> list[str]:
-    """Read a program's arguments. One string is never split: its quotes and spaces may be meant."""
-    if value is None or value == "":
-        return []
-    items = structured.sequence(value)
-    if items is None:
-        if isinstance(value, (Mapping, set, frozenset)) or (isinstance(value, str) and _has_words(value)):
-            raise InvalidJob(f'{field} is {typed.kind_of(value)}; write a list, such as ["--epochs", "10"]')
-        items = [value]
-    _refuse_at_a_glance(field, items)
-    return [_argument(f"{field}[{index}]", item) for index, item in enumerate(items)]
+class Sizes(BaseModel, defer_build=True):
+    """The sizes in a dict, whose keys may be in any case."""
+
+    cpu: Positive = UNSET
+    gpu: Count = UNSET
+    memMB: Megabytes = UNSET
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_field_name(cls, value: object) -> dict[str, object]:
+        names, given = {name.lower(): name for name in cls.model_fields}, {}
+        for key, item in secret(structured.mapping)(value).items():
+            name = names.get(key.strip().lower())
+            if name is None:
+                raise UnquotedError(f"is not a size; {typed.suggestion(key, SIZES)}", key)
+            # TorchX's own resources say 0 or -1 for a size that they do not ask for.
+            if not typed.is_blank(item) and item not in ((UNSET,) if name == "gpu" else (UNSET, 0)):
+                given[name] = item
+        return given
 
 
-def environment(field: str, value: object) -> dict[str, str]:
-    variables = typed.parse(field, value, structured.mapping, secret=True)
-    _refuse_at_a_glance(field, variables.values())
-    return {name: _argument(f'{field}["{name.partition("=")[0]}"]', item) for name, item in variables.items()}
+class _ResourceFields(Sizes):
+    capabilities: AnyDict = {}
+    devices: Annotated[dict[str, Count], BeforeValidator(structured.mapping)] = {}
+    tags: AnyDict = {}
 
 
-def sizes(field: str, values: Mapping[str, object]) -> dict[str, int]:
-    """Read ``cpu``, ``gpu`` and ``memMB`` from a dict. Those that it leaves out are left out."""
-    names = {name.lower(): name for name in SIZES}
-    result = {}
-    for key, value in values.items():
-        name = names.get(key.strip().lower())
-        if name is None:
-            raise InvalidJob(f'{field}["{key}"] is not a size; {typed.suggestion(key, SIZES)}')
-        # TorchX's own resources say 0 or -1 for a size that they do not ask for.
-        if not typed.is_blank(value) and value not in ((UNSET,) if name == "gpu" else (UNSET, 0)):
-            result[name] = typed.parse(f'{field}["{key}"]', value, SIZES[name])
-    return result
-
-
-def resource(field: str, value: object) -> Resource:
-    """Read the name of a resource, a ``Resource``, or the same as a dict."""
-    if isinstance(value, Resource):
-        return resized(value, dict.fromkeys(SIZES, UNSET) | sizes(field, {key: getattr(value, key) for key in SIZES}))
-    if typed.is_blank(value):
-        return Resource(UNSET, UNSET, UNSET)
-    if isinstance(value, str) and not value.lstrip().startswith("{"):
-        return _named_resource(field, value.strip())
-    values = typed.parse(field, value, structured.mapping)
-    extras = {
-        key: typed.parse(f'{field}["{key}"]', values.pop(key, None), structured.mapping)
-        for key in ("capabilities", "devices", "tags")
-    }
-    devices = {
-        name: typed.parse(f'{field}["devices"]["{name}"]', amount, typed.count)
-        for name, amount in extras["devices"].items()
-    }
-    size = dict.fromkeys(SIZES, UNSET) | sizes(field, values)
-    return Resource(**size, capabilities=extras["capabilities"], devices=devices)
-
-
-def resized(original: Resource, changes: Mapping[str, Any]) -> Resource:
-    return replace(original, **changes)
+def unset_resource() -> Resource:
+    return Resource(UNSET, UNSET, UNSET)
 
 
 def set_policy(role: Role, name: str) -> None:
@@ -88,25 +62,44 @@ def set_policy(role: Role, name: str) -> None:
         role.metadata[RESTART_POLICY] = name
 
 
-def _named_resource(field: str, name: str) -> Resource:
+def _resource(value: object) -> Resource:
+    """Parse the name of a resource, a ``Resource``, or the same as a dict."""
+    if isinstance(value, Resource):
+        return replace(value, **dict(Sizes.model_validate({name: getattr(value, name) for name in SIZES})))
+    if not isinstance(value, str) or value.lstrip().startswith("{"):
+        return Resource(**{name: item for name, item in _ResourceFields.model_validate(value) if name != "tags"})
     try:
-        return copy.deepcopy(specs.resource(h=name))
+        return copy.deepcopy(specs.resource(h=value.strip()))
     except KeyError as error:
-        raise InvalidJob(f"{field}={name!r} is not a named resource. {error.args[0].partition('`. ')[2]}") from None
+        raise ValueError(f"is not a named resource. {error.args[0].partition('`. ')[2]}") from None
 
 
-def _argument(field: str, value: object) -> str:
-    return typed.parse(field, value, structured.argument, secret=True)
+def _argument_list(value: object) -> list[Any]:
+    """Return a program's arguments. One string is never split, as its quotes and spaces may be meant."""
+    items = [] if value is None or value == "" else structured.sequence(value)
+    if items is None:
+        if isinstance(value, (Mapping, set, frozenset)) or (isinstance(value, str) and value.split(maxsplit=1)[1:]):
+            raise ValueError(f'is {typed.kind_of(value)}; write a list, such as ["--epochs", "10"]')
+        items = [value]
+    _refuse_huge(items)
+    return items
 
 
-def _refuse_at_a_glance(field: str, words: Collection[object]) -> None:
-    """Spend no time on what is far past the limit. ``appdef.check`` has the exact count."""
+def _variables(value: object) -> dict[str, Any]:
+    variables = structured.mapping(value)
+    _refuse_huge(variables.values())
+    return variables
+
+
+def _refuse_huge(words: Collection[object]) -> None:
+    """Refuse what is far past the limit, before time is spent on it. ``appdef.check`` has the exact count."""
     if sum(9 + (len(word) if isinstance(word, str) else 0) for word in words) > 2 * limits.COMMAND_BYTES:
-        raise InvalidJob(
-            f"{field} is over the limit of {limits.size_text(limits.COMMAND_BYTES)}; "
-            "put the data in a file, and pass its path"
-        )
+        limit = limits.size_text(limits.COMMAND_BYTES)
+        raise ValueError(f"is over the limit of {limit}; put the data in a file, and pass its path")
 
 
-def _has_words(text: str) -> bool:
-    return len(text.split(maxsplit=1)) > 1
+_Argument = Annotated[str, parsed_by(secret(structured.argument))]
+Arguments = Annotated[list[_Argument], BeforeValidator(secret(_argument_list))]
+Environment = Annotated[dict[str, _Argument], BeforeValidator(secret(_variables))]
+AnyResource = Annotated[Resource, parsed_by(_resource)]
+Policy = Annotated[str, parsed_by(parse_policy)]

@@ -1,51 +1,58 @@
-"""``script``: an existing sbatch or bsub script, run once under the supervisor."""
+"""Builds the job for ``script``: an existing sbatch or bsub script, which runs once under the supervisor."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+
+from torchx.specs import Role
 
 from airflow_torchx.backends.lsf import directives as lsf
 from airflow_torchx.backends.slurm import directives as slurm
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Site
 from airflow_torchx.launchers.shell import DIRECTIVE, inline_script, read_script, runnable
-from airflow_torchx.models import typed
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
+from airflow_torchx.models.validation import Text, validate
 from airflow_torchx.runtime.macros import FILES, escape
+from airflow_torchx.spec import fallback, roles
+from airflow_torchx.spec.params import JobParams
 
 _PARSERS = {"slurm": slurm.parse, "lsf": lsf.parse}
 _WRITTEN_FOR = {slurm.PREFIX: "slurm", lsf.PREFIX: "lsf"}
 
 
-def script_job(script: object, args: Sequence[str], job: JobSpec, cluster: Cluster, folder: Path | None) -> JobSpec:
-    """Make ``job``'s one replica run the script, which is a path, or the text itself if it has a line break."""
-    name, text = _load(script, folder)
+def with_script(spec: JobSpec, params: JobParams, cluster: Cluster, folder: Path | None) -> JobSpec:
+    """Return the spec with the script's directives, and with one replica that runs the script."""
+    if cluster.is_fallback:
+        raise fallback.refusal("script is a batch script")
+    name, text = _load(params.script, folder)
     if re.fullmatch(r"(#!.*)?", text.strip()):
         raise InvalidJob(f"script={name!r} is empty; write the commands to run in it")
     _check_scheduler(name, text, cluster.scheduler)
     header = _PARSERS[cluster.scheduler](text, name, cluster.options)
-    if job.workdir:
+    if spec.workdir:
         header.chdir = None
     for_node = json.dumps({**asdict(header), "options": None, "env": None}, default=sorted)
-    site = Site(cluster.scheduler, folder, {**job.files, "script": runnable(text), "header.json": for_node})
+    site = Site(cluster.scheduler, folder, {**spec.files, "script": runnable(text), "header.json": for_node})
     _, starter = site.python("torchx_script.py")
-    (role,) = job.app.roles
-    role = replace(
-        role,
+    role = Role(
+        name="worker",
+        image="",
         entrypoint=escape(cluster.options.python or "python3"),
-        args=["-ES", starter, f"{FILES}/header.json", "--", f"{FILES}/script", *args],
-        env={**{name: escape(value) for name, value in header.env.items()}, **role.env},
+        args=["-ES", starter, f"{FILES}/header.json", "--", f"{FILES}/script", *map(escape, params.args or [])],
+        env={name: escape(value) for name, value in header.env.items()},
+        resource=roles.unset_resource(),
     )
-    return replace(job, app=replace(job.app, roles=[role]), files=site.files, directives=tuple(header.options))
+    return replace(spec, app=replace(spec.app, roles=[role]), files=site.files, directives=tuple(header.options))
 
 
 def _load(script: object, folder: Path | None) -> tuple[str, str]:
-    given = typed.parse("script", script, typed.text)
+    """Return the name and the text of a script, which is given as a path, or as text that has a line break."""
+    given = validate(Text, script, "script")
     if "\n" in given or given.startswith("#!"):
         return "script", inline_script(str(script)).lstrip()
     return Path(given).name, read_script("script", given, folder)

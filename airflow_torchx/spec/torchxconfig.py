@@ -1,4 +1,4 @@
-"""TorchX's ``.torchxconfig`` files."""
+"""Reads TorchX's ``.torchxconfig`` files."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from pathlib import Path
 
 from airflow_torchx.backends import canonical_name
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import limits, structured, typed
+from airflow_torchx.models import limits, typed
+from airflow_torchx.models.paths import read_text
 
 _NAME = ".torchxconfig"
 # A hash that stands alone, so that `run #5` is a value. `torchx configure` marks what is left to fill in with #FIXME.
@@ -65,19 +66,16 @@ class TorchXConfig:
 
 
 def _read(path: Path) -> ConfigFile:
-    try:
-        with path.open("rb") as file:
-            data = file.read(limits.SETTINGS_BYTES + 1)
-    except OSError as error:
-        raise InvalidJob(f"{path} cannot be read ({error.strerror}); let the worker's user read it") from None
-    if len(data) > limits.SETTINGS_BYTES:
-        raise InvalidJob(f"{path} is over the limit of {limits.size_text(limits.SETTINGS_BYTES)}; shorten it")
     parser = configparser.ConfigParser()
     parser.optionxform = str  # type: ignore[assignment,method-assign]  # A component's memMB has capitals.
     try:
-        parser.read_string(structured.decode(data))
+        if path.stat().st_size > limits.SETTINGS_BYTES:
+            raise InvalidJob(f"{path} is over the limit of {limits.size_text(limits.SETTINGS_BYTES)}; shorten it")
+        parser.read_string(read_text(path))
+    except OSError as error:
+        raise InvalidJob(f"{path} cannot be read ({error.strerror}); let the worker's user read it") from None
     except configparser.Error as error:
-        raise InvalidJob(f"{path}, {_complaint(error)}") from None
+        raise InvalidJob(f"{path}, {_describe(error)}") from None
     sections: dict[str, Section] = {}
     for header in parser.sections():
         values = {key: _value(parser, header, key) for key in parser[header]}
@@ -101,12 +99,12 @@ def _value(parser: configparser.ConfigParser, header: str, key: str) -> str:
 
 
 def _unquoted(key: str, value: str) -> str:
-    """In a list of arguments, quotes hold words together. Around anything else they are a habit from other formats."""
+    """Drop the quotes around a whole value. In a list of arguments they stay, as they hold words together."""
     return value[1:-1] if _QUOTED.fullmatch(value) and not key.endswith("args") else value
 
 
-def _complaint(error: configparser.Error) -> str:
-    """Say what is wrong without quoting the line, which may hold a secret."""
+def _describe(error: configparser.Error) -> str:
+    """Describe the error without quoting the line, which may hold a secret."""
     if isinstance(error, configparser.DuplicateOptionError):
         return f"line {error.lineno}: {error.option!r} is set twice in [{error.section}]; keep one"
     if isinstance(error, configparser.DuplicateSectionError):

@@ -1,26 +1,29 @@
 from datetime import timedelta
-from typing import ClassVar, Literal
+from functools import partial
+from typing import Annotated, ClassVar
 
 import pytest
 from pydantic import Field
 
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models import typed
 from airflow_torchx.models.options import Options
+from airflow_torchx.models.validation import Count, Flags, Text, parsed_by
 
 
 class SiteOptions(Options):
     aliases: ClassVar = {"q": "queue"}
     retired: ClassVar = {"cluster_file": "name the dashboard"}
-    time_is_ambiguous_on: ClassVar = "LSF"
 
-    queue: str | None = None
-    mail_user: str | None = None
-    per_host: int | None = Field(None, ge=1)
-    unit: Literal["KB", "MB"] = "MB"
-    submit_args: tuple[str, ...] = ()
+    time: Annotated[timedelta, parsed_by(partial(typed.time_limit, ambiguous_on="LSF"))] | None = None
+    queue: Text | None = None
+    mail_user: Text | None = None
+    per_host: Count | None = Field(None, ge=1)
+    unit: Annotated[str, parsed_by(typed.choice("KB", "MB"))] = "MB"
+    submit_args: Flags = ()
 
 
-def test_a_subclass_reads_its_plain_fields_as_people_type_them():
+def test_a_subclass_reads_its_fields_as_people_type_them():
     options = SiteOptions.parse(
         {
             "Q": 42,
@@ -75,7 +78,7 @@ def test_setup_is_never_quoted_as_it_may_export_a_token():
     assert "hunter2" not in str(refusal.value)
 
 
-def test_whereabouts_can_be_read_back_and_updated_keeps_the_rest():
+def test_the_lookup_cfg_can_be_read_back_and_updated_keeps_the_rest():
     options = SiteOptions.parse({"jobdir": "/a", "outage_limit": "1m", "queue": "long"}).updated({"queue": "short"})
     assert (options.job_root, options.queue) == ("/a", "short")
     assert SiteOptions.parse(options.lookup_cfg()) == SiteOptions(job_root="/a", outage_limit=60)

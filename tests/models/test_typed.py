@@ -81,6 +81,7 @@ def test_a_timedelta_that_a_template_printed_keeps_its_length(seconds):
         (typed.boolean, ["maybe", 2, None]),
         (typed.seconds, [0, -1, "nan", "inf", True, timedelta(0)]),
         (typed.time_limit, [0, -5, "soon", "1:2:3:4", "4 fortnights", "1:30.5", True, timedelta(0), "9" * 30]),
+        (typed.time_limit, ["9" * 30 + "w", "9" * 30 + "-1", "P1M"]),
         (structured.mapping, ["gpu", "[1]", '{"a": ', 3, "{" * 100_000, "[" * 100_000]),
         (structured.words, ["-R 'a", {"a": 1}, [None]]),
     ],

@@ -72,10 +72,17 @@ def test_ignore_files_apply_from_their_own_folder_and_torchxignore_has_the_last_
         {
             ".gitignore": "\ufeff*.log\r\n!keep.log\r\nout/\r\ngenerated.py\r\n[broken\r\n!\r\n",
             ".torchxignore": "data  # the data set\n**/*.ckpt\n./notes.md\n!generated.py\n",
-            "src/.gitignore": "/local.txt\n!x.log\n".encode("utf-16"),
+            "src/.gitignore": "/local.txt\n!x.log\n",
         },
     )
     assert files_in(unpack(snapshot(tmp_path))) == set(kept)
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("cp1252", 2)])
+def test_an_ignore_file_that_is_not_utf8_is_refused_so_that_its_files_stay_at_home(tmp_path, encoding, line):
+    make(tmp_path, {".torchxignore": ".env\ndonnées\n".encode(encoding), ".env": "TOKEN=1"})
+    with pytest.raises(InvalidJob, match=rf"\.torchxignore, line {line}: .*save the file as UTF-8"):
+        snapshot(tmp_path)
 
 
 def test_the_repositorys_gitignore_applies_unless_it_ignores_the_workspace_itself(tmp_path, unpack):

@@ -96,9 +96,7 @@ nomem = True
 """
 
 
-@pytest.mark.parametrize(
-    ("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")]
-)
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")])
 def test_a_torchxconfig_is_read_as_people_save_it(tmp_path, caplog, encoding, line_end):
     (tmp_path / ".torchxconfig").write_bytes(CONFIG.replace("\n", line_end).encode(encoding))
     assert given(resolve_cluster(None, folder=tmp_path)) == {
@@ -109,6 +107,13 @@ def test_a_torchxconfig_is_read_as_people_save_it(tmp_path, caplog, encoding, li
         "setup": "module load cuda  # 12\nexport A=b",
     }
     assert [record.levelname for record in caplog.records if "nomem" in record.message] == ["WARNING"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_torchxconfig_that_is_not_utf8_is_refused(tmp_path, encoding):
+    (tmp_path / ".torchxconfig").write_text(CONFIG, encoding=encoding)
+    with pytest.raises(InvalidJob, match=r"\.torchxconfig, line 1: .*save the file as UTF-8"):
+        resolve_cluster(None, folder=tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ EIGHT_GPUS = {"task_id": "job", "entrypoint": "true", "resource": "aws_p3.16xlar
 
 
 def gpus(task):
-    return entrypoint_role(task._job_params({}), None).resource.gpu
+    return entrypoint_role(task._job_params({}).validated(), None).resource.gpu
 
 
 @pytest.mark.parametrize(("own", "expected"), [({"gpu": 1}, 1), ({}, 8)])

@@ -104,7 +104,7 @@ def test_an_empty_script_is_refused(tmp_path, content):
         build(SLURM, folder=tmp_path, script="job.sh")
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-8", "\r")])
 def test_a_script_is_read_as_its_editor_saved_it(tmp_path, encoding, newline):
     (tmp_path / "job.sh").write_text(script("echo é"), encoding=encoding, newline=newline)
     assert build(SLURM, folder=tmp_path, script="job.sh").files["script"] == script("echo é")

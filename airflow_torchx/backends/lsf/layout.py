@@ -1,4 +1,4 @@
-"""How a job's replicas lie on hosts. LSF counts cores in slots, and reserves memory and GPUs by the host."""
+"""Spreads a job's replicas over hosts. LSF counts cores in slots, and reserves memory and GPUs by the host."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def lay_out(roles: Sequence[Role], options: LsfOptions, hosts: int | None = None
 
 
 def fits(parts: Sequence[Part], host_slots: Collection[float]) -> bool:
-    """Tell whether hosts with so many slots each could hold the job, were they idle."""
+    """Return whether hosts with so many slots each could hold the job, were they idle."""
     needs = [part.per_host.slots for part in parts if not part.loose for _ in range(0, part.slots, part.per_host.slots)]
     pairs = zip(sorted(needs, reverse=True), sorted(host_slots, reverse=True), strict=False)
     enough = len(needs) <= len(host_slots) and sum(part.slots for part in parts) <= sum(host_slots)

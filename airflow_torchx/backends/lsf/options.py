@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from datetime import timedelta
+from functools import partial
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from airflow_torchx.backends.containers import ContainerOptions
+from airflow_torchx.models import typed
+from airflow_torchx.models.validation import Count, Flags, Text, parsed_by
+
+# LSF's users read 1:30 as hours and minutes, and Slurm's as minutes and seconds.
+_TimeLimit = Annotated[timedelta, parsed_by(partial(typed.time_limit, ambiguous_on="LSF"))]
+_MemoryUnit = Annotated[str, parsed_by(typed.choice("KB", "MB", "GB", "TB"))]
+_MemoryScope = Annotated[str, parsed_by(typed.choice("host", "task"))]
 
 
 class LsfOptions(ContainerOptions):
     aliases: ClassVar[Mapping[str, str]] = {"queue": "lsf_queue"}
-    time_is_ambiguous_on: ClassVar[str | None] = "LSF"
 
-    lsf_queue: str | None = Field(None, description="bsub's `-q`")
-    project: str | None = Field(None, description="bsub's `-P`")
-    bsub_args: tuple[str, ...] = Field((), description="More options for bsub, such as `-G research`")
-    replicas_per_host: int | None = Field(None, ge=1, description="How many replicas share a host")
-    memory_unit: Literal["KB", "MB", "GB", "TB"] = Field("MB", description="The site's `LSF_UNIT_FOR_LIMITS`")
-    memory_scope: Literal["host", "task"] | None = Field(
+    time: _TimeLimit | None = Field(None, description="The job's time limit")
+    lsf_queue: Text | None = Field(None, description="bsub's `-q`")
+    project: Text | None = Field(None, description="bsub's `-P`")
+    bsub_args: Flags = Field((), description="More options for bsub, such as `-G research`")
+    replicas_per_host: Count | None = Field(None, ge=1, description="How many replicas share a host")
+    memory_unit: _MemoryUnit = Field("MB", description="The site's `LSF_UNIT_FOR_LIMITS`")
+    memory_scope: _MemoryScope | None = Field(
         None, description="Before Fix Pack 9: `task` where the site sets `RESOURCE_RESERVE_PER_TASK`"
     )

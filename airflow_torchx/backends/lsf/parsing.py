@@ -1,4 +1,4 @@
-"""What LSF's commands print, as typed values. Their exit codes vary from site to site, so only the text is read."""
+"""Parses the output of LSF's commands. Their exit codes vary from site to site, so only the text is read."""
 
 from __future__ import annotations
 
@@ -62,13 +62,13 @@ def job_id(text: str) -> str | None:
     return match[1] if match else None
 
 
-def is_outage(complaint: str) -> bool:
-    return _NO_ANSWER.search(complaint) is not None
+def is_outage(message: str) -> bool:
+    return _NO_ANSWER.search(message) is not None
 
 
-def is_refusal(complaint: str) -> bool:
-    """Tell bsub's "no" from anything else. Sites reword and blank the messages of an outage, but not this one."""
-    return _REFUSED.search(complaint) is not None and not is_outage(complaint)
+def is_refusal(message: str) -> bool:
+    """Return whether bsub refused the job. Sites reword and blank the messages of an outage, but not this one."""
+    return _REFUSED.search(message) is not None and not is_outage(message)
 
 
 def found_none(text: str) -> bool:
@@ -76,16 +76,16 @@ def found_none(text: str) -> bool:
 
 
 def bjobs_answered(stdout: str, stderr: str) -> bool:
-    """A daemon that is down gives an empty list too. Only the complaint differs."""
+    """Return whether bjobs reached LSF. A daemon that is down gives an empty list too, but with another message."""
     records = _records(stdout)
-    complaint = (stdout + stderr if records is None else stderr).strip()
-    return bool(records) or not complaint or found_none(complaint)
+    message = (stdout + stderr if records is None else stderr).strip()
+    return bool(records) or not message or found_none(message)
 
 
 def bjobs(text: str) -> list[tuple[str, SchedulerState]]:
-    """Return each job's name and word, oldest first."""
+    """Return each job's name and state, oldest first."""
     jobs = sorted((job for job in _records(text) or () if "STAT" in job), key=lambda job: int(job["JOBID"]))
-    return [(job.get("JOB_NAME", ""), _current(job["JOBID"], job["STAT"])) for job in jobs]
+    return [(job.get("JOB_NAME", ""), _scheduler_state(job["JOBID"], job["STAT"])) for job in jobs]
 
 
 def pending_reasons(text: str) -> dict[str, str]:
@@ -99,14 +99,14 @@ def bhist(text: str, names: Mapping[str, str] | None = None) -> dict[str, Schedu
 
     LSF uses an id again after a million jobs or so. An id that is in ``names`` counts only under that name.
     """
-    words: dict[str, SchedulerState] = {}
+    states: dict[str, SchedulerState] = {}
     for number, block in _blocks(text):
         if names and number in names and f"JobName<{names[number]}>" not in "".join(block.split()):
             continue
         # An array has a block for each element, and is done only if all are.
-        if number not in words or words[number].state == AppState.SUCCEEDED:
-            words[number] = _ending(number, _EVENT.findall(block))
-    return words
+        if number not in states or states[number].state == AppState.SUCCEEDED:
+            states[number] = _ending(number, _EVENT.findall(block))
+    return states
 
 
 def queue_hosts(text: str) -> list[str]:
@@ -133,7 +133,7 @@ def _records(text: str) -> list[dict[str, str]] | None:
         return None
 
 
-def _current(number: str, state: str) -> SchedulerState:
+def _scheduler_state(number: str, state: str) -> SchedulerState:
     return _STATES.get(state, SchedulerState("", AppState.UNKNOWN, f"LSF says {state}"))._replace(scheduler_id=number)
 
 
@@ -146,33 +146,33 @@ def _blocks(text: str) -> Iterator[tuple[str, str]]:
 def _ending(number: str, events: list[str]) -> SchedulerState:
     # Only the last run counts. The submission is left out too, as it quotes the user's own text.
     start = max((n for n, event in enumerate(events) if re.match("Submitted|Dispatched|Pending", event)), default=-1)
-    story = "\n".join(events[start + 1 :])
-    if re.search(r"^(Done successfully|Completed <done>)", story, re.MULTILINE):
-        return _current(number, "DONE")
-    if not re.search(r"^(Exited|Completed <exit>)", story, re.MULTILINE):
+    last_run = "\n".join(events[start + 1 :])
+    if re.search(r"^(Done successfully|Completed <done>)", last_run, re.MULTILINE):
+        return _scheduler_state(number, "DONE")
+    if not re.search(r"^(Exited|Completed <exit>)", last_run, re.MULTILINE):
         return SchedulerState(
             number, AppState.UNKNOWN, f"bjobs does not list job {number}, and bhist shows no end to it"
         )
-    code = re.search(r"^Exited (?:with exit code (\d+)|by signal (\d+))", story, re.MULTILINE)
+    code = re.search(r"^Exited (?:with exit code (\d+)|by signal (\d+))", last_run, re.MULTILINE)
     exit_code = int(code[1] or 128 + int(code[2])) if code else None
-    kind, why = _cause(story)
+    kind, why = _cause(last_run)
     reason = why or "LSF says EXIT" + (f" with exit code {exit_code}" if exit_code else "")
-    requeued = kind == "preempted" and "requeue" in story.lower()
+    requeued = kind == "preempted" and "requeue" in last_run.lower()
     settle = _REQUEUE if requeued else _SETTLE if kind in ("preempted", "node_failure") else 0.0
     state = AppState.CANCELLED if kind == "cancelled" else AppState.FAILED
     return SchedulerState(number, state, reason, kind, exit_code, settle=settle)
 
 
-def _cause(story: str) -> tuple[str | None, str]:
-    """Return the kind of ending and LSF's words for it. Some of LSF's relatives give no TERM_ keyword."""
-    reasons = re.findall(r"\b(TERM_[A-Z_]+)(?:: ([^;.\n]+))?", story)
+def _cause(last_run: str) -> tuple[str | None, str]:
+    """Return the kind of ending and LSF's reason for it. Some of LSF's forks give no TERM_ keyword."""
+    reasons = re.findall(r"\b(TERM_[A-Z_]+)(?:: ([^;.\n]+))?", last_run)
     if reasons:
-        keyword, words = reasons[-1]
-        return _KIND_OF.get(keyword), f"{words or 'the job was ended'} (LSF says {keyword})"
-    if "Signal <KILL> requested" in story:
+        keyword, text = reasons[-1]
+        return _KIND_OF.get(keyword), f"{text or 'the job was ended'} (LSF says {keyword})"
+    if "Signal <KILL> requested" in last_run:
         return "cancelled", "the job was cancelled with bkill"
-    if "requeue" in story.lower():
+    if "requeue" in last_run.lower():
         return "preempted", "the job was ended in order to be requeued"
-    if re.search(r"^Unknown; unable to reach.*\nExited", story, re.MULTILINE):
+    if re.search(r"^Unknown; unable to reach.*\nExited", last_run, re.MULTILINE):
         return "node_failure", "LSF lost the job with its host"
     return None, ""

@@ -1,4 +1,4 @@
-"""A job as a ``bsub`` command. Options go on the command line, where no quoting can go wrong."""
+"""Writes the ``bsub`` command for a job. Options go on the command line, where no quoting can go wrong."""
 
 from __future__ import annotations
 
@@ -6,34 +6,30 @@ import math
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from airflow_torchx.backends.batch import Staged
+from airflow_torchx.backends.lsf.arguments import pair_up, read_bsub_args
 from airflow_torchx.backends.lsf.layout import Part, Size, lay_out
 from airflow_torchx.backends.lsf.options import LsfOptions
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import typed
 
-# They would break the link between a key and its one job, or keep bsub from returning.
-_OURS = re.compile(r"-(J|K|I[pSsX]*|oo?|eo?|i|is|env|pack|json|yaml|jsdl)")
-_SIZING = {"-n": "cpu and num_replicas", "-nnodes": "num_replicas", "-W": 'cfg["time"]'}
 _SECTION = re.compile(r"(select|order|rusage|span|same|cu|affinity)\s*\[((?:[^\[\]]|\[[^\]]*\])*)\]")
-# A value may touch its option, as in -n4 and -R"select[mem>1000] rusage[mem=1000]", or follow it after a space.
-_OPTION = re.compile(r"(-R|-[A-Za-z_]+(?= |$)|-[A-Za-z])(.*)", re.DOTALL)
-_SWITCHES = ("-ar", "-B", "-H", "-N", "-Ne", "-r", "-rn", "-ul", "-x")
 _JOINERS = {"select": " && ", "rusage": ":"}
 _MEGABYTES = {"KB": 1 / 1024, "MB": 1, "GB": 1024, "TB": 1024**2}
 
 
 class Request:
+    """The options of bsub for one job. ``bsub_args`` win over ours, and ours over a script's own."""
+
     def __init__(self, staged: Staged, options: LsfOptions, shebang: str) -> None:
         self._staged, self._options, self._shebang = staged, options, shebang
         self._is_script = staged.job.directives is not None
-        extra = _pairs(options.bsub_args)
-        self._check(extra)
+        extra = read_bsub_args(options.bsub_args, is_script=self._is_script)
+        _check(options)
         settings = {"-q": options.lsf_queue, "-P": options.project, "-W": self.minutes and str(self.minutes)}
-        # The last mention of an option wins: a script's own come first, then the task's.
-        given = [*_pairs(staged.job.directives or ()), *((k, v) for k, v in settings.items() if v), *extra]
+        given = [*pair_up(staged.job.directives or ()), *((k, v) for k, v in settings.items() if v), *extra]
         self.flags = {flag: value for flag, value in given if flag != "-R"}
         self._requirements = [value for flag, value in given if flag == "-R" and value]
 
@@ -44,7 +40,7 @@ class Request:
 
     @property
     def script(self) -> str:
-        """What bsub reads. The leader has a log of its own, as LSF hands over ``-o`` only when the job has ended."""
+        """The script for bsub. It redirects the leader's output, as LSF writes ``-o`` only once the job has ended."""
         start = f"exec {shlex.join(self._staged.leader)} >>{shlex.quote(self._staged.folder.scheduler_log)} 2>&1"
         if "\n" in start:  # bsub would take a #BSUB after it for an option.
             raise InvalidJob('cfg["job_root"] or cfg["python"] holds a line break; keep it on one line')
@@ -130,37 +126,12 @@ class Request:
                     sections[name].append(f"({body})" if name == "select" and "||" in body else body)
         return sections
 
-    def _check(self, extra: Iterable[tuple[str, str | None]]) -> None:
-        for flag, value in extra:
-            remedy = "remove it" if _OURS.fullmatch(flag) else None
-            if not self._is_script:
-                sized = (flag == "-R" and re.search(r"span\s*\[|\{", value or "")) or (
-                    flag == "-gpu" and "num=" in (value or "")
-                )
-                remedy = remedy or (f"use {_SIZING[flag]}" if flag in _SIZING else None)
-                remedy = remedy or ('use cpu, gpu and cfg["replicas_per_host"]' if sized else None)
-            if remedy:
-                option = " ".join(filter(None, (flag, value)))
-                raise InvalidJob(f'cfg["bsub_args"] holds {option!r}, which the provider must set itself; {remedy}')
-        if self._options.exclusive and (self._options.replicas_per_host or 1) > 1:
-            raise InvalidJob('cfg["exclusive"] gives each replica a host, so it rules out cfg["replicas_per_host"]')
-        if not re.fullmatch(r"[\w.-]*", self._options.gpu_type or ""):
-            raise InvalidJob(f'cfg["gpu_type"]={self._options.gpu_type!r} is not a model; see `lshosts -gpu` for them')
 
-
-def _pairs(arguments: Sequence[str]) -> list[tuple[str, str | None]]:
-    """Pair each option with its value."""
-    pairs: list[tuple[str, str | None]] = []
-    for argument in arguments:
-        if option := _OPTION.match(argument):
-            pairs.append((option[1], re.sub(r"""^(["'])(.*)\1$""", r"\2", option[2].strip()) or None))
-        elif pairs and pairs[-1][1] is None and pairs[-1][0] not in _SWITCHES:
-            pairs[-1] = (pairs[-1][0], argument)
-        else:  # bsub would run it in place of our script.
-            raise InvalidJob(
-                f"{argument!r} among the bsub options is neither an option nor its value; quote or remove it"
-            )
-    return pairs
+def _check(options: LsfOptions) -> None:
+    if options.exclusive and (options.replicas_per_host or 1) > 1:
+        raise InvalidJob('cfg["exclusive"] gives each replica a host, so it rules out cfg["replicas_per_host"]')
+    if not re.fullmatch(r"[\w.-]*", options.gpu_type or ""):
+        raise InvalidJob(f'cfg["gpu_type"]={options.gpu_type!r} is not a model; see `lshosts -gpu` for them')
 
 
 def _number(pattern: str, text: str | None) -> int | None:

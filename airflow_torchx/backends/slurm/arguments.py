@@ -1,4 +1,4 @@
-"""sbatch's options, be they a script's ``#SBATCH`` lines or ``cfg["sbatch_args"]``.
+"""Parses sbatch's options, from a script's ``#SBATCH`` lines or from ``cfg["sbatch_args"]``.
 
 Once read, each option is one word with its full name, such as ``--nodes=2``.
 """
@@ -6,13 +6,10 @@ Once read, each option is one word with its full name, such as ``--nodes=2``.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NoReturn
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
-from airflow_torchx.exceptions import InvalidJob
-
-#: Raises ``InvalidJob``, given an option and what is wrong with it.
-Refuse = Callable[[str, str], NoReturn]
+from airflow_torchx.backends.directives import Refuse, refuse_in_cfg
 
 # fmt: off
 _WITH_VALUE = {
@@ -48,10 +45,10 @@ _REFUSED = {
     **dict.fromkeys(("wrap", "test-only", "help", "usage", "version"), "keeps the job from running; remove it"),
 }
 #: They only concern whoever calls sbatch, and are dropped.
-_MOOT = ("parsable", "quiet", "verbose", "wait")
+_CALLER_ONLY = ("parsable", "quiet", "verbose", "wait")
 #: The provider sets them for its leader. A script's own are honoured for the script's process.
-NATIVE_SCHEDULERS = ("chdir", "error", "export", "input", "job-name", "open-mode", "output")
-_KNOWN = {*_WITH_VALUE.values(), *_SWITCHES.values(), *_LONG_ONLY, *_REFUSED, *_MOOT, *NATIVE_SCHEDULERS}
+SET_BY_PROVIDER = ("chdir", "error", "export", "input", "job-name", "open-mode", "output")
+_KNOWN = {*_WITH_VALUE.values(), *_SWITCHES.values(), *_LONG_ONLY, *_REFUSED, *_CALLER_ONLY, *SET_BY_PROVIDER}
 # What the leader passes on to the script.
 _RELAYED = {"HUP": "1", "INT": "2", "USR1": "10", "USR2": "12", "TERM": "15"}
 
@@ -59,8 +56,8 @@ _MEMORY = "mem=|mem-per-cpu=|mem-per-gpu="
 _CPUS = "cpus-per-task=|cpus-per-gpu=|tres-per-task=(.*,)?cpu"
 _GPUS_PER_TASK = "gpus-per-task=|tres-per-task=.*gres.gpu"
 _GRES_GPUS = r"gres=(.*,)?gpu\b"
-#: Pairs that sbatch refuses: an earlier option that fits the first pattern gives way to one that fits the second.
-_RIVALS = (
+#: Pairs that sbatch refuses: an earlier option that matches the first pattern gives way to one of the second.
+_CONFLICTS = (
     (_MEMORY, _MEMORY),
     (_CPUS, _CPUS),
     (_GPUS_PER_TASK, _GPUS_PER_TASK),
@@ -76,22 +73,19 @@ def read(words: Iterable[str], refuse: Refuse) -> list[str]:
     options = []
     for name, value in _pairs(list(words), refuse):
         option = f"--{name}" if value is None else f"--{name}={value}"
-        if why := _objection(name, value or ""):
+        if why := _why_refused(name, value or ""):
             refuse("hetjob" if name == "hetjob" else option, why)
-        if name not in _MOOT:
+        if name not in _CALLER_ONLY:
             options.append(option)
     return options
 
 
 def read_sbatch_args(words: Iterable[str]) -> list[str]:
-    """Read ``cfg["sbatch_args"]``."""
-
-    def refuse(option: str, why: str) -> NoReturn:
-        raise InvalidJob(f'cfg["sbatch_args"] holds {option!r}, which {why}')
-
+    """Return the options in ``cfg["sbatch_args"]``."""
+    refuse = partial(refuse_in_cfg, "sbatch_args")
     options = read(words, refuse)
     for option in options:
-        if name_of(option) in NATIVE_SCHEDULERS:
+        if name_of(option) in SET_BY_PROVIDER:
             refuse(option, "the provider must set itself; remove it")
     return options
 
@@ -111,22 +105,22 @@ def count_of(name: str, options: Sequence[str]) -> int | None:
 
 
 def sets_memory(options: Sequence[str]) -> bool:
-    return _any_fits(_MEMORY, options)
+    return _any_matches(_MEMORY, options)
 
 
 def overlay(earlier: Sequence[str], later: Sequence[str]) -> list[str]:
     """Join two lists of options so that the later ones win, also where sbatch would refuse the pair."""
-    overruled = [loser for loser, winner in _RIVALS if _any_fits(winner, later)]
-    kept = [option for option in earlier if not any(_any_fits(loser, [option]) for loser in overruled)]
+    overruled = [loser for loser, winner in _CONFLICTS if _any_matches(winner, later)]
+    kept = [option for option in earlier if not any(_any_matches(loser, [option]) for loser in overruled)]
     gpus = [item for item in (value_of("gres", kept) or "").split(",") if item.partition(":")[0] == "gpu"]
     others = value_of("gres", later)
-    if gpus and others and others != "none" and not _any_fits(_GRES_GPUS, later):
+    if gpus and others and others != "none" and not _any_matches(_GRES_GPUS, later):
         # sbatch takes only the last --gres, so one for a scratch disk would cost the job its GPUs.
         return [*kept, *later, f"--gres={','.join([*gpus, others])}"]
     return [*kept, *later]
 
 
-def _any_fits(pattern: str, options: Sequence[str]) -> bool:
+def _any_matches(pattern: str, options: Sequence[str]) -> bool:
     return any(re.match(f"--({pattern})", option) for option in options)
 
 
@@ -140,7 +134,7 @@ def _pairs(given: list[str], refuse: Refuse) -> Iterator[tuple[str, str | None]]
             name, value = "hetjob", None
         elif word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            name, value = _spelled_out(name), value if equals else None
+            name, value = _full_name(name), value if equals else None
         elif word[:1] == "-" and word[1:2] in _WITH_VALUE:
             name, value = _WITH_VALUE[word[1]], word[2:] or None
         elif word[:1] == "-" and word[1:2] in _SWITCHES:
@@ -153,13 +147,13 @@ def _pairs(given: list[str], refuse: Refuse) -> Iterator[tuple[str, str | None]]
         yield name, value
 
 
-def _spelled_out(name: str) -> str:
+def _full_name(name: str) -> str:
     """Return an option's full name. sbatch takes any start of a name that fits only one."""
     fitting = [option for option in _KNOWN if option.startswith(name)]
     return _ALIASES.get(name) or (fitting[0] if len(fitting) == 1 else name)
 
 
-def _objection(name: str, value: str) -> str | None:
+def _why_refused(name: str, value: str) -> str | None:
     if name == "dependency" and "singleton" in value:
         return "goes by the job's name, which is unique here; use max_active_tis_per_dag=1 or a pool"
     for_shell = re.match(r"R?BR?:(?:SIG)?(\w+)", value.upper()) if name == "signal" else None

@@ -1,4 +1,4 @@
-"""The ``#SBATCH`` lines of an existing script."""
+"""Parses the ``#SBATCH`` lines of an existing script."""
 
 from __future__ import annotations
 
@@ -26,23 +26,23 @@ _CONSTANT_SYMBOLS = {"%": "%", "a": "4294967294", "n": "0", "s": "batch", "t": "
 def parse(script: str, name: str, options: Options) -> Header:
     """Read a script that sbatch would call ``name``."""
     header = Header(submit_folder=("SLURM_SUBMIT_DIR",))
-    ours: dict[str, str] = {}
+    for_process: dict[str, str] = {}
     for option in arguments.read(_words(script), refuse):
-        if arguments.name_of(option) in arguments.NATIVE_SCHEDULERS:
-            ours[arguments.name_of(option)] = option.partition("=")[2] or refuse(option, "has no value; give it one")
+        if (key := arguments.name_of(option)) in arguments.SET_BY_PROVIDER:
+            for_process[key] = option.partition("=")[2] or refuse(option, "has no value; give it one")
         else:
             header.options.append(_with_gpu_type(option, options.gpu_type))
     if options.exclusive:
         header.options = arguments.overlay(header.options, ["--exclusive"])
     if getattr(options, "srun_args", None):
         log.warning('cfg["srun_args"] is skipped: the script calls srun itself')
-    header.env = assignments(ours.get("export", "").split(","))
-    header.scheduler_env = {"SLURM_JOB_NAME": ours.get("job-name", name)}
+    header.env = assignments(for_process.get("export", "").split(","))
+    header.scheduler_env = {"SLURM_JOB_NAME": for_process.get("job-name", name)}
     header.chdir, header.stdin, header.stdout, header.stderr = (
-        pattern(ours[option], r"%(\d*)(.)", _symbol) if option in ours else None
+        pattern(for_process[option], r"%(\d*)(.)", _symbol) if option in for_process else None
         for option in ("chdir", "input", "output", "error")
     )
-    if ours.get("open-mode") != "append":
+    if for_process.get("open-mode") != "append":
         header.truncate = {"stdout", "stderr"}
     return header
 

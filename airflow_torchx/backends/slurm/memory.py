@@ -1,4 +1,4 @@
-"""Asking for ``memMB`` and no more, where a site gives a job more CPUs than it asked for.
+"""Asks for exactly ``memMB``, also where a job gets other CPUs than it asked for.
 
 Slurm has no option for memory per task. ``--mem-per-cpu`` leaves it free to place the replicas, but counts every CPU
 that the site adds, through ``DefCpuPerGPU``, whole nodes or both threads of a core. ``--mem`` is exact, but needs a

@@ -1,4 +1,4 @@
-"""What Slurm's commands print, as typed values. Text formats are used, as ``--json`` is slow and changes shape."""
+"""Parses the output of Slurm's commands. Text formats are used, as ``--json`` is slow and changes shape."""
 
 from __future__ import annotations
 
@@ -44,20 +44,20 @@ class Placement(NamedTuple):
 
 
 def squeue(text: str) -> Iterator[tuple[str, SchedulerState]]:
-    """Yield each job's name and word. Of a federation's copies of a job, a revoked one counts only if it is alone."""
+    """Yield each job's name and state. Of a federation's copies of a job, a revoked one counts only if it is alone."""
     jobs: dict[str, list[str]] = {}
     # Its working folder is no proof that a job is ours, as a user may submit another job from there.
     for row in _rows(text, "/scheduler.log"):
         if row[0] not in jobs or row[1] != "REVOKED":
             jobs[row[0]] = row
     for job_id, state, host, reason, name in jobs.values():
-        yield name, _word(job_id, state, reason, host if host != "n/a" else None, None)
+        yield name, _scheduler_state(job_id, state, reason, host if host != "n/a" else None, None)
 
 
 def sacct(text: str) -> Iterator[tuple[str, SchedulerState]]:
-    """Yield each job's name and word. The controller has dropped these jobs, so no requeue can follow."""
+    """Yield each job's name and state. The controller has dropped these jobs, so no requeue can follow."""
     for job_id, state, _hosts, exit_code, name in _rows(text):
-        yield name, _word(job_id, state, "", None, _exit_code(exit_code))._replace(settle=0.0)
+        yield name, _scheduler_state(job_id, state, "", None, _exit_code(exit_code))._replace(settle=0.0)
 
 
 def job_id(text: str) -> str | None:
@@ -67,7 +67,7 @@ def job_id(text: str) -> str | None:
 
 
 def placement(text: str) -> Placement | None:
-    """Read what ``sbatch --test-only`` says. Its hosts are written as in ``gpu[01-03,07],cpu1``."""
+    """Read the output of ``sbatch --test-only``. Its hosts are written as in ``gpu[01-03,07],cpu1``."""
     match = re.search(r"using (\d+) processors on (?:nodes )?(\S+)", text)
     if not match:
         return None
@@ -81,7 +81,7 @@ def placement(text: str) -> Placement | None:
 def _rows(text: str, suffix: str = "") -> Iterator[list[str]]:
     for line in text.splitlines():
         row = line.strip().split("|", 4)
-        # The first part of a heterogeneous job, 21+0, speaks for the whole.
+        # The first part of a heterogeneous job, 21+0, stands for the whole.
         if len(row) == 5 and row[0][:1].isdecimal() and row[0].partition("+")[2] in ("", "0"):
             row[0] = row[0].partition("+")[0]
             row[4] = _submitted_name(row[4], suffix)
@@ -102,7 +102,7 @@ def _exit_code(text: str) -> int | None:
 
 
 @lru_cache(maxsize=4096)
-def _word(job_id: str, state: str, reason: str, host: str | None, exit_code: int | None) -> SchedulerState:
+def _scheduler_state(job_id: str, state: str, reason: str, host: str | None, exit_code: int | None) -> SchedulerState:
     name = state.partition(" ")[0]  # CANCELLED by 1000
     if name in _RUNNING:
         return SchedulerState(job_id, AppState.RUNNING)
@@ -117,9 +117,9 @@ def _word(job_id: str, state: str, reason: str, host: str | None, exit_code: int
         how = f" with exit code {exit_code}" if exit_code else f" ({reason})" if reason not in ("", "None") else ""
         return SchedulerState(job_id, AppState.FAILED, f"Slurm says FAILED{how}", exit_code=exit_code, host=host)
     if name in _ENDED_BY_SLURM:
-        kind, words = _ENDED_BY_SLURM[name]
+        kind, cause = _ENDED_BY_SLURM[name]
         ending = AppState.CANCELLED if kind == "cancelled" else AppState.FAILED
         return SchedulerState(
-            job_id, ending, f"{words} (Slurm says {state})", kind, exit_code, settle=_SETTLE.get(kind, 0.0)
+            job_id, ending, f"{cause} (Slurm says {state})", kind, exit_code, settle=_SETTLE.get(kind, 0.0)
         )
     return SchedulerState(job_id, AppState.UNKNOWN, f"Slurm says {state}")

@@ -1,4 +1,4 @@
-"""A job as a batch script."""
+"""Writes the batch script and the srun options for a job."""
 
 from __future__ import annotations
 
@@ -33,31 +33,31 @@ class Group(NamedTuple):
 
 
 class Request:
-    """What sbatch and srun are told for one job. A script's own options come first, then ours, then the task's."""
+    """The options of sbatch and srun for one job. ``sbatch_args`` win over ours, and ours over a script's own."""
 
     def __init__(self, staged: Staged, options: SlurmOptions, shebang: str) -> None:
         self._staged, self._options, self._shebang = staged, options, shebang
-        self._extra = arguments.read_sbatch_args(options.sbatch_args)
-        job = staged.job
+        self._sbatch_args = arguments.read_sbatch_args(options.sbatch_args)
+        spec = staged.job
         # Without --no-kill, Slurm ends the whole job with the first node that fails.
-        self._survives = ["--no-kill"] if any(map(spares, job.app.roles)) else []
+        self._no_kill = ["--no-kill"] if any(map(spares, spec.app.roles)) else []
         #: It is empty for a script, whose directives size the job.
-        self.groups = self._groups(job.app.roles) if job.directives is None else []
+        self.groups = self._groups(spec.app.roles) if spec.directives is None else []
 
     def for_leader(self) -> dict[str, Any]:
         """Return the ``scheduler`` part of the plan."""
         return {
             "steps": [self._step(group) for group in self.groups],
-            "srun_args": [*self._survives, *self._options.srun_args],
-            "warning": _warning_seconds([*(self._staged.job.directives or ()), *self._extra]),
+            "srun_args": [*self._no_kill, *self._options.srun_args],
+            "warning": _warning_seconds([*(self._staged.job.directives or ()), *self._sbatch_args]),
         }
 
     def script(self, groups: Sequence[Group]) -> str:
         """Return the batch script that asks for these groups."""
         staged, folder = self._staged, self._staged.folder
-        own = [f"--job-name={staged.app_id}", *self._survives]
+        own = [f"--job-name={staged.app_id}", *self._no_kill]
         sizes = [self._size(group) for group in groups] or [list(staged.job.directives or ())]
-        parts = [[*arguments.overlay([*size, *self._settings()], self._extra), *own] for size in sizes]
+        parts = [[*arguments.overlay([*size, *self._settings()], self._sbatch_args), *own] for size in sizes]
         parts[0] += [f"--chdir={folder.path}", f"--output={folder.scheduler_log.replace('%', '%%')}"]
         parts[0].append("--open-mode=append")
         directives = "\n#SBATCH hetjob\n".join(_directives(part) for part in parts)
@@ -67,7 +67,7 @@ class Request:
         def size(role: Role) -> tuple[int, int, int]:
             return max(role.resource.cpu, 0), max(role.resource.gpu, 0), max(role.resource.memMB, 0)
 
-        extra, groups = self._extra, []
+        extra, groups = self._sbatch_args, []
         per_host = arguments.count_of("ntasks-per-node", extra) or (1 if self._options.exclusive else None)
         cpus_per_gpu = arguments.count_of("cpus-per-gpu", extra) or 0
         for (cpu, gpu, memory), alike in groupby(roles, key=size):
@@ -101,7 +101,7 @@ class Request:
             size += [f"--nodes={group.tasks}", "--ntasks-per-node=1", "--exclusive"]
         elif group.per_host and group.tasks > 1:
             size.append(f"--ntasks-per-node={group.per_host}")
-        elif self._survives:  # A spare is of most use on another host.
+        elif self._no_kill:  # A spare is of most use on another host.
             size.append("--spread-job")
         if group.memory and group.per_host:
             size.append(f"--mem={group.memory * group.per_host}M")
@@ -113,7 +113,7 @@ class Request:
         return size
 
     def _step(self, group: Group) -> dict[str, Any]:
-        asked = arguments.overlay(self._size(group), self._extra)
+        asked = arguments.overlay(self._size(group), self._sbatch_args)
         step = [f"--ntasks={group.tasks}"]
         # Since Slurm 22.05, srun does not inherit --cpus-per-task.
         if cpus := arguments.value_of("cpus-per-task", asked):

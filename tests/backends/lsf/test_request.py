@@ -74,6 +74,8 @@ def test_a_scripts_compound_requirement_is_left_alone():
     [
         ({"bsub_args": ["-J", "mine"]}, "holds '-J mine', which the provider must set itself; remove it"),
         ({"bsub_args": ["-K"]}, "holds '-K'"),
+        ({"bsub_args": ["-XF"]}, "holds '-XF', which needs a terminal"),
+        ({"bsub_args": ["-V"]}, "holds '-V', which keeps the job from running"),
         ({"bsub_args": ["-n", "4"]}, "use cpu and num_replicas"),
         ({"bsub_args": ["-R", "span[hosts=1]"]}, "replicas_per_host"),
         ({"bsub_args": ["-G", "group", "reboot"]}, "'reboot' among the bsub options"),
