@@ -12,7 +12,7 @@ from functools import partial
 from submitit.slurm.slurm import SlurmInfoWatcher
 from torchx.schedulers.slurm_scheduler import create_scheduler
 
-from airflow_torchx.backends.slurm.parsing import SQUEUE_FORMAT
+from airflow_torchx.backends.slurm.parsing import SQUEUE_FIELDS
 from airflow_torchx.client.watcher import Watch, poll_with_others
 from airflow_torchx.models.handle import new_key
 from benchmarks.running import give_files
@@ -45,7 +45,7 @@ def compare(lab: SlurmLab, jobs: dict[str, str]) -> dict[str, float]:
     def by_us() -> None:
         assert {update.status.state.name for update in poll_with_others(ours, watches)} == {"PENDING"}
 
-    squeue = ["squeue", "--me", "--noheader", f"--format={SQUEUE_FORMAT}"]
+    squeue = ["squeue", "--me", "--noheader", f"--Format={SQUEUE_FIELDS}"]
     with lab.recording() as calls:
         by_us()
     rivals = {"ours": by_us, "submitit": by_submitit, "squeue": lambda: subprocess.check_output(squeue)}

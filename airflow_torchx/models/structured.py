@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import codecs
 import json
 import numbers
 import os
@@ -21,16 +20,6 @@ from airflow_torchx.models import limits, typed
 # A value may hold commas itself, as in `mail-type=END,FAIL,time=10`, so only one before the next `key=` separates.
 _NEXT_PAIR = re.compile(r"[,;\n](?=[ \t]*[A-Za-z_][\w.-]*[ \t]*=)")
 _JSON_WORDS = {"true": True, "false": False, "null": None}
-
-
-def decode(data: bytes) -> str:
-    """Return the text of a file that any editor saved, with plain line ends."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def mapping(value: object) -> dict[str, Any]:

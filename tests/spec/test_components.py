@@ -4,7 +4,7 @@ import pytest
 from torchx.specs import materialize_appdef
 from torchx.specs.finder import get_component
 
-from airflow_torchx.backends import client_for
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.spec import JobParams, build_job, resolve_cluster

@@ -41,7 +41,7 @@ _UNSET = (
     "SLURM_CPU*",
 )
 # With --all, --federation would show only the revoked copy of a job that runs on another cluster.
-_SQUEUE = ("squeue", "--noheader", "--all", "--sibling", "--states=all", f"--format={parsing.SQUEUE_FORMAT}")
+_SQUEUE = ("squeue", "--noheader", "--all", "--sibling", "--states=all", f"--Format={parsing.SQUEUE_FIELDS}")
 _SACCT = ("sacct", "-nXP", "--federation", f"--format={parsing.SACCT_FORMAT}")
 _NO_ACCOUNTING = "accounting storage is disabled"
 

@@ -11,10 +11,10 @@ from torchx.specs import AppState
 
 from airflow_torchx.models.handle import is_ours
 from airflow_torchx.models.verdict import SchedulerState
+from airflow_torchx.runtime.record import JobFolder
 
 # The name and the path come last, as they may hold anything. Only squeue's --Format can show the output file.
 SQUEUE_FIELDS = "JobArrayID:|,State:|,BatchHost:|,Reason:|,Name:|,StdOut:"
-SQUEUE_FORMAT = "%i|%T|%B|%r|%j|%Z"
 SACCT_FORMAT = "JobID,State,NodeList,ExitCode,JobName,WorkDir"
 
 _RUNNING = {"RUNNING", "COMPLETING", "STAGE_OUT", "SIGNALING", "RESIZING", "UPDATE_DB"}
@@ -47,7 +47,7 @@ def squeue(text: str) -> Iterator[tuple[str, SchedulerState]]:
     """Yield each job's name and state. Of a federation's copies of a job, a revoked one counts only if it is alone."""
     jobs: dict[str, list[str]] = {}
     # Its working folder is no proof that a job is ours, as a user may submit another job from there.
-    for row in _rows(text, "/scheduler.log"):
+    for row in _rows(text, JobFolder("").scheduler_log):
         if row[0] not in jobs or row[1] != "REVOKED":
             jobs[row[0]] = row
     for job_id, state, host, reason, name in jobs.values():
