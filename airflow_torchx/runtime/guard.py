@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import os
 import signal
-import time
 
 from airflow_torchx.runtime import processes
 
 _MARK = "TORCHX_GUARD"
-#: Rounds of SIGKILL, a tenth of a second apart. A process that hangs on a disk outlasts them all.
-_ROUNDS = 100
 
 
 class Guard:
@@ -39,11 +36,6 @@ class Guard:
             self._lifeline.close()
             os.setsid()
             os.read(waiting, 1)
-            for _ in range(_ROUNDS):
-                left = processes.marked(_MARK, self.mark[_MARK])
-                if not left:
-                    break
-                processes.send(left, signal.SIGKILL)
-                time.sleep(0.1)
+            processes.kill_marked(_MARK, self.mark[_MARK])
         finally:
             os._exit(0)

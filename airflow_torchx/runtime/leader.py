@@ -216,8 +216,8 @@ class Leader:
 
     def _check_links(self) -> None:
         dead = self._connections.take_dead_slots()
-        is_alone = dead and not self._host_failure and not self._connections.reaches_another_host()
-        if is_alone and self._fence.kill_if_isolated():
+        is_alone = dead and not self._group.interrupted and not self._connections.reaches_another_host()
+        if is_alone and self._fence.kill_if_isolated():  # It is this host that is cut off, and not the others.
             self._group.halt(self._blame(host_name()))
         for slot in dead:
             self._group.slot_lost(slot, f"the host did not answer for {self._node_timeout:g} s")

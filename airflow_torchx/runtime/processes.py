@@ -8,10 +8,13 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
+#: Rounds of SIGKILL, a tenth of a second apart. A process that hangs on a disk outlasts them all.
+_KILL_ROUNDS = 100
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh"})
 # Programs that only start another, and would die of a signal that is meant for it.
 _WRAPPERS = _SHELLS | {"env", "time", "timeout", "nohup", "uv", "conda", "pixi", "poetry", "nsys", "appinit", "tini"}
@@ -105,6 +108,16 @@ def kill_descendants() -> bool:
     family = descendants()
     send(family, signal.SIGKILL)
     return bool(family)
+
+
+def kill_marked(name: str, value: str) -> None:
+    """Send SIGKILL to the other processes that ``marked`` finds, until there are none."""
+    for _ in range(_KILL_ROUNDS):
+        left = [each for each in marked(name, value) if each.pid != os.getpid()]
+        if not left:
+            return
+        send(left, signal.SIGKILL)
+        time.sleep(0.1)
 
 
 def _executable(process: Process) -> str:

@@ -80,8 +80,8 @@ class RolePlan(TypedDict):
     name: str
     command: list[str]
     env: dict[str, str]
-    #: Slots (a stored name), replicas to run at a time, and the fewest with which the job goes on after losing hosts.
-    slots: int
+    #: The slots to fill, the replicas to run at a time, and the fewest with which the job goes on after losing hosts.
+    seats: int
     replicas: int
     quorum: int
     gpus: int
@@ -199,7 +199,7 @@ def _file_name(replica: str) -> str:
 
 
 def slot_roles(plan: Plan) -> list[RolePlan]:
-    """Return the role of each slot, in the slots' order."""
+    """Return the role of each slot, in order."""
     return [role for role in plan["roles"] for _ in range(role["seats"])]
 
 

@@ -183,7 +183,7 @@ class ReplicaGroup:
         self._failures.append((replica, replica.blamed_for(error)))
         self._affected.add(replica)
         policy = replica.role["policy"]
-        # An echo, an error caused by a peer's failure, shows that the replicas depend on each other.
+        # An echo, which is an error that a peer's failure caused, shows that the replicas depend on each other.
         if policy == "APPLICATION" or cause.is_echo(error) or not self._has_budget(replica):
             self._affect(self._restarts_used)
         elif policy == "ROLE":

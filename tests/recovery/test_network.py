@@ -13,7 +13,7 @@ import pytest
 from torchx.specs import AppState
 
 from airflow_torchx.cli.check import check
-from airflow_torchx.client.job import cancel
+from airflow_torchx.client.cancel import cancel
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.models.handle import Handle
 from tests.bare import client, shell, submit, wait_for_line
@@ -87,14 +87,14 @@ def faults(lab, tmp_path_factory):
         wait_for_line(job, "ready on n4")
 
     alone, requeued = start("alone", on("n3"), replicas=1), start("requeued", on("n3", requeue=True), replicas=1)
-    leading = start("leading", on("n3", "n4"))
+    leading, revoked = start("leading", on("n3", "n4")), start("revoked", on("n1", "n3"))
     firewalled = start("firewalled", on("n1", "n4", leader_port=CLOSED_PORTS[0]))
     short_cut, plain = start("short_cut", on("n1", "n2")), start("plain", on("n1", "n3"))
     spared = start("spared", on("n1", "n3", "n4"), replicas=3, min_replicas=2, policy="HOT_SPARE", max_retries=1)
     # Its exit on n2 is reported into the cut.
     leaves = f"echo ready; until [ -e {folder}/cut ]; do sleep 1; done"
     ends_unheard = submit(on("n1", "n2"), shell(leaves, replicas=2))
-    for job in short_cut, plain, spared, ends_unheard:
+    for job in short_cut, plain, spared, ends_unheard, revoked:
         wait_for_line(job, "ready", replica=1)
     for job in alone, requeued, leading:
         wait_for_line(job, "ready")
@@ -104,6 +104,9 @@ def faults(lab, tmp_path_factory):
         checked = pool.submit(check_two_nodes, f"leader_port={CLOSED_PORTS[1]}")
         resubmits = [pool.submit(resubmit, "alone", alone), pool.submit(resubmit, "leading", leading)]
         moved = pool.submit(move_to_n4, requeued)
+        client("slurm").stop(Handle.parse(revoked.handle).app_id, ended=True)
+        wait_until(lambda: not is_locked(folder / "revoked.1"), "the revoked copy to die")
+        seen.outlived_revoked = is_locked(folder / "plain.1")
         seen.firewalled = firewalled.wait(120)
         seen.plain = plain.wait(240)
         seen.plain_ran_on = is_locked(folder / "plain.1")
@@ -156,6 +159,10 @@ def test_a_job_whose_leader_is_cut_off_is_dead_before_it_is_resubmitted_and_blam
 def test_a_requeued_job_starts_only_once_its_run_on_a_cut_off_node_is_dead(faults):
     assert list(faults.requeued_job.logs()) == ["ready on n3", "ready on n4"]
     assert faults.requeued.state == AppState.SUCCEEDED, faults.requeued.error
+
+
+def test_a_cut_off_replica_of_a_revoked_job_does_not_wait_for_its_links_timeout(faults):
+    assert faults.outlived_revoked
 
 
 def test_a_firewall_ends_the_job_with_its_cause_and_no_host_is_blamed(faults):

@@ -7,14 +7,12 @@ import functools
 import math
 import os
 import re
-import signal
 import subprocess
 import time
 
 from airflow_torchx.runtime import processes, record, remote_ops
 from airflow_torchx.runtime.allocation import NODE_TIMEOUT, Allocation, JobState, SaveOutcome, module_command, own_names
 from airflow_torchx.runtime.record import Failure, JobFolder, Plan
-from airflow_torchx.runtime.slurm.checkpoint_signal import step_processes
 
 # The leader decides what a replica's exit means for the others, whatever the site's defaults for srun are.
 _SRUN = ["srun", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL"]
@@ -37,7 +35,7 @@ _NO_ANSWER = re.compile(
 
 
 def is_outage(output: str) -> bool:
-    """Return whether a Slurm command failed because the controller did not answer, and was not refused."""
+    """Return whether a Slurm command failed because the controller did not answer, and not for a refusal."""
     return _NO_ANSWER.search(output) is not None
 
 
@@ -154,8 +152,7 @@ class SlurmAllocation(Allocation):
 
     def kill_programs(self) -> None:
         """Kill the tasks of the steps too, which run below slurmstepd and not below the leader."""
-        processes.send(step_processes(), signal.SIGKILL)
-        super().kill_programs()
+        processes.kill_marked("SLURM_JOB_ID", self.scheduler_id)
 
     def is_batch_shell(self) -> bool:
         return not self._steps
