@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Annotated, Any, TypeVar
 
-from pydantic import GetPydanticSchema, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, GetPydanticSchema, TypeAdapter, ValidationError
 from pydantic_core import core_schema
 
 from airflow_torchx.exceptions import InvalidJob
@@ -14,7 +14,7 @@ from airflow_torchx.models import structured, typed
 
 T = TypeVar("T")
 
-adapter_for: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class UnquotedError(ValueError):
@@ -32,7 +32,7 @@ def validate(kind: Any, value: object, name: str = "", spellings: Mapping[str, s
     :param spellings: How the user wrote the names of the value's fields.
     """
     try:
-        return adapter_for(kind).validate_python(value)
+        return _adapter(kind).validate_python(value)
     except ValidationError as error:
         problem = error.errors()[0]
     cause = problem.get("ctx", {}).get("error")
@@ -47,7 +47,10 @@ def validate(kind: Any, value: object, name: str = "", spellings: Mapping[str, s
 
 
 def parsed_by(parser: Callable[[Any], object]) -> GetPydanticSchema:
-    """Return an annotation that leaves a field to a parser. Unlike ``PlainValidator``, it builds no second schema."""
+    """Return an annotation that leaves a field wholly to a parser, so that pydantic need not know its type.
+
+    A number takes ``BeforeValidator`` instead, which keeps the bounds that its ``Field`` sets.
+    """
     return GetPydanticSchema(lambda *_: core_schema.no_info_plain_validator_function(parser))
 
 
@@ -66,12 +69,12 @@ def secret(parser: Callable[[Any], T]) -> Callable[[Any], T]:
 
 
 Text = Annotated[str, parsed_by(typed.text)]
-Boolean = Annotated[bool, parsed_by(typed.boolean)]
-Count = Annotated[int, parsed_by(typed.count)]
-Positive = Annotated[int, parsed_by(typed.positive)]
-Megabytes = Annotated[int, parsed_by(typed.megabytes)]
+Boolean = Annotated[bool, BeforeValidator(typed.boolean)]
+Count = Annotated[int, BeforeValidator(typed.count)]
+Positive = Annotated[int, BeforeValidator(typed.positive)]
+Megabytes = Annotated[int, BeforeValidator(typed.megabytes)]
 #: A number that is not negative, or a duration as its seconds.
-Seconds = Annotated[float, parsed_by(typed.number)]
+Seconds = Annotated[float, BeforeValidator(typed.number)]
 Names = Annotated[tuple[str, ...], parsed_by(structured.names)]
 #: Options for a command. One string is split as a shell would split it.
 Flags = Annotated[tuple[str, ...], parsed_by(structured.flags)]

@@ -61,6 +61,7 @@ def test_a_subclass_reads_its_fields_as_people_type_them():
         ({"time": "1:30"}, 'cfg["time"]=\'1:30\' is ambiguous on LSF; write "01:30:00"'),
         ({"qeue": "a"}, "cfg[\"qeue\"] is not an option; did you mean 'queue'?"),
         ({"per-host": 0}, 'cfg["per-host"]=0 is not valid: Input should be greater than or equal to 1'),
+        ({"leader_port": "70000"}, "is not valid: Input should be less than or equal to 65535"),
         ({"unit": "GB"}, "use one of KB, MB"),
         ({"cluster_file": "a"}, "cannot be honoured; name the dashboard"),
         ({"log_dir": "/a", "job_dir": "/b"}, "are one option, and differ"),
