@@ -5,8 +5,11 @@ import os
 import re
 import shutil
 import sys
+import sysconfig
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
+from importlib.util import cache_from_source
 from pathlib import Path
 
 import pytest
@@ -35,6 +38,19 @@ class Site:
         venv = self.folder / "venv"
         env = {"PATH": f"{venv}/bin:{os.environ['PATH']}", "VIRTUAL_ENV": str(venv), "PYTHONPATH": ""}
         return run("bash", "-ec", script, env={**env, "PYTHONDONTWRITEBYTECODE": ""}, cwd=self.folder)
+
+    def borrow_bytecode(self):
+        """Link the bytecode of the tests' own environment into the site, which saves compiling Airflow.
+
+        uv links the sources of both from its cache. Python ignores the bytecode of any source that differs.
+        """
+        ours = Path(sysconfig.get_path("purelib"))
+        (theirs,) = self.folder.glob("venv/lib/*/site-packages")
+        for source in theirs.rglob("*.py"):
+            compiled = Path(cache_from_source(source))
+            with suppress(OSError):  # We lack that module, or the two are on different file systems.
+                compiled.parent.mkdir(exist_ok=True)
+                compiled.hardlink_to(ours / compiled.relative_to(theirs))
 
     def pins(self):
         return set(self.shell("uv pip freeze").splitlines())
@@ -77,6 +93,7 @@ def site_with_airflow(tmp_path_factory):
     site.shell(f"uv build -q --wheel --out-dir . source; uv venv -q --seed --python '{sys.executable}' venv")
     site.shell(f"uv pip install -q apache-airflow=={version('apache-airflow')} 'urllib3>=2'")
     site.shell("uv pip freeze > constraints.txt")  # Like Airflow's own file, it pins urllib3 2.
+    site.borrow_bytecode()
     return site
 
 
