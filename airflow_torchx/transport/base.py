@@ -16,10 +16,6 @@ class Transport(ABC):
     #: Where calls run, for use in messages.
     location: str
 
-    @property
-    def place(self) -> str:  # TEMPORARY
-        return self.location
-
     @abstractmethod
     def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a function of the runtime (see ``runtime_zip.py``) on the cluster, in one round trip. Thread-safe.

@@ -90,8 +90,6 @@ class Dashboard:
         """Return whether Ray has the package. Ray deletes it ten minutes later, or once no job uses it."""
         return self._call("GET", _path_of(package), unless="does not exist").is_success
 
-    hold = pin_package  # TEMPORARY
-
     def upload(self, package: str, data: bytes, what: str) -> None:
         remedy = "leave data out with a .torchxignore, and read it from storage"
         if len(data) > _LARGEST_PACKAGE:

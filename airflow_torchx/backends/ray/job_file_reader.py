@@ -41,7 +41,6 @@ class CachedJob:
     #: When the files were last read, and when the job's status was last asked for.
     read_at: float = 0.0
     asked_at: float = field(default_factory=time.monotonic)
-    asked: float = field(default_factory=time.monotonic)  # TEMPORARY
     #: The next refresh fetches the state, even if no marker has changed.
     outdated: bool = False
     #: The files were read after the driver ended, so they cannot change again.
@@ -50,7 +49,6 @@ class CachedJob:
     gone: bool = False
     fault: str | None = None
     config_erased: bool = False
-    parcel_erased: bool = False  # TEMPORARY
 
     def __post_init__(self) -> None:
         self.app_id = self.manifest["app_id"]
@@ -59,9 +57,6 @@ class CachedJob:
 
     def update_sizes(self, sizes: Iterable[tuple[str, int]]) -> None:
         self.sizes.update({name: size for name, size in sizes if size > self.sizes.get(name, 0)})
-
-
-Copy = CachedJob  # TEMPORARY
 
 
 def refresh(dashboard: Dashboard, jobs: Iterable[CachedJob], *, unless_fresh: bool = False) -> None:

@@ -29,7 +29,6 @@ from airflow_torchx.transport.runtime_zip import runtime
 
 #: Keys of a submission's metadata. Jobs outlive upgrades, so these must not change.
 MANIFEST, DRIVER_CONFIG, GRACE, WITHDRAWN = "torchx.manifest", "torchx.parcel", "torchx.grace", "torchx.withdrawn"
-PARCEL = DRIVER_CONFIG  # TEMPORARY
 
 _DRIVER = "airflow_torchx.runtime.ray.driver"
 #: Seconds that the driver has, beyond the replicas' grace period, between Ray's SIGTERM and its SIGKILL.
@@ -44,7 +43,6 @@ class Request:
     driver_config: DriverConfig
     #: The packages that jobs share, by URI, each with a function that builds it.
     packages: dict[str, Callable[[], bytes]]
-    parcel = property(lambda self: self.driver_config)  # TEMPORARY
 
 
 def make_request(job: JobSpec, key: str, handle: str, job_root: str, options: RayOptions) -> Request:

@@ -118,7 +118,7 @@ class PlacementGroupAllocation(Allocation):
         if time.monotonic() >= self._next_drain_check and not group.winding_down:
             self._next_drain_check = time.monotonic() + _DRAIN_CHECK_INTERVAL
             draining = _draining_nodes()
-            slots = (replica.seat for replica in group.replicas if replica.state == "RUNNING")
+            slots = (replica.slot for replica in group.replicas if replica.state == "RUNNING")
             if host := next((slot.host for slot in slots if self._nodes[slot.number] in draining), None):
                 error = failure("preempted", "Ray is draining the node, which is about to be taken away", host=host)
                 group.interrupt(error, "stop", grace=self.plan["grace"])
@@ -137,7 +137,7 @@ class PlacementGroupAllocation(Allocation):
     def _on_node_full(self, group: ReplicaGroup, slot: int, error: OutOfMemoryError) -> None:
         """Have the slot's supervisor kill its replica if that is the one to blame; see ``memory.py``."""
         host = self._hosts[slot]
-        if not group.seats[slot].host:
+        if not group.slots[slot].host:
             group.halt(failure("node_failure", _FULL_AT_START, host=host))
             return
         if largest := largest_process(str(error)):

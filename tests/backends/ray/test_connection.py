@@ -200,7 +200,7 @@ def test_a_ray_that_is_too_old_is_refused_before_anything_is_sent():
 
 def test_a_job_that_ray_lists_as_running_on_a_dead_node_ends_once_its_replicas_must_be_dead(monkeypatch):
     """These are Ray's answers after its head has restarted with GCS fault tolerance."""
-    submission = scheduler(None)._request(JOB, "key").submission
+    submission = scheduler(None).scheduler._request(JOB, "key").submission
     listed = {**submission, "status": "RUNNING", "driver_node_id": "old-head"}
     nodes = {"data": {"result": {"result": [{"state": "DEAD"}]}}}
 
@@ -213,5 +213,5 @@ def test_a_job_that_ray_lists_as_running_on_a_dead_node_ends_once_its_replicas_m
         client = scheduler(url, grace_period=0.01)
         job = Job(client, client.handle(app_id_of("key")))
         assert job.status().state == AppState.UNKNOWN
-        monkeypatch.setattr("airflow_torchx.backends.ray.adapter._CUT_OFF", 0)
+        monkeypatch.setattr("airflow_torchx.backends.ray.client._CUT_OFF", 0)
         assert job.wait(timeout=60).error["kind"] == "node_failure"

@@ -32,7 +32,7 @@ def restarted():
 
 def test_ray_remembers_its_jobs_but_their_drivers_and_logs_go_with_the_head(restarted, monkeypatch):
     monkeypatch.setattr(verdict, "PATIENCE", 2.0)
-    monkeypatch.setattr("airflow_torchx.backends.ray.adapter._CUT_OFF", 2)
+    monkeypatch.setattr("airflow_torchx.backends.ray.client._CUT_OFF", 2)
     lab, running = restarted.lab, restarted.running
     assert running.wait(timeout=400).error["kind"] == "node_failure"
     wait_until(lambda: "sleep 654" not in lab.run("worker", "ps", "-eo", "args"), "the replica to end", timeout=120)

@@ -73,12 +73,13 @@ def test_a_killed_driver_leaves_a_lost_job_and_no_survivor(ray, monkeypatch):
     assert ray.lab.run("head", "python3", "-c", read).split()[-1] in ("b''", "None")
     # A new process doubts the ending for the grace period, unless that is long past.
     assert Job(ray.client(), job.handle).status().state == AppState.UNKNOWN
-    monkeypatch.setattr("airflow_torchx.backends.ray.adapter.ABANDONED", -60)
+    monkeypatch.setattr("airflow_torchx.backends.ray.client.ABANDONED", -60)
     assert Job(ray.client(), job.handle).status().error["kind"] == "lost"
 
 
 def test_an_outage_is_no_outcome_a_drain_preempts_and_a_restarted_head_loses_the_job(ray, tmp_path, monkeypatch):
     monkeypatch.setattr(verdict, "PATIENCE", 2.0)
+    monkeypatch.setattr("airflow_torchx.backends.ray.client._CUT_OFF", 2)
     key, role = new_key("test"), shell(f"echo run >> {tmp_path}/runs; {HOLD}", devices={"node:__internal_head__": 0.01})
     job, drained = ray.submit(role, key=key), ray.submit(shell(HOLD, gpu=1))
     for each in (job, drained):

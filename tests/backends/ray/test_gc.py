@@ -23,7 +23,7 @@ def test_gc_deletes_an_ended_jobs_files_on_every_node_and_nothing_that_is_in_use
         return {path for node in ("head", "worker") for path in (ray.lab.state / node).rglob(f"*{app_id(job)}*")}
 
     before = {job.handle: files_of(job) for job in (needed, live)}
-    collector = ray.client().collector()  # It learns of this job root from the jobs.
+    collector = ray.client().store.collector()  # It learns of this job root from the jobs.
     others = lambda manifests: {each["app_id"] for each in manifests} - {app_id(ended), app_id(live)}  # noqa: E731
     garbage = collector.find(0.001, checkpoints=False, needed=others)
     assert sorted((each.kind, each.path.partition(":")[0]) for each in garbage) == [

@@ -9,7 +9,8 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends.client import LogRange
 from airflow_torchx.backends.ray.request import DRIVER_CONFIG
-from airflow_torchx.client.job import Job, cancel
+from airflow_torchx.client.cancel import cancel
+from airflow_torchx.client.job import Job
 from airflow_torchx.client.watcher import Watch, follow, poll
 from airflow_torchx.models.handle import app_id_of, new_key
 from airflow_torchx.models.workspace import snapshot
@@ -85,7 +86,7 @@ def test_no_env_value_shows_in_a_listing_and_the_plan_does_not_outlive_the_job(r
     assert "tool.sh" in group.request
     assert PLAIN not in group.request
     config_uri = ray.lab.api(f"/api/jobs/{app_id(group.job)}").json()["metadata"][DRIVER_CONFIG]
-    assert not ray.client()._dashboard.pin_package(config_uri)
+    assert not ray.client().store.dashboard.pin_package(config_uri)
     roots = [ray.lab.state / node / "root" for node in ("head", "worker")]
     assert [path for root in roots for path in root.rglob("*") if path.is_file() and holds_secret(path)] == []
 
@@ -123,7 +124,7 @@ def test_a_submission_that_lands_after_its_stop_never_runs(ray, tmp_path):
     key, client = new_key("late"), ray.client()
     assert cancel(client, app_id_of(key)).state == AppState.CANCELLED
     job = spec(shell(f"touch {tmp_path}/ran"))
-    client._enqueue(job, key)
+    client.scheduler.submit(job, key)
     assert client.start(job, key).scheduler_id is None
     assert ray.lab.api(f"/api/jobs/{app_id_of(key)}").json()["entrypoint"] == "true"
     assert Job(ray.client(), client.handle(app_id_of(key))).status().state == AppState.CANCELLED

@@ -1,6 +1,6 @@
 """What is added to a job's events when a node takes output with it."""
 
-from airflow_torchx.backends.ray.adapter import _with_notice
+from airflow_torchx.backends.ray.store import _with_notice
 from airflow_torchx.runtime.record import failure
 
 

@@ -12,7 +12,7 @@ NODES = [Node("1", "a", {"CPU": 4, "GPU": 2, "memory": 2**30}), Node("2", "b", {
 
 
 def group(role, **cfg):
-    return scheduler(None, **cfg)._request(spec(role), "key").driver_config["plan"]["scheduler"]
+    return scheduler(None, **cfg).scheduler._request(spec(role), "key").driver_config["plan"]["scheduler"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from torchx.specs import AppState
 
-from airflow_torchx.backends import client_for
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.handle import app_id_of, new_key
