@@ -11,7 +11,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
-TESTED_ELSEWHERE = {"development.md", "pipelines.md"}
+LINKING_PAGES = {**PAGES, **{name: ROOT / name for name in ("CHANGELOG.md", "CONTRIBUTING.md")}}
+TESTED_ELSEWHERE = {"pipelines.md"}
 # What a sample may leave unsaid.
 PREAMBLE = """
 import pendulum
@@ -56,10 +57,10 @@ def test_a_pages_first_dag_succeeds(dag_test, tmp_path, page, task, words):
     assert words in run[task].log
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", LINKING_PAGES)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
-        path = PAGES[page].parent / target if target else PAGES[page]
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", LINKING_PAGES[page].read_text()):
+        path = LINKING_PAGES[page].parent / target if target else LINKING_PAGES[page]
         assert path.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
