@@ -1,6 +1,7 @@
 """Airflow's services with teams, and with custom backends for task state and XCom. One mapped task is deferred."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tests.lifecycle.scene import JOB, PATIENCE, Program, WatchedTask, until
 pytestmark = [pytest.mark.services, pytest.mark.slow]
 
 SETTINGS = {
-    "PYTHONPATH": str(Path(__file__).with_name("backends")),
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).with_name("backends")), os.getenv("PYTHONPATH")])),
     "AIRFLOW__CORE__MULTI_TEAM": "True",
     "AIRFLOW__CORE__PARALLELISM": "1",
     "AIRFLOW__CORE__XCOM_BACKEND": "file_backends.XCom",
