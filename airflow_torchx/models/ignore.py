@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,8 +22,8 @@ class _Rules(NamedTuple):
 
     spec: GitIgnoreSpec
     #: The way from the workspace down to the file's folder, or from the file's folder down to the workspace.
-    below: str = ""
-    above: str = ""
+    below: str
+    above: str
 
     def ignores(self, name: str) -> bool | None:
         """Return whether this file ignores a path, or None if no pattern matches it."""
@@ -42,20 +42,17 @@ class Ignored:
         """Return what the enclosing repository ignores, unless that is the workspace itself."""
         rules: list[_Rules] = []
         for folder in (workspace, *workspace.parents):
-            if folder != workspace and (lines := _lines(folder / ".gitignore")):
-                rules.append(_Rules(_spec(lines), above=f"{workspace.relative_to(folder).as_posix()}/"))
+            if folder != workspace:
+                rules += _rules(_lines(folder / ".gitignore"), above=f"{workspace.relative_to(folder).as_posix()}/")
             if (folder / ".git").exists():
                 return cls() if any(each.ignores("") for each in rules) else cls(git=tuple(rules))
         return cls()
 
     def entering(self, folder: Path, prefix: str) -> Ignored:
         """Add a folder's own ignore files. ``prefix`` is its path in the workspace."""
-        result = self
-        if lines := _lines(folder / ".gitignore"):
-            result = replace(result, git=(_Rules(_spec(lines), prefix), *self.git))
-        if lines := [_from_torchx(line) for line in _lines(folder / ".torchxignore")]:
-            result = replace(result, torchx=(_Rules(_spec(lines), prefix), *self.torchx))
-        return result
+        git = _rules(_lines(folder / ".gitignore"), below=prefix)
+        torchx = _rules([_from_torchx(line) for line in _lines(folder / ".torchxignore")], below=prefix)
+        return Ignored(torchx + self.torchx, git + self.git)
 
     def __call__(self, name: str, *, is_folder: bool) -> bool:
         answers = (rules.ignores(f"{name}/" if is_folder else name) for rules in (*self.torchx, *self.git))
@@ -78,7 +75,7 @@ def _from_torchx(line: str) -> str:
     return negation + pattern
 
 
-def _spec(lines: list[str]) -> GitIgnoreSpec:
+def _rules(lines: list[str], below: str = "", above: str = "") -> tuple[_Rules, ...]:
     from pathspec import GitIgnoreSpec
 
     valid = []
@@ -86,4 +83,4 @@ def _spec(lines: list[str]) -> GitIgnoreSpec:
         with suppress(ValueError, re.error):  # Git, too, passes over a malformed pattern.
             GitIgnoreSpec.from_lines([line])
             valid.append(line)
-    return GitIgnoreSpec.from_lines(valid)
+    return (_Rules(GitIgnoreSpec.from_lines(valid), below, above),) if valid else ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, get_type_hints
 
@@ -84,9 +84,8 @@ def _recovery(value: object) -> Recovery:
     if not isinstance(value, (Recovery, Mapping, str)):
         raise ValueError("is not a Recovery; write Recovery(), with any budgets as keywords")
     given = vars(value) if isinstance(value, Recovery) else structured.mapping(value)
-    names = [field.name for field in fields(Recovery)]
-    for key in given.keys() - set(names):
-        raise ValueError(f"has the unknown key {key!r}; {typed.suggestion(key, names)}")
+    for key in given.keys() - Recovery.__annotations__.keys():
+        raise ValueError(f"has the unknown key {key!r}; {typed.suggestion(key, Recovery.__annotations__)}")
     recovery = Recovery(**given)
     recovery._validate(rendered=True)
     return recovery

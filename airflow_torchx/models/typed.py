@@ -10,6 +10,7 @@ import re
 import reprlib
 import signal
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
 from enum import Enum
 from typing import TypeVar
@@ -32,18 +33,9 @@ _BOOLEANS = {
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
 _CLOCK = re.compile(r"(?:(\d+)(?:-| days?, ))?(\d+(?::\d+){0,2})(\.\d+)?")
-_SPAN = re.compile(rf"(?<![\d.])({_DECIMAL})\s*([a-z]+)[\s,]*")
-_UNITS = {
-    name: unit
-    for unit, names in {
-        "seconds": "s sec secs second",
-        "minutes": "m min mins minute",
-        "hours": "h hr hrs hour",
-        "days": "d day",
-        "weeks": "w week",
-    }.items()
-    for name in (unit, *names.split())
-}
+_UNIT = "s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?"
+_SPAN = re.compile(rf"(?<![\d.])({_DECIMAL})\s*({_UNIT})(?![a-z])[\s,]*")
+_UNITS = {unit[0]: unit for unit in ("seconds", "minutes", "hours", "days", "weeks")}
 _LONGEST_SCALAR = 100
 
 _brief = reprlib.Repr()
@@ -103,9 +95,8 @@ def choice(*choices: str) -> Callable[[object], str]:
     """Return a parser for one of these names, in any case."""
 
     def parser(value: object) -> str:
-        word = _word(value.value if isinstance(value, Enum) else value)
         for name in choices:
-            if re.sub(r"[- ]", "_", name.lower()) == re.sub(r"[- ]", "_", word):
+            if re.sub(r"[- ]", "_", name.lower()) == re.sub(r"[- ]", "_", _word(value)):
                 return name
         raise ValueError(f"is not known; use one of {', '.join(choices)}")
 
@@ -134,7 +125,7 @@ def boolean(value: object) -> bool:
 
 def signal_name(value: object) -> str:
     """Read a signal: its name in any case, with or without SIG, or its number."""
-    word = _word(value.value if isinstance(value, Enum) else value).upper()
+    word = _word(value).upper()
     for known in signal.Signals:
         if word in (known.name, known.name.removeprefix("SIG"), str(known.value)):
             return known.name
@@ -163,13 +154,10 @@ def number(value: object) -> float:
 
 def seconds(value: object) -> float:
     """Read a positive duration: seconds, a timedelta, or text such as ``"90s"``."""
-    try:
-        result = number(value)
-    except ValueError:
-        result = 0
-    if not result:
-        raise ValueError("is not a duration; write a positive number of seconds, or pass a timedelta")
-    return result
+    with suppress(ValueError):
+        if result := number(value):
+            return result
+    raise ValueError("is not a duration; write a positive number of seconds, or pass a timedelta")
 
 
 def time_limit(value: object, *, ambiguous_on: str | None = None) -> timedelta:
@@ -206,6 +194,7 @@ def time_limit(value: object, *, ambiguous_on: str | None = None) -> timedelta:
 
 def _word(value: object) -> str:
     """Return a scalar's text, in lower case. Anything else has none, and so matches nothing."""
+    value = value.value if isinstance(value, Enum) else value
     if isinstance(value, int) and value.bit_length() > _LONGEST_SCALAR:
         return ""
     word = str(value).strip().lower() if isinstance(value, (str, numbers.Number)) else ""
@@ -216,10 +205,9 @@ def _with_units(word: str) -> float:
     """Return the seconds in ``1h30m``, in ``4 hours`` as pendulum prints it, or in ISO 8601's ``PT4H``; else NaN."""
     if iso := re.fullmatch(r"p((?:\d+[wd])*)(?:t(.+))?", word):
         word = iso[1] + (iso[2] or "")
-    spans = _SPAN.findall(word)
-    if not spans or _SPAN.sub("", word) or any(unit not in _UNITS for _, unit in spans):
+    if not word or _SPAN.sub("", word):
         return math.nan
-    return _total_seconds((_UNITS[unit], float(amount)) for amount, unit in spans)
+    return _total_seconds((_UNITS[unit[0]], float(amount)) for amount, unit in _SPAN.findall(word))
 
 
 def _total_seconds(amounts: Iterable[tuple[str, float]]) -> float:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field
 from torchx.specs import AppDef, Role
 
 from airflow_torchx.exceptions import InvalidJob
@@ -25,7 +26,7 @@ def read_app(value: object, default_name: str, field: str = "app") -> AppDef:
     """Return a validated copy of an app, which can be changed without touching the caller's."""
     if not isinstance(value, (AppDef, Mapping, str)):
         raise InvalidJob(f"{field} is {typed.kind_of(value)}; pass an AppDef, or a dict with a name and roles")
-    app = validate(_AppFields, value, field)
+    app = validate(_App, value, field)
     return AppDef(app.name or default_name, app.roles, app.metadata)
 
 
@@ -48,7 +49,7 @@ class _RoleFields(BaseModel, defer_build=True):
 
 
 def _role(value: object) -> Role:
-    given = _given_fields(value, Role)
+    given = _given_fields(Role, value)
     parsed = dict(_RoleFields.model_validate(given))
     policy = parsed.pop("retry_policy")
     # A site's subclass of Role keeps its class, and with it `pre_proc`.
@@ -75,13 +76,8 @@ class _AppFields(BaseModel, defer_build=True):
     roles: Annotated[list[Annotated[Role, parsed_by(secret(_role))]], BeforeValidator(secret(_role_list))] = []
     metadata: AnyDict = {}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _as_dict(cls, value: object) -> dict[str, Any]:
-        return secret(lambda app: _given_fields(app, AppDef))(value)
 
-
-def _given_fields(value: object, cls: type) -> dict[str, Any]:
+def _given_fields(cls: type, value: object) -> dict[str, Any]:
     """Return the fields of one of TorchX's dataclasses that an instance of it, or a dict, fills in."""
     names = [each.name for each in fields(cls)]
     given = {name: getattr(value, name) for name in names} if isinstance(value, cls) else structured.mapping(value)
@@ -91,3 +87,6 @@ def _given_fields(value: object, cls: type) -> dict[str, Any]:
             raise UnquotedError(f"is not a field of TorchX's {cls.__name__}; {remedy}", key)
     structured.check_nesting(given)
     return {key: item for key, item in given.items() if key in names and not typed.is_blank(item)}
+
+
+_App = Annotated[_AppFields, BeforeValidator(secret(partial(_given_fields, AppDef)))]

@@ -47,9 +47,9 @@ def resolve_cluster(
     kind = _options_type(name)
 
     merged: dict[str, Any] = {}
-    for file in config.files:
-        with _errors_from(f"{file.path}, [{name}]"):
-            merged |= _checked(kind, _known_keys(kind, file.sections.get(name, {}), file.path), name)
+    for path, sections in config.files.items():
+        with _errors_from(f"{path}, [{name}]"):
+            merged |= _checked(kind, _known_keys(kind, sections.get(name, {}), path), name)
     with _errors_from(source):
         # A connection's URI has no nesting, so its options stand beside its other extras.
         flat = {key: value for key, value in settings.endpoint.extra.items() if kind.key_for(key)}
@@ -80,7 +80,7 @@ def _refuse_cluster_options(cfg: Mapping[str, Any], config: TorchXConfig) -> Non
             for_cluster = not typed.is_blank(value) and _scheduler_with(key) not in (None, "local")
         if for_cluster:
             raise fallback.refusal(f'cfg["{key}"] is an option for a cluster')
-    sections = {name: file.path for file in config.files for name in file.sections if name in NATIVE_SCHEDULERS}
+    sections = {name: path for path, file in config.files.items() for name in file if name in NATIVE_SCHEDULERS}
     if sections and "local" not in sections:
         name, path = sections.popitem()
         raise fallback.refusal(f"{path} has options for [{name}] and none for [local]")

@@ -116,9 +116,7 @@ def _parser(name: str, kind: Any) -> Callable[[object], object]:
         item = _parser("", inner[0] if inner else Any)
         split = _mount_options if name == "mounts" else _list
         return lambda value: [item(each) for each in split(value)]
-    if kind is int and name == "memMB":
-        return _memory
-    return _SCALARS.get(kind, lambda value: value)
+    return _memory if kind is int and name == "memMB" else _SCALARS.get(kind, lambda value: value)
 
 
 def _dict(value: object) -> Mapping[Any, Any]:
@@ -133,8 +131,7 @@ def _dict(value: object) -> Mapping[Any, Any]:
 
 
 def _list(value: object) -> list[Any]:
-    items = structured.sequence(value)
-    if items is not None:
+    if (items := structured.sequence(value)) is not None:
         return items
     return [part.strip() for part in typed.text(value).split(",")] if value != "" else []
 

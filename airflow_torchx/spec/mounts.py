@@ -14,7 +14,6 @@ from airflow_torchx.models.validation import parsed_by
 
 Mount = BindMount | VolumeMount | DeviceMount
 
-_KINDS = {BindMount: "bind", VolumeMount: "volume", DeviceMount: "device"}
 _KEYS = {
     "type": "type",
     **dict.fromkeys(("src", "source", "src_path"), "src"),
@@ -32,13 +31,11 @@ def _mounts(value: object) -> list[Mount]:
     for item in [value] if items is None else items:
         if isinstance(item, str):
             _add_options(item, described)
-        elif isinstance(item, Mapping):
+        elif isinstance(item, Mapping | Mount):
+            given = item if isinstance(item, Mapping) else asdict(item)
             # Of TorchX's classes as dicts, only their fields tell which one is meant.
-            kind = "device" if "permissions" in item else "bind" if "src_path" in item else None
-            described.append({"type": kind or ("volume" if "dst_path" in item else None), **_options(item)})
-        elif isinstance(item, Mount):
-            kind = next(name for cls, name in _KINDS.items() if isinstance(item, cls))
-            described.append({"type": kind, **_options(asdict(item))})
+            kind = "device" if "permissions" in given else "bind" if "src_path" in given else None
+            described.append({"type": kind or ("volume" if "dst_path" in given else None), **_options(given)})
         else:
             raise ValueError(f"holds {typed.kind_of(item)}; write a BindMount, or {_EXAMPLE}")
     return [_mount(options) for options in described]
@@ -71,7 +68,7 @@ def _options(given: Mapping[str, object]) -> dict[str, object]:
 def _mount(options: Mapping[str, object]) -> Mount:
     kind, source = (typed.text(options.get(key) or "") for key in ("type", "src"))
     kind = kind.lower()
-    if kind not in _KINDS.values():
+    if kind not in ("bind", "volume", "device"):
         raise ValueError(f"has a mount of type {kind!r}; use bind, volume or device, as in {_EXAMPLE}")
     target = typed.text(options.get("dst") or (source if kind == "device" else ""))
     if not (source and target.startswith("/")):

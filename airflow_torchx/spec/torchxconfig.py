@@ -22,28 +22,19 @@ Section = dict[str, str]
 
 
 @dataclass(frozen=True)
-class ConfigFile:
-    path: Path
-    sections: dict[str, Section]
-
-
-@dataclass(frozen=True)
 class TorchXConfig:
-    #: A later file overrules an earlier one, key by key.
-    files: tuple[ConfigFile, ...]
+    #: Each file's sections. A later file overrules an earlier one, key by key.
+    files: dict[Path, dict[str, Section]]
 
     @classmethod
     def find(cls, folder: Path | None) -> TorchXConfig:
         """Read ``$TORCHXCONFIG``, or else the files at home and in the DAG file's folder."""
         named = os.environ.get("TORCHXCONFIG")
-        if named is None:
-            paths = [Path(each, _NAME) for each in dict.fromkeys((Path(os.path.expanduser("~")), folder)) if each]
-            return cls(tuple(_read(path) for path in paths if os.path.isfile(path)))
-        if not named:
-            return cls(())
-        if not os.path.isfile(os.path.expanduser(named)):
+        if named and not os.path.isfile(os.path.expanduser(named)):
             raise InvalidJob(f"TORCHXCONFIG={named!r} is not a file; correct the worker's variable, or unset it")
-        return cls((_read(Path(named).expanduser()),))
+        names = [Path(each, _NAME) for each in ("~", folder) if each] if named is None else [Path(named)]
+        paths = map(os.path.expanduser, names)
+        return cls({Path(path): _read(Path(path)) for path in paths if os.path.isfile(path)})
 
     def run_default(self, key: str) -> str | None:
         """Return ``[cli:run]``'s scheduler, component or workspace."""
@@ -62,10 +53,10 @@ class TorchXConfig:
         return {name: value for name, value in {"TORCHX_TRACKERS": ",".join(trackers), **configs}.items() if value}
 
     def _merged(self, section: str) -> Section:
-        return {key: value for file in self.files for key, value in file.sections.get(section, {}).items()}
+        return {key: value for file in self.files.values() for key, value in file.get(section, {}).items()}
 
 
-def _read(path: Path) -> ConfigFile:
+def _read(path: Path) -> dict[str, Section]:
     parser = configparser.ConfigParser()
     parser.optionxform = str  # type: ignore[assignment,method-assign]  # A component's memMB has capitals.
     try:
@@ -80,7 +71,7 @@ def _read(path: Path) -> ConfigFile:
     for header in parser.sections():
         values = {key: _value(parser, header, key) for key in parser[header]}
         sections.setdefault(_section_name(header), {}).update(values)
-    return ConfigFile(path, sections)
+    return sections
 
 
 def _section_name(header: str) -> str:
