@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torchx.specs import AppDef, Role
 from torchx.version import TORCHX_IMAGE
@@ -107,7 +108,8 @@ def _set_restarts(role: Role, params: JobParams) -> None:
 
 
 def _apply_cluster_defaults(role: Role, cluster: Cluster) -> None:
-    missing = {name: size for name, size in cluster.default_resource.items() if getattr(role.resource, name) < 0}
+    defaults = cluster.default_resource
+    missing: dict[str, Any] = {name: defaults[name] for name in defaults if getattr(role.resource, name) < 0}
     role.resource = replace(role.resource, **missing)
     # The built-in components fill this in by themselves, so leaving it unused is worth no notice.
     if role.image == TORCHX_IMAGE and cluster.scheduler in NATIVE_SCHEDULERS and not cluster.options.container_runtime:
