@@ -30,6 +30,7 @@ class SchedulerState(NamedTuple):
     #: An ``error.kind``, where the scheduler and not the program ended the job.
     kind: str | None = None
     exit_code: int | None = None
+    #: The host at fault, if the scheduler tells.
     host: str | None = None
     #: Seconds for which this ending may still turn into a requeue.
     settle: float = 0.0
@@ -155,23 +156,13 @@ def _overrules_success(word: SchedulerState | None) -> bool:
 
 def _ended_by_scheduler(word: SchedulerState, kind: str, record: Record | None) -> Failure:
     own = record["error"] if record else None
-    if own and own["kind"] == kind and own["host"]:
+    if own and own["kind"] == kind and own["host"] and word.host in (None, own["host"]):
         return own
     if own and kind == "out_of_memory":
         return Failure(**{**own, "kind": kind, "message": f"out of memory: {own['message']}"})
     if own and own["role"] and own["traceback"] and not is_echo(own) and kind in ("preempted", "time_limit"):
         return own  # The program had raised, and its peers were still being stopped. A bug is never resubmitted.
-    host = word.host or (_dead_host(record) if record and kind == "node_failure" else None)
-    return failure(kind, word.reason or kind, host=host, exit_code=word.exit_code)
-
-
-def _dead_host(record: Record) -> str:
-    """Name the host of a replica that never reported its exit. If the leader's own may be that one, it is."""
-    silent = [each for each in record["replicas"] if each["exit_code"] is None]
-    vanished = [each["host"] for each in silent if each["state"] == AppState.FAILED.name]
-    outlived = len(silent) < len(record["replicas"])
-    suspects = [host for host in vanished or [each["host"] for each in silent if outlived] if host]
-    return suspects[0] if suspects and record["host"] not in suspects else record["host"]
+    return failure(kind, word.reason or kind, host=word.host, exit_code=word.exit_code)
 
 
 def _failed(error: Failure, patience: float = 0.0) -> _Ruling:

@@ -67,23 +67,12 @@ def test_a_disk_that_cannot_be_read_is_no_outcome():
     assert judge("h", Observation(slurm("COMPLETED"), fault="stale handle")).status.state == AppState.UNKNOWN
 
 
-def test_the_leaders_own_host_is_blamed_when_it_could_not_name_another():
-    assert judge("h", Observation(slurm("NODE_FAIL"), record=RUNNING)).status.error["host"] == "n1"
-
-
 @pytest.mark.parametrize(
-    ("replicas", "host"),
-    [
-        ([("RUNNING", None), ("RUNNING", None)], "n1"),
-        ([("FAILED", 143), ("RUNNING", None)], "n2"),
-        ([("RUNNING", None), ("FAILED", None)], "n2"),
-    ],
+    ("down", "on_record", "blamed"), [(None, None, None), ("n2", None, "n2"), (None, "n3", "n3"), ("n2", "n3", "n2")]
 )
-def test_a_leader_that_outlived_a_host_is_not_blamed_for_it(replicas, host):
-    rows = [{"host": f"n{n}", "state": state, "exit_code": code} for n, (state, code) in enumerate(replicas, 1)]
-    assert (
-        judge("h", Observation(slurm("NODE_FAIL"), record={**RUNNING, "replicas": rows})).status.error["host"] == host
-    )
+def test_a_failed_host_is_the_schedulers_else_the_leaders_and_is_never_guessed(down, on_record, blamed):
+    own = {**RUNNING, "error": on_record and failure("node_failure", "it is silent", host=on_record)}
+    assert judge("h", Observation(slurm("NODE_FAIL")._replace(host=down), record=own)).status.error["host"] == blamed
 
 
 @pytest.mark.parametrize("state", ["PREEMPTED", "TIMEOUT"])

@@ -166,6 +166,11 @@ class LsfClient(BatchClient):
                     names[job_id] = app_id
         if unexplained:
             self._explain_endings(unexplained, names)
+        for job in observations.values():
+            row, record = job.scheduler_state, job.record
+            if row and row.kind == "node_failure" and record and not record["error"]:
+                # A job outlives the loss of any host but its first, which is the leader's.
+                job.scheduler_state = row._replace(host=record["host"])
 
     def _explain_endings(self, unexplained: Sequence[tuple[str, Observation]], names: Mapping[str, str]) -> None:
         """Ask bhist about jobs that exited, as bjobs does not say why, and about those that bjobs has dropped."""

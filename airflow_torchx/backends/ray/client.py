@@ -129,7 +129,8 @@ def _state_of_ours(job: RayJob, cached: CachedJob) -> SchedulerState:
     # Replicas that lose their driver have their grace period yet, and no new job may start beside them.
     settle = float(job.metadata[GRACE]) if record else 0.0
     if cached.gone and reported.state == AppState.FAILED and job.exit_code is None:
-        reported = reported._replace(kind="node_failure", reason="the node of the job's driver went down")
+        host = record["host"] if record else None
+        reported = reported._replace(kind="node_failure", reason="the node of the job's driver went down", host=host)
         settle = max(float(job.metadata[GRACE]), _CUT_OFF)
     long_over = job.ended_at and time.time() - job.ended_at > settle + ABANDONED
     return reported if long_over else reported._replace(settle=settle)

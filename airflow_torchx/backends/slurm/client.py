@@ -6,7 +6,8 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from contextlib import suppress
+from functools import cache, cached_property, partial
 from typing import cast
 
 from torchx.specs import AppState
@@ -32,6 +33,7 @@ _JOB_ID = re.compile(r"\d+(_\d+)?")
 _UNSET = (
     "SQUEUE_*",
     "SACCT_*",
+    "SINFO_*",
     "SCANCEL_*",
     "SBATCH_*",
     "SRUN_*",
@@ -105,6 +107,25 @@ class SlurmClient(BatchClient):
             listing = _listed(self._commands.run(*_SQUEUE, f"--jobs={','.join(foreign)}"))
             states.update(_by_id(parsing.squeue(listing)))
         return states
+
+    def add_states(self, observations: Mapping[str, Observation], listed: Listing) -> None:
+        super().add_states(observations, listed)
+        down = cache(self._down_nodes)
+        for job in observations.values():
+            row, record = job.scheduler_state, job.record
+            if row and record and row.kind == "node_failure":
+                # The record cannot tell which host failed: a leader that is cut off takes its peers for dead.
+                hosts = (record["host"], *(replica["host"] for replica in record["replicas"]))
+                job.scheduler_state = row._replace(host=next((host for host in hosts if host in down()), None))
+
+    def _down_nodes(self) -> set[str]:
+        return set(self._ask_if_able("sinfo", "--noheader", "--all", "--Node", "--states=down", "--format=%N").split())
+
+    def _ask_if_able(self, *command: str) -> str:
+        """Return the output of a command that only adds detail to an outcome, or nothing if it cannot be run."""
+        with suppress(CommandMissing, ClusterUnreachable):
+            return self._commands.run(*command)["stdout"]
+        return ""
 
     def _history(self, dropped: Mapping[str, Observation]) -> Listing:
         ids = [app_id if job.foreign else job.scheduler_id for app_id, job in dropped.items()]
