@@ -17,6 +17,8 @@ PATIENCE = 45.0
 #: A running job touches its record every minute. After this many seconds, no newer one is on its way.
 ABANDONED = 600.0
 
+#: Exit codes from this one up stand for a signal.
+_KILLED = 128
 _NO_RECORD = "the scheduler says so, but the job's last record is missing, and with it any result"
 
 
@@ -142,7 +144,8 @@ def _rule(seen: Observation) -> _Ruling:
         return _Ruling(AppState.SUCCEEDED, _NO_RECORD, patience=0.0 if seen.certain else PATIENCE)
     if seen.withdrawn == CANCELLED:
         return _failed(failure("cancelled", "the job was cancelled"), patience)
-    if word and word.state == AppState.FAILED and not record:
+    # A leader exits with its program's code, also if a full disk has kept that from the record.
+    if word and word.state == AppState.FAILED and (not record or 0 < (word.exit_code or 0) < _KILLED):
         error = failure("application", word.reason or "the job failed", host=word.host, exit_code=word.exit_code)
         return _failed(error, patience)
     how = f"it ended ({word.reason or word.state.name})" if word else "the scheduler does not know it"

@@ -63,6 +63,12 @@ def test_a_success_without_its_record_says_that_the_result_is_missing():
     assert "result" in judge("h", Observation(slurm("COMPLETED"), record=RUNNING)).status.reason
 
 
+@pytest.mark.parametrize(("exit_code", "kind"), [(3, "application"), (137, "lost"), (None, "lost")])
+def test_a_leader_that_exited_without_finishing_its_record_has_failed_and_is_not_lost(exit_code, kind):
+    observed = Observation(slurm("FAILED")._replace(exit_code=exit_code), record=RUNNING)
+    assert judge("h", observed).status.error["kind"] == kind
+
+
 def test_a_disk_that_cannot_be_read_is_no_outcome():
     assert judge("h", Observation(slurm("COMPLETED"), fault="stale handle")).status.state == AppState.UNKNOWN
 

@@ -126,6 +126,8 @@ def _state_of_ours(job: RayJob, cached: CachedJob) -> SchedulerState:
         reported = SchedulerState(job.id, AppState.FAILED)
     if record and record["ended"]:
         return reported._replace(kind=None)  # The outcome stands, even if a stop came right after it.
+    if record:  # The record needs no shared disk, so a driver that left it unfinished did not exit by itself.
+        reported = reported._replace(exit_code=None)
     # Replicas that lose their driver have their grace period yet, and no new job may start beside them.
     settle = float(job.metadata[GRACE]) if record else 0.0
     if cached.gone and reported.state == AppState.FAILED and job.exit_code is None:

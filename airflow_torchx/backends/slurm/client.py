@@ -117,6 +117,11 @@ class SlurmClient(BatchClient):
                 # The record cannot tell which host failed: a leader that is cut off takes its peers for dead.
                 hosts = (record["host"], *(replica["host"] for replica in record["replicas"]))
                 job.scheduler_state = row._replace(host=next((host for host in hosts if host in down()), None))
+            elif row and record and row.is_plain_failure and not (record["ended"] or row.exit_code):
+                # squeue does not say whether the leader exited or was killed.
+                details = self._ask_if_able("scontrol", "show", "job", row.scheduler_id)
+                if code := re.search(r"\bExitCode=(\d+):0", details):
+                    job.scheduler_state = row._replace(exit_code=int(code[1]))
 
     def _down_nodes(self) -> set[str]:
         return set(self._ask_if_able("sinfo", "--noheader", "--all", "--Node", "--states=down", "--format=%N").split())

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tests.bare import client, shell, submit, wait_for_line
+from tests.bare import client, finish, shell, submit, wait_for_line
 from tests.labs.slurm import start_slurm
 
 
@@ -20,3 +20,12 @@ def test_the_node_that_slurm_gave_up_is_blamed_and_not_the_leaders():
         path.write_text(before)  # As a leader leaves it that is killed before it notices anything.
         error = job.status().error
     assert (json.loads(before)["host"], error["kind"], error["host"]) == ("n1", "node_failure", "n2")
+
+
+def test_a_failure_that_never_reached_the_record_is_the_programs(slurm, monkeypatch):
+    monkeypatch.setattr("airflow_torchx.models.verdict.PATIENCE", 1)
+    job, status = finish(client("slurm"), shell("exit 3"))
+    path = Path(status.job_dir, "status.json")
+    path.write_text(json.dumps({**json.loads(path.read_text()), "ended": False, "error": None}))
+    error = job.wait(60).error
+    assert (error["kind"], error["exit_code"]) == ("application", 3)
