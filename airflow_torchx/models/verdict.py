@@ -10,7 +10,16 @@ from torchx.specs import AppState
 
 from airflow_torchx.models.status import ENDED, JobStatus
 from airflow_torchx.runtime.cause import is_echo
-from airflow_torchx.runtime.record import CANCELLED, Failure, Manifest, Record, ReplicaRecord, failure
+from airflow_torchx.runtime.record import (
+    CANCELLED,
+    FENCE_SECONDS,
+    REVOKED,
+    Failure,
+    Manifest,
+    Record,
+    ReplicaRecord,
+    failure,
+)
 
 #: Seconds for which a missing job or record may still turn up: NFS hides new files, and schedulers drop a live job.
 PATIENCE = 45.0
@@ -66,6 +75,8 @@ class Observation:
     foreign: bool = False
     #: The job's plan, which holds its secrets, is still on the disk.
     has_plan: bool = False
+    #: Seconds for which the replicas of a job that the scheduler has forgotten may run on.
+    may_run_for: float = 0.0
 
     @property
     def has_outcome(self) -> bool:
@@ -132,12 +143,14 @@ def _rule(seen: Observation) -> _Ruling:
     if record and record["ended"] and not record["error"] and not _overrules_success(word):
         return _Ruling(AppState.SUCCEEDED)
     if word and word.kind:
-        return _failed(_ended_by_scheduler(word, word.kind, record))
+        # A host that is cut off may still run the job, until it sees the marker.
+        may_run = seen.withdrawn == REVOKED and record and not (record["ended"] or seen.certain)
+        return _failed(_ended_by_scheduler(word, word.kind, record), FENCE_SECONDS if may_run else 0.0)
     if record and record["ended"] and record["error"]:
         return _failed(record["error"])
     # A leader that its scheduler has forgotten may still be alive, and needs time to stop its replicas.
     stopped = seen.withdrawn and (word or not record)
-    patience = 0.0 if stopped or seen.certain or (word and seen.foreign) else PATIENCE
+    patience = 0.0 if stopped or seen.certain or (word and seen.foreign) else max(PATIENCE, seen.may_run_for)
     if word and word.state == AppState.SUCCEEDED:  # The leader exits with 0 only when the job has succeeded.
         if seen.foreign:
             return _Ruling(AppState.SUCCEEDED)

@@ -24,10 +24,11 @@ from airflow_torchx.backends.ray.request import (
 from airflow_torchx.backends.ray.store import RayJobStore
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.cluster import Cluster
-from airflow_torchx.models.handle import app_id_of, handle_of
+from airflow_torchx.models.handle import app_id_of, handle_of, is_ours
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.verdict import ABANDONED, Observation, SchedulerState
 from airflow_torchx.runtime import cause
+from airflow_torchx.runtime.record import REVOKED
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,8 @@ class RayClient(SchedulerClient[RayJob]):
         for app_id, observed in observations.items():
             job = listed.get(app_id)
             if not job or observed.withdrawn:
+                # A head that restarts forgets its jobs. One is revoked only after this wait.
+                observed.may_run_for = _CUT_OFF if is_ours(app_id) and observed.withdrawn != REVOKED else 0.0
                 continue
             if cached := self.store.cache.get(app_id):
                 observed.scheduler_state, observed.certain = _state_of_ours(job, cached), True
