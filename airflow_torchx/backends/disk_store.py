@@ -15,7 +15,7 @@ from uuid import uuid4
 from torchx.specs import AppState
 
 from airflow_torchx.backends.base import JobStore
-from airflow_torchx.backends.client import TASK_LABEL, LogChunk, LogRange
+from airflow_torchx.backends.client import TASK_LABEL, LogChunk, LogRange, newest_job
 from airflow_torchx.backends.outage import OUTAGES
 from airflow_torchx.backends.planning import make_manifest
 from airflow_torchx.backends.submit_host import SubmitHost
@@ -68,8 +68,12 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         self._cache: dict[str, _CachedJob] = {}
 
     @cached_property
+    def _expanded_roots(self) -> list[JobRoot]:
+        return [JobRoot(self.host.expand(root)) for root in dict.fromkeys(self.roots)]
+
+    @property
     def root(self) -> JobRoot:
-        return JobRoot(self.host.expand(self.roots[0]))
+        return self._expanded_roots[0]
 
     def open_folder(self, app_id: str) -> JobFolder:
         """Return the folder of a job that is about to be submitted, creating it if need be."""
@@ -101,11 +105,16 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
             shared[root.workspace(job.workspace.digest)] = job.workspace.archive
         files = {path: shared[path]() for path in self.host.call(remote_ops.absent, list(shared))}
         files[folder.request] = to_bytes(request)
-        files[folder.manifest] = json.dumps(make_manifest(job, plan, root)).encode()
-        if TASK_LABEL in job.labels:
-            files[root.task(app_id_of(job.labels[TASK_LABEL])).latest_job] = plan["app_id"].encode()
+        manifest = make_manifest(job, plan, root)
+        indexes = self._latest_job_files(job.labels[TASK_LABEL]) if TASK_LABEL in job.labels else []
+        manifest["uses"] += indexes
+        files[folder.manifest] = json.dumps(manifest).encode()
+        files |= dict.fromkeys(indexes[:1], plan["app_id"].encode())
         try:
             self.host.call(remote_ops.stage, folder.path, plan, files)
+            for index in indexes[1:]:
+                with suppress(ClusterUnreachable, DiskFull):  # The connection's own root may be read-only, or full.
+                    self.host.call(remote_ops.write, {index: plan["app_id"].encode()})
             yield
         except (InvalidJob, DiskFull):
             with suppress(ClusterUnreachable):
@@ -152,10 +161,9 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         return [each for each in found if each["scheduler"] == self.host.cluster.scheduler]  # Schedulers share roots.
 
     def latest_job(self, task: str) -> Manifest | None:
-        app_id = self.host.call(record.read, self.root.task(app_id_of(task)).latest_job)
-        if not (app_id and is_ours(app_id) and self._find([app_id])):
-            return None
-        return next(iter(self.manifests([app_id])), None)
+        app_ids = [self._read_if_permitted(path) for path in self._latest_job_files(task)]
+        found = self._find([app_id for app_id in app_ids if app_id and is_ours(app_id)])
+        return newest_job(self.manifests(list(found)), task)
 
     def request(self, app_id: str) -> str | None:
         if not self.manifests([app_id]):
@@ -163,6 +171,18 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         path = self._find([app_id])[app_id].folder.request
         ((_, data, _),) = self.host.call(remote_ops.read, [(path, 0, _MAX_REQUEST_BYTES, False)])
         return data.decode(errors="replace")
+
+    def _latest_job_files(self, task: str) -> list[str]:
+        """Return the files that name a task's newest job. That in the connection's root outlasts a new ``job_root``."""
+        return [root.task(app_id_of(task)).latest_job for root in self._expanded_roots]
+
+    def _read_if_permitted(self, path: str) -> str | None:
+        try:
+            return self.host.call(record.read, path)
+        except ClusterUnreachable as error:
+            if not isinstance(error.__cause__, PermissionError):  # A root may lie in a home that is closed to the user.
+                raise
+            return None
 
     def _cached(self, app_ids: Sequence[str]) -> dict[str, _CachedJob]:
         return {app_id: job for app_id in app_ids if (job := self._cache.get(app_id))}

@@ -12,7 +12,6 @@ from datetime import timedelta
 
 from torchx.specs import Role
 
-from airflow_torchx.backends.client import TASK_LABEL
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.handle import Handle, app_id_of
 from airflow_torchx.models.job_spec import JobSpec, restart_policy, running_replicas
@@ -69,7 +68,6 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
 
 def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
     workspace = [plan["workspace"]["archive"]] if plan["workspace"] else []
-    index = [root.task(app_id_of(job.labels[TASK_LABEL])).latest_job] if TASK_LABEL in job.labels else []
     code = [root.runtime(runtime().digest), root.bytecode(runtime().digest)]
     return Manifest(
         version=record.VERSION,
@@ -80,7 +78,7 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
         labels=dict(job.labels),
         replicas=pending_replicas({role["name"]: role["replicas"] for role in plan["roles"]}),
         checkpoint_dir=plan["checkpoint_dir"],
-        uses=[*code, posixpath.dirname(plan["private_dir"]), *workspace, *index],
+        uses=[*code, posixpath.dirname(plan["private_dir"]), *workspace],
     )
 
 
