@@ -25,7 +25,7 @@ TASK_LABEL = "task_instance"
 
 _PAGE = 1 << 20
 #: A followed log is read each second. The scheduler is polled less and less often, down to this interval.
-_LONGEST_POLL = 10.0
+_MAX_POLL_INTERVAL = 10.0
 
 
 class Submission(NamedTuple):
@@ -155,6 +155,6 @@ class ClusterClient(ABC):
             if drained:
                 time.sleep(1)
             if drained and (now := time.monotonic()) >= next_poll:
-                next_poll = now + min((now - began) / 4, _LONGEST_POLL)
+                next_poll = now + min((now - began) / 4, _MAX_POLL_INTERVAL)
                 status = ask(partial(self.statuses, [app_id]))[app_id]
                 follow = status.exists and not status.ended  # Once it has ended, one more read has the rest.

@@ -1,4 +1,4 @@
-"""One scheduler answer for all who watch from one host. Each blocking task is a process of its own."""
+"""A cache of schedulers' answers for all processes of one host, as each blocking task is a process of its own."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 #: Part of each file's name, so that two releases on one host never read each other's.
 _VERSION = 2
-#: Seconds for which another process's question is waited for. That process may have been stopped.
-_LONGEST_WAIT = 90.0
+#: Seconds to wait for another process that is asking the same. That process may have been stopped.
+_MAX_WAIT = 90.0
 
 _max_age: ContextVar[float] = ContextVar("max_age", default=0.0)
 
@@ -53,23 +53,23 @@ def shared(cluster: Cluster, question: str, ask: Callable[[], T], suits: Callabl
         if not _lock(file):  # One asks, and the rest wait for its answer.
             return ask()
         with suppress(ValueError, LookupError):
-            kept = json.load(file)
-            if wanted_at - _max_age.get() <= kept["time"] <= time.time():
-                if "outage" in kept:
-                    raise ClusterUnreachable(kept["outage"])
-                if suits(kept["answer"]):
-                    return cast(T, kept["answer"])
+            saved = json.load(file)
+            if wanted_at - _max_age.get() <= saved["time"] <= time.time():
+                if "outage" in saved:
+                    raise ClusterUnreachable(saved["outage"])
+                if suits(saved["answer"]):
+                    return cast(T, saved["answer"])
         try:
             answer = ask()
         except ClusterUnreachable as outage:
-            _keep(file, outage=str(outage))
+            _save(file, outage=str(outage))
             raise
-        _keep(file, answer=answer)
+        _save(file, answer=answer)
         return answer
 
 
 def _lock(file: IO[bytes]) -> bool:
-    deadline = time.monotonic() + _LONGEST_WAIT
+    deadline = time.monotonic() + _MAX_WAIT
     while time.monotonic() < deadline:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -82,7 +82,7 @@ def _lock(file: IO[bytes]) -> bool:
     return False
 
 
-def _keep(file: IO[bytes], **content: object) -> None:
+def _save(file: IO[bytes], **content: object) -> None:
     with suppress(OSError):
         file.seek(0)
         file.truncate()

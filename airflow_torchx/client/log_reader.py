@@ -1,4 +1,4 @@
-"""A job's logs as lines for the task log: each once, in order, with a flood thinned."""
+"""Turns a job's logs into lines for the task log: each once and in order, skipping ahead if there are too many."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from airflow_torchx.backends.client import LogChunk, LogRange
 from airflow_torchx.runtime.text import as_on_a_terminal
 
-#: The most that one poll shows of a job, and the least of a replica, in bytes; and of one line, in characters.
+#: Bytes that one poll may show of a job, the least share of each replica in that, and characters of one line.
 _JOB_BUDGET, _REPLICA_BUDGET, _LONGEST_LINE = 1 << 20, 16 << 10, 16_000
 
 
@@ -18,11 +18,11 @@ class LogReader:
         self.offsets = offsets
         self._unfinished: dict[str, bytes] = {}
 
-    def wanted(self, replicas: Sequence[str]) -> list[LogRange]:
+    def log_ranges(self, replicas: Sequence[str]) -> list[LogRange]:
         limit = max(_JOB_BUDGET // max(len(replicas), 1), _REPLICA_BUDGET)
         return [LogRange(self._app_id, name, self._read_to(name), limit, newest=True) for name in replicas]
 
-    def take(self, replica: str, chunk: LogChunk, *, last: bool) -> list[str]:
+    def new_lines(self, replica: str, chunk: LogChunk, *, last: bool) -> list[str]:
         """Return the new lines, each marked with its replica. An unfinished one waits, unless it is the ``last``."""
         lines, skipped = [], chunk.start - self._read_to(replica)
         data = self._unfinished.pop(replica, b"")
@@ -40,12 +40,12 @@ class LogReader:
         elif unfinished:
             self._unfinished[replica] = unfinished
         self.offsets[replica] = chunk.end - len(self._unfinished.get(replica, b""))
-        return [f"[{replica}] {line}" for line in (*lines, *map(_shown, whole))]
+        return [f"[{replica}] {line}" for line in (*lines, *map(_printable, whole))]
 
     def _read_to(self, replica: str) -> int:
         return self.offsets.get(replica, 0) + len(self._unfinished.get(replica, b""))
 
 
-def _shown(line: bytes) -> str:
+def _printable(line: bytes) -> str:
     text = as_on_a_terminal(line)
     return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]} ... [line cut]"

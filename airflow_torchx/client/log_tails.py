@@ -15,7 +15,7 @@ BUDGET = 64 * 1024
 
 
 def tails(client: ClusterClient, status: JobStatus, lines: int) -> dict[str, str]:
-    """Return ``{"role/0": text}``. The culprit comes first, and has half of the budget."""
+    """Return ``{"role/0": text}``. The replica that caused the failure comes first, and has half of the budget."""
     if not status.replicas or not lines:
         return {}
     shares = _shares(status)
@@ -31,7 +31,7 @@ def tails(client: ClusterClient, status: JobStatus, lines: int) -> dict[str, str
 
 
 def _shares(status: JobStatus) -> dict[str, int]:
-    """Share the budget out. Names count against it, and may take a quarter: the replicas beyond that are left out."""
+    """Return each replica's share of the budget. Names may take a quarter of it; further replicas are left out."""
     names = [replica_name(each["role"], each["replica"]) for each in status.replicas]
     error = status.error
     culprit = replica_name(error["role"], error["replica"] or 0) if error and error["role"] else None

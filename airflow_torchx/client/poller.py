@@ -1,4 +1,4 @@
-"""The watcher in an event loop: one poller per cluster, shared by all that follow jobs on it."""
+"""Following jobs from an event loop. Each cluster has one poller, which all its followers share."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ _pollers: dict[tuple[asyncio.AbstractEventLoop, str], _Poller] = {}
 
 
 async def follow_async(cluster: Cluster, watch: Watch) -> AsyncGenerator[Update, None]:
-    """Yield each update that has lines, and the last one, which has the job's end. Close it when leaving early.
+    """Yield each update that has lines, and the last one, in which the job has ended. Close it to leave early.
 
-    ``watch.cursor`` stands right after the update just yielded.
+    ``watch.cursor`` points just past the update that was last yielded.
     """
     key = (asyncio.get_running_loop(), cluster.identity)
     if key not in _pollers:

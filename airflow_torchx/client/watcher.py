@@ -1,4 +1,4 @@
-"""The one watcher of blocking tasks, deferred tasks and sensors: a round of polling for any number of jobs."""
+"""Polling any number of jobs for their statuses and logs. Blocking tasks, triggers and sensors all use it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from airflow_torchx.runtime.record import replica_name
 P = ParamSpec("P")
 
 CURSOR_VERSION = 1
-_SHORTEST_PAUSE = 0.25
+_MIN_PAUSE = 0.25
 _PENDING = AppState.PENDING.name
 
 
@@ -33,9 +33,9 @@ class Update(NamedTuple):
 
 
 class Watch:
-    """One job being followed. ``cursor`` is plain JSON, with which another process carries on where this one is.
+    """One job being followed. ``cursor`` is plain JSON, from which another process can carry on.
 
-    A newer release's cursor is not guessed at: the log is shown from its start.
+    A cursor from a newer release is ignored, and the log is shown from its start.
     """
 
     def __init__(
@@ -44,36 +44,36 @@ class Watch:
         cursor = cursor if cursor and cursor.get("version", CURSOR_VERSION) == CURSOR_VERSION else {}
         self.app_id, self.interval = app_id, interval
         #: Seconds until this job should be polled again.
-        self.pause = _SHORTEST_PAUSE
+        self.pause = _MIN_PAUSE
         self._reader = LogReader(app_id, dict(cursor.get("offsets", {}))) if logs else None
         self._events: int = cursor.get("events", 0)
-        self._told: str = cursor.get("told", "")
+        self._last_logged: str = cursor.get("told", "")
         self._changed = time.monotonic()
         self._outage: Outage | None = None
 
     @property
     def cursor(self) -> dict[str, Any]:
         offsets = dict(self._reader.offsets) if self._reader else {}
-        return {"version": CURSOR_VERSION, "offsets": offsets, "events": self._events, "told": self._told}
+        return {"version": CURSOR_VERSION, "offsets": offsets, "events": self._events, "told": self._last_logged}
 
-    def wanted(self, status: JobStatus) -> list[LogRange]:
+    def log_ranges(self, status: JobStatus) -> list[LogRange]:
         started = [replica_name(each["role"], each["replica"]) for each in status.replicas if each["state"] != _PENDING]
-        return self._reader.wanted(started) if self._reader and started else []
+        return self._reader.log_ranges(started) if self._reader and started else []
 
-    def answered(self, status: JobStatus, chunks: Sequence[tuple[LogRange, LogChunk]], outage_limit: float) -> Update:
-        """Take a round's answer. A state that stays unknown is an outage too, and raises at the limit."""
+    def on_status(self, status: JobStatus, chunks: Sequence[tuple[LogRange, LogChunk]], outage_limit: float) -> Update:
+        """Return the update for a poll's answer. A state that stays UNKNOWN counts as an outage, and raises."""
         ended, state = status.ended, status.state.name
         lines = [event["text"] for event in status.events[self._events :]]
         self._events += len(lines)
         for part, chunk in chunks:
             if self._reader and (chunk.data or ended):
-                lines += self._reader.take(part.replica, chunk, last=ended)
-        told = f"{state}: {status.reason}" if status.reason else state
-        if told != self._told:
-            self._told, self._changed = told, time.monotonic()
-            lines.insert(len(lines) if ended else 0, f"The job is {told}")
+                lines += self._reader.new_lines(part.replica, chunk, last=ended)
+        summary = f"{state}: {status.reason}" if status.reason else state
+        if summary != self._last_logged:
+            self._last_logged, self._changed = summary, time.monotonic()
+            lines.insert(len(lines) if ended else 0, f"The job is {summary}")
         # Polls start quick, and slow down for as long as the job stays as it is.
-        self.pause = min(self.interval, max(_SHORTEST_PAUSE, (time.monotonic() - self._changed) / 4))
+        self.pause = min(self.interval, max(_MIN_PAUSE, (time.monotonic() - self._changed) / 4))
         if status.state == AppState.UNKNOWN:
             self._outage = self._outage or Outage(max(outage_limit, 2 * PATIENCE))
             self._outage.pause(status.reason)
@@ -81,47 +81,47 @@ class Watch:
             self._outage = None
         return Update(status, lines)
 
-    def unanswered(self, problem: TorchXError, outage_limit: float) -> Update:
-        """Take a round's failure, and raise once the outage has passed its limit."""
+    def on_outage(self, problem: TorchXError, outage_limit: float) -> Update:
+        """Return the update for a poll that failed, or raise once the outage has passed its limit."""
         self._outage = self._outage or Outage(outage_limit)
         self.pause = self._outage.pause(problem)
-        lines = [] if self._told == "unreachable" else [self._outage.notice(problem)]
-        self._told = "unreachable"
+        lines = [] if self._last_logged == "unreachable" else [self._outage.notice(problem)]
+        self._last_logged = "unreachable"
         return Update(None, lines)
 
     def catch_up(self, client: ClusterClient, status: JobStatus) -> list[str]:
-        """Do a round for a status that is in hand."""
-        wanted = self.wanted(status)
-        chunks = list(zip(wanted, client.read(wanted), strict=True))
-        return self.answered(status, chunks, client.cluster.options.outage_limit).lines
+        """Return the log lines that have not been shown yet, for a status that the caller already has."""
+        ranges = self.log_ranges(status)
+        chunks = list(zip(ranges, client.read(ranges), strict=True))
+        return self.on_status(status, chunks, client.cluster.options.outage_limit).lines
 
     def break_off(self, client: ClusterClient) -> list[str]:
-        """Return the lines written so far, for a watcher that gives up. This needs no status, as there may be none."""
+        """Return the log lines that have not been shown yet, for a caller that gives up and has no status."""
         if not self._reader:
             return []
         replicas = [each for manifest in client.manifests([self.app_id]) for each in manifest["replicas"]]
-        wanted = self._reader.wanted([replica_name(each["role"], each["replica"]) for each in replicas])
-        chunks = zip(wanted, client.read(wanted), strict=True)
-        return [line for part, chunk in chunks for line in self._reader.take(part.replica, chunk, last=True)]
+        ranges = self._reader.log_ranges([replica_name(each["role"], each["replica"]) for each in replicas])
+        chunks = zip(ranges, client.read(ranges), strict=True)
+        return [line for part, chunk in chunks for line in self._reader.new_lines(part.replica, chunk, last=True)]
 
 
 def poll(client: ClusterClient, watches: Sequence[Watch]) -> list[Update | ClusterUnreachable]:
-    """Do one round: one batch of statuses, then one of logs. A watch that gives up gets its error as its result."""
+    """Poll once: one batch of statuses, then one of logs. A watch that gives up gets its error as its result."""
     limit = client.cluster.options.outage_limit
     try:
         statuses = client.statuses(list({watch.app_id: None for watch in watches}))
-        wanted = [watch.wanted(statuses[watch.app_id]) for watch in watches]
-        chunks = iter(client.read([part for parts in wanted for part in parts]))
+        ranges = [watch.log_ranges(statuses[watch.app_id]) for watch in watches]
+        chunks = iter(client.read([part for parts in ranges for part in parts]))
     except OUTAGES as problem:
-        return [_caught(watch.unanswered, problem, limit) for watch in watches]
+        return [_caught(watch.on_outage, problem, limit) for watch in watches]
     return [
-        _caught(watch.answered, statuses[watch.app_id], [(part, next(chunks)) for part in parts], limit)
-        for watch, parts in zip(watches, wanted, strict=True)
+        _caught(watch.on_status, statuses[watch.app_id], [(part, next(chunks)) for part in parts], limit)
+        for watch, parts in zip(watches, ranges, strict=True)
     ]
 
 
 def poll_with_others(client: ClusterClient, watches: Sequence[Watch]) -> list[Update | ClusterUnreachable]:
-    """Do a round, with the scheduler's answer to another watcher on this host if that is under half a pause old."""
+    """Poll once, reusing another process's answer from the scheduler if it is less than half a pause old."""
     with sharing.answers_up_to(min((min(watch.pause, watch.interval) for watch in watches), default=0) / 2):
         return poll(client, watches)
 
@@ -136,7 +136,7 @@ def follow(client: ClusterClient, watch: Watch, timeout: float | None = None) ->
         yield update
         if (update.status and update.status.ended) or time.monotonic() >= deadline:
             return
-        del update  # Its lines would double the next round's memory.
+        del update  # Its lines would double the next poll's memory.
         time.sleep(max(0.0, min(watch.pause, deadline - time.monotonic())))
 
 

@@ -1,4 +1,4 @@
-"""What is known of a job, in the shape that a task pushes."""
+"""A job's status, and the exception for a failed one."""
 
 from __future__ import annotations
 
@@ -27,9 +27,25 @@ class Attempt(TypedDict):
 
 @dataclass(frozen=True)
 class JobStatus:
+    """A job's state at one moment, and its outcome once it has ended.
+
+    :param handle: The job's handle.
+    :param state: TorchX's ``AppState``. It is UNKNOWN while the job cannot be seen, or its ending is being confirmed.
+    :param reason: Why the job is pending, or why its state is unknown.
+    :param error: The cause, if the job failed or was cancelled.
+    :param result: What the job wrote to its result file.
+    :param replicas: Each replica's role, number, host, state and exit code.
+    :param scheduler_id: The scheduler's own id for the job.
+    :param job_dir: The job's folder on the cluster.
+    :param checkpoint_dir: The folder that the job was given for its checkpoints.
+    :param events: What has happened to the job: where it started, its restarts and its requeues.
+    :param restarts: How often its replicas were restarted.
+    :param exists: False if neither the scheduler nor the job store knows this handle.
+    :param unreadable: True if the job's folder cannot be read just now, so that the job may exist after all.
+    """
+
     handle: str
     state: AppState
-    #: Why the job is pending, or why its state is unknown.
     reason: str = ""
     error: Failure | None = None
     result: Any = None
@@ -37,12 +53,9 @@ class JobStatus:
     scheduler_id: str | None = None
     job_dir: str | None = None
     checkpoint_dir: str | None = None
-    #: The job's own story: where it started, its restarts and requeues.
     events: Sequence[Event] = ()
     restarts: int = 0
-    #: False when neither the scheduler nor a record knows of this handle.
     exists: bool = True
-    #: The job's folder cannot be read just now, so it may exist after all.
     unreadable: bool = False
     #: Fetches that many last lines of each replica. Logs are large, so only ``to_dict`` asks for them.
     _tails: Callable[[JobStatus, int], dict[str, str]] | None = field(default=None, repr=False, compare=False)
@@ -63,7 +76,7 @@ class JobStatus:
         )
 
     def to_dict(self, log_lines: int = 100) -> dict[str, Any]:
-        """Return the keys that a task pushes, as plain JSON."""
+        """Return the keys that a task pushes to XCom, as plain JSON, with each replica's last ``log_lines`` lines."""
         return {
             "handle": self.handle,
             "state": self.state.name,

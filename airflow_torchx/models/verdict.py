@@ -1,4 +1,4 @@
-"""The scheduler's word and the job's record, weighed into one status."""
+"""Decides a job's status from the scheduler's state and the job's record. These functions are pure."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ ABANDONED = 600.0
 
 #: Exit codes from this one up stand for a signal.
 _KILLED = 128
+_UNFINISHED = (AppState.PENDING.name, AppState.RUNNING.name)
 _NO_RECORD = "the scheduler says so, but the job's last record is missing, and with it any result"
 
 
@@ -36,7 +37,7 @@ class SchedulerState(NamedTuple):
 
     scheduler_id: str
     state: AppState
-    #: Why it waits, or the scheduler's own words for how it ended.
+    #: Why it waits, or the scheduler's own text for how it ended.
     reason: str = ""
     #: An ``error.kind``, where the scheduler and not the program ended the job.
     kind: str | None = None
@@ -54,7 +55,7 @@ class SchedulerState(NamedTuple):
 
 @dataclass(slots=True)
 class Observation:
-    """One look at a job. The word must be taken before the record, so that an ended job shows its last record."""
+    """What one poll found of a job, in the scheduler and in the job store."""
 
     #: None when the scheduler answered, and does not know the job.
     scheduler_state: SchedulerState | None = None
@@ -80,7 +81,7 @@ class Observation:
 
     @property
     def has_outcome(self) -> bool:
-        """Whether the record alone tells the outcome. It can only guess why the job was ended from outside."""
+        """Whether the record alone gives the outcome. It does not for a job that was ended from outside."""
         record = self.record
         return bool(record and record["ended"] and (not record["error"] or record["error"]["role"]))
 
@@ -89,113 +90,111 @@ class Observation:
         """Whether only the scheduler's accounting can tell how the job ended."""
         return not (self.scheduler_state or self.fault or self.has_outcome)
 
-    def pick(self, words: Sequence[SchedulerState]) -> SchedulerState | None:
-        """Choose among jobs of one name, which a submission that timed out can leave: the claim's, else a live one."""
-        if len(words) == 1:
-            return words[0] if self.claimed_by in (None, words[0].scheduler_id) else None
-        candidates = [word for word in words if self.claimed_by in (None, word.scheduler_id)]
-        return next((word for word in candidates if word.state not in ENDED), candidates[-1] if candidates else None)
+    def pick(self, listed: Sequence[SchedulerState]) -> SchedulerState | None:
+        """Return the job that holds the claim, else a live one. A submission that timed out can leave several."""
+        if len(listed) == 1:
+            return listed[0] if self.claimed_by in (None, listed[0].scheduler_id) else None
+        candidates = [row for row in listed if self.claimed_by in (None, row.scheduler_id)]
+        return next((row for row in candidates if row.state not in ENDED), candidates[-1] if candidates else None)
 
 
 class Verdict(NamedTuple):
     status: JobStatus
-    #: Seconds for which the same verdict must be reached before it is believed.
+    #: Seconds for which every poll must reach this verdict before it is reported.
     patience: float = 0.0
 
 
-class _Ruling(NamedTuple):
+class _Outcome(NamedTuple):
     state: AppState
     reason: str = ""
     error: Failure | None = None
     patience: float = 0.0
 
 
-def judge(handle: str, seen: Observation) -> Verdict:
-    ruling = _rule(seen)
-    record, word = seen.record, seen.scheduler_state
+def judge(handle: str, job: Observation) -> Verdict:
+    """Return the job's status, and how long it must hold before it is reported."""
+    outcome = _outcome(job)
+    record, row = job.record, job.scheduler_state
     status = JobStatus(
         handle=handle,
-        state=ruling.state,
-        reason=ruling.reason,
-        error=ruling.error,
-        result=record["result"] if record and ruling.state in ENDED else None,
-        replicas=_replicas(seen, ruling),
-        scheduler_id=word.scheduler_id if word else seen.scheduler_id,
-        job_dir=seen.job_dir,
-        checkpoint_dir=seen.manifest["checkpoint_dir"] if seen.manifest else None,
+        state=outcome.state,
+        reason=outcome.reason,
+        error=outcome.error,
+        result=record["result"] if record and outcome.state in ENDED else None,
+        replicas=_replicas(job, outcome),
+        scheduler_id=row.scheduler_id if row else job.scheduler_id,
+        job_dir=job.job_dir,
+        checkpoint_dir=job.manifest["checkpoint_dir"] if job.manifest else None,
         events=record["events"] if record else (),
         restarts=record["restarts"] if record else 0,
-        exists=bool(word or seen.manifest or record),
-        unreadable=bool(seen.fault),
+        exists=bool(row or job.manifest or record),
+        unreadable=bool(job.fault),
     )
     # Under a withdrawn key a requeue would run nothing, so there is none to wait for.
-    settle = word.settle if word and status.ended and not seen.withdrawn else 0.0
-    return Verdict(status, max(ruling.patience, settle))
+    settle = row.settle if row and status.ended and not job.withdrawn else 0.0
+    return Verdict(status, max(outcome.patience, settle))
 
 
-def _rule(seen: Observation) -> _Ruling:
-    word, record = seen.scheduler_state, seen.record
-    if word and word.state not in ENDED:
+def _outcome(job: Observation) -> _Outcome:
+    row, record = job.scheduler_state, job.record
+    if row and row.state not in ENDED:
         # Even an ended record may be followed by a requeue, and the replicas may still hold their hosts.
-        return _Ruling(word.state, word.reason)
-    if seen.fault:
-        return _Ruling(AppState.UNKNOWN, seen.fault)
-    if record and record["ended"] and not record["error"] and not _overrules_success(word):
-        return _Ruling(AppState.SUCCEEDED)
-    if word and word.kind:
+        return _Outcome(row.state, row.reason)
+    if job.fault:
+        return _Outcome(AppState.UNKNOWN, job.fault)
+    if record and record["ended"] and not record["error"] and not _overrules_success(row):
+        return _Outcome(AppState.SUCCEEDED)
+    if row and row.kind:
         # A host that is cut off may still run the job, until it sees the marker.
-        may_run = seen.withdrawn == REVOKED and record and not (record["ended"] or seen.certain)
-        return _failed(_ended_by_scheduler(word, word.kind, record), FENCE_SECONDS if may_run else 0.0)
+        may_run = job.withdrawn == REVOKED and record and not (record["ended"] or job.certain)
+        return _failed(_ended_by_scheduler(row, row.kind, record), FENCE_SECONDS if may_run else 0.0)
     if record and record["ended"] and record["error"]:
         return _failed(record["error"])
     # A leader that its scheduler has forgotten may still be alive, and needs time to stop its replicas.
-    stopped = seen.withdrawn and (word or not record)
-    patience = 0.0 if stopped or seen.certain or (word and seen.foreign) else max(PATIENCE, seen.may_run_for)
-    if word and word.state == AppState.SUCCEEDED:  # The leader exits with 0 only when the job has succeeded.
-        if seen.foreign:
-            return _Ruling(AppState.SUCCEEDED)
-        return _Ruling(AppState.SUCCEEDED, _NO_RECORD, patience=0.0 if seen.certain else PATIENCE)
-    if seen.withdrawn == CANCELLED:
+    stopped = job.withdrawn and (row or not record)
+    patience = 0.0 if stopped or job.certain or (row and job.foreign) else max(PATIENCE, job.may_run_for)
+    if row and row.state == AppState.SUCCEEDED:  # The leader exits with 0 only when the job has succeeded.
+        if job.foreign:
+            return _Outcome(AppState.SUCCEEDED)
+        return _Outcome(AppState.SUCCEEDED, _NO_RECORD, patience=0.0 if job.certain else PATIENCE)
+    if job.withdrawn == CANCELLED:
         return _failed(failure("cancelled", "the job was cancelled"), patience)
     # A leader exits with its program's code, also if a full disk has kept that from the record.
-    if word and word.state == AppState.FAILED and (not record or 0 < (word.exit_code or 0) < _KILLED):
-        error = failure("application", word.reason or "the job failed", host=word.host, exit_code=word.exit_code)
+    if row and row.state == AppState.FAILED and (not record or 0 < (row.exit_code or 0) < _KILLED):
+        error = failure("application", row.reason or "the job failed", host=row.host, exit_code=row.exit_code)
         return _failed(error, patience)
-    how = f"it ended ({word.reason or word.state.name})" if word else "the scheduler does not know it"
+    how = f"it ended ({row.reason or row.state.name})" if row else "the scheduler does not know it"
     return _failed(failure("lost", f"the job is lost: {how}, and it left no outcome"), patience)
 
 
-def _overrules_success(word: SchedulerState | None) -> bool:
-    """Tell whether the scheduler interrupted the job. Trainers then save, may write a result, and exit with 0."""
-    return word is not None and word.kind in ("cancelled", "preempted", "time_limit")
+def _overrules_success(row: SchedulerState | None) -> bool:
+    """Return whether the scheduler interrupted the job. Trainers then save, may write a result, and exit with 0."""
+    return row is not None and row.kind in ("cancelled", "preempted", "time_limit")
 
 
-def _ended_by_scheduler(word: SchedulerState, kind: str, record: Record | None) -> Failure:
+def _ended_by_scheduler(row: SchedulerState, kind: str, record: Record | None) -> Failure:
     own = record["error"] if record else None
-    if own and own["kind"] == kind and own["host"] and word.host in (None, own["host"]):
+    if own and own["kind"] == kind and own["host"] and row.host in (None, own["host"]):
         return own
     if own and kind == "out_of_memory":
         return Failure(**{**own, "kind": kind, "message": f"out of memory: {own['message']}"})
     if own and own["role"] and own["traceback"] and not is_echo(own) and kind in ("preempted", "time_limit"):
         return own  # The program had raised, and its peers were still being stopped. A bug is never resubmitted.
-    return failure(kind, word.reason or kind, host=word.host, exit_code=word.exit_code)
+    return failure(kind, row.reason or kind, host=row.host, exit_code=row.exit_code)
 
 
-def _failed(error: Failure, patience: float = 0.0) -> _Ruling:
+def _failed(error: Failure, patience: float = 0.0) -> _Outcome:
     state = AppState.CANCELLED if error["kind"] == "cancelled" else AppState.FAILED
-    return _Ruling(state, error=error, patience=patience)
+    return _Outcome(state, error=error, patience=patience)
 
 
-def _replicas(seen: Observation, ruling: _Ruling) -> list[ReplicaRecord]:
-    source = seen.record or seen.manifest
+def _replicas(job: Observation, outcome: _Outcome) -> list[ReplicaRecord]:
+    source = job.record or job.manifest
     replicas = source["replicas"] if source else []
-    if ruling.state not in ENDED:
+    if outcome.state not in ENDED:
         return replicas
     # A leader that was killed leaves its replicas on record as they last were.
     return [
-        ReplicaRecord(**{**replica, "state": ruling.state.name}) if replica["state"] in _UNFINISHED else replica
+        ReplicaRecord(**{**replica, "state": outcome.state.name}) if replica["state"] in _UNFINISHED else replica
         for replica in replicas
     ]
-
-
-_UNFINISHED = (AppState.PENDING.name, AppState.RUNNING.name)

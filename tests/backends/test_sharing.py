@@ -38,7 +38,7 @@ def test_of_processes_that_ask_at_once_only_one_reaches_the_scheduler(tmp_path, 
 
 
 def test_a_process_that_never_gets_its_answer_holds_the_others_up_only_for_a_while(tmp_path, monkeypatch):
-    monkeypatch.setattr(sharing, "_LONGEST_WAIT", 0.1)
+    monkeypatch.setattr(sharing, "_MAX_WAIT", 0.1)
     with sharing._open(cluster("slurm"), str(tmp_path / "asked")) as stopped:
         fcntl.flock(stopped, fcntl.LOCK_EX)
         assert answer(tmp_path / "asked", down=False) == "a listing"

@@ -8,10 +8,8 @@ from tests.bare import cluster, finish, role
 
 
 def test_a_tasks_job_is_found_after_its_job_root_has_changed(tmp_path):
-    def client_with(job_root):
-        return client_for(
-            replace(cluster("local", job_root=str(tmp_path / job_root)), index_root=str(tmp_path / "own"))
-        )
+    def client_with(root):
+        return client_for(replace(cluster("local", job_root=str(tmp_path / root)), index_root=str(tmp_path / "own")))
 
     for before, after in ("a", "b"), ("b", "a"):
         job, _ = finish(client_with(before), role("true"), labels={TASK_LABEL: "train/1"})

@@ -42,8 +42,8 @@ def test_each_line_shows_once_however_polls_and_hand_overs_cut_the_log(lines, po
     for growth, handed_over in [*polls, (len(log), False)]:
         reader = LogReader("app", reader.offsets) if handed_over else reader
         written = min(written + growth, len(log))
-        (part,) = reader.wanted(["w/0"])
-        shown += reader.take("w/0", LogChunk(part.offset, log[part.offset : written], written), last=False)
+        (part,) = reader.log_ranges(["w/0"])
+        shown += reader.new_lines("w/0", LogChunk(part.offset, log[part.offset : written], written), last=False)
     assert shown == [f"[w/0] {line}" for line in lines]
 
 

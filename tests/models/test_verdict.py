@@ -1,4 +1,4 @@
-"""The scheduler's word and our record, as a table."""
+"""How the scheduler's state and the job's record give a status."""
 
 import pytest
 from hypothesis import given
@@ -24,7 +24,7 @@ DONE, WITH_RESULT, RUNNING, BUG = record(), record(has_result=True), record(Fals
 
 
 @pytest.mark.parametrize(
-    ("state", "own", "withdrawn", "outcome", "doubted"),
+    ("state", "own", "withdrawn", "outcome", "unconfirmed"),
     [
         ("PENDING", None, None, "PENDING", False),
         ("SUSPENDED", RUNNING, None, "PENDING", False),
@@ -57,9 +57,9 @@ DONE, WITH_RESULT, RUNNING, BUG = record(), record(has_result=True), record(Fals
         (None, None, CANCELLED, "cancelled", False),
     ],
 )
-def test_the_outcome(state, own, withdrawn, outcome, doubted):
+def test_the_outcome(state, own, withdrawn, outcome, unconfirmed):
     status, patience = judge("h", Observation(slurm(state), record=own, withdrawn=withdrawn))
-    assert (status.error["kind"] if status.error else status.state.name, patience > 0) == (outcome, doubted)
+    assert (status.error["kind"] if status.error else status.state.name, patience > 0) == (outcome, unconfirmed)
 
 
 def test_a_success_without_its_record_says_that_the_result_is_missing():
@@ -91,9 +91,9 @@ def test_a_bug_stays_the_cause_when_the_scheduler_ends_the_job_during_its_grace_
     assert (judge("h", Observation(slurm(state), record={**BUG, "error": error})).status.error == error) is is_cause
 
 
-def test_an_ending_from_the_accounts_is_believed_at_first_sight():
-    words = [word for _, word in sacct("7|PREEMPTED|n1|0:0|a\n8|NODE_FAIL|n1|0:9|b\n9|NODE_FAIL|n1|3:0|c")]
-    assert [(judge("h", Observation(word)).patience, word.exit_code) for word in words] == [(0, None), (0, 137), (0, 3)]
+def test_an_ending_from_accounting_needs_no_confirming():
+    rows = [row for _, row in sacct("7|PREEMPTED|n1|0:0|a\n8|NODE_FAIL|n1|0:9|b\n9|NODE_FAIL|n1|3:0|c")]
+    assert [(judge("h", Observation(row)).patience, row.exit_code) for row in rows] == [(0, None), (0, 137), (0, 3)]
 
 
 def test_of_two_jobs_with_one_name_the_claim_decides():
@@ -107,8 +107,8 @@ def test_of_two_jobs_with_one_name_the_claim_decides():
     st.sampled_from([None, DONE, WITH_RESULT, RUNNING, BUG]),
     st.sampled_from([None, CANCELLED, REVOKED]),
 )
-def test_success_needs_evidence_and_no_end_comes_while_the_scheduler_has_the_job(word, own, withdrawn):
-    status = judge("h", Observation(word, record=own, withdrawn=withdrawn)).status
-    assert status.state != AppState.SUCCEEDED or own in (DONE, WITH_RESULT) or word.state == status.state
-    assert not (status.ended and word and word.state.name not in ("SUCCEEDED", "FAILED", "CANCELLED"))
+def test_success_needs_evidence_and_no_end_comes_while_the_scheduler_has_the_job(row, own, withdrawn):
+    status = judge("h", Observation(row, record=own, withdrawn=withdrawn)).status
+    assert status.state != AppState.SUCCEEDED or own in (DONE, WITH_RESULT) or row.state == status.state
+    assert not (status.ended and row and row.state.name not in ("SUCCEEDED", "FAILED", "CANCELLED"))
     assert (status.error is not None) == (status.state in (AppState.FAILED, AppState.CANCELLED))

@@ -66,15 +66,15 @@ class TorchXClient(ClusterClient):
         return [self._read(part) for part in ranges]
 
     def stop(self, app_id: str, *, ended: bool = False) -> None:
-        seen = self._describe(app_id)
-        if seen and seen.state in ENDED:
+        described = self._describe(app_id)
+        if described and described.state in ENDED:
             return
         # Kubernetes cancels by deleting, after which only this tells a cancelled job from a lost one.
         if not ended and (receipt := self._receipts.of_job(app_id)):
             receipt["cancelled"] = True
-            self._receipts.keep_job(receipt)
+            self._receipts.save_job(receipt)
         try:
-            if seen:
+            if described:
                 self._scheduler.cancel(app_id)
         except Exception as error:
             if errors.http_status(error) != 404:
@@ -89,30 +89,30 @@ class TorchXClient(ClusterClient):
         return receipt["request"] if receipt else None
 
     def _submit_or_adopt(self, job: JobSpec, key: str) -> Submission:
-        shown = self.preview(job, key)  # A job that cannot be honoured is refused before it leaves a trace.
-        with self._receipts.exclusively(key):
+        shown = self.preview(job, key)  # An invalid job is refused before anything is written.
+        with self._receipts.submit_lock(key):
             before = self._receipts.of_key(key)
             if before and before["app_id"]:
                 return Submission(before["app_id"], before["app_id"], adopted=True)
             names = before["names"] if before else []
             found = self._listed_under(names) if before else None
             app_id = found or self._send(job, key, names)
-            self._receipts.keep_job(_receipt(job, self.cluster.scheduler, app_id, shown))
-            self._receipts.keep_key(key, app_id, [])
+            self._receipts.save_job(_receipt(job, self.cluster.scheduler, app_id, shown))
+            self._receipts.save_key(key, app_id, [])
             return Submission(app_id, app_id, adopted=bool(found))
 
     def _send(self, job: JobSpec, key: str, earlier_names: list[str]) -> str:
         with request.prepared(self._scheduler, self.cluster, job) as info:
-            # What the job itself says, such as another job's name, is no sign of it.
+            # A name in the job's own arguments, such as another job's, does not identify it.
             own = set(_MADE_UP_NAME.findall(repr(job.app)))
             names = {*earlier_names, *(set(_MADE_UP_NAME.findall(str(info))) - own)}
-            self._receipts.keep_key(key, None, sorted(names))
+            self._receipts.save_key(key, None, sorted(names))
             try:
                 return str(self._scheduler.schedule(info))
             except Exception as error:
                 problem = errors.of_submission(self.cluster.scheduler, error, job.all_secrets)
                 if isinstance(problem, InvalidJob) and not earlier_names:
-                    self._receipts.forget_key(key)
+                    self._receipts.delete_key(key)
                 raise problem from None
 
     def _listed_under(self, names: Sequence[str]) -> str | None:
@@ -135,16 +135,16 @@ class TorchXClient(ClusterClient):
 
     def _describe(self, app_id: str) -> DescribeAppResponse | None:
         try:
-            seen = self._scheduler.describe(app_id)
+            described = self._scheduler.describe(app_id)
         except Exception as error:
             if errors.http_status(error) == 404:
                 return None
             raise errors.outage(self.cluster.scheduler, error) from error
-        # It calls a job a success if all of its containers are, also when there are none.
-        return None if seen and self.cluster.scheduler == "local_docker" and not seen.roles else seen
+        # local_docker calls a job a success if all of its containers are, also when there are none.
+        return None if described and self.cluster.scheduler == "local_docker" and not described.roles else described
 
     def _read(self, part: LogRange) -> LogChunk:
-        """These schedulers have no offsets, so each read goes through the whole log and keeps its window."""
+        """Read a part of a log. These schedulers have no offsets, so this goes through the whole log."""
         window, size = bytearray(), 0
         try:
             for piece in self._log(part):

@@ -20,19 +20,19 @@ def http_status(error: Exception) -> int | None:
 
 
 def outage(scheduler: str, error: Exception, secrets: Sequence[str] = ()) -> ClusterUnreachable:
-    return ClusterUnreachable(f"{scheduler}: {_words(error, secrets)}")
+    return ClusterUnreachable(f"{scheduler}: {_message(error, secrets)}")
 
 
 def of_submission(scheduler: str, error: Exception, secrets: Sequence[str]) -> TorchXError:
-    """Tell a refusal, after which nothing is queued, from a submission that got no answer."""
+    """Return ``InvalidJob`` for a refusal, after which nothing is queued, and else ``ClusterUnreachable``."""
     if status := http_status(error):
         refused = status < 500 and status not in (408, 429)
     else:
         refused = any(kind.__name__ in _REFUSALS for kind in type(error).__mro__)
     if refused:
-        return InvalidJob(f"{scheduler} refused the job: {_words(error, secrets)}")
+        return InvalidJob(f"{scheduler} refused the job: {_message(error, secrets)}")
     return outage(scheduler, error, secrets)
 
 
-def _words(error: Exception, secrets: Sequence[str]) -> str:
+def _message(error: Exception, secrets: Sequence[str]) -> str:
     return Redactor(secrets).text(f"{type(error).__name__}: {error}")

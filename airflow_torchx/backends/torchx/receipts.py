@@ -1,4 +1,4 @@
-"""What the worker remembers of the jobs that it gave to one of TorchX's schedulers, which take no key."""
+"""The worker's own files on the jobs that it gave to one of TorchX's schedulers, which know nothing of keys."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class KeyState(TypedDict):
     version: int
     #: None from just before the submission until the scheduler has answered.
     app_id: str | None
-    #: The words of the request that look like the name that TorchX made up for the job.
+    #: The strings in the request that look like the name that TorchX made up for the job.
     names: list[str]
 
 
@@ -40,7 +40,7 @@ class Receipts:
         self._folder = Path(os.path.expanduser(cluster.job_root), "stock", quote(cluster.scheduler, safe=""))
 
     @contextmanager
-    def exclusively(self, key: str) -> Iterator[None]:
+    def submit_lock(self, key: str) -> Iterator[None]:
         try:
             for folder in (self._folder / "keys", self._folder / "jobs"):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -54,16 +54,16 @@ class Receipts:
     def of_key(self, key: str) -> KeyState | None:
         return cast("KeyState | None", _read(self._key_file(key)))
 
-    def keep_key(self, key: str, app_id: str | None, names: list[str]) -> None:
+    def save_key(self, key: str, app_id: str | None, names: list[str]) -> None:
         _write(self._key_file(key), KeyState(version=record.VERSION, app_id=app_id, names=names))
 
-    def forget_key(self, key: str) -> None:
+    def delete_key(self, key: str) -> None:
         self._key_file(key).unlink(missing_ok=True)
 
     def of_job(self, app_id: str) -> Receipt | None:
         return cast("Receipt | None", _read(self._job_file(app_id)))
 
-    def keep_job(self, receipt: Receipt) -> None:
+    def save_job(self, receipt: Receipt) -> None:
         _write(self._job_file(receipt["manifest"]["app_id"]), receipt)
 
     def app_ids(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""A job as the request of one of TorchX's schedulers. There is no supervisor, and what needs one is refused."""
+"""Builds the request for one of TorchX's schedulers. There is no supervisor, so what needs one is refused."""
 
 from __future__ import annotations
 
@@ -56,8 +56,8 @@ def prepared(scheduler: Scheduler[Any], cluster: Cluster, job: JobSpec) -> Itera
 
 def _refuse_what_needs_a_supervisor(scheduler: Scheduler[Any], cluster: Cluster, job: JobSpec) -> None:
     roles, built_in = job.app.roles, type(scheduler).__module__.startswith("torchx.")
-    words = (word.replace("$$", "") for role in roles for word in (*role.args, *role.env.values()))
-    macro = next(filter(None, map(_OUR_MACROS.search, words)), None)
+    texts = (text.replace("$$", "") for role in roles for text in (*role.args, *role.env.values()))
+    macro = next(filter(None, map(_OUR_MACROS.search, texts)), None)
     asked = {
         "script": job.directives is not None,
         "a launcher or @task.torchx": job.files,

@@ -1,4 +1,4 @@
-"""What TorchX's own Slurm adapter gets wrong, and ours must not, on a real Slurm."""
+"""What TorchX's own Slurm scheduler gets wrong, and ours must not, on a real Slurm."""
 
 import getpass
 import json
