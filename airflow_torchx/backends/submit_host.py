@@ -36,3 +36,15 @@ class SubmitHost:
         """Return a path as an absolute one on this host, waiting out an outage."""
         expand = partial(self.call, remote_ops.expand, path)
         return retry_during_outage(expand, self.cluster.options.outage_limit, first_contact=True)
+
+    @cached_property
+    def shebang(self) -> str:
+        """A ``#!`` line whose shell hands its whole environment on to the job.
+
+        dash, the usual ``/bin/sh``, drops exported bash functions such as ``module``. ``bash -p`` keeps them, and
+        leaves ``BASH_ENV`` for the user's own shell to run. Systems that have no ``/bin/bash``, such as NixOS, get
+        ``/bin/sh``. This host stands for the job's nodes.
+        """
+        ask = partial(self.call, remote_ops.run, ["test", "-x", "/bin/bash"], "", 60, remote_ops.Environment())
+        done = retry_during_outage(ask, self.cluster.options.outage_limit, first_contact=True)
+        return "#!/bin/sh" if done["code"] == 1 else "#!/bin/bash -p"

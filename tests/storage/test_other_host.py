@@ -26,7 +26,7 @@ def local_in(root, **cfg):
 
 @pytest.fixture
 def there(cached_disk, tmp_path):
-    """A backend whose jobs run under another host name, and take locks that the disk's client does not see."""
+    """A client whose jobs run under another host name, and take locks that the disk's client does not see."""
     python = tmp_path / "python"
     python.write_text(f"""#!/bin/sh\nexec unshare --uts sh -c 'hostname there; exec "$@"' sh {sys.executable} "$@"\n""")
     python.chmod(0o755)

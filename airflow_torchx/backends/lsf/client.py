@@ -23,7 +23,6 @@ from airflow_torchx.backends.lsf import parsing
 from airflow_torchx.backends.lsf.layout import Part, fits, sizes_of
 from airflow_torchx.backends.lsf.options import LsfOptions
 from airflow_torchx.backends.lsf.request import Request
-from airflow_torchx.backends.shebang import shebang_for
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.handle import is_ours
 from airflow_torchx.models.status import ENDED
@@ -55,12 +54,8 @@ class LsfClient(BatchClient):
         # Without LSB_NTRIES, a command waits for ever on a daemon that is down.
         return Commands(self.host, needs=("LSF_*", "LSB_*", "EGO_*"), shuns=_UNSET, sets={"LSB_NTRIES": "1"})
 
-    @cached_property
-    def _shebang(self) -> str:
-        return shebang_for(self.host)
-
     def _request(self, staged: Staged) -> Request:
-        return Request(staged, cast(LsfOptions, self.cluster.options), self._shebang)
+        return Request(staged, cast(LsfOptions, self.cluster.options), self.host.shebang)
 
     def _script(self, staged: Staged) -> str:
         request, job = self._request(staged), staged.job
@@ -81,7 +76,7 @@ class LsfClient(BatchClient):
             # LSF before Fix Pack 9 does not know mem=N/host, nor may a site's esub.
             options = cast(LsfOptions, self.cluster.options)
             unscoped = options.model_copy(update={"memory_scope": options.memory_scope or "host"})
-            if (plain := Request(staged, unscoped, self._shebang).command(*placement)) != command:
+            if (plain := Request(staged, unscoped, self.host.shebang).command(*placement)) != command:
                 log.info("bsub refused the job (%s). Trying again without /host after its memory", said(done))
                 done = commands.submit(*plain, script=request.script)
         job_id = parsing.job_id(done["stdout"])

@@ -14,7 +14,6 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends.batch import BatchClient, Listing, Staged
 from airflow_torchx.backends.commands import CommandMissing, Commands, said
-from airflow_torchx.backends.shebang import shebang_for
 from airflow_torchx.backends.slurm import parsing
 from airflow_torchx.backends.slurm.memory import fit_to_site
 from airflow_torchx.backends.slurm.options import SlurmOptions
@@ -58,12 +57,8 @@ class SlurmClient(BatchClient):
     def _commands(self) -> Commands:
         return Commands(self.host, needs=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"), shuns=_UNSET)
 
-    @cached_property
-    def _shebang(self) -> str:
-        return shebang_for(self.host)
-
     def _request(self, staged: Staged) -> Request:
-        return Request(staged, cast(SlurmOptions, self.cluster.options), self._shebang)
+        return Request(staged, cast(SlurmOptions, self.cluster.options), self.host.shebang)
 
     def _script(self, staged: Staged) -> str:
         request = self._request(staged)

@@ -90,8 +90,8 @@ class Site:
 
     def by_hand(self, script, *options):
         """Submit a job as someone who does not use the provider would."""
-        said = subprocess.run(["bsub", *options], input=script, text=True, capture_output=True, check=True).stdout
-        job_id = re.search(r"Job <(\d+)>", said)[1]
+        output = subprocess.run(["bsub", *options], input=script, text=True, capture_output=True, check=True).stdout
+        job_id = re.search(r"Job <(\d+)>", output)[1]
         return Submitted(self.lab, self.client(), job_id, job_id)
 
     def release(self):

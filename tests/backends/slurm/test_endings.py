@@ -8,7 +8,7 @@ from tests.labs.slurm import start_slurm
 
 
 def test_the_node_that_slurm_gave_up_is_blamed_and_not_the_leaders():
-    with start_slurm(nodes=2, accounting=False) as lab, lab.activated():
+    with start_slurm(nodes=2, accounting=False, conf="ReturnToService=0") as lab, lab.activated():
         spread = client("slurm", sbatch_args=["--nodes=2", "--ntasks-per-node=1", "--no-requeue"])
         job = submit(spread, shell("trap '' TERM; echo ready; while :; do sleep 1; done", replicas=2))
         for replica in (0, 1):
