@@ -45,10 +45,6 @@ class Replica:
         self.generation = 0
         slot.replica = self
 
-    @property
-    def seat(self) -> Slot:
-        return self.slot
-
     def record(self) -> ReplicaRecord:
         return ReplicaRecord(
             role=self.role["name"], replica=self.number, host=self.slot.host, state=self.state, exit_code=self.exit_code
@@ -95,10 +91,6 @@ class ReplicaGroup:
         self._stopping = 0
         self._halted: Failure | None = None
         self._interrupted: Failure | None = None
-
-    @property
-    def seats(self) -> list[Slot]:
-        return self.slots
 
     @property
     def result(self) -> Result | None:
