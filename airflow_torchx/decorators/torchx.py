@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ from airflow_torchx.worker.masked_value import unmasked
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-_SAY_WHAT_RUNS = ("entrypoint", "args", "component", "component_args", "app", "script")
+_PROGRAM_ARGUMENTS = ("entrypoint", "args", "component", "component_args", "app", "script")
 #: What ``**kwargs`` gets of the context. Most of the rest only works inside Airflow.
 _CONTEXT = ("ds", "ds_nodash", "ts", "run_id", "logical_date", "data_interval_start", "data_interval_end", "params")
 
@@ -36,7 +36,7 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
 
     custom_operator_name = "@task.torchx"
     template_fields: Sequence[str] = (*DecoratedOperator.template_fields, "python", *TorchXOperator.template_fields)
-    _returned_key = "result"
+    _returns_outputs = False
 
     def __init__(self, *, python: str = "python3", **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -52,11 +52,11 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
 
     def _job_params(self, context: Context) -> JobParams:
         params = super()._job_params(context)
-        for name in _SAY_WHAT_RUNS:
+        for name in _PROGRAM_ARGUMENTS:
             if params.insists_on(name):
                 raise InvalidJob(f"{name} does not go with @task.torchx, whose function is what runs; remove it")
         self._call = Call(self.python_callable, unmasked(self.op_args), self._keywords(context), params.launcher)
-        unset: dict[str, Any] = dict.fromkeys(_SAY_WHAT_RUNS)
+        unset: dict[str, Any] = dict.fromkeys(_PROGRAM_ARGUMENTS)
         return replace(params, **{**unset, "entrypoint": self.python, "launcher": self._call})
 
     def _build(self, context: Context, cluster: Cluster) -> JobSpec:
@@ -66,7 +66,7 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
         return replace(job, secrets=with_masked_values(as_given).secrets)
 
     def _keywords(self, context: Context) -> dict[str, Any]:
-        """As with ``@task``, a parameter that is named after a key of the context gets its value."""
+        """Return the keyword arguments. As with ``@task``, a parameter named after a context key gets its value."""
         signature = inspect.signature(self.python_callable)
         by_position = signature.bind_partial(*unmasked(self.op_args)).arguments
         kinds = {parameter.kind for parameter in signature.parameters.values()}
@@ -74,9 +74,9 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
         known: dict[str, Any] = dict(context)
         return {**{key: known[key] for key in wanted if key in known and key not in by_position}, **self.op_kwargs}
 
-    def _returned(self, values: dict[str, Any]) -> Any:
-        result = super()._returned(values)
-        return values.get("request", result)
+    def _run(self, context: Context, event: Mapping[str, Any] | None = None) -> Any:
+        outputs = super()._run(context, event)
+        return outputs.get("request", outputs["result"])
 
     def _render_fields(
         self, parent: Any, names: Iterable[str], context: Context, jinja_env: jinja2.Environment, resolved: set[int]

@@ -1,29 +1,25 @@
-"""The operator: build, submit or adopt, watch, report."""
+"""The operator that runs one job."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from airflow.sdk import XComArg
-from torchx.specs import AppState
 
-from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks.torchx import JOB_ARGUMENTS
 from airflow_torchx.models import typed
 from airflow_torchx.models.cluster import Cluster
-from airflow_torchx.models.handle import new_key
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.recovery import Recovery, read_recovery
 from airflow_torchx.spec import JobParams, build_job
-from airflow_torchx.spec.fallback import refusal
-from airflow_torchx.task.outputs import no_outputs, outputs
-from airflow_torchx.task.runner import TaskRunner
-from airflow_torchx.worker.base_operator import POLL_INTERVAL, WatchingOperator
+from airflow_torchx.task.protocol import Settings
+from airflow_torchx.worker.base_operator import POLL_INTERVAL, TorchXBaseOperator
 from airflow_torchx.worker.masked_value import unmasked
+from airflow_torchx.worker.task_context import with_task_context
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -39,7 +35,7 @@ Late: TypeAlias = str | XComArg | None
 _RESOURCES = "Airflow's resources= does not size a TorchX job; use cpu, gpu and memMB, or a named resource="
 
 
-class TorchXOperator(WatchingOperator):
+class TorchXOperator(TorchXBaseOperator):
     """Run one job on a cluster, exactly once, and report how it ended.
 
     Give one of ``entrypoint``, ``component``, ``app`` and ``script``. All that describes the job is templated.
@@ -78,16 +74,16 @@ class TorchXOperator(WatchingOperator):
     :param dryrun: Log and return the request, and submit nothing.
     """
 
-    template_fields: Sequence[str] = (*JOB_ARGUMENTS, *WatchingOperator.template_fields, "dryrun")
+    template_fields: Sequence[str] = (*JOB_ARGUMENTS, *TorchXBaseOperator.template_fields, "dryrun")
 
     recovery: Recovery | Mapping[str, Any] | Late
 
-    _written: frozenset[str]
+    _given: frozenset[str]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> TorchXOperator:
-        """Note which arguments the task itself gives. By the time of ``__init__``, Airflow has added the defaults."""
+        """Record which arguments the task itself gives, as Airflow adds ``default_args`` before ``__init__``."""
         operator = super().__new__(cls)
-        object.__setattr__(operator, "_written", frozenset(kwargs))
+        object.__setattr__(operator, "_given", frozenset(kwargs))
         return operator
 
     def __init__(
@@ -135,7 +131,7 @@ class TorchXOperator(WatchingOperator):
         for field in JOB_ARGUMENTS:
             setattr(self, field, given[field])
         defaults = kwargs.get("default_args") or {}
-        self._defaulted = frozenset(name for name in JOB_ARGUMENTS if defaults.get(name) is given[name]) - self._written
+        self._defaulted = frozenset(name for name in JOB_ARGUMENTS if defaults.get(name) is given[name]) - self._given
         self.torchx_conn_id, self.scheduler, self.cfg = torchx_conn_id, scheduler, cfg
         self.deferrable, self.wait_for_completion, self.poll_interval = deferrable, wait_for_completion, poll_interval
         self.xcom_log_lines, self.dryrun = xcom_log_lines, dryrun
@@ -145,20 +141,12 @@ class TorchXOperator(WatchingOperator):
             self.log.warning(_RESOURCES)
         return self._run(context)
 
-    def _run(self, context: Context) -> Any:
-        with self._attending(context) as runner:
-            if self._event is None:
-                if typed.parse("dryrun", self.dryrun, typed.boolean):
-                    return self._dry_run(context)
-                if deadline := self._deadline(runner):
-                    runner.inherit_timeout(deadline.at - runner.ledger.started, deadline.error)
-                self._submit_or_adopt(runner, context)
-                if not self._waits and runner.poll_once().state != AppState.CANCELLED:
-                    return self._returned(outputs(runner, self._log_lines))
-            while runner.settle(self._watch(runner), self._recovery):
-                self._keep_to_deadline(runner)
-                self._submit_or_adopt(runner, context)
-            return self._report(runner)
+    def _run(self, context: Context, event: Mapping[str, Any] | None = None) -> Any:
+        return self._runner(context, event).run(partial(self._build, context))
+
+    def _build(self, context: Context, cluster: Cluster) -> JobSpec:
+        job = build_job(self._job_params(context), cluster, folder=self._folder, default_name=self.task_id)
+        return with_task_context(job, context, cluster)
 
     def _job_params(self, context: Context) -> JobParams:
         """Return what to run. A subclass that makes its own command overrides this."""
@@ -167,41 +155,10 @@ class TorchXOperator(WatchingOperator):
             values["app"] = values["app"](context)
         return JobParams(**values, defaulted=self._defaulted)
 
-    def _recover(self, runner: TaskRunner) -> None:
-        turn = runner.ledger.turn
-        may_have_run = turn.try_number > 1 or turn.clears or self._event is not None
-        if may_have_run and not typed.parse("dryrun", self.dryrun, typed.boolean):
-            hook = self._hook(self.scheduler)
-            runner.recover(self._instance.locate(hook, has_job=False), hook.client)
-
-    def _submit_or_adopt(self, runner: TaskRunner, context: Context) -> None:
-        hook = self._hook(self.scheduler)
-        place = self._instance.locate(hook, has_job=runner.may_be_running)
-        if hook.cluster.is_fallback and runner.ledger.job and runner.job.place.conn_id:
-            raise refusal("The task's last job ran on a cluster")
-        runner.submit_or_adopt(place, hook.client, lambda: self._build(context, hook.cluster))
-
-    def _dry_run(self, context: Context) -> Any:
-        hook = self._hook(self.scheduler)
-        job = self._build(context, hook.cluster)
-        request = hook.client.preview(job, new_key(job.app.name))
-        self.log.info("A dry run, so nothing is submitted. The request:\n%s", request)
-        return self._returned({**no_outputs(), "request": request})
-
-    def _build(self, context: Context, cluster: Cluster) -> JobSpec:
-        with self._instance.undisturbed():
-            job = build_job(self._job_params(context), cluster, folder=self._folder, default_name=self.task_id)
-            job = self._instance.stamped(job, cluster)
-        if self._waits:
-            return job
-        if job.recovery:
-            raise InvalidJob("recovery needs a task that watches its job; drop it, or drop wait_for_completion=False")
-        return replace(job, labels={**job.labels, "detached": "true"})
-
-    @property
-    def _waits(self) -> bool:
-        return typed.parse("wait_for_completion", self.wait_for_completion, typed.boolean)
-
-    @property
-    def _recovery(self) -> Recovery | None:
-        return JobParams(recovery=self.recovery).read("recovery", read_recovery)
+    def _settings(self) -> Settings:
+        settings = super()._settings()
+        return settings._replace(
+            dryrun=typed.parse("dryrun", self.dryrun, typed.boolean),
+            wait_for_completion=typed.parse("wait_for_completion", self.wait_for_completion, typed.boolean),
+            recovery=JobParams(recovery=self.recovery).read("recovery", read_recovery),
+        )

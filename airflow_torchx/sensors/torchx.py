@@ -1,8 +1,8 @@
-"""The sensor."""
+"""The sensor that waits for one job."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +10,18 @@ from airflow.sdk import BaseSensorOperator
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
 from airflow_torchx.exceptions import JobFailed
+from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.models import typed
 from airflow_torchx.models.status import exception_for
+from airflow_torchx.task.protocol import Settings, Timeout
 from airflow_torchx.task.runner import TaskRunner
-from airflow_torchx.worker.base_operator import POLL_INTERVAL, Deadline, WatchingOperator
+from airflow_torchx.worker.base_operator import POLL_INTERVAL, TorchXBaseOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context, XComArg
 
 
-class TorchXSensor(WatchingOperator, BaseSensorOperator):
+class TorchXSensor(TorchXBaseOperator, BaseSensorOperator):
     """Wait for a job, follow its logs, and push what ``TorchXOperator`` does. It fails when the job does.
 
     :param handle: A job of ours, or one that others submitted, such as ``slurm://torchx/1234``.
@@ -33,9 +35,9 @@ class TorchXSensor(WatchingOperator, BaseSensorOperator):
     :param xcom_log_lines: How many of each replica's last lines go into ``logs``.
     """
 
-    template_fields: Sequence[str] = ("handle", *WatchingOperator.template_fields)
+    template_fields: Sequence[str] = ("handle", *TorchXBaseOperator.template_fields)
 
-    _runner: TaskRunner | None = None
+    _active_runner: TaskRunner | None = None
 
     def __init__(
         self,
@@ -68,43 +70,35 @@ class TorchXSensor(WatchingOperator, BaseSensorOperator):
         return self._run(context)
 
     def poke(self, context: Context) -> bool:
-        if self._runner is None:  # Other code is calling, and not `execute`.
-            status = self._hook(self.scheduler).job(str(self.handle)).status()
-            if status.error:
-                raise exception_for(status.error)
-            return status.ended
-        if self.reschedule and not self._deferrable:
-            return self._poke_once(self._runner)
-        return self._watch(self._runner).ended
+        if self._active_runner:
+            return self._active_runner.poke(reschedule=self.reschedule)
+        status = self._hook().job(str(self.handle)).status()  # Other code is calling, and not `execute`.
+        if status.error:
+            raise exception_for(status.error)
+        return status.ended
 
-    def _poke_once(self, runner: TaskRunner) -> bool:
-        status = self._past_doubt(runner, self._look(runner, 0))
-        runner.pause()
-        return bool(status and status.ended)
-
-    def _run(self, context: Context) -> Any:
+    def _run(self, context: Context, event: Mapping[str, Any] | None = None) -> Any:
+        self._active_runner = self._runner(context, event)
         try:
-            with self._attending(context) as runner:
-                if self._event is None:
-                    hook = self._hook(self.scheduler).for_handle(self.handle)  # type: ignore[arg-type]
-                    place = self._instance.locate(hook, has_job=runner.may_be_running)
-                    runner.attach(place, str(self.handle).strip())
-                self._runner = runner
-                BaseSensorOperator.execute(self, context)
-                assert runner.status
-                runner.settle(runner.status)
-                return self._report(runner)
+            return self._active_runner.sense(self._handle, lambda: BaseSensorOperator.execute(self, context))
         except JobFailed as error:
             if self.soft_fail or self.never_fail:
                 raise AirflowSkipException(f"Skipping, as the job failed: {error}") from error
             raise
 
-    def _deadlines(self, runner: TaskRunner) -> Iterator[Deadline]:
-        yield from super()._deadlines(runner)
-        error = AirflowSensorTimeout(
-            f"{runner.job.handle} has not ended within the sensor's timeout of {self.timeout:g} s"
-        )
-        yield Deadline(runner.ledger.started + self.timeout, error)
+    def _settings(self) -> Settings:
+        settings = super()._settings()
+        if settings.timeout and settings.timeout.seconds <= self.timeout:
+            return settings
+        error = AirflowSensorTimeout(f"{self._handle} has not ended within the sensor's timeout of {self.timeout:g} s")
+        return settings._replace(timeout=Timeout(self.timeout, error))
+
+    def _hook(self) -> TorchXHook:
+        return super()._hook().for_handle(self.handle)  # type: ignore[arg-type]
+
+    @property
+    def _handle(self) -> str:
+        return str(self.handle).strip()
 
     @property
     def _owns_job(self) -> bool:

@@ -26,32 +26,36 @@ from airflow_torchx.models.cluster import Cluster
 
 class BackgroundCancel:
     def __init__(
-        self, cluster: Cluster, app_id: str, ask: Callable[[], str | None], cancels: Callable[[str | None], bool]
+        self,
+        cluster: Cluster,
+        app_id: str,
+        get_state: Callable[[], str | None],
+        must_cancel: Callable[[str | None], bool],
     ) -> None:
-        """Have a fork ``ask`` Airflow for the task's state, so that the answer is heard even if it comes too late."""
-        self._line, theirs = Pipe()
+        """Ask Airflow for the task's state in a fork, which gets the answer even if the worker is dead by then."""
+        self._pipe, child_pipe = Pipe()
         if os.fork() == 0:
             try:
                 os.setsid()
-                self._line.close()
-                state = ask()
+                self._pipe.close()
+                state = get_state()
                 with suppress(OSError):
-                    theirs.send(state)
-                if cancels(state) and not _dismissed(theirs):
+                    child_pipe.send(state)
+                if must_cancel(state) and not _job_ended(child_pipe):
                     _hand_over(cluster, app_id)
             finally:
                 os._exit(0)
-        theirs.close()
-        self.state: str | None = self._line.recv()
+        child_pipe.close()
+        self.state: str | None = self._pipe.recv()
 
-    def leave(self, *, job_ended: bool) -> None:
-        with self._line, suppress(OSError):
-            self._line.send(job_ended)
+    def close(self, *, job_ended: bool) -> None:
+        with self._pipe, suppress(OSError):
+            self._pipe.send(job_ended)
 
 
-def _dismissed(line: Connection) -> bool:
+def _job_ended(pipe: Connection) -> bool:
     try:
-        return bool(line.recv())
+        return bool(pipe.recv())
     except (EOFError, OSError):
         return False
 

@@ -1,4 +1,4 @@
-"""The life-cycle table, as pure functions."""
+"""The life cycle's decisions, as pure functions."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from airflow_torchx.models.status import JobStatus
 from airflow_torchx.runtime.record import Failure
 from airflow_torchx.task.state import ClusterRef, TaskState, TryInfo
 
-AWAITING_A_WORKER = ("scheduled", "queued")
+WAITING_FOR_WORKER = ("scheduled", "queued")
 _LONGEST_MESSAGE = 500
 
 
@@ -22,129 +22,129 @@ class Step(Enum):
     #: A key is stored, and may or may not have its job. Submitting under it gives exactly one.
     FINISH_SUBMITTING = auto()
     ADOPT = auto()
-    #: Make sure that the old job is over for good, before any new one.
-    RETIRE = auto()
+    #: Make sure that the old job has ended and cannot start again, before submitting a new one.
+    CANCEL_PREVIOUS = auto()
 
 
 def was_cleared(before: TryInfo, now: TryInfo) -> bool:
-    """Tell a clear from a retry. A clear renews the trace context, and most clears change ``max_tries``."""
+    """Return whether the task was cleared. A clear renews the trace context, and most change ``max_tries``."""
     if now.max_tries != before.max_tries or now.try_number < before.try_number:
         return True
     if before.trace and now.trace:
         return before.trace != now.trace
-    # An earlier release noted no trace, and ``max_tries`` stays if the worker was dead or the DAG has fewer retries.
+    # An earlier release saved no trace, and ``max_tries`` stays if the worker was dead or the DAG has fewer retries.
     # A try after the last is no proof by itself: a scheduler that restarts gives one to each task that was running.
     return now.clears != before.clears and (before.is_last or now.retries != before.retries)
 
 
 def is_same_try(before: TryInfo, now: TryInfo) -> bool:
-    """Tell whether a try has only come back to a worker. A task that Airflow expands anew counts its tries anew."""
+    """Return whether the same try is back on a worker. A task that Airflow expands again restarts its count."""
     return now.try_number == before.try_number and not (before.trace and now.trace and before.trace != now.trace)
 
 
 def is_same_task(before: TryInfo, now: TryInfo) -> bool:
-    """Tell whether a job's try can be one of this task instance, and not of a namesake in another Airflow."""
+    """Return whether a job's try can be this task instance's, and not a like-named one's in another Airflow."""
     return now.clears > before.clears or (now.clears == before.clears and not was_cleared(before, now))
 
 
-def begin(ledger: TaskState | None, turn: TryInfo, now: float, new_lineage: str) -> TaskState:
-    """Return the ledger for this try. A try that only comes back to a worker keeps its own."""
-    if ledger is None:
-        return TaskState(turn=turn, started=now, lineage=new_lineage)
-    if is_same_try(ledger.turn, turn):
-        return ledger
-    if was_cleared(ledger.turn, turn):
-        return TaskState(turn=turn, started=now, lineage=new_lineage, job=ledger.job)
-    return ledger.updated(turn=turn, started=now, inherited=len(ledger.attempts), cursor=None, cancel_at=None)
+def begin(state: TaskState | None, try_info: TryInfo, now: float, new_lineage: str) -> TaskState:
+    """Return the state with which this try starts. A try that is only back on a worker keeps its own."""
+    if state is None:
+        return TaskState(try_info=try_info, started=now, lineage=new_lineage)
+    if is_same_try(state.try_info, try_info):
+        return state
+    if was_cleared(state.try_info, try_info):
+        return TaskState(try_info=try_info, started=now, lineage=new_lineage, job=state.job)
+    return state.updated(try_info=try_info, started=now, inherited=len(state.attempts), cursor=None, cancel_at=None)
 
 
-def next_step(ledger: TaskState, place: ClusterRef) -> Step:
-    """Decide how to come by a job to watch. ``place`` is where the task would send a new one."""
-    job = ledger.job
+def next_step(state: TaskState, cluster: ClusterRef) -> Step:
+    """Decide whether to submit, adopt or cancel. ``cluster`` is where the task would send a new one."""
+    job = state.job
     if job is None:
         return Step.SUBMIT
-    if job.lineage != ledger.lineage:
-        return Step.RETIRE
-    if job.ending == AppState.SUCCEEDED.name or job.final:  # The try that saw it died before it could say so.
+    if job.lineage != state.lineage:
+        return Step.CANCEL_PREVIOUS
+    if job.end_state == AppState.SUCCEEDED.name or job.final:  # The try that saw it died before reporting it.
         return Step.ADOPT
-    if job.ending or job.condemned:
-        return Step.RETIRE
+    if job.end_state or job.marked_for_cancel:
+        return Step.CANCEL_PREVIOUS
     if job.submitted:
         return Step.ADOPT
-    return Step.FINISH_SUBMITTING if job.place == place else Step.RETIRE
+    return Step.FINISH_SUBMITTING if job.cluster == cluster else Step.CANCEL_PREVIOUS
 
 
 def ran_out_of_time(status: JobStatus | None, *, trigger_cancels: bool) -> bool:
-    """Read a job's status past the deadline. If it was cancelled, a trigger did that, and its event was lost."""
+    """Return whether a task that is past its deadline times out, or reports how its job ended."""
     if not (status and status.ended):
         return True
-    # Some schedulers forget a job as they cancel it.
+    # A trigger cancelled the job, and its event was lost. Some schedulers forget a job as they cancel it.
     return trigger_cancels and (status.state == AppState.CANCELLED or _is_lost(status))
 
 
 def overran(before: TaskState, now: TaskState, limit: float) -> bool:
-    """Tell whether a retry begins after the try before it was due to run out of time, and takes over its job."""
-    is_retry = now.lineage == before.lineage and now.turn.try_number != before.turn.try_number
+    """Return whether a retry takes over the previous try's job after that try's deadline."""
+    is_retry = now.lineage == before.lineage and now.try_info.try_number != before.try_info.try_number
     has_job = bool(before.job and before.job.submitted and before.job.lineage == before.lineage)
     return is_retry and has_job and now.started >= before.started + limit
 
 
 def cancelled_at_deadline(before: TaskState, status: JobStatus) -> bool:
-    """Tell whether a try that overran had its job cancelled by a trigger. That may still be under way."""
+    """Return whether a try that overran had its job cancelled by a trigger. That may still be under way."""
     return before.cancel_at is not None and ran_out_of_time(status, trigger_cancels=True)
 
 
-def after_ending(ledger: TaskState, status: JobStatus) -> TaskState:
-    """Note the end of the latest job. Noting it again changes nothing."""
-    job = ledger.job
-    if job is None or job.ending:
-        return ledger
+def after_end(state: TaskState, status: JobStatus) -> TaskState:
+    """Return the state with the latest job's end recorded. Recording it again changes nothing."""
+    job = state.job
+    if job is None or job.end_state:
+        return state
     attempt = status.attempt()
     attempt["message"] = attempt["message"] and attempt["message"][:_LONGEST_MESSAGE]
-    counts = job.lineage == ledger.lineage and (job.submitted or status.exists)
-    return ledger.updated(
-        job=job.updated(ending=status.state.name), attempts=(*ledger.attempts, attempt) if counts else ledger.attempts
+    counts = job.lineage == state.lineage and (job.submitted or status.exists)
+    return state.updated(
+        job=job.updated(end_state=status.state.name), attempts=(*state.attempts, attempt) if counts else state.attempts
     )
 
 
-def wants_resubmit(ledger: TaskState, recovery: Recovery | None) -> bool:
-    """Decide on another job in this try, now that one has ended."""
-    of_this_try = ledger.attempts[ledger.inherited :]
+def wants_resubmit(state: TaskState, recovery: Recovery | None) -> bool:
+    """Return whether this try submits another job, now that one has ended."""
+    of_this_try = state.attempts[state.inherited :]
     return bool(of_this_try) and may_resubmit(recovery, of_this_try)
 
 
 def may_turn_up(status: JobStatus) -> bool:
-    """Tell whether a failed job's key could still run: it is lost, or is free for a submission that lands late."""
+    """Return whether a failed job's key could still run: it is lost, or is free for a submission that lands late."""
     started = any(replica["host"] for replica in status.replicas)
     return _is_lost(status) or bool(status.error and not started)
 
 
-def goes_on_elsewhere(task_state: str | None) -> bool:
-    """Tell whether a worker's task has passed to a triggerer or to another try, which sees to its job."""
-    return task_state in ("up_for_retry", "deferred", "up_for_reschedule", *AWAITING_A_WORKER)
+def continues_elsewhere(airflow_state: str | None) -> bool:
+    """Return whether the task has passed to a triggerer or to another try, which takes care of its job."""
+    return airflow_state in ("up_for_retry", "deferred", "up_for_reschedule", *WAITING_FOR_WORKER)
 
 
-def killed_on_purpose(task_state: str | None) -> bool:
-    """Read a kill. A task that runs on is being evicted."""
-    return task_state != "running" and not goes_on_elsewhere(task_state)
+def killed_on_purpose(airflow_state: str | None) -> bool:
+    """Return whether a person stopped the task. A killed task that Airflow shows as running is being evicted."""
+    return airflow_state != "running" and not continues_elsewhere(airflow_state)
 
 
-def trigger_killed_on_purpose(task_state: str | None, *, handed_back: bool) -> bool:
-    """Read a trigger's ``on_kill``, which also fires when another triggerer has taken over.
+def trigger_killed_on_purpose(airflow_state: str | None, *, handed_back: bool) -> bool:
+    """Return whether a person stopped a deferred task. ``on_kill`` also fires when another triggerer takes over.
 
     A task that awaits a worker was cleared, unless that other triggerer has ``handed_back`` the job. The next try would
     cancel the job too, but may wait for hours.
     """
-    return not handed_back if task_state in AWAITING_A_WORKER else killed_on_purpose(task_state)
+    return not handed_back if airflow_state in WAITING_FOR_WORKER else killed_on_purpose(airflow_state)
 
 
-def why_killed(task_state: str | None) -> str:
-    marked = task_state in ("failed", "success", "skipped")
-    return f"the task was marked {task_state}" if marked else "the task was cleared"
+def why_killed(airflow_state: str | None) -> str:
+    marked = airflow_state in ("failed", "success", "skipped")
+    return f"the task was marked {airflow_state}" if marked else "the task was cleared"
 
 
-def with_verdict(fresh: JobStatus, state: AppState, error: Failure | None) -> JobStatus:
-    """Keep the ending that a trigger made sure of, where a new look has doubts or the scheduler has forgotten."""
+def with_confirmed_end(fresh: JobStatus, state: AppState, error: Failure | None) -> JobStatus:
+    """Return the fresh status, with the end that a trigger confirmed if the fresh one is unknown or lost."""
     in_doubt = fresh.state == AppState.UNKNOWN or _is_lost(fresh)
     # Our record is waited for, as it holds the result or the traceback. A failure may never have had one.
     if in_doubt and not fresh.unreadable and (error or not fresh.exists):

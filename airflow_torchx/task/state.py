@@ -1,4 +1,4 @@
-"""All that a task instance remembers: one value in Airflow's task state store, which outlives its tries."""
+"""The task state: one value in Airflow's task state store, which outlives the task's tries."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ STORE_KEY = "torchx"
 SUBMITTER_LABEL = "submitter"
 #: Tasks outlive upgrades: ``decode`` must open every released version.
 VERSION = 1
+#: The fields that are stored under another key than their name.
+_STORED_KEYS = {"try_info": "turn", "cluster": "place", "end_state": "ending", "marked_for_cancel": "condemned"}
 
 _Stored = TypeVar("_Stored", bound="Stored")
 
 
 class Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, populate_by_name=True, alias_generator=lambda name: _STORED_KEYS.get(name, name)
+    )
 
     def updated(self: _Stored, **changes: Any) -> _Stored:
         return self.model_copy(update=changes)
@@ -48,21 +52,21 @@ class TryInfo(Stored):
 
 
 class SubmittedJob(Stored):
-    """The task's latest job. It is stored before the job is submitted."""
+    """The task's latest job. It is saved before the job is submitted."""
 
     #: None for a job that the task only watches.
     key: str | None
-    place: ClusterRef
+    cluster: ClusterRef
     lineage: str
     try_number: int
     #: None until it is submitted, on schedulers that choose the id themselves.
     handle: str | None
     scheduler_id: str | None = None
     submitted: bool = False
-    #: We set out to cancel it, so no later try may adopt it. Any other cancel is a person's.
-    condemned: bool = False
+    #: A try began to cancel it, so no later try may adopt it. Any other cancel is a person's.
+    marked_for_cancel: bool = False
     #: The state in which it was seen to end.
-    ending: str | None = None
+    end_state: str | None = None
     #: Its failure leaves the task no retry. If one comes all the same, Airflow never heard of that failure.
     final: bool = False
     #: The host of a ``local`` job.
@@ -71,13 +75,21 @@ class SubmittedJob(Stored):
     endpoint: str | None = None
 
     @property
+    def place(self) -> ClusterRef:
+        return self.cluster
+
+    @property
+    def ending(self) -> str | None:
+        return self.end_state
+
+    @property
     def name(self) -> str:
-        return f"{self.place.scheduler} job {self.scheduler_id or (self.handle or '').rpartition('/')[2] or self.key}"
+        return f"{self.cluster.scheduler} job {self.scheduler_id or (self.handle or '').rpartition('/')[2] or self.key}"
 
 
 class TaskState(Stored):
     version: int = VERSION
-    turn: TryInfo
+    try_info: TryInfo
     #: When this try began, in seconds since the epoch. Its deadline counts from here.
     started: float
     #: Names the checkpoint folder. It is the same across resubmits and retries, and new after a clear.
@@ -88,32 +100,32 @@ class TaskState(Stored):
     inherited: int = 0
     #: How far this try has shown the job's log, as of the last time that it gave up its worker.
     cursor: dict[str, Any] | None = None
-    #: When the trigger that has the job is to cancel it. It is noted beforehand, as a trigger cannot write here.
+    #: When the trigger that has the job is to cancel it. It is saved beforehand, as a trigger cannot write here.
     cancel_at: float | None = None
 
     @property
     def history(self) -> list[str]:
-        """A line for each job, for a failure that came after others."""
+        """One line for each of the task's jobs, for an error message. It is empty if there was only one job."""
         lines = (f"{each['handle']} {each['kind'] or each['state']}: {each['message'] or ''}" for each in self.attempts)
         numbered = [f"  {number}. {line.splitlines()[0]}" for number, line in enumerate(lines, 1)]
         return ["This task's jobs:", *numbered] if len(numbered) > 1 else []
 
 
 class Submitter(Stored):
-    """The part of the ledger that a job carries in a label, from which a ledger that was lost is made again."""
+    """The part of the task state that a job carries in a label, so that a lost state can be rebuilt."""
 
     key: str
-    turn: TryInfo
+    try_info: TryInfo
     started: float
     lineage: str
 
 
-def encode(ledger: TaskState) -> dict[str, Any]:
-    return ledger.model_dump(mode="json")
+def encode(state: TaskState) -> dict[str, Any]:
+    return state.model_dump(mode="json", by_alias=True)
 
 
 def decode(value: object) -> TaskState | None:
-    """Read the stored value. One that cannot be read is an error: to start afresh could run a job twice."""
+    """Read the stored value. An unreadable one is an error, as starting over could run a job twice."""
     if value is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""A triggerer names a trigger's log after the try, and empties it when that try comes to it again."""
+"""Keeping a trigger's log file, which a triggerer empties when the same try is deferred to it again."""
 
 from __future__ import annotations
 

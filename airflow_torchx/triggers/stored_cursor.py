@@ -1,7 +1,7 @@
 """A trigger's log cursor, kept where the next triggerer finds it.
 
 XCom is the only store of a task instance that a trigger can reach. The triggerer serves such requests one at a time,
-between its queries of the database, so all bookmarks of a process take turns.
+between its queries of the database, so the writes of a process are spaced out.
 """
 
 from __future__ import annotations
@@ -16,16 +16,16 @@ from airflow_torchx._compat import xcom
 KEY = "_torchx_cursor"
 #: Names the deferral that was given up while its job may be running. It stays until the next try starts.
 _HANDED_BACK = "_torchx_handed_back"
-#: The least seconds between two writes: of one bookmark, and of all in this process.
+#: The least seconds between two writes: of one cursor, and of all in this process.
 _OWN_GAP, _SHARED_GAP = 3.0, 0.25
 _LAST_WRITE = 2.0
 
 
 class StoredCursor:
-    _next_turn: ClassVar[float] = 0.0
+    _next_write: ClassVar[float] = 0.0
 
     def __init__(self, ti: Any, deferral: float, cursor: dict[str, Any]) -> None:
-        """``deferral`` tells this deferral's bookmark from an earlier one's. Without ``ti``, nothing is stored."""
+        """``deferral`` tells this deferral's cursor from an earlier one's. Without ``ti``, nothing is stored."""
         self._ti, self._deferral, self._dropped = ti, deferral, ti is None
         self.cursor = self._stored = cursor
         self._writer: asyncio.Task[None] | None = None
@@ -36,17 +36,17 @@ class StoredCursor:
             self.cursor = self._stored = stored["cursor"]
 
     def move(self, cursor: dict[str, Any]) -> None:
-        """Note that all up to here is in the task log. It is stored when its turn comes."""
+        """Record that everything up to here is in the task log. The cursor is stored a little later."""
         self.cursor = cursor
         if not self._writer or self._writer.done():
-            self._writer = asyncio.create_task(self._write_in_turn())
+            self._writer = asyncio.create_task(self._write_later())
 
     def drop(self) -> None:
-        """Store no more: the cursor has gone to a worker, or is another triggerer's now."""
+        """Stop storing: the cursor has gone to a worker, or is another triggerer's now."""
         self._dropped = True
 
     async def hand_back(self) -> None:
-        """Leave word for a triggerer that had this task before, and may yet wake from a stall."""
+        """Mark the deferral as given up, for a stalled triggerer that had this task before and may yet wake."""
         await self._push(_HANDED_BACK, self._deferral)
 
     async def was_handed_back(self) -> bool:
@@ -59,12 +59,12 @@ class StoredCursor:
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._write(), _LAST_WRITE)
 
-    async def _write_in_turn(self) -> None:
+    async def _write_later(self) -> None:
         while not self._dropped and self.cursor != self._stored:
             await asyncio.sleep(_OWN_GAP)
-            turn = max(time.monotonic(), StoredCursor._next_turn)
-            StoredCursor._next_turn = turn + _SHARED_GAP
-            await asyncio.sleep(turn - time.monotonic())
+            due = max(time.monotonic(), StoredCursor._next_write)
+            StoredCursor._next_write = due + _SHARED_GAP
+            await asyncio.sleep(due - time.monotonic())
             await self._write()
 
     async def _write(self) -> None:
@@ -85,12 +85,12 @@ class StoredCursor:
 
 
 def store_cursor(ti: Any, deferral: float, cursor: dict[str, Any]) -> None:
-    """On a worker, as it defers. A triggerer logs an error for each XCom that it asks for in vain."""
+    """Store the cursor as a worker defers, as a triggerer logs an error for each XCom that it asks for in vain."""
     xcom.push(ti, KEY, {"deferral": deferral, "cursor": cursor})
 
 
 def take_cursor(ti: Any, *, read: bool) -> dict[str, Any] | None:
-    """On a worker, as it resumes: remove the bookmark from the task's XComs. With ``read``, return its cursor."""
+    """Delete the stored cursor as a worker resumes. With ``read``, return it."""
     stored = xcom.pull(ti, KEY) if read else None
     xcom.delete(ti, KEY)
     return stored.get("cursor") if isinstance(stored, dict) else None

@@ -1,4 +1,4 @@
-"""Lines from a trigger to its task's log, no faster than Airflow takes them.
+"""Writing to a task's log from a trigger, no faster than Airflow reads.
 
 All triggers of a process log through one blocking socket, of which Airflow reads 4 KiB between two queries of its
 database. Once that is full, any line logged on the event loop blocks the loop. And a line that is still in it when its
@@ -20,29 +20,29 @@ from functools import cache, lru_cache
 
 from airflow_torchx._compat.logs import log_descriptor
 
-#: In bytes: how much of ours may wait in the socket, and the room to ask for. Airflow logs a line for each trigger
+#: In bytes: how much of ours may wait in the socket, and the buffer to ask for. Airflow logs a line for each trigger
 #: that it starts, and it may start a thousand at once.
-_BACKLOG, _ROOM = 32 << 10, 4 << 20
+_BACKLOG, _BUFFER = 32 << 10, 4 << 20
 _STDERR = 2
 #: Up to this many lines get a record each. More go in records of about so many characters.
 _FEW_LINES, _RECORD = 10, 16_000
 
 
-def make_room() -> None:
+def enlarge_buffer() -> None:
     with suppress(OSError):
         if channel := _channel():
-            channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _ROOM)
+            channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
 
 
-async def tell(log: Callable[[str, str], object], lines: Sequence[str]) -> None:
+async def write(log: Callable[[str, str], object], lines: Sequence[str]) -> None:
     """Log the lines, taking turns with other triggers, and return once Airflow has them."""
-    turn = _turn(asyncio.get_running_loop())
-    for record in lines if len(lines) <= _FEW_LINES and not turn.locked() else _records(lines):
-        async with turn:
-            await _until_read(but=_BACKLOG)
+    lock = _lock(asyncio.get_running_loop())
+    for record in lines if len(lines) <= _FEW_LINES and not lock.locked() else _records(lines):
+        async with lock:
+            await _until_read(backlog=_BACKLOG)
             await asyncio.to_thread(log, "%s", record)
-    async with turn:
-        await _until_read(but=0)
+    async with lock:
+        await _until_read(backlog=0)
 
 
 def _records(lines: Sequence[str]) -> Iterator[str]:
@@ -54,20 +54,20 @@ def _records(lines: Sequence[str]) -> Iterator[str]:
             start, size = end, 0
 
 
-async def _until_read(*, but: int) -> None:
-    while _unread() > but:
+async def _until_read(*, backlog: int) -> None:
+    while _unread() > backlog:
         await asyncio.sleep(0.02)
 
 
 def _unread() -> int:
-    with suppress(OSError):  # Only Linux tells.
+    with suppress(OSError):  # Only Linux reports this.
         if channel := _channel():
             return int.from_bytes(fcntl.ioctl(channel, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
     return 0
 
 
 @lru_cache(maxsize=1)
-def _turn(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
+def _lock(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
     return asyncio.Lock()
 
 

@@ -1,4 +1,4 @@
-"""The trigger."""
+"""The trigger that follows a deferred task's job."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from tenacity import retry, stop_after_delay, wait_fixed
@@ -17,37 +17,25 @@ from airflow_torchx._compat.task import state_of
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.poller import follow_async
 from airflow_torchx.client.watcher import Watch
-from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
+from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.models.handle import Handle
-from airflow_torchx.task.decisions import AWAITING_A_WORKER, trigger_killed_on_purpose, why_killed
-from airflow_torchx.task.runner import IF_IT_RUNS_ON
-from airflow_torchx.task.state import ClusterRef, Stored
+from airflow_torchx.models.status import JobStatus
+from airflow_torchx.task.decisions import WAITING_FOR_WORKER, trigger_killed_on_purpose, why_killed
+from airflow_torchx.task.deferral import VERSION, Outcome, wait_for_outcome
+from airflow_torchx.task.job_manager import ORPHAN_HINT
+from airflow_torchx.task.state import ClusterRef
 from airflow_torchx.triggers import clusters, task_log
 from airflow_torchx.triggers.log_file import set_aside_trigger_logs
 from airflow_torchx.triggers.stored_cursor import StoredCursor
 
-#: Of the kwargs and the event. Both wait in the database through upgrades.
-VERSION = 1
 #: Airflow's scheduler fails a task that is queued again before it has heard that the deferring worker ended.
 _SHORTEST_DEFERRAL = 10.0
-_LONGEST_MESSAGE = 1000
 _KILL_WAIT, _CANCEL_INTERVAL = 30.0, 2.0
-
-
-class Outcome(Stored):
-    """The trigger's event. The worker fetches the result, the traceback and the last lines itself."""
-
-    version: int = VERSION
-    why: Literal["ended", "deadline", "unreachable"]
-    cursor: dict[str, Any]
-    state: str = "UNKNOWN"
-    error: Any = None
-    problem: str = ""
 
 
 @cache
 def _prepare_triggerer() -> None:
-    task_log.make_room()
+    task_log.enlarge_buffer()
     # A full collection would go through all that Airflow has imported, and block the event loop for 0.2 s or more.
     gc.freeze()
 
@@ -85,7 +73,7 @@ class TorchXTrigger(BaseTrigger):
         self.deferred_at, self.deadline, self.owns_job, self.version = deferred_at, deadline, owns_job, version
         self.host, self.connection = host, connection
         self._app_id = Handle.parse(handle).app_id
-        self._bookmark = StoredCursor(None, deferred_at, cursor)
+        self._stored_cursor = StoredCursor(None, deferred_at, cursor)
         self._killing: asyncio.Task[None] | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
@@ -98,39 +86,39 @@ class TorchXTrigger(BaseTrigger):
         if self.task_instance:
             _prepare_triggerer()
         not_before = time.monotonic() + (_SHORTEST_DEFERRAL if self.task_instance else 0)
-        self._bookmark = StoredCursor(self.task_instance, self.deferred_at, self.cursor)
+        self._stored_cursor = StoredCursor(self.task_instance, self.deferred_at, self.cursor)
         try:
             outcome = await self._outcome()
         except Exception:
-            await self._bookmark.hand_back()
+            await self._stored_cursor.hand_back()
             await asyncio.sleep(not_before - time.monotonic())
             raise
-        if outcome.why == "unreachable" or (outcome.error and outcome.error["kind"] == "lost"):
-            await self._bookmark.hand_back()
+        if outcome.leaves_job_running:
+            await self._stored_cursor.hand_back()
         await asyncio.sleep(not_before - time.monotonic())
-        self._bookmark.drop()
+        self._stored_cursor.drop()
         yield TriggerEvent(outcome.model_dump(mode="json"))
 
     async def on_kill(self) -> None:
-        self._bookmark.drop()
-        # Airflow cancels a trigger anew each second, which would end this before the job.
-        self._killing = clusters.in_background(self._cancel_if_meant())
+        self._stored_cursor.drop()
+        # Airflow cancels a trigger anew each second, which would stop this before the job has ended.
+        self._killing = clusters.in_background(self._cancel_if_killed_on_purpose())
         await asyncio.shield(self._killing)
 
     async def cleanup(self) -> None:
-        await self._bookmark.close()
-        # Stay a while, as the task log closes with the trigger.
+        await self._stored_cursor.close()
+        # Wait for the cancel, as the task log closes with the trigger.
         limit = time.monotonic() + _KILL_WAIT
         while self._killing and not self._killing.done() and time.monotonic() < limit:
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([self._killing], timeout=1)
 
-    async def _cancel_if_meant(self) -> None:
+    async def _cancel_if_killed_on_purpose(self) -> None:
         try:
-            state = await self._task_state()
-            handed_back = state in AWAITING_A_WORKER and await self._bookmark.was_handed_back()
+            state = await self._airflow_state()
+            handed_back = state in WAITING_FOR_WORKER and await self._stored_cursor.was_handed_back()
             if not trigger_killed_on_purpose(state, handed_back=handed_back):
-                await self._tell(f"Leaving {self.handle} to the triggerer or the try that has the task now")
+                await self._log_lines(f"Leaving {self.handle} to the triggerer or the try that has the task now")
                 # The task may come back to this triggerer.
                 await asyncio.to_thread(set_aside_trigger_logs, self.task_instance)
             elif self.owns_job:
@@ -141,56 +129,44 @@ class TorchXTrigger(BaseTrigger):
             )
 
     @retry(stop=stop_after_delay(_KILL_WAIT), wait=wait_fixed(1), reraise=True)
-    async def _task_state(self) -> str | None:
+    async def _airflow_state(self) -> str | None:
         return await asyncio.to_thread(state_of, self.task_instance)
 
     async def _cancel(self, why: str, *, logs: bool = False) -> None:
-        """With ``logs``, show the job's last lines, as no worker will come for them."""
+        """Cancel the job. With ``logs``, also log its last lines, which no worker will do."""
 
-        async def tell(lines: list[str]) -> None:
+        async def log_lines(lines: list[str]) -> None:
             if logs:
-                await self._tell(*lines)
+                await self._log_lines(*lines)
 
         self.log.info("Cancelling %s: %s", self.handle, why)
         try:
-            watch = Watch(self._app_id, self._bookmark.cursor, interval=_CANCEL_INTERVAL, logs=logs)
-            await clusters.cancel(self._client, watch, tell)
+            watch = Watch(self._app_id, self._stored_cursor.cursor, interval=_CANCEL_INTERVAL, logs=logs)
+            await clusters.cancel(self._client, watch, log_lines)
         except TorchXError as problem:
-            self.log.warning("Did not see %s end: %s. %s", self.handle, problem, IF_IT_RUNS_ON)
+            self.log.warning("Did not see %s end: %s. %s", self.handle, problem, ORPHAN_HINT)
         else:
-            await self._tell(f"Saw {self.handle} end")
+            await self._log_lines(f"Saw {self.handle} end")
 
     async def _outcome(self) -> Outcome:
         if self.version > VERSION:
             raise TorchXError("A newer airflow-provider-torchx deferred this task; upgrade the triggerer")
-        try:
-            return await asyncio.wait_for(self._follow(), self.deadline and self.deadline - time.time())
-        except asyncio.TimeoutError:
-            if not self.deadline or time.time() < self.deadline:  # It is a socket's timeout, say, and not the task's.
-                raise
-            if self.owns_job:  # Here and now, as the task may wait long for a worker. That worker makes sure.
-                await asyncio.wait([clusters.in_background(self._cancel("the task has run out of time"))], timeout=1)
-            return Outcome(why="deadline", cursor=self._bookmark.cursor)
-        except ClusterUnreachable as problem:
-            return Outcome(why="unreachable", cursor=self._bookmark.cursor, problem=str(problem))
+        outcome = await wait_for_outcome(self._follow(), self.deadline, lambda: self._stored_cursor.cursor)
+        if outcome.why == "deadline" and self.owns_job:  # The task may wait long for a worker, which then makes sure.
+            await asyncio.wait([clusters.in_background(self._cancel("the task has run out of time"))], timeout=1)
+        return outcome
 
-    async def _follow(self) -> Outcome:
-        await self._bookmark.open()
-        watch = Watch(self._app_id, self._bookmark.cursor, interval=self.interval)
+    async def _follow(self) -> JobStatus:
+        """Log the job's progress, and return its final status. The last lines are left to the worker."""
+        await self._stored_cursor.open()
+        watch = Watch(self._app_id, self._stored_cursor.cursor, interval=self.interval)
         async with aclosing(follow_async((await self._client()).cluster, watch)) as updates:
             while True:
                 status, lines = await anext(updates)
                 if status and status.ended:
-                    break
-                await self._tell(*lines)
-                self._bookmark.move(watch.cursor)
-        # The last lines are left to the worker, so that the event need not wait for them.
-        error = status.error and {
-            **status.error,
-            "message": status.error["message"][:_LONGEST_MESSAGE],
-            "traceback": None,
-        }
-        return Outcome(why="ended", cursor=self._bookmark.cursor, state=status.state.name, error=error)
+                    return status
+                await self._log_lines(*lines)
+                self._stored_cursor.move(watch.cursor)
 
     async def _client(self) -> ClusterClient:
         client = await clusters.client_at(ClusterRef.model_validate(self.place), self.connection)
@@ -198,5 +174,5 @@ class TorchXTrigger(BaseTrigger):
             await asyncio.to_thread(client.check_host, self._app_id, self.host)
         return client
 
-    async def _tell(self, *lines: str) -> None:
-        await task_log.tell(self.log.info, lines)
+    async def _log_lines(self, *lines: str) -> None:
+        await task_log.write(self.log.info, lines)

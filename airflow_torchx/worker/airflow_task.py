@@ -1,177 +1,219 @@
-"""The running task instance, as the life cycle sees it."""
+"""The running task instance, behind the life cycle's ``Task`` protocol. That is where its methods are described."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
-from hashlib import sha256
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from airflow.sdk import NEVER_EXPIRE, RetryAction, conf  # type: ignore[attr-defined]
-from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowSkipException
-from airflow.sdk.log import mask_secret
+from airflow.sdk import NEVER_EXPIRE, RetryAction  # type: ignore[attr-defined]
+from airflow.sdk import exceptions as airflow
 
 from airflow_torchx import exceptions
-from airflow_torchx._compat.task import context_variables, loop_index, trace_of
+from airflow_torchx._compat.task import state_of, trace_of
 from airflow_torchx.backends import NATIVE_SCHEDULERS
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.backends.commands import CommandMissing
-from airflow_torchx.hooks import TorchXHook
-from airflow_torchx.hooks.masking import with_masked_values
-from airflow_torchx.hooks.torchx import hook_at
+from airflow_torchx.hooks.torchx import TorchXHook, hook_at
 from airflow_torchx.models.cluster import Cluster
-from airflow_torchx.models.job_spec import JobSpec
-from airflow_torchx.spec import ConnectionFields
 from airflow_torchx.spec.fallback import ConnectionNotFound
-from airflow_torchx.task.state import STORE_KEY, ClusterRef, TryInfo
+from airflow_torchx.task.decisions import killed_on_purpose
+from airflow_torchx.task.protocol import Settings
+from airflow_torchx.task.sigterm import KillSwitch
+from airflow_torchx.task.state import STORE_KEY, ClusterRef, SubmittedJob, TryInfo
 from airflow_torchx.transport.errors import LoginRefused
-from airflow_torchx.worker.sigterm import KillSwitch
+from airflow_torchx.triggers import TorchXTrigger, stored_cursor
+from airflow_torchx.triggers.log_file import set_aside_trigger_logs
+from airflow_torchx.triggers.teams import encrypt_connection
+from airflow_torchx.worker import alarm
+from airflow_torchx.worker.impersonation import why_others_cannot_follow
+from airflow_torchx.worker.task_context import task_identity
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
 
-_LABELS = ("dag_id", "task_id", "run_id", "map_index", "try_number")
+#: Seconds past the deadline at which Airflow's scheduler wakes a deferred task, if no triggerer has.
+_DEFERRAL_MARGIN = 30.0
+_NOT_RETRIED = (airflow.AirflowFailException, airflow.AirflowSensorTimeout, airflow.AirflowSkipException)
 
-_called: dict[tuple[object, int, str], BaseOperator] = {}
-
-
-class InvalidJob(exceptions.InvalidJob, AirflowFailException):
-    """A refusal, as a task raises it: Airflow does not retry it."""
+_nested_operators: dict[tuple[object, int, str], BaseOperator] = {}
 
 
-class JobCancelled(exceptions.JobCancelled, AirflowFailException):
-    """A person's cancel, as a task raises it: Airflow does not retry it."""
+class InvalidJob(exceptions.InvalidJob, airflow.AirflowFailException):
+    """The job was refused. Airflow does not retry the task."""
 
 
-def as_raised(error: BaseException, *, has_job: bool) -> BaseException:
-    """Return the exception with which a task fails, which tells Airflow whether to retry it."""
-    if isinstance(error, exceptions.JobCancelled):
-        return JobCancelled(*error.args)
-    # A secrets backend that is down hides connections, and a login that has worked before may work again.
-    if isinstance(error, ConnectionNotFound) or (has_job and isinstance(error, LoginRefused | CommandMissing)):
-        return exceptions.ClusterUnreachable(*error.args)
-    return InvalidJob(*error.args) if isinstance(error, exceptions.InvalidJob) else error
-
-
-def _identity(context: Context, store_key: str) -> str:
-    """Return the name under which a cluster finds a task instance's jobs. Several Airflows may share that cluster."""
-    ti = context["ti"]
-    addresses = (("api", "base_url"), ("core", "execution_api_server_url"), ("core", "dags_folder"))
-    airflow = next(filter(None, (conf.get(*option, fallback=None) for option in addresses)), None)
-    # A run that was deleted and made again under the same id is another run.
-    run = ti.dag_id, ti.run_id, context["dag_run"].run_after.timestamp()
-    parts = airflow, *run, ti.task_id, ti.map_index, loop_index(context), store_key
-    return f"{ti.task_id}/{sha256(json.dumps(parts).encode()).hexdigest()[:32]}"
+class JobCancelled(exceptions.JobCancelled, airflow.AirflowFailException):
+    """A person cancelled the job. Airflow does not retry the task."""
 
 
 def _store_key(operator: BaseOperator, ti: Any) -> str:
-    """Operators that another task calls share its store. Two of one name would take each other's job for their own."""
+    """Return the key of the task state. Operators that another task calls share its store, so each has its own key."""
     if operator.task_id == ti.task_id:
         return STORE_KEY
-    if _called.setdefault((ti.id, ti.try_number, operator.task_id), operator) is not operator:
+    if _nested_operators.setdefault((ti.id, ti.try_number, operator.task_id), operator) is not operator:
         raise InvalidJob(f"task_id={operator.task_id!r} has already run a job in this task; give each operator its own")
     return f"{STORE_KEY}:{operator.task_id}"
 
 
+@dataclass
 class AirflowTask:
-    def __init__(self, operator: BaseOperator, context: Context, switch: KillSwitch) -> None:
-        self._operator, self._context, self._switch = operator, context, switch
-        self.ti: Any = context["ti"]
-        self.name = operator.task_id
-        self.turn = TryInfo(
-            try_number=self.ti.try_number,
-            max_tries=self.ti.max_tries,
-            retries=operator.retries or 0,
-            clears=getattr(context.get("dag_run"), "clear_number", 0),
-            trace=trace_of(self.ti),
-        )
-        self._key = _store_key(operator, self.ti)
-        self.identity = _identity(context, self._key)
+    operator: BaseOperator
+    context: Context
+    kill_switch: KillSwitch
+    make_hook: Callable[[], TorchXHook]
+    parse_settings: Callable[[], Settings]
+    owns_job: bool
+    returns_outputs: bool
+
+    suspensions: tuple[type[BaseException], ...] = (airflow.TaskDeferred, airflow.AirflowRescheduleException)
+    timeout_error: type[BaseException] = airflow.AirflowTaskTimeout
+    killed_error: type[BaseException] = airflow.AirflowTaskTerminated
+
+    def __post_init__(self) -> None:
+        self._ti: Any = self.context["ti"]
+        self._key = _store_key(self.operator, self._ti)
+        #: Keeps each connection as it was first read.
         self._hooks: dict[str, TorchXHook] = {}
+        self.name, self.identity = self.operator.task_id, task_identity(self.context, self._key)
+        self.try_info = TryInfo(
+            try_number=self._ti.try_number,
+            max_tries=self._ti.max_tries,
+            retries=self.operator.retries or 0,
+            clears=getattr(self.context.get("dag_run"), "clear_number", 0),
+            trace=trace_of(self._ti),
+        )
 
-    def undisturbed(self) -> AbstractContextManager[None]:
-        """Hold ``Killed`` back. Raised within a call to Airflow, it would leave that call's answer to the next one."""
-        return self._switch.armed(False)
+    @cached_property
+    def settings(self) -> Settings:
+        return self.parse_settings()
 
-    def load(self) -> object:
-        with self.undisturbed():
-            return self._context["task_state_store"].get(self._key)
+    def load_state(self) -> object:
+        with self.kill_switch.held():
+            return self.context["task_state_store"].get(self._key)
 
-    def save(self, ledger: dict[str, Any]) -> None:
-        with self.undisturbed():
-            self._context["task_state_store"].set(self._key, ledger, retention=NEVER_EXPIRE)
+    def save_state(self, state: dict[str, Any]) -> None:
+        with self.kill_switch.held():
+            self.context["task_state_store"].set(self._key, state, retention=NEVER_EXPIRE)
 
-    def say(self, line: str) -> None:
-        self._operator.log.info("%s", line)
+    def airflow_state(self) -> str | None:
+        return state_of(self._ti)
 
-    def announce(self, handle: str) -> None:
+    def log(self, line: str) -> None:
+        self.operator.log.info("%s", line)
+
+    def push_handle(self, handle: str) -> None:
         # Airflow pushes a task's links only when it leaves its worker.
-        links = {
-            link.xcom_key: link.get_link(self._operator, ti_key=self.ti) for link in self._operator.operator_extra_links
-        }
-        self.push({"handle": handle, **links})
+        links = self.operator.operator_extra_links
+        self._push(
+            {"handle": handle, **{each.xcom_key: each.get_link(self.operator, ti_key=self._ti) for each in links}}
+        )
 
-    def stamped(self, job: JobSpec, cluster: Cluster) -> JobSpec:
-        """Return the job with what only Airflow knows: who asked, its context's variables, and what is secret."""
-        variables = context_variables(self._context)
-        escaped = {name: value.replace("$", "$$") for name, value in variables.items()}
-        roles = [replace(role, env={**escaped, **role.env}) for role in job.app.roles]
-        labels = {name: str(getattr(self.ti, name)) for name in _LABELS}
-        job = with_masked_values(replace(job, app=replace(job.app, roles=roles), labels=labels), cluster)
-        for secret in job.all_secrets:
-            mask_secret(secret)
-        return job
+    def push_outputs(self, outputs: dict[str, Any], *, failed: bool) -> None:
+        # Only on success does Airflow push the return value, and with `multiple_outputs` each of its keys.
+        if failed and self.returns_outputs:
+            self._push({**outputs, "return_value": outputs})
+        elif not (self.returns_outputs and self.operator.multiple_outputs):
+            self._push(outputs)
 
-    def push(self, values: Mapping[str, Any]) -> None:
-        if self._operator.do_xcom_push:
-            with self.undisturbed():
-                for key, value in values.items():
-                    self.ti.xcom_push(key, value)
-
-    def locate(self, hook: TorchXHook, *, has_job: bool) -> ClusterRef:
-        """Return the place of a hook's cluster, and use that hook for it from now on."""
-        with self._finding_cluster(has_job):
+    def find_cluster(self, *, has_job: bool) -> tuple[ClusterRef, ClusterClient]:
+        hook = self.make_hook()
+        with self._reading_connection(has_job=has_job):
             cluster, connection = hook.cluster, hook.connection
         cfg = cluster.options.lookup_cfg()
         if cluster.scheduler in NATIVE_SCHEDULERS and "job_root" in cluster.options.lookup_keys:
             cfg["job_root"] = cluster.job_root  # Also the default, as the connection may gain another.
-        place = ClusterRef(conn_id=connection.conn_id if connection else None, scheduler=cluster.scheduler, cfg=cfg)
-        self._hooks[place.model_dump_json()] = hook
-        return place
+        ref = ClusterRef(conn_id=connection.conn_id if connection else None, scheduler=cluster.scheduler, cfg=cfg)
+        self._hooks[ref.model_dump_json()] = hook
+        return ref, hook.client
 
-    def client(self, place: ClusterRef) -> ClusterClient:
-        with self._finding_cluster(has_job=True):
-            return self._hook(place).client
+    def client(self, cluster: ClusterRef) -> ClusterClient:
+        with self._reading_connection(has_job=True):
+            return self._hook(cluster).client
 
-    def team_connection(self, place: ClusterRef) -> ConnectionFields | None:
-        """Return the place's connection if the task belongs to a team."""
-        return self._hook(place).connection if getattr(self._context["dag_run"], "team_name", None) else None
+    def triggerer_can_follow(self, cluster: Cluster) -> bool:
+        if reason := why_others_cannot_follow(self.operator, cluster):
+            self.operator.log.warning("%s", reason)
+        return not reason
 
-    def _hook(self, place: ClusterRef) -> TorchXHook:
-        key = place.model_dump_json()
+    def defer(self, job: SubmittedJob, cursor: dict[str, Any], deadline: float | None) -> NoReturn:
+        has_team = getattr(self.context["dag_run"], "team_name", None)
+        connection = self._hook(job.cluster).connection if has_team else None
+        trigger = TorchXTrigger(
+            handle=str(job.handle),
+            place=job.cluster.model_dump(mode="json"),
+            cursor=cursor,
+            interval=self.settings.poll_interval,
+            deferred_at=time.time(),
+            deadline=deadline,
+            owns_job=self.owns_job,
+            host=job.host,
+            connection=encrypt_connection(connection) if connection else None,
+        )
+        set_aside_trigger_logs(self._ti)
+        with self.kill_switch.held():
+            stored_cursor.store_cursor(self._ti, trigger.deferred_at, cursor)
+            # A kill only reaches the worker with its next heartbeat, and a task that was killed gets no trigger.
+            if killed_on_purpose(self.airflow_state()):
+                self.operator.on_kill()
+        timeout = timedelta(seconds=deadline - time.time() + _DEFERRAL_MARGIN) if deadline else None
+        self.operator.defer(trigger=trigger, method_name="execute_complete", timeout=timeout)
+
+    def before_suspension(self) -> None:
+        # The links are pushed already. Airflow would do it again while the task may be due on another worker.
+        self.operator.operator_extra_links = ()
+
+    def take_cursor(self, *, read: bool) -> dict[str, Any] | None:
+        with self.kill_switch.held():
+            return stored_cursor.take_cursor(self._ti, read=read)
+
+    def shorten_alarm(self, seconds: float) -> None:
+        alarm.bring_forward(seconds)
+
+    def cancel_alarm(self) -> None:
+        if self.operator.execution_timeout:
+            alarm.switch_off()
+
+    def as_raised(self, error: BaseException, *, has_job: bool) -> BaseException:
+        if isinstance(error, exceptions.JobCancelled):
+            return JobCancelled(*error.args)
+        # A secrets backend that is down hides connections, and a login that has worked before may work again.
+        if isinstance(error, ConnectionNotFound) or (has_job and isinstance(error, LoginRefused | CommandMissing)):
+            return exceptions.ClusterUnreachable(*error.args)
+        return InvalidJob(*error.args) if isinstance(error, exceptions.InvalidJob) else error
+
+    def will_retry(self, error: BaseException, try_info: TryInfo | None = None) -> bool:
+        policy, try_info = self.operator.retry_policy, try_info or self.try_info
+        if try_info.is_last or isinstance(error, _NOT_RETRIED):
+            return False
+        with self.kill_switch.held(), suppress(Exception):  # Airflow, too, retries where a policy raises.
+            decision = policy and policy.evaluate(error, try_info.try_number, try_info.max_tries, self.context)
+            return not (decision and decision.action == RetryAction.FAIL)
+        return True
+
+    def _push(self, values: Mapping[str, Any]) -> None:
+        if self.operator.do_xcom_push:
+            with self.kill_switch.held():
+                for key, value in values.items():
+                    self._ti.xcom_push(key, value)
+
+    def _hook(self, cluster: ClusterRef) -> TorchXHook:
+        key = cluster.model_dump_json()
         if key not in self._hooks:
-            self._hooks[key] = hook_at(place)
+            self._hooks[key] = hook_at(cluster)
         return self._hooks[key]
 
     @contextmanager
-    def _finding_cluster(self, has_job: bool) -> Iterator[None]:
+    def _reading_connection(self, *, has_job: bool) -> Iterator[None]:
         try:
-            with self.undisturbed():
+            with self.kill_switch.held():
                 yield
         except exceptions.InvalidJob as error:
             if not has_job:
                 raise
             # Airflow also says that a connection does not exist when its own API is down. That deserves a retry.
             raise exceptions.ClusterUnreachable(f"the cluster of this task's job cannot be found: {error}") from None
-
-    def will_retry(self, error: BaseException, turn: TryInfo | None = None) -> bool:
-        """Foresee whether Airflow gives the task another try after this error, in this try or in that of ``turn``."""
-        policy, turn = self._operator.retry_policy, turn or self.turn
-        if turn.is_last or isinstance(error, AirflowFailException | AirflowSensorTimeout | AirflowSkipException):
-            return False
-        with self.undisturbed(), suppress(Exception):  # Airflow, too, retries where a policy raises.
-            decision = policy and policy.evaluate(error, turn.try_number, turn.max_tries, self._context)
-            return not (decision and decision.action == RetryAction.FAIL)
-        return True

@@ -1,4 +1,4 @@
-"""The SIGALRM by which Airflow keeps ``execution_timeout``."""
+"""The SIGALRM by which Airflow enforces ``execution_timeout``."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from airflow_torchx._compat.task import is_timeout_handler
 
 
 def keep_from_logging() -> None:
-    """Airflow's handler logs before it raises. If it interrupts a write to the log, it waits for that lock for ever."""
+    """Replace Airflow's handler, which logs before it raises and so deadlocks if it interrupts a write to the log."""
 
-    def ring(*_: object) -> NoReturn:
+    def time_out(*_: object) -> NoReturn:
         raise AirflowTaskTimeout("The task ran past its execution_timeout")
 
     if is_timeout_handler(signal.getsignal(signal.SIGALRM)):
         with suppress(ValueError):  # Only the main thread may set a handler, and only there does one run.
-            signal.signal(signal.SIGALRM, ring)
+            signal.signal(signal.SIGALRM, time_out)
 
 
 def bring_forward(seconds: float) -> None:

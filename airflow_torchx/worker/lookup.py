@@ -1,4 +1,4 @@
-"""A task instance as the API server and the command line see it: in Airflow's database, which no task may touch."""
+"""Reading a task instance from Airflow's database, for the API server and the command line. No task may do that."""
 
 from __future__ import annotations
 
@@ -23,13 +23,21 @@ class TaskKey(NamedTuple):
 
 
 class TaskRow(NamedTuple):
-    #: Airflow's name for it; None before the task is scheduled, and after a clear.
+    #: Airflow's state of the task. It is None before the task is scheduled, and after a clear.
     state: str | None
-    ledger: TaskState | None
-    #: Why the ledger cannot be read. That is not the same as having none.
-    fault: str | None = None
+    task_state: TaskState | None
+    #: Why the task state cannot be read. That is not the same as having none.
+    error: str | None = None
     #: The team that owns its DAG, if Airflow has teams.
     team: str | None = None
+
+    @property
+    def ledger(self) -> TaskState | None:
+        return self.task_state
+
+    @property
+    def fault(self) -> str | None:
+        return self.error
 
     @property
     def finished(self) -> bool:
@@ -37,19 +45,19 @@ class TaskRow(NamedTuple):
 
 
 def look_up(task: TaskKey) -> TaskRow | None:
-    """Return None if there is no such task instance."""
+    """Return the task instance's row, or None if there is no such task instance."""
     found = database.find_task(*task)
     if not found:
         return None
     try:
-        ledger = decode(database.task_state(found.scope, STORE_KEY))
+        task_state = decode(database.task_state(found.scope, STORE_KEY))
     except SQLAlchemyError:
         raise
     except TorchXError as error:
         return TaskRow(found.state, None, str(error))
     except Exception as error:  # A custom backend may raise anything.
         return TaskRow(found.state, None, f"The task state {STORE_KEY!r} cannot be read: {error}")
-    return TaskRow(found.state, ledger, team=database.team_of(task.dag_id))
+    return TaskRow(found.state, task_state, team=database.team_of(task.dag_id))
 
 
 def pushed(task: TaskKey, keys: Iterable[str]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ _ENV_NAMES = ("env", "secret_env", "env_vars")
 
 
 class MaskedDict(UserDict[str, Any]):
-    """A dict to all code, and masked to Airflow."""
+    """A dict whose env values are masked when Airflow serializes or prints it."""
 
     def __init__(self, value: Mapping[str, Any] | None = None, name: str = "env") -> None:
         super().__init__(value)
@@ -72,5 +72,5 @@ def _is(value: object, text: str) -> bool:
 
 
 def _is_printed_with_env(name: object, text: str) -> bool:
-    """A template for a whole dict or list renders as its text."""
+    """Return whether the text may hold env values, as a template for a whole dict or list renders as its text."""
     return name in ("app", "component_args") and "env" in text

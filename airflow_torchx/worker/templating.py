@@ -86,7 +86,7 @@ def _fields_of(value: object) -> Collection[str]:
 
 
 def _eager(value: object) -> object:
-    """A mapped task's output, and that of ``.map`` or ``.zip``, arrive as lazy sequences."""
+    """Return a lazy sequence as a list. A mapped task's output is one, as is that of ``.map`` or ``.zip``."""
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple) else value
 
 

@@ -13,7 +13,8 @@ from misbehaving import MuteTrigger, RestlessTrigger
 from airflow_torchx import Recovery
 from airflow_torchx.exceptions import ApplicationFailed
 from airflow_torchx.operators import TorchXOperator, TorchXSensor
-from airflow_torchx.worker import ending
+from airflow_torchx.task.runner import TaskRunner
+from airflow_torchx.worker import airflow_task
 
 WHERE = {"torchx_conn_id": "{{ dag_run.conf.conn }}", "cfg": {"outage_limit": "{{ dag_run.conf.outage_limit }}"}}
 JOB = {**WHERE, "entrypoint": "{{ dag_run.conf.job }}", "name": "{{ dag_run.conf.name }}", "poll_interval": 2}
@@ -91,8 +92,8 @@ class Late(TorchXOperator):
     """A task whose API server is so busy that it is dead by the time it learns why it was killed."""
 
     def execute(self, context):
-        ask = ending.state_of
-        ending.state_of = lambda ti: (ask(ti), time.sleep(8))[0]
+        ask = airflow_task.state_of
+        airflow_task.state_of = lambda ti: (ask(ti), time.sleep(8))[0]
         return super().execute(context)
 
 
@@ -103,10 +104,10 @@ with DAG("late_blocking"):
 class Unheard(TorchXOperator):
     """Its first try dies when it has seen its job end, and has yet to tell Airflow."""
 
-    def _report(self, runner):
-        if runner.ledger.turn.try_number == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return super()._report(runner)
+    def execute(self, context):
+        if context["ti"].try_number == 1:
+            TaskRunner._report = lambda runner: os.kill(os.getpid(), signal.SIGKILL)
+        return super().execute(context)
 
 
 with DAG("unheard_blocking"):

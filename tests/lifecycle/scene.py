@@ -143,7 +143,7 @@ class Scene(Program):
     def wait_until_cancelled(self):
         until(lambda: self.states() == ["CANCELLED"], f"{self.name} to be cancelled")
 
-    def delete_ledger(self):
+    def delete_task_state(self):
         self.airflow.api("DELETE", f"{self.task.path}/state-store/torchx")
 
     def spoil_sbatch(self, script):

@@ -13,14 +13,14 @@ from pathlib import Path
 from airflow.sdk import DAG
 
 from airflow_torchx.operators import TorchXOperator
-from airflow_torchx.worker.airflow_task import Instance
+from airflow_torchx.worker.airflow_task import AirflowTask
 
 FOLDER, JOB = Path(ARGUMENTS[0]), ARGUMENTS[1]
 STEPS = {
     "key_stored": lambda job: job and not job["submitted"],
     "submitted": lambda job: job and job["submitted"],
     "recorded": lambda job: job and job["submitted"],
-    "ledger_lost": lambda job: job and job["submitted"],
+    "state_lost": lambda job: job and job["submitted"],
 }
 
 
@@ -32,22 +32,22 @@ class Dying(TorchXOperator):
         if context["ti"].try_number > 1:
             (FOLDER / self.task_id / "exit").write_text("0")
             return super().execute(context)
-        save = Instance.save
+        save = AirflowTask.save_state
 
-        def save_and_die(instance, ledger):
-            dies = STEPS[self.task_id](ledger["job"])
+        def save_and_die(task, state):
+            dies = STEPS[self.task_id](state["job"])
             if not (dies and self.task_id == "submitted"):
-                save(instance, ledger)
-            if dies and self.task_id == "ledger_lost":
+                save(task, state)
+            if dies and self.task_id == "state_lost":
                 context["task_state_store"].clear()
             if dies:
                 raise SystemExit
 
-        Instance.save = save_and_die
+        AirflowTask.save_state = save_and_die
         try:
             return super().execute(context)
         finally:
-            Instance.save = save
+            AirflowTask.save_state = save
 
 
 with DAG("adoption", default_args={"retries": 1, "retry_delay": timedelta(0), "poll_interval": 1}):
@@ -66,7 +66,7 @@ def test_a_retry_finds_the_one_job_wherever_the_worker_died(request, dag_test, t
     connections = (
         {} if scheduler == "local" else {"torchx_default": request.getfixturevalue(f"{scheduler}_lab").connection}
     )
-    programs = {step: Program(tmp_path / step) for step in ("key_stored", "submitted", "recorded", "ledger_lost")}
+    programs = {step: Program(tmp_path / step) for step in ("key_stored", "submitted", "recorded", "state_lost")}
     run = dag_test(DAG.replace("ARGUMENTS", repr([str(tmp_path), str(JOB)])), connections=connections)
     for step, program in programs.items():
         task = run[step]

@@ -121,12 +121,12 @@ def test_clearing_a_task_whose_worker_has_died_unnoticed_is_not_taken_for_a_retr
     assert (scene.states(), len(set(scene.runs))) == (["CANCELLED", "COMPLETED"], 2)
 
 
-def test_clearing_a_task_that_left_its_job_and_lost_its_ledger_cancels_the_job(scene):
+def test_clearing_a_task_that_left_its_job_and_lost_its_task_state_cancels_the_job(scene):
     """That is what `[state_store] clear_on_success` does to it."""
     assert scene.trigger("detached", "blocking").outcome() == "success"
     scene.run.wait()
     scene.wait_for_run()
-    scene.delete_ledger()
+    scene.delete_task_state()
     scene.task.clear()
     scene.wait_for_run(2)
     scene.exit()
@@ -135,9 +135,9 @@ def test_clearing_a_task_that_left_its_job_and_lost_its_ledger_cancels_the_job(s
 
 
 @both_modes
-def test_a_task_whose_ledger_is_deleted_keeps_its_job_through_a_retry_or_a_deferral(scene, mode):
+def test_a_task_whose_task_state_is_deleted_keeps_its_job_through_a_retry_or_a_deferral(scene, mode):
     scene.start("retrying", mode)
-    scene.delete_ledger()
+    scene.delete_task_state()
     if mode == "blocking":
         scene.task.process().kill()
     scene.exit()

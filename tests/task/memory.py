@@ -7,10 +7,10 @@ from torchx.specs import AppDef, Role
 from airflow_torchx.backends import client_for
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.spec import resolve_cluster
-from airflow_torchx.task.runner import TaskRunner
+from airflow_torchx.task.job_manager import JobManager
 from airflow_torchx.task.state import ClusterRef, TryInfo
 
-PLACE = ClusterRef(conn_id=None, scheduler="local", cfg={})
+CLUSTER = ClusterRef(conn_id=None, scheduler="local", cfg={})
 
 
 class Crash(BaseException):
@@ -23,45 +23,47 @@ class MemoryTask:
     def __init__(self, folder):
         self.marks = folder / "marks"
         self.cluster = client_for(replace(resolve_cluster(None, scheduler="local"), index_root=str(folder)))
-        self.turn = TryInfo(try_number=0, max_tries=5, retries=5, trace="first")
+        self.try_info = TryInfo(try_number=0, max_tries=5, retries=5, trace="first")
         self.stored, self.lines, self.saves_left = None, [], -1
 
     def next_try(self, command="true", recovery=None):
-        self.turn = self.turn.updated(try_number=self.turn.try_number + 1)
+        self.try_info = self.try_info.updated(try_number=self.try_info.try_number + 1)
         role = Role("worker", "", entrypoint="sh", args=["-c", f"echo run >>{self.marks}; {command}"])
-        runner = TaskRunner(self, interval=0.3)
-        if runner.is_blank and self.turn.try_number > 1:
-            runner.recover(PLACE, self.cluster)
-        runner.submit_or_adopt(PLACE, self.cluster, lambda: JobSpec(AppDef("train", [role]), recovery=recovery))
-        return runner
+        manager = JobManager(self, interval=0.3)
+        if not manager.has_saved_state and self.try_info.try_number > 1:
+            manager.recover(CLUSTER, self.cluster)
+        manager.submit_or_adopt(CLUSTER, self.cluster, lambda: JobSpec(AppDef("train", [role]), recovery=recovery))
+        return manager
 
     def clear(self):
         """As for a task whose worker was dead, `max_tries` stays."""
-        self.turn = self.turn.updated(clears=self.turn.clears + 1, trace=f"{self.turn.trace}, and another")
+        self.try_info = self.try_info.updated(
+            clears=self.try_info.clears + 1, trace=f"{self.try_info.trace}, and another"
+        )
 
-    def load(self):
+    def load_state(self):
         return self.stored
 
-    def save(self, ledger):
+    def save_state(self, ledger):
         self.saves_left -= 1
         if self.saves_left == -1:
             raise Crash
         self.stored = ledger
 
-    def say(self, line):
+    def log(self, line):
         self.lines.append(line)
 
-    def announce(self, handle):
+    def push_handle(self, handle):
         self.handle = handle
 
-    def client(self, place):
+    def client(self, cluster):
         return self.cluster
 
-    def will_retry(self, error, turn=None):
+    def will_retry(self, error, try_info=None):
         return not isinstance(error, self.final_errors)
 
 
-def finish(runner):
-    status = runner.watch()
-    runner.settle(status)
+def finish(manager):
+    status = manager.watch()
+    manager.record_end(status)
     return status

@@ -1,4 +1,4 @@
-"""A task runs no second job when its ledger is lost, a person cancels its job, or the job is out of sight."""
+"""A task runs no second job when its state is lost, a person cancels its job, or the job is out of sight."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from airflow_torchx.client.job import Job
 from airflow_torchx.exceptions import ClusterUnreachable, JobOnAnotherHost
 from airflow_torchx.models.cluster import Endpoint
 from airflow_torchx.runtime import remote_ops
-from airflow_torchx.task.runner import TaskRunner
+from airflow_torchx.task.job_manager import JobManager
 from tests.labs import wait_until
 from tests.task.memory import MemoryTask, finish
 
@@ -29,14 +29,14 @@ def job(task):
     job.cancel()
 
 
-def test_a_retry_without_a_ledger_adopts_the_job_and_lists_no_other(task, job, monkeypatch):
+def test_a_retry_without_a_state_adopts_the_job_and_lists_no_other(task, job, monkeypatch):
     lineage, task.stored = task.stored["lineage"], None
     monkeypatch.delattr(remote_ops, "list_jobs")
-    runner = task.next_try()
-    assert (task.handle, runner.ledger.lineage, job.status().state) == (job.handle, lineage, AppState.RUNNING)
+    manager = task.next_try()
+    assert (task.handle, manager.state.lineage, job.status().state) == (job.handle, lineage, AppState.RUNNING)
 
 
-def test_a_retry_without_a_ledger_collects_the_latest_jobs_success(task):
+def test_a_retry_without_a_state_collects_the_latest_jobs_success(task):
     finish(task.next_try("exit 3"))
     finish(task.next_try())
     task.stored = None
@@ -44,14 +44,14 @@ def test_a_retry_without_a_ledger_collects_the_latest_jobs_success(task):
     assert task.marks.read_text() == "run\n" * 2
 
 
-@pytest.mark.parametrize("keeps_ledger", [True, False])
-def test_a_clear_ends_the_old_job_before_it_submits_a_new_one(task, job, keeps_ledger):
-    lineage, task.stored = task.stored["lineage"], task.stored if keeps_ledger else None
+@pytest.mark.parametrize("keeps_state", [True, False])
+def test_a_clear_ends_the_old_job_before_it_submits_a_new_one(task, job, keeps_state):
+    lineage, task.stored = task.stored["lineage"], task.stored if keeps_state else None
     task.clear()
-    runner = task.next_try()
+    manager = task.next_try()
     assert job.status().state == AppState.CANCELLED
-    assert finish(runner).state == AppState.SUCCEEDED
-    assert runner.ledger.lineage != lineage
+    assert finish(manager).state == AppState.SUCCEEDED
+    assert manager.state.lineage != lineage
 
 
 def test_a_try_that_cannot_look_leaves_the_looking_to_the_next(task, job, monkeypatch):
@@ -67,15 +67,15 @@ def test_a_try_that_cannot_look_leaves_the_looking_to_the_next(task, job, monkey
 @pytest.mark.parametrize(("identity", "clears"), [("train/2", 1), ("train/1", 0)])
 def test_the_job_of_another_airflow_is_neither_adopted_nor_cancelled(job, tmp_path, identity, clears):
     other = MemoryTask(tmp_path)
-    other.identity, other.turn = identity, other.turn.updated(try_number=1, clears=clears, trace="other")
+    other.identity, other.try_info = identity, other.try_info.updated(try_number=1, clears=clears, trace="other")
     assert finish(other.next_try()).state == AppState.SUCCEEDED
     assert job.status().state == AppState.RUNNING
 
 
-@pytest.mark.parametrize("keeps_ledger", [True, False])
-def test_after_a_persons_cancel_only_a_clear_runs_the_program_again(task, job, keeps_ledger):
+@pytest.mark.parametrize("keeps_state", [True, False])
+def test_after_a_persons_cancel_only_a_clear_runs_the_program_again(task, job, keeps_state):
     job.cancel()
-    task.stored = task.stored if keeps_ledger else None
+    task.stored = task.stored if keeps_state else None
     assert [finish(task.next_try()).state for _ in range(2)] == [AppState.CANCELLED] * 2
     assert task.marks.read_text() == "run\n"
     task.clear()
@@ -84,9 +84,9 @@ def test_after_a_persons_cancel_only_a_clear_runs_the_program_again(task, job, k
 
 def test_a_persons_cancel_is_not_taken_for_a_timeout_by_a_retry_that_comes_late(task, job):
     job.cancel()
-    task.turn = task.turn.updated(try_number=2)
-    runner = TaskRunner(task)
-    runner.inherit_timeout(0, TimeoutError())
+    task.try_info = task.try_info.updated(try_number=2)
+    manager = JobManager(task)
+    manager.inherit_timeout(0, TimeoutError())
     assert finish(task.next_try()).state == AppState.CANCELLED
     assert task.marks.read_text() == "run\n"
 

@@ -32,7 +32,7 @@ from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.options import Options
 from airflow_torchx.models.status import ENDED
 from airflow_torchx.runtime import leader, record
-from airflow_torchx.worker import ending
+from airflow_torchx.task import cleanup
 from tests.task.model.airflow import TaskInstance
 from tests.task.model.cluster import ModelCluster, ModelScheduler, Program
 from tests.task.model.world import World
@@ -51,16 +51,15 @@ class OneTask(RuleBasedStateMachine):
         self.cluster, self.task = ModelCluster(self.world), None
         #: Jobs from before a clear, and those that may be run again: also from before a timeout, or lost while alive.
         self.cleared, self.given_up = set(), set()
-        #: The job that the ledger named when a clear deleted it.
+        #: The job that the task state named when a clear deleted it.
         self.unlisted = None
         self.sound = False
         for name, module in list(sys.modules.items()):
-            if name.startswith("airflow_torchx.") and ".node." not in name and vars(module).get("time") is time:
+            if name.startswith("airflow_torchx.") and ".runtime." not in name and vars(module).get("time") is time:
                 self.patches.setattr(module, "time", self.world)
         self.patches.setattr(leader, "Leader", Program)
         self.patches.setattr(leader, "record", SimpleNamespace(read=self.slow("read"), write=self.slow("write")))
-        self.patches.setattr(ending, "state_of", lambda ti: ti.state)
-        self.patches.setattr(ending, "BackgroundCancel", Mock(side_effect=OSError("the worker must do without")))
+        self.patches.setattr(cleanup, "BackgroundCancel", Mock(side_effect=OSError("the worker must do without")))
 
     def slow(self, name):
         return lambda *args, **kwargs: self.world.step() or getattr(record, name)(*args, **kwargs)
@@ -105,7 +104,7 @@ class OneTask(RuleBasedStateMachine):
         if clears:
             self.cleared |= {job.name for job in self.cluster.jobs} | {self.named()}
             self.task.clear()
-            # Airflow 3.4 deletes the ledger. Nothing can find the job that a worker which is cut off has yet to submit.
+            # Airflow 3.4 deletes the task state. Nothing can find a job that a cut-off worker has yet to submit.
             if deletes and all(each.process.dead or each is self.task.worker for each in self.task.tries):
                 self.unlisted, self.task.stored = self.named(), None
         elif not self.task.final:
@@ -161,7 +160,7 @@ class OneTask(RuleBasedStateMachine):
             self.world.advance(job.process, 1)
 
     def named(self):
-        """The job that the ledger names."""
+        """The job that the task state names."""
         if not self.task.stored:
             return self.unlisted
         job = self.task.stored["job"]
@@ -179,7 +178,7 @@ class OneTask(RuleBasedStateMachine):
             finished = job.succeeded and job.state == AppState.SUCCEEDED
             finished |= bool(task.final_errors) and job.failed and job.state == AppState.FAILED and not job.word.kind
             assert not finished or job.name in self.cleared | self.given_up, "double run: the work was done already"
-        assert all(job.name == self.named() for job in running), "orphan: the ledger does not name a running job"
+        assert all(job.name == self.named() for job in running), "orphan: the task state does not name a running job"
         if task.state == "success":
             earned = [job for job in ran if job.succeeded and job.name not in self.cleared]
             assert any(task.reported.endswith(job.name) for job in earned), "false success"
@@ -269,7 +268,7 @@ def test_a_last_try_that_airflow_resets_leaves_its_job_to_the_next(tmp_path, dea
     assert (machine.task.state, len(machine.cluster.jobs)) == ("success", 1)
 
 
-def test_a_last_try_that_times_out_before_it_has_read_its_ledger_cancels_the_job(tmp_path):
+def test_a_last_try_that_times_out_before_it_has_read_its_state_cancels_the_job(tmp_path):
     machine = OneTask(tmp_path)
     try:
         machine.define(retries=1, deferrable=False, timeouts=[])

@@ -6,19 +6,19 @@ import socket
 from airflow_torchx.triggers import task_log
 
 
-def test_a_flood_never_fills_the_socket_lets_others_through_and_is_read_before_it_counts_as_told(monkeypatch):
+def test_a_flood_never_fills_the_socket_lets_others_through_and_is_read_before_it_counts_as_logged(monkeypatch):
     ours, airflows = socket.socketpair()
     monkeypatch.setattr(task_log, "_channel", lambda: ours)
     ours.setblocking(False)  # A write that would block raises.
     flood, read = [f"line {number}" for number in range(50_000)], bytearray()
 
-    async def tell(lines):
-        await task_log.tell(lambda _, record: ours.sendall(f"{record}\n".encode()), lines)
+    async def write(lines):
+        await task_log.write(lambda _, record: ours.sendall(f"{record}\n".encode()), lines)
         assert f"{lines[-1]}\n".encode() in read
 
     async def both():
         asyncio.get_running_loop().add_reader(airflows, lambda: read.extend(airflows.recv(4096)))
-        await asyncio.gather(tell(flood), tell(["quiet"]))
+        await asyncio.gather(write(flood), write(["quiet"]))
 
     with ours, airflows:
         asyncio.run(both())

@@ -99,7 +99,7 @@ def test_a_cancel_that_fails_once_is_repeated(submit, monkeypatch, step):
 @pytest.mark.parametrize("step", ["connection", "log"])
 def test_a_timeout_that_is_not_the_deadline_cancels_nothing(submit, monkeypatch, step, seconds):
     job, error = submit("exec sleep 300"), asyncio.TimeoutError("a socket's")
-    owner, name = (clusters, "_client") if step == "connection" else (TorchXTrigger, "_tell")
+    owner, name = (clusters, "_client") if step == "connection" else (TorchXTrigger, "_log_lines")
     monkeypatch.setattr(owner, name, failing_once(getattr(owner, name), error))
     with pytest.raises(asyncio.TimeoutError):
         asyncio.run(event_of(trigger_for(job.handle, deadline=seconds and time.time() + seconds)))

@@ -12,7 +12,7 @@ from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.runtime import record
 from airflow_torchx.task import state
-from airflow_torchx.triggers.torchx import Outcome
+from airflow_torchx.task.deferral import Outcome
 
 RELEASED = Path(__file__).with_name("released")
 APP_ID = "train-tx96764e3c740f41fbc741"
@@ -54,7 +54,7 @@ def test_a_key_leads_to_the_job_that_it_had(hook):
     assert hook.job(HANDLE).status().result == {"loss": 0.25}
 
 
-def test_a_ledger_is_read_whole():
+def test_a_task_state_is_read_whole():
     assert holds(state.encode(state.decode(sample("ledger.json"))), sample("ledger.json"))
 
 

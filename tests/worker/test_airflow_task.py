@@ -7,11 +7,13 @@ import json
 import os
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 from airflow.sdk import DAG, get_current_context, task
 
 from airflow_torchx.operators import TorchXOperator
 from airflow_torchx.backends import adapter
+from airflow_torchx.task.runner import TaskRunner
 
 FOLDER = Path(ARGUMENT)
 judge = adapter.judge
@@ -45,12 +47,10 @@ class Edited(TorchXOperator):
         os.environ.pop(name, None)
         if (cfg := self.cfgs[self.number - 1]) is not None:
             os.environ[name] = json.dumps({"conn_type": "torchx", "extra": {"scheduler": "local", "cfg": cfg}})
-        return super().execute(context)
-
-    def _watch(self, life):
-        if self.number == 1:
-            raise RuntimeError("the worker dies")
-        return super()._watch(life)
+        if self.number > 1:
+            return super().execute(context)
+        with patch.object(TaskRunner, "_wait", side_effect=RuntimeError("the worker dies")):
+            return super().execute(context)
 
 
 with DAG("finding", default_args={"retry_delay": timedelta(0)}):

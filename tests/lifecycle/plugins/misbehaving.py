@@ -3,7 +3,10 @@
 import asyncio
 from contextlib import suppress
 
-from airflow_torchx.triggers.torchx import Outcome, TorchXTrigger
+from torchx.specs import AppState
+
+from airflow_torchx.models.status import JobStatus
+from airflow_torchx.triggers import TorchXTrigger
 
 
 class RestlessTrigger(TorchXTrigger):
@@ -15,7 +18,7 @@ class RestlessTrigger(TorchXTrigger):
     async def _follow(self):
         with suppress(asyncio.TimeoutError):
             return await asyncio.wait_for(super()._follow(), 5)
-        return Outcome(why="ended", cursor=self._bookmark.cursor)
+        return JobStatus(self.handle, AppState.UNKNOWN)
 
 
 class MuteTrigger(TorchXTrigger):

@@ -1,22 +1,34 @@
-"""One task instance as Airflow treats it. Each try is a process that runs the real `TaskRunner` and `Ending`."""
+"""One task instance as Airflow treats it. Each try is a process that runs the real `TaskRunner`."""
 
 from uuid import uuid4
 
-from airflow.sdk.exceptions import AirflowTaskTimeout
-from torchx.specs import AppState
-
 from airflow_torchx import Recovery
+from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.exceptions import JobCancelled, TorchXError
-from airflow_torchx.models.status import exception_for
+from airflow_torchx.models.handle import Handle
+from airflow_torchx.task.deferral import Outcome
+from airflow_torchx.task.protocol import Settings
 from airflow_torchx.task.runner import TaskRunner
+from airflow_torchx.task.sigterm import KillSwitch
 from airflow_torchx.task.state import ClusterRef, TryInfo
-from airflow_torchx.worker.ending import Ending
-from airflow_torchx.worker.sigterm import Killed, KillSwitch
 from tests.bare import role, spec
+from tests.task.model.world import Crash
 
-PLACE = ClusterRef(conn_id=None, scheduler="slurm", cfg={})
+CLUSTER = ClusterRef(conn_id=None, scheduler="slurm", cfg={})
 RECOVERY = Recovery(preempted=1, node_failure=1, lost=1)
 JOB = spec(role("train"), recovery=RECOVERY)
+
+
+class Deferred(BaseException):
+    pass
+
+
+class TimedOut(BaseException):
+    pass
+
+
+class Terminated(BaseException):
+    pass
 
 
 class TaskInstance:
@@ -24,7 +36,7 @@ class TaskInstance:
         self.world, self.connect, self.deferrable = world, connect, deferrable
         #: What its retry policy does not retry.
         self.final_errors = final_errors
-        self.turn = TryInfo(try_number=0, max_tries=retries, retries=retries)
+        self.try_info = TryInfo(try_number=0, max_tries=retries, retries=retries)
         self.state = self.worker = self.stored = None
         self.log, self.tries, self.identity = [], [], f"train/{uuid4().hex}"
         #: The try whose calls Airflow still serves.
@@ -44,13 +56,13 @@ class TaskInstance:
 
     def schedule(self):
         if self.state in (None, "up_for_retry") and not self.busy:
-            self.turn = self.turn.updated(try_number=self.turn.try_number + 1)
+            self.try_info = self.try_info.updated(try_number=self.try_info.try_number + 1)
             self.state, self.unattended = "running", False
             self.worker = self.served = Try(self)
             self.tries.append(self.worker)
 
     def fail(self, *, for_good=False):
-        self.state, self.served = "failed" if for_good or self.turn.is_last else "up_for_retry", None
+        self.state, self.served = "failed" if for_good or self.try_info.is_last else "up_for_retry", None
 
     def lose_worker(self, *, dead):
         """The worker gets SIGKILL, or only misses its heartbeats and carries on beside the next try."""
@@ -64,7 +76,7 @@ class TaskInstance:
         """A scheduler that restarts starts another try, even after the last. A worker that lives is stopped later."""
         worker, self.worker, self.state = self.worker, None, "up_for_retry"
         self.schedule()
-        worker.process.crash() if dead else worker.process.signal(worker.switch.pull)
+        worker.process.crash() if dead else worker.process.signal(worker.kill_switch.pull)
 
     def mark_failed(self):
         self.unattended = not (self.busy and self.worker.attending)
@@ -72,104 +84,108 @@ class TaskInstance:
         self.terminate()
 
     def clear(self):
-        turn = self.turn
-        self.turn = turn.updated(max_tries=turn.try_number + turn.retries, clears=turn.clears + 1)
+        try_info = self.try_info
+        self.try_info = try_info.updated(max_tries=try_info.try_number + try_info.retries, clears=try_info.clears + 1)
         self.state = self.served = self.reported = None
         self.terminate()
 
     def terminate(self):
         if self.busy:
-            self.worker.process.signal(self.worker.switch.pull)
+            self.worker.process.signal(self.worker.kill_switch.pull)
 
 
 class Try:
-    """What `Instance` is on a real worker."""
+    """The life cycle's `Task`, in place of `AirflowTask`."""
 
-    name = "train"
+    name, owns_job = "train", True
+    suspensions, timeout_error, killed_error = (Deferred,), TimedOut, Terminated
 
     def __init__(self, ti):
-        self.ti, self.turn, self.switch = ti, ti.turn, KillSwitch()
-        self.attending, self.identity = True, ti.identity
-        self._client = ti.connect()
+        self.ti, self.try_info, self.kill_switch = ti, ti.try_info, KillSwitch()
+        self.settings = Settings(poll_interval=10, deferrable=ti.deferrable, log_lines=0, recovery=RECOVERY)
+        #: False once the try has its outcome, and is only finishing up.
+        self.attending = True
+        self.identity, self._client = ti.identity, ti.connect()
         self.process = ti.world.spawn(self._run)
         self.process.switch()
 
-    def load(self):
-        with self.switch.armed(False):
+    def load_state(self):
+        with self.kill_switch.held():
             self.ti.world.step()
             return self.ti.stored if self.ti.served is self else None
 
-    def save(self, ledger):
-        with self.switch.armed(False):
+    def save_state(self, state):
+        with self.kill_switch.held():
             self.ti.world.step()
             if self.ti.served is not self:
                 raise TorchXError("Airflow does not know this try any more")
-            self.ti.stored = ledger
+            self.ti.stored = state
 
-    def say(self, line):
+    def airflow_state(self):
+        return self.ti.state
+
+    def log(self, line):
         self.ti.log.append(line)
 
-    def announce(self, handle):
-        self._handle = handle
+    def push_handle(self, handle):
+        pass
 
-    def client(self, place):
+    def push_outputs(self, outputs, *, failed):
+        pass
+
+    def find_cluster(self, *, has_job):
+        return CLUSTER, self._client
+
+    def client(self, cluster):
         return self._client
 
+    def triggerer_can_follow(self, cluster):
+        return True
+
+    def defer(self, job, cursor, deadline):
+        """Stand in for the trigger. A signal meanwhile is handled as on a worker."""
+        *_, last = follow(self._client, Watch(Handle.parse(job.handle).app_id, cursor))
+        raise Deferred(Outcome(why="ended", cursor=cursor, state=last.status.state.name, error=last.status.error))
+
+    def before_suspension(self):
+        self._client = self.ti.connect()  # A new worker takes over. It has the task state and the event, and no more.
+
+    def take_cursor(self, *, read):
+        return None
+
+    def cancel_alarm(self):
+        self.attending = False
+
+    def as_raised(self, error, *, has_job):
+        if not isinstance(error, Crash):  # It may have been marked just as it leaves its job to a retry.
+            self.ti.unattended |= self.ti.final and self.will_retry(error)
+        return error
+
     def will_retry(self, error):
-        return not (self.turn.is_last or isinstance(error, (JobCancelled, self.ti.final_errors)))
+        return not (self.try_info.is_last or isinstance(error, (JobCancelled, self.ti.final_errors)))
 
     def time_out(self):
         if self.attending:
-            raise AirflowTaskTimeout
+            raise TimedOut
 
     def _run(self):
-        ti, self._runner, succeeded, for_good = self.ti, None, False, False
+        ti, outputs, for_good = self.ti, None, False
         try:
-            try:
-                self._runner = TaskRunner(self)
-                with self.switch.armed():
-                    self._execute()
-                succeeded = True
-            finally:
-                self.attending = False
-        except Killed:
-            self._ending().after_kill()
-        except (TorchXError, AirflowTaskTimeout) as error:
-            ti.unattended |= ti.final and self.will_retry(error)  # It was marked just as it left its job to a retry.
+            outputs = self._execute()
+        except (TorchXError, TimedOut, Terminated) as error:
             for_good = not self.will_retry(error)
-            self._ending().after_failure(error)
+        self.attending = False
         ti.world.step()
         if ti.served is self and ti.state == "running":
-            if succeeded:
-                ti.state, ti.reported = "success", self._handle
+            if outputs:
+                ti.state, ti.reported = "success", outputs["handle"]
             else:
                 ti.fail(for_good=for_good)
 
     def _execute(self):
-        if self._runner.is_blank and self.turn.try_number > 1:
-            self._runner.recover(PLACE, self._client)
+        event = None
         while True:
-            self._runner.submit_or_adopt(PLACE, self._client, lambda: JOB)
-            status = self._watch()
-            if not self._runner.settle(status, RECOVERY):
-                break
-        if status.error:
-            raise exception_for(status.error)
-
-    def _watch(self):
-        if not self.ti.deferrable:
-            return self._runner.watch()
-        cursor = self._runner.pause()
-        seen = self._runner.watch()
-        # A new worker takes over. It has the ledger and the trigger's word, and nothing else.
-        self._client = self.ti.connect()
-        with self.switch.armed(False):
-            self._runner = TaskRunner(self)
-        self._runner.resume(cursor)
-        status = self._runner.confirm(seen.state, seen.error)
-        while status and status.state == AppState.UNKNOWN:
-            status = self._runner.watch(10)
-        return status if status and status.ended else self._watch()
-
-    def _ending(self):
-        return Ending(self, self._runner, owns_job=True, report=lambda: None)
+            try:
+                return TaskRunner(self, event).run(lambda cluster: JOB)
+            except Deferred as deferred:
+                event = deferred.args[0].model_dump(mode="json")

@@ -1,0 +1,43 @@
+"""What a job takes from its task's context: the task instance's identity, labels and variables."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+from airflow.sdk import conf
+from airflow.sdk.log import mask_secret
+
+from airflow_torchx._compat.task import context_variables, loop_index
+from airflow_torchx.hooks.masking import with_masked_values
+from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.job_spec import JobSpec
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+_LABELS = ("dag_id", "task_id", "run_id", "map_index", "try_number")
+
+
+def task_identity(context: Context, store_key: str) -> str:
+    """Return the name under which a cluster finds a task instance's jobs. Several Airflows may share that cluster."""
+    ti = context["ti"]
+    addresses = (("api", "base_url"), ("core", "execution_api_server_url"), ("core", "dags_folder"))
+    airflow = next(filter(None, (conf.get(*option, fallback=None) for option in addresses)), None)
+    # A run that was deleted and made again under the same id is another run.
+    run = ti.dag_id, ti.run_id, context["dag_run"].run_after.timestamp()
+    parts = airflow, *run, ti.task_id, ti.map_index, loop_index(context), store_key
+    return f"{ti.task_id}/{sha256(json.dumps(parts).encode()).hexdigest()[:32]}"
+
+
+def with_task_context(job: JobSpec, context: Context, cluster: Cluster) -> JobSpec:
+    """Return the job with the task's labels, its ``AIRFLOW_CTX_*`` variables, and the values that Airflow masks."""
+    escaped = {name: value.replace("$", "$$") for name, value in context_variables(context).items()}
+    roles = [replace(role, env={**escaped, **role.env}) for role in job.app.roles]
+    labels = {name: str(getattr(context["ti"], name)) for name in _LABELS}
+    job = with_masked_values(replace(job, app=replace(job.app, roles=roles), labels=labels), cluster)
+    for secret in job.all_secrets:
+        mask_secret(secret)
+    return job
