@@ -14,13 +14,11 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
-from airflow_torchx.backends import client_for
-from airflow_torchx.backends.outage import retry_during_outage
-from airflow_torchx.client.job import cancel
+from airflow_torchx.client.cancel import cancel
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.models.cluster import Cluster
 
 
@@ -75,10 +73,7 @@ def _hand_over(cluster: Cluster, app_id: str) -> None:
 def main() -> None:
     """Send the cancel, close stdout to say so, and go on until the job is seen to end."""
     cluster, app_id = pickle.load(sys.stdin.buffer)
-    client = client_for(cluster)
-    retry_during_outage(partial(client.stop, app_id), cluster.options.outage_limit)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    cancel(client, app_id)
+    cancel(client_for(cluster), app_id, on_sent=lambda: os.dup2(sys.stderr.fileno(), sys.stdout.fileno()))
 
 
 if __name__ == "__main__":

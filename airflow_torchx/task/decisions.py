@@ -89,7 +89,7 @@ def overran(before: TaskState, now: TaskState, limit: float) -> bool:
     return is_retry and has_job and now.started >= before.started + limit
 
 
-def cancelled_at_deadline(before: TaskState, status: JobStatus) -> bool:
+def cancelled_at_deadline(before: TaskState, status: JobStatus | None) -> bool:
     """Return whether a try that overran had its job cancelled by a trigger. That may still be under way."""
     return before.cancel_at is not None and ran_out_of_time(status, trigger_cancels=True)
 

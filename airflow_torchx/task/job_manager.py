@@ -14,8 +14,8 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends.client import TASK_LABEL, ClusterClient
 from airflow_torchx.backends.outage import OUTAGES, retry_during_outage
-from airflow_torchx.client.job import cancel
-from airflow_torchx.client.watcher import Watch, follow
+from airflow_torchx.client.cancel import cancel
+from airflow_torchx.client.watcher import Watch, follow, known_status
 from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob, TorchXError
 from airflow_torchx.models.handle import Handle, new_key
 from airflow_torchx.models.job_spec import JobSpec
@@ -119,11 +119,12 @@ class JobManager:
         if not (before and decisions.overran(before, self.state, limit)):
             return
         job = self.job
-        if job.final or not (
-            job.marked_for_cancel
-            or (not job.end_state and decisions.cancelled_at_deadline(before, self._status_past_doubt()))
-        ):
+        if job.final or (job.end_state and not job.marked_for_cancel):
             return
+        if not job.marked_for_cancel:
+            status = known_status(self.client, self.app_id, self._interval)
+            if not decisions.cancelled_at_deadline(before, status):
+                return
         if self._task.will_retry(timeout, before.try_info):
             self.mark_for_cancel()
             return
@@ -274,10 +275,6 @@ class JobManager:
     def _fetch_status(self) -> JobStatus:
         limit = self.client.cluster.options.outage_limit
         return retry_during_outage(partial(self.client.statuses, [self.app_id]), limit)[self.app_id]
-
-    def _status_past_doubt(self) -> JobStatus:
-        updates = follow(self.client, Watch(self.app_id, logs=False, interval=self._interval))
-        return next(status for status, _ in updates if status and status.state != AppState.UNKNOWN)
 
     def _try_to_cancel(self, *, ended: bool = False, timeout: float | None = None) -> JobStatus | None:
         try:

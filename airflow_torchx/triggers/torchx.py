@@ -15,6 +15,7 @@ from tenacity import retry, stop_after_delay, wait_fixed
 
 from airflow_torchx._compat.task import state_of
 from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.client.cancel import cancel_async
 from airflow_torchx.client.poller import follow_async
 from airflow_torchx.client.watcher import Watch
 from airflow_torchx.exceptions import TorchXError
@@ -142,7 +143,7 @@ class TorchXTrigger(BaseTrigger):
         self.log.info("Cancelling %s: %s", self.handle, why)
         try:
             watch = Watch(self._app_id, self._stored_cursor.cursor, interval=_CANCEL_INTERVAL, logs=logs)
-            await clusters.cancel(self._client, watch, log_lines)
+            await cancel_async(self._client, watch, log_lines)
         except TorchXError as problem:
             self.log.warning("Did not see %s end: %s. %s", self.handle, problem, ORPHAN_HINT)
         else:
@@ -169,7 +170,7 @@ class TorchXTrigger(BaseTrigger):
                 self._stored_cursor.move(watch.cursor)
 
     async def _client(self) -> ClusterClient:
-        client = await clusters.client_at(ClusterRef.model_validate(self.place), self.connection)
+        client = await asyncio.to_thread(clusters.client_for_trigger, ClusterRef(**self.place), self.connection)
         if self.host:
             await asyncio.to_thread(client.check_host, self._app_id, self.host)
         return client

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torchx.specs import AppDef, Role
 
-from airflow_torchx.backends import client_for
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.spec import resolve_cluster
 from airflow_torchx.task.job_manager import JobManager

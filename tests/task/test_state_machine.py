@@ -1,6 +1,6 @@
 """One task under any order of faults: no double run, no orphan and no false success.
 
-The life cycle, the adapter, the job folders, the verdict and the leader's claim are the real ones. A process stops
+The life cycle, the client, the job folders, the verdict and the leader's claim are the real ones. A process stops
 before each call to Airflow, the scheduler or the disk, and there it may crash, or be overtaken by any other.
 STATE_MACHINE_RUNS asks for a longer search.
 """
@@ -25,7 +25,8 @@ from hypothesis.stateful import (
 )
 from torchx.specs import AppState
 
-from airflow_torchx.backends import adapter
+from airflow_torchx.backends.disk_store import DiskJobStore
+from airflow_torchx.client import native
 from airflow_torchx.exceptions import ApplicationFailed
 from airflow_torchx.models import verdict
 from airflow_torchx.models.cluster import Cluster
@@ -68,7 +69,11 @@ class OneTask(RuleBasedStateMachine):
     def define(self, retries, deferrable, timeouts, final_errors=()):
         where = Cluster("slurm", Options(outage_limit=60), index_root=str(self.root))
         self.task = TaskInstance(
-            self.world, lambda: ModelScheduler(where, self.cluster), retries, deferrable, final_errors
+            self.world,
+            lambda: native.NativeClient(ModelScheduler(where, self.cluster)),
+            retries,
+            deferrable,
+            final_errors,
         )
         self.cluster.timeouts = list(timeouts)
 
@@ -176,7 +181,7 @@ class OneTask(RuleBasedStateMachine):
         assert max(queued.values(), default=0) <= 1, "double submission: the key's job was there to be found"
         for job in ran[:-1]:
             finished = job.succeeded and job.state == AppState.SUCCEEDED
-            finished |= bool(task.final_errors) and job.failed and job.state == AppState.FAILED and not job.word.kind
+            finished |= bool(task.final_errors) and job.failed and job.scheduler_state.is_plain_failure
             assert not finished or job.name in self.cleared | self.given_up, "double run: the work was done already"
         assert all(job.name == self.named() for job in running), "orphan: the task state does not name a running job"
         if task.state == "success":
@@ -306,11 +311,11 @@ def no_claim(patch):
 
 
 def no_look_up(patch):
-    patch.setattr(ModelScheduler, "_look_up", lambda self, app_id: verdict.Observation())
+    patch.setattr(native.NativeClient, "_find_submitted", lambda self, app_id: verdict.Observation())
 
 
 def no_withdrawal(patch):
-    patch.setattr(ModelScheduler, "_withdraw", lambda self, app_id, why: None)
+    patch.setattr(DiskJobStore, "withdraw", lambda self, app_id, why: None)
 
 
 def gone_is_done(patch):
@@ -319,7 +324,7 @@ def gone_is_done(patch):
         is_lost = status.error and status.error["kind"] == "lost"
         return (replace(status, state=AppState.SUCCEEDED, error=None) if is_lost else status), patience
 
-    patch.setattr(adapter, "judge", judge)
+    patch.setattr(native, "judge", judge)
 
 
 @pytest.mark.parametrize(

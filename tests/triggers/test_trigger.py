@@ -83,12 +83,12 @@ def failing_once(function, error):
 @pytest.mark.parametrize("step", ["stop", "stop in silence", "connection", "state"])
 def test_a_cancel_that_fails_once_is_repeated(submit, monkeypatch, step):
     job, error = submit("exec sleep 300"), None if step == "stop in silence" else RuntimeError("only this once")
-    monkeypatch.setattr(clusters, "_CANCEL_AGAIN", 1)
+    monkeypatch.setattr("airflow_torchx.client.cancel._CANCEL_AGAIN", 1)
     monkeypatch.setattr("airflow_torchx.triggers.torchx.state_of", lambda ti: "failed")
     if step == "state":
         monkeypatch.setattr("airflow_torchx.triggers.torchx.state_of", failing_once(lambda ti: "failed", error))
     elif step == "connection":
-        monkeypatch.setattr(clusters, "_client", failing_once(clusters._client, error))
+        monkeypatch.setattr(clusters, "_cluster", failing_once(clusters._cluster, error))
     else:
         monkeypatch.setattr(type(job._client), "stop", failing_once(type(job._client).stop, error))
     asyncio.run(trigger_for(job.handle).on_kill())
@@ -99,7 +99,7 @@ def test_a_cancel_that_fails_once_is_repeated(submit, monkeypatch, step):
 @pytest.mark.parametrize("step", ["connection", "log"])
 def test_a_timeout_that_is_not_the_deadline_cancels_nothing(submit, monkeypatch, step, seconds):
     job, error = submit("exec sleep 300"), asyncio.TimeoutError("a socket's")
-    owner, name = (clusters, "_client") if step == "connection" else (TorchXTrigger, "_log_lines")
+    owner, name = (clusters, "_cluster") if step == "connection" else (TorchXTrigger, "_log_lines")
     monkeypatch.setattr(owner, name, failing_once(getattr(owner, name), error))
     with pytest.raises(asyncio.TimeoutError):
         asyncio.run(event_of(trigger_for(job.handle, deadline=seconds and time.time() + seconds)))

@@ -12,11 +12,11 @@ from unittest.mock import patch
 from airflow.sdk import DAG, get_current_context, task
 
 from airflow_torchx.operators import TorchXOperator
-from airflow_torchx.backends import adapter
+from airflow_torchx.client import native
 from airflow_torchx.task.runner import TaskRunner
 
 FOLDER = Path(ARGUMENT)
-judge = adapter.judge
+judge = native.judge
 
 
 def slow_to_believe(handle, seen):
@@ -25,7 +25,7 @@ def slow_to_believe(handle, seen):
     return verdict._replace(patience=1) if "doubted" in handle and verdict.status.ended else verdict
 
 
-adapter.judge = slow_to_believe
+native.judge = slow_to_believe
 
 
 class Doubted(TorchXOperator):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchx.specs import AppState
 
-from airflow_torchx.backends.batch import BatchAdapter
+from airflow_torchx.backends.batch import BatchClient
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.models.verdict import SchedulerState
 from airflow_torchx.runtime import leader, record, remote_ops
@@ -27,7 +27,7 @@ class Job:
     #: Its submission timed out, and was still on its way then.
     late: bool
     #: None until the submission lands.
-    word: SchedulerState | None = None
+    scheduler_state: SchedulerState | None = None
     process: Any = None
     forgotten: bool = False
     #: Why the scheduler is ending it.
@@ -44,10 +44,10 @@ class Job:
 
     @property
     def state(self):
-        return self.word and self.word.state
+        return self.scheduler_state and self.scheduler_state.state
 
     def become(self, state, kind=None):
-        self.word = SchedulerState(self.scheduler_id, state, kind=kind)
+        self.scheduler_state = SchedulerState(self.scheduler_id, state, kind=kind)
 
     def start(self):
         self.become(AppState.RUNNING)
@@ -127,7 +127,7 @@ class ModelCluster:
             raise ClusterUnreachable(f"the {part} is down")
 
     def listed(self, name):
-        return [job for job in self.jobs if job.name == name and job.word and not job.forgotten]
+        return [job for job in self.jobs if job.name == name and job.scheduler_state and not job.forgotten]
 
     def submit(self, name, folder):
         timeout = self.timeouts.pop(0) if self.timeouts else None
@@ -151,12 +151,12 @@ class Disk(LocalTransport):
         return function(*args, **kwargs)
 
 
-class ModelScheduler(BatchAdapter):
+class ModelScheduler(BatchClient):
     leader_module = __name__
 
     def __init__(self, cluster, model):
         super().__init__(cluster)
-        self._model, self.transport = model, Disk(model)
+        self._model, self.host.transport = model, Disk(model)
 
     def _script(self, staged):
         return ""
@@ -165,11 +165,11 @@ class ModelScheduler(BatchAdapter):
         self._model.reach("scheduler")
         return self._model.submit(staged.app_id, staged.folder)
 
-    def _words(self, app_ids):
+    def list_jobs(self, app_ids):
         self._model.reach("scheduler")
-        return {app_id: [job.word for job in self._model.listed(app_id)] for app_id in app_ids}
+        return {app_id: [job.scheduler_state for job in self._model.listed(app_id)] for app_id in app_ids}
 
-    def _kill(self, app_id):
+    def cancel(self, app_id):
         self._model.reach("scheduler")
         for job in self._model.listed(app_id):
             job.signal("cancelled")
