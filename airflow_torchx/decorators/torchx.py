@@ -60,10 +60,10 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
         return replace(params, **{**unset, "entrypoint": self.python, "launcher": self._call})
 
     def _build(self, context: Context, cluster: Cluster) -> JobSpec:
-        job = super()._build(context, cluster)
+        spec = super()._build(context, cluster)
         # In the job's files the arguments are JSON, where a secret that holds a quote would pass unseen.
-        as_given = replace(job, files={"arguments": "\n".join(self._call.strings)})
-        return replace(job, secrets=with_masked_values(as_given).secrets)
+        as_given = replace(spec, files={"arguments": "\n".join(self._call.strings)})
+        return replace(spec, secrets=with_masked_values(as_given).secrets)
 
     def _keywords(self, context: Context) -> dict[str, Any]:
         """Return the keyword arguments. As with ``@task``, a parameter named after a context key gets its value."""

@@ -145,8 +145,8 @@ class TorchXOperator(TorchXBaseOperator):
         return self._runner(context, event).run(partial(self._build, context))
 
     def _build(self, context: Context, cluster: Cluster) -> JobSpec:
-        job = build_job(self._job_params(context), cluster, folder=self._folder, default_name=self.task_id)
-        return with_task_context(job, context, cluster)
+        spec = build_job(self._job_params(context), cluster, folder=self._folder, default_name=self.task_id)
+        return with_task_context(spec, context, cluster)
 
     def _job_params(self, context: Context) -> JobParams:
         """Return what to run. A subclass that makes its own command overrides this."""
@@ -160,5 +160,5 @@ class TorchXOperator(TorchXBaseOperator):
         return settings._replace(
             dryrun=typed.parse("dryrun", self.dryrun, typed.boolean),
             wait_for_completion=typed.parse("wait_for_completion", self.wait_for_completion, typed.boolean),
-            recovery=JobParams(recovery=self.recovery).read("recovery", read_recovery),
+            recovery=read_recovery(self.recovery),
         )

@@ -116,19 +116,19 @@ class TaskRunner:
 
     def _dry_run(self, build: BuildJob) -> dict[str, Any]:
         _, client = self._task.find_cluster(has_job=False)
-        job = self._build(build, client.cluster)
-        request = client.preview(job, new_key(job.app.name))
+        spec = self._build(build, client.cluster)
+        request = client.preview(spec, new_key(spec.app.name))
         self._task.log(f"A dry run, so nothing is submitted. The request:\n{request}")
         return self._succeed({**no_outputs(), "request": request})
 
     def _build(self, build: BuildJob, cluster: Cluster) -> JobSpec:
         with self._task.kill_switch.held():  # The user's own code may call Airflow.
-            job = build(cluster)
+            spec = build(cluster)
         if self._task.settings.wait_for_completion:
-            return job
-        if job.recovery:
+            return spec
+        if spec.recovery:
             raise InvalidJob("recovery needs a task that watches its job; drop it, or drop wait_for_completion=False")
-        return replace(job, labels={**job.labels, "detached": "true"})
+        return replace(spec, labels={**spec.labels, "detached": "true"})
 
     def _wait(self) -> JobStatus:
         """Return the job's final status. A deferrable task defers instead, and comes back here with the event."""

@@ -32,12 +32,12 @@ def task_identity(context: Context, store_key: str) -> str:
     return f"{ti.task_id}/{sha256(json.dumps(parts).encode()).hexdigest()[:32]}"
 
 
-def with_task_context(job: JobSpec, context: Context, cluster: Cluster) -> JobSpec:
+def with_task_context(spec: JobSpec, context: Context, cluster: Cluster) -> JobSpec:
     """Return the job with the task's labels, its ``AIRFLOW_CTX_*`` variables, and the values that Airflow masks."""
     escaped = {name: value.replace("$", "$$") for name, value in context_variables(context).items()}
-    roles = [replace(role, env={**escaped, **role.env}) for role in job.app.roles]
+    roles = [replace(role, env={**escaped, **role.env}) for role in spec.app.roles]
     labels = {name: str(getattr(context["ti"], name)) for name in _LABELS}
-    job = with_masked_values(replace(job, app=replace(job.app, roles=roles), labels=labels), cluster)
-    for secret in job.all_secrets:
+    spec = with_masked_values(replace(spec, app=replace(spec.app, roles=roles), labels=labels), cluster)
+    for secret in spec.all_secrets:
         mask_secret(secret)
-    return job
+    return spec

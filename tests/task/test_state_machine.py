@@ -68,13 +68,11 @@ class OneTask(RuleBasedStateMachine):
     @initialize(retries=st.integers(0, 2), deferrable=st.booleans(), timeouts=TIMEOUTS, final_errors=POLICIES)
     def define(self, retries, deferrable, timeouts, final_errors=()):
         where = Cluster("slurm", Options(outage_limit=60), index_root=str(self.root))
-        self.task = TaskInstance(
-            self.world,
-            lambda: native.NativeClient(ModelScheduler(where, self.cluster)),
-            retries,
-            deferrable,
-            final_errors,
-        )
+
+        def connect():
+            return native.NativeClient(ModelScheduler(where, self.cluster))
+
+        self.task = TaskInstance(self.world, connect, retries, deferrable, final_errors)
         self.cluster.timeouts = list(timeouts)
 
     def work(self, steps):
