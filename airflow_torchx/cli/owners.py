@@ -32,7 +32,7 @@ def owners_of(manifests: Iterable[Manifest]) -> dict[str, Owner]:
             if labels.keys() >= set(TaskKey._fields):
                 task = TaskKey(labels["dag_id"], labels["run_id"], labels["task_id"], int(labels["map_index"]))
                 row = row_of(task)
-                needs_job = bool(row and (row.fault or not row.finished))
+                needs_job = bool(row and (row.error or not row.finished))
                 owners[manifest["app_id"]] = Owner(task, needs_job, _orphan_reason(manifest, row))
     except SQLAlchemyError as error:
         cause = str(error).partition("\n")[0]
@@ -42,16 +42,16 @@ def owners_of(manifests: Iterable[Manifest]) -> dict[str, Owner]:
 
 def _look_up_and_warn(task: TaskKey) -> TaskRow | None:
     row = look_up(task)
-    if row and row.fault:
+    if row and row.error:
         name = f"{task.dag_id}.{task_name(task.task_id, task.map_index)} of {task.run_id}"
-        print(one_line(f"Warning: the jobs of {name} count as needed. {row.fault}"), file=sys.stderr)
+        print(one_line(f"Warning: the jobs of {name} count as needed. {row.error}"), file=sys.stderr)
     return row
 
 
 def _orphan_reason(manifest: Manifest, row: TaskRow | None) -> str | None:
     if row is None:
         return "its task is not in this Airflow"
-    job = row.ledger.job if row.ledger else None
+    job = row.task_state.job if row.task_state else None
     if job and job.handle and not job.handle.endswith(f"/{manifest['app_id']}"):
         return "its task has a newer job"
     if row.state is None:

@@ -37,8 +37,8 @@ def requested_view(
     row = look_up(task)
     if row is None:
         raise HTTPException(404, "There is no such task instance.")
-    if row.fault:
-        raise TorchXError(row.fault)
+    if row.error:
+        raise TorchXError(row.error)
     return JobView.of(task, row)
 
 

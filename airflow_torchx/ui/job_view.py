@@ -38,10 +38,10 @@ class JobView(NamedTuple):
 
     @classmethod
     def of(cls, task: TaskKey, row: TaskRow) -> JobView:
-        jobs: list[Attempt] = list(row.ledger.attempts) if row.ledger else []
-        latest = row.ledger.job if row.ledger else None
+        jobs: list[Attempt] = list(row.task_state.attempts) if row.task_state else []
+        latest = row.task_state.job if row.task_state else None
         if latest and latest.handle and all(job["handle"] != latest.handle for job in jobs):
-            handle, job_id, state = latest.handle, latest.scheduler_id, latest.ending or "UNKNOWN"
+            handle, job_id, state = latest.handle, latest.scheduler_id, latest.end_state or "UNKNOWN"
             jobs.append(Attempt(handle=handle, scheduler_id=job_id, state=state, kind=None, message=None, host=None))
         return cls(task, row, jobs, latest)
 
@@ -52,14 +52,14 @@ class JobView(NamedTuple):
     def app_id(self, index: int) -> str | None:
         """Return a job's app id, or None if it went to a different scheduler from the task's latest job."""
         handle = Handle.parse(self.jobs[index]["handle"])
-        same_scheduler = self.latest and canonical_name(handle.scheduler) == self.latest.place.scheduler
+        same_scheduler = self.latest and canonical_name(handle.scheduler) == self.latest.cluster.scheduler
         return handle.app_id if same_scheduler else None
 
     def status_cache(self) -> StatusCache:
         """Return the cluster's status cache. This blocks while it reads the connection."""
         if not self.latest:
             raise ClusterUnreachable("the task does not name its cluster just now")
-        return _status_cache(shared_client(_cluster(self.latest.place, self.row.team)))
+        return _status_cache(shared_client(_cluster(self.latest.cluster, self.row.team)))
 
 
 @cached(TTLCache(256, 30), key=lambda ref, team: (ref.model_dump_json(), team), lock=threading.Lock())

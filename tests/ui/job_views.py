@@ -14,9 +14,9 @@ from airflow_torchx.worker.lookup import TaskKey, TaskRow
 
 def running_task(handle, **cluster):
     job = SubmittedJob(
-        key="key", place=ClusterRef(**cluster), lineage="line", try_number=1, handle=handle, submitted=True
+        key="key", cluster=ClusterRef(**cluster), lineage="line", try_number=1, handle=handle, submitted=True
     )
-    state = TaskState(turn=TryInfo(try_number=1, max_tries=0, retries=0), started=0, lineage="line", job=job)
+    state = TaskState(try_info=TryInfo(try_number=1, max_tries=0, retries=0), started=0, lineage="line", job=job)
     return JobView.of(TaskKey("dag", "run", "task", -1), TaskRow("running", state))
 
 
