@@ -1,5 +1,6 @@
 """Which signal a trainer gets ahead of the time limit, and what its exit then means."""
 
+import shutil
 import sys
 
 import pytest
@@ -32,6 +33,14 @@ ranks = [subprocess.Popen(sys.argv[1:], env={**os.environ, "LOCAL_RANK": str(n)}
 signal.signal(signal.SIGTERM, lambda *_: [rank.kill() for rank in ranks])
 sys.exit(any([rank.wait() for rank in ranks]))
 """
+# As mpirun does across hosts, it has a remote shell beside its local rank, and passes SIGUSR1 on.
+ACROSS_HOSTS = """
+import signal, subprocess, sys
+ssh, rank = subprocess.Popen([sys.argv[1], "600"]), subprocess.Popen(sys.argv[2:])
+signal.signal(signal.SIGUSR1, lambda number, _: (print("passed SIGUSR1 on"), rank.send_signal(number)))
+rank.wait()
+ssh.kill()
+"""
 MPIRUN = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
 
 
@@ -44,6 +53,8 @@ def folder(tmp_path_factory):
 def jobs(folder):
     (folder / "train.py").write_text(TRAINER)
     (folder / "torchrun").write_text(LAUNCHER)
+    (folder / "mpirun").symlink_to(sys.executable)
+    (folder / "ssh").symlink_to(shutil.which("sleep"))
     cluster = client("local", time="00:05:00", job_root=str(folder / "jobs"))
     train = [sys.executable, folder / "train.py", folder / "finish"]
 
@@ -56,6 +67,7 @@ def jobs(folder):
         "ranks": start(sys.executable, folder / "torchrun", *train, "SIGTERM"),
         "mpi": start(*MPIRUN, *train, "SIGTERM"),
         "hydra": start("mpiexec.hydra", "-n", "2", *train, "SIGTERM"),
+        "across hosts": start(folder / "mpirun", "-c", ACROSS_HOSTS, folder / "ssh", *train, "SIGUSR1"),
         "named": start(*train, "SIGUSR1", "SIGUSR2", checkpoint_signal="SIGUSR2"),
         "thread": start(sys.executable, "-c", WAITS_IN_A_THREAD),
         "neither": start(*train),
@@ -72,6 +84,7 @@ def jobs(folder):
         ("ranks", "SIGTERM", 2),
         ("mpi", "SIGTERM", 2),
         ("hydra", "SIGTERM", 2),
+        ("across hosts", "SIGUSR1", 2),
         ("named", "SIGUSR2", 1),
         ("thread", "SIGUSR1", 1),
     ],

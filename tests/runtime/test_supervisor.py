@@ -137,7 +137,7 @@ def test_a_second_leader_gives_way_and_watchers_do_not_take_each_other_for_the_j
     cluster = local()
     job = submit(cluster, shell("echo ready; sleep 600"), key="once")
     wait_for_line(job, "ready")
-    assert cluster._enqueue(spec(shell("echo again")), "once") == job.status().scheduler_id
+    assert cluster.scheduler.submit(spec(shell("echo again")), "once") == job.status().scheduler_id
     job.cancel()
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda _: job.status().state, range(500))) == {AppState.CANCELLED}
