@@ -35,8 +35,8 @@ def torchx(connect, monkeypatch, capsys):
 
     monkeypatch.setenv("_AIRFLOW_PROCESS_CONTEXT", "client")  # There is no database to look in.
 
-    def run(command, *words):
-        args = get_parser().parse_args(["torchx", command, "--conn-id", "cluster", *words])
+    def run(command, *argv):
+        args = get_parser().parse_args(["torchx", command, "--conn-id", "cluster", *argv])
         capsys.readouterr()
         try:
             args.func(args)

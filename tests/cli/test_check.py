@@ -1,12 +1,12 @@
-"""`check` passes on a sound connection, and names the step, the fault and the remedy on a broken one."""
+"""`check` passes on a sound connection, and names the step, the error and the remedy on a broken one."""
 
 import pytest
 
 from tests.labs import free_port
 
 
-def failed_step(torchx, *words):
-    done = torchx("check", "-o", "json", *words)
+def failed_step(torchx, *argv):
+    done = torchx("check", "-o", "json", *argv)
     *passed, failed = done.json
     assert all(step["ok"] for step in passed)
     assert not failed["ok"]
@@ -25,7 +25,7 @@ def test_a_sound_cluster_passes_every_step_over_ssh(torchx, connect, slurm_lab):
 
 
 @pytest.mark.parametrize(
-    ("cfg", "step", "fault"),
+    ("cfg", "step", "error"),
     [
         ({"tiem": "5m"}, "connection", "tiem"),
         ({"job_root": "/dev/null/jobs"}, "job folder", "/dev/null/jobs"),
@@ -33,11 +33,11 @@ def test_a_sound_cluster_passes_every_step_over_ssh(torchx, connect, slurm_lab):
         ({"setup": "no-such-module load"}, "outcome", "setup"),
     ],
 )
-def test_a_wrong_option_fails_its_own_step(torchx, connect, cfg, step, fault):
+def test_a_wrong_option_fails_its_own_step(torchx, connect, cfg, step, error):
     connect(**cfg)
     failed, detail = failed_step(torchx)
     assert failed == step
-    assert fault in detail
+    assert error in detail
 
 
 def test_several_nodes_are_refused_where_there_is_only_one(torchx):

@@ -129,7 +129,7 @@ def test_a_bad_handle_gets_one_line(torchx, tmp_path, command, handle, complaint
 
 
 @pytest.mark.parametrize(
-    ("words", "complaint"),
+    ("argv", "complaint"),
     [
         (["list", "--conn-id", "missing"], "'missing' was not found"),
         (["list", "--cfg", "job_root"], "write KEY=VALUE"),
@@ -139,8 +139,8 @@ def test_a_bad_handle_gets_one_line(torchx, tmp_path, command, handle, complaint
         (["gc", "--older-than", "soon"], "is not a duration"),
     ],
 )
-def test_a_bad_option_is_refused(torchx, words, complaint):
-    assert complaint in torchx(*words).error
+def test_a_bad_option_is_refused(torchx, argv, complaint):
+    assert complaint in torchx(*argv).error
 
 
 @pytest.mark.slow

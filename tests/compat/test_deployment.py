@@ -53,9 +53,9 @@ def seen():
             where = {"dag_id": "team", "run_id": task.run.run_id, "task_id": "train", "map_index": 0}
             return lab.http.get(f"{lab.url}/torchx/api/overview", params=where).json()
 
-        def command(*words):
+        def command(*argv):
             where = ("--scheduler", "local", "--cfg", f"job_root={root / 'root'}", "-o", "json")
-            return json.loads(lab.cli("torchx", *words, *where))
+            return json.loads(lab.cli("torchx", *argv, *where))
 
         try:
             task.wait("deferred", timeout=PATIENCE)

@@ -65,8 +65,8 @@ def test_a_traceback_shows_the_users_own_lines(call):
 
     error = call(divide, 0, expected="FAILED")["error"]
     assert error["message"] == "ZeroDivisionError: division by zero"
-    place = f'  File "{__file__}", line {divide.__code__.co_firstlineno + 2}, in divide'
-    assert error["traceback"].splitlines()[1:3] == [place, "    return 1 / number"]
+    frame = f'  File "{__file__}", line {divide.__code__.co_firstlineno + 2}, in divide'
+    assert error["traceback"].splitlines()[1:3] == [frame, "    return 1 / number"]
 
 
 def test_a_return_value_that_is_not_json_fails_the_job_and_says_so(call):

@@ -24,8 +24,8 @@ def connect(monkeypatch):
     return add
 
 
-def echo(*words):
-    return AppDef("echo", [Role("main", "", entrypoint="echo", args=list(words))])
+def echo(*args):
+    return AppDef("echo", [Role("main", "", entrypoint="echo", args=list(args))])
 
 
 def test_the_default_connection_is_used_unless_another_scheduler_is_named(connect):
@@ -57,7 +57,7 @@ def test_a_masked_value_in_setup_is_not_in_a_dry_run():
 
 
 @pytest.mark.parametrize(
-    ("call", "words"),
+    ("call", "message"),
     [
         (lambda hook: hook.job("4812"), "not a job handle"),
         (lambda hook: hook.job("slurm://torchx/4812"), "leave scheduler out"),
@@ -66,8 +66,8 @@ def test_a_masked_value_in_setup_is_not_in_a_dry_run():
         (lambda hook: hook.submit(echo(), workspce="."), "workspace"),
     ],
 )
-def test_bad_input_is_refused(call, words):
-    with pytest.raises(InvalidJob, match=words):
+def test_bad_input_is_refused(call, message):
+    with pytest.raises(InvalidJob, match=message):
         call(TorchXHook(scheduler="local"))
 
 

@@ -99,10 +99,10 @@ class CeleryLab:
 @contextmanager
 def _running(output: Path, *command: object) -> Iterator[subprocess.Popen]:
     """Run a command that ends with the block, or with this process."""
-    words = ["setpriv", "--pdeathsig=KILL", *map(str, command)]
+    argv = ["setpriv", "--pdeathsig=KILL", *map(str, command)]
     with (
         output.open("w") as log,
-        subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=output.parent) as process,
+        subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=output.parent) as process,
     ):
         try:
             yield process

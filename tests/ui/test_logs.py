@@ -78,9 +78,9 @@ def test_search_finds_each_line_once_in_any_case_and_takes_no_pattern(log_of):
     assert logs.after(log, matches[-1]["offset"])["lines"][0] == lines[::97][-1]
 
 
-@pytest.mark.parametrize("place", [-6, -3, 0])
-def test_search_finds_text_across_pages_of_one_endless_line(log_of, place):
-    (match,) = all_matches(log_of("x" * ((2 << 20) + place) + "needle" + "x" * 100_000), "needle")
+@pytest.mark.parametrize("shift", [-6, -3, 0])
+def test_search_finds_text_across_pages_of_one_endless_line(log_of, shift):
+    (match,) = all_matches(log_of("x" * ((2 << 20) + shift) + "needle" + "x" * 100_000), "needle")
     assert "needle" in match["line"]
     assert len(match["line"]) < 1000
 

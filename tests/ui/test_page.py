@@ -250,8 +250,8 @@ def test_256_replicas_a_gigabyte_and_a_million_points_leave_the_page_small_and_t
 
 
 def test_list_names_each_jobs_task_and_finds_the_one_that_outlived_it(run, server, airflow_lab):
-    def listed(*words):
-        return json.loads(airflow_lab.cli("torchx", "list", "--conn-id", "page_cluster", "-o", "json", *words))
+    def listed(*argv):
+        return json.loads(airflow_lab.cli("torchx", "list", "--conn-id", "page_cluster", "-o", "json", *argv))
 
     run["held"].process().kill()  # No hook fires, and no try is left.
     run["held"].wait("failed")
