@@ -28,6 +28,8 @@ _TIMEOUT = 60.0
 
 @dataclass(frozen=True)
 class Commands:
+    """Runs one scheduler's commands on the host that submits its jobs."""
+
     host: SubmitHost
     #: Patterns of the variables that the commands need in order to find their cluster.
     needs: Sequence[str] = ()
@@ -89,5 +91,5 @@ def _lmod_variables() -> list[str]:
 
 
 def said(done: remote_ops.Completed) -> str:
-    """Return a command's complaint on one line."""
+    """Return a command's error output, or else its output, on one line."""
     return "; ".join(line.strip() for line in (done["stderr"] or done["stdout"]).splitlines() if line.strip())

@@ -1,4 +1,4 @@
-"""A launcher turns one role into another."""
+"""The base class of launchers, which wrap a role's command in another."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from torchx.specs import Role
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.nsys import Nsys
-from airflow_torchx.launchers.settings import Settings
+from airflow_torchx.launchers.settings import Settings, templated
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.runtime.macros import FILES
@@ -24,25 +24,29 @@ if TYPE_CHECKING:
 
 @dataclass
 class Site:
-    """Where a role is launched."""
+    """Where a role is launched.
+
+    :param scheduler: The scheduler's name.
+    :param folder: The DAG file's folder.
+    :param files: Text files by name, which each replica finds in ``runtime.macros.FILES``. A launcher adds its own.
+    """
 
     scheduler: str
-    #: The DAG file's folder.
     folder: Path | None
-    #: Text files by name, which each replica finds in the folder ``node.macros.FILES``. A launcher adds its own.
     files: dict[str, str]
 
     def python(self, program: str, *companions: str) -> list[str]:
-        """Send a program of ``shipped/`` with the job. Return the command that runs it."""
-        self.files.update(shipped(program, "torchx_commands.py", *companions))
+        """Send a program of ``runtime/launchers/`` with the job. Return the command that runs it."""
+        self.files.update(node_files(program, "torchx_commands.py", *companions))
         return ["python3", f"{FILES}/{program}"]
 
     def shell(self, script: str, shell: str = "sh") -> list[str]:
-        """Do the same for a shell script."""
-        self.files.update(shipped(script))
+        """Send a shell script of ``runtime/launchers/`` with the job. Return the command that runs it."""
+        self.files.update(node_files(script))
         return [shell, f"{FILES}/{script}"]
 
 
+@templated
 @dataclass
 class Launcher(Settings, ABC):
     """The base of all launchers.
@@ -50,12 +54,10 @@ class Launcher(Settings, ABC):
     :param nsys: Profile each process that runs the command.
     """
 
-    template_fields: ClassVar[Sequence[str]] = ("nsys",)
-
     nsys: Nsys | None = field(default=None, kw_only=True)
 
     def __new__(cls, *_: object, **options: object) -> Self:
-        """Refuse NeMo-Run's ``nsys_*`` options, and say what to write in their place."""
+        """Refuse NeMo-Run's ``nsys_*`` options, with an error that shows the equivalent."""
         known = {each.name for each in fields(cls)}
         flat = {name: value for name, value in options.items() if name.startswith("nsys_") and name not in known}
         if flat:
@@ -71,21 +73,22 @@ class Launcher(Settings, ABC):
         """Return the role that starts ``role``'s command. In both, ``$$`` means ``$``."""
 
     def apply(self, job: JobSpec, cluster: Cluster, folder: Path | None) -> JobSpec:
+        """Return the job with its one role launched, and profiled if ``nsys`` is set."""
         (role,) = job.app.roles
         site = Site(cluster.scheduler, folder, dict(job.files))
         if self.nsys is not None:
             if not isinstance(self.nsys, Nsys):
                 raise InvalidJob(f"{type(self).__name__}.nsys={self.nsys!r} is not an Nsys; write nsys=Nsys()")
-            role = run_by([*site.python("torchx_profile.py"), *self.nsys.arguments()], role)
+            role = wrap_command([*site.python("torchx_profile.py"), *self.nsys.arguments()], role)
         role = self.launch(role, site)
         return replace(job, app=replace(job.app, roles=[role]), files=site.files)
 
 
-def shipped(*names: str) -> dict[str, str]:
-    """Return files of ``shipped/``, as ``JobSpec.files`` takes them. They run on the node, and need only Python 3.8."""
+def node_files(*names: str) -> dict[str, str]:
+    """Return files of ``runtime/launchers/``, as ``JobSpec.files`` takes them."""
     return {name: (resources.files("airflow_torchx.runtime") / "launchers" / name).read_text("utf-8") for name in names}
 
 
-def run_by(starter: Sequence[str], role: Role) -> Role:
-    """Hand the role's command to another program, after ``--``."""
-    return replace(role, entrypoint=starter[0], args=[*starter[1:], "--", role.entrypoint, *role.args])
+def wrap_command(wrapper: Sequence[str], role: Role) -> Role:
+    """Return a role that runs ``wrapper``, with the original command after ``--``."""
+    return replace(role, entrypoint=wrapper[0], args=[*wrapper[1:], "--", role.entrypoint, *role.args])

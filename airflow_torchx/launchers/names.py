@@ -1,4 +1,4 @@
-"""The ``launcher`` argument: an object, or the name of one."""
+"""Applying a task's ``launcher`` argument, which is a launcher or the name of one."""
 
 from __future__ import annotations
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
-from airflow_torchx.launchers.settings import Settings
+from airflow_torchx.launchers.settings import Settings, templated
 from airflow_torchx.models import structured, typed
 from airflow_torchx.runtime.macros import escape
 
 
+@templated
 @dataclass
 class Nsys(Settings):
     """Run each process under ``nsys profile``. The task log says where each report is.
@@ -23,8 +23,6 @@ class Nsys(Settings):
     :param gpu_metrics: Also sample the GPUs' counters, from the first process of each replica.
     """
 
-    template_fields: ClassVar[Sequence[str]] = ("folder", "filename", "trace", "extra_args", "gpu_metrics")
-
     folder: str = "nsys_profile"
     filename: str = "profile_%h_%p"
     trace: Sequence[str] | str = ("nvtx", "cuda")
@@ -32,7 +30,7 @@ class Nsys(Settings):
     gpu_metrics: bool | str = False
 
     def arguments(self) -> list[str]:
-        """Return the arguments of ``shipped/torchx_profile.py``."""
+        """Return the arguments of ``runtime/launchers/torchx_profile.py``."""
         filename = self._read("filename", typed.text) or Nsys.filename
         if not re.search(r"%p|%q\{RANK\}", filename):
             filename = f"{filename.removesuffix('.nsys-rep')}_%h_%p"

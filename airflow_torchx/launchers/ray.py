@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import logging
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import ClassVar
 
 from torchx.specs import Role, macros
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.launchers.base import Launcher, Site, run_by
-from airflow_torchx.launchers.settings import port
+from airflow_torchx.launchers.base import Launcher, Site, wrap_command
+from airflow_torchx.launchers.settings import port, templated
 from airflow_torchx.models import structured, typed
 from airflow_torchx.models.appdef import is_shell_name
 from airflow_torchx.models.cluster import Cluster
@@ -37,28 +36,26 @@ _PORTS = {
 _SMALLEST_OBJECT_STORE = 80 << 20
 
 
+@templated
 @dataclass
 class SlurmRay(Launcher):
     """Make a private Ray cluster of the replicas, and run the command once, on its head.
 
     On a Ray connection, the command runs once on that cluster instead. Each port is a free one by default.
 
+    :param gcs_server_port: The port of the head's global control store.
+    :param dashboard_port: The port of the head's dashboard, which listens on loopback only.
+    :param object_manager_port: The port of each node's object manager.
+    :param node_manager_port: The port of each node's raylet.
+    :param dashboard_agent_port: The HTTP port of each node's dashboard agent.
+    :param dashboard_agent_grpc_port: That agent's gRPC port.
+    :param metrics_port: The port on which each node exports its metrics.
     :param display_nvidia_smi_output: Run ``nvidia-smi`` on each replica first.
     :param head_setup: Bash lines that run on the head, before Ray starts.
     :param env_vars: Variables for Ray and the command. They win over the task's ``env``.
     :param head_init_wait_time: The longest that the head may take to start, in seconds or as a timedelta.
     :param worker_init_wait_time: The longest that the workers may then take to join.
     """
-
-    template_fields: ClassVar[Sequence[str]] = (
-        "nsys",
-        *_PORTS,
-        "display_nvidia_smi_output",
-        "head_setup",
-        "env_vars",
-        "head_init_wait_time",
-        "worker_init_wait_time",
-    )
 
     gcs_server_port: int | str | None = None
     dashboard_port: int | str | None = None
@@ -85,9 +82,9 @@ class SlurmRay(Launcher):
         role = self._as_driver(role, site) if site.scheduler == "ray" else self._as_cluster(role, site)
         if setup := self._read("head_setup", structured.lines):
             site.files["head_setup"] = f"[[ $TORCHX_REPLICA_ID == 0 ]] || return 0; {setup}"
-            site.files["torchx_setup.sh"] = launch.shipped("setup.sh").decode()
-            starter = [f"{FILES}/torchx_setup.sh", "SlurmRay.head_setup", f"{FILES}/head_setup", ""]
-            role = replace(role, entrypoint="bash", args=[*starter, role.entrypoint, *role.args])
+            site.files["torchx_setup.sh"] = launch.read_resource("replica/setup.sh").decode()
+            wrapper = [f"{FILES}/torchx_setup.sh", "SlurmRay.head_setup", f"{FILES}/head_setup", ""]
+            role = replace(role, entrypoint="bash", args=[*wrapper, role.entrypoint, *role.args])
         return role
 
     def _as_cluster(self, role: Role, site: Site) -> Role:
@@ -95,16 +92,16 @@ class SlurmRay(Launcher):
         show_gpus = bool(self._read("display_nvidia_smi_output", typed.boolean))
         own = [macros.replica_id, running_replicas(role), macros.rank0_env, *limits, show_gpus]
         options = [f"--{name}={value}" for name, value in {**self._ports(), **_resources(role)}.items()]
-        starter = site.python("torchx_ray.py", "sitecustomize.py", "torchx_in_ray.py")
-        return run_by([*starter, *map(str, own), *options], role)
+        wrapper = site.python("torchx_ray.py", "sitecustomize.py", "torchx_in_ray.py")
+        return wrap_command([*wrapper, *map(str, own), *options], role)
 
     def _as_driver(self, role: Role, site: Site) -> Role:
-        """The command's own tasks and actors ask for the cluster's resources, so it must not hold them."""
+        """Return one replica that holds no resources, since the command's tasks and actors request their own."""
         log.info("SlurmRay runs the command once on the connection's Ray cluster, and starts no cluster of its own")
         if self._ports():
             log.info("SlurmRay's ports are skipped: that cluster has its own")
         return replace(
-            run_by(site.python("torchx_commands.py"), role),
+            wrap_command(site.python("torchx_commands.py"), role),
             num_replicas=1,
             min_replicas=None,
             resource=replace(role.resource, cpu=0, gpu=0, memMB=-1),
@@ -120,7 +117,7 @@ class SlurmRay(Launcher):
 
 
 def _resources(role: Role) -> dict[str, int]:
-    """Ray would take the whole host for its own."""
+    """Return the replica's resources as options of ``ray start``, which would otherwise use the whole host."""
     size = role.resource
     resources = {"num-cpus": size.cpu} if size.cpu > 0 else {}
     if size.gpu >= 0:

@@ -1,14 +1,16 @@
-"""What launchers and ``Nsys`` share: templated options, read once they are rendered."""
+"""The base of launchers and ``Nsys``, whose options are parsed only after Airflow has rendered them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from typing import ClassVar, TypeVar
 
 from airflow_torchx.models import typed
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Settings")
 
 
 class Settings:
@@ -19,6 +21,12 @@ class Settings:
         """Return an option's value, or None if it is left out."""
         value = getattr(self, name)
         return None if typed.is_blank(value) else typed.parse(f"{type(self).__name__}.{name}", value, parser)
+
+
+def templated(cls: type[S]) -> type[S]:
+    """Make every field of a dataclass a template field."""
+    cls.template_fields = tuple(field.name for field in fields(cls))  # type: ignore[arg-type]
+    return cls
 
 
 def port(value: object) -> int:

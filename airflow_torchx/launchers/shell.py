@@ -1,4 +1,4 @@
-"""Shell scripts as people save them."""
+"""Reading users' shell scripts."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from torchx.specs import Role
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.launchers.base import Launcher, Site, run_by
+from airflow_torchx.launchers.base import Launcher, Site, wrap_command
 from airflow_torchx.launchers.shell import DIRECTIVE, inline_script, read_script, runnable
 from airflow_torchx.models import structured, typed
 from airflow_torchx.runtime.macros import FILES
@@ -60,7 +60,7 @@ class SlurmTemplate(Launcher):
         site.files["template"] = script = runnable(script)
         # sh may drop exported functions such as `module`, and an image may have no bash.
         shell = "bash" if "bash" in script.partition("\n")[0] else "sh"
-        return run_by([*site.shell("torchx_words.sh", shell), f"{FILES}/template"], role)
+        return wrap_command([*site.shell("torchx_words.sh", shell), f"{FILES}/template"], role)
 
     def _source(self, folder: Path | None) -> str:
         path, inline = self._read("template_path", typed.text), self._read("template_inline", _text)

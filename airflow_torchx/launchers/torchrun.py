@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import ClassVar
@@ -10,13 +9,14 @@ from typing import ClassVar
 from torchx.specs import Role, macros
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.launchers.base import Launcher, Site, run_by
-from airflow_torchx.launchers.settings import port
+from airflow_torchx.launchers.base import Launcher, Site, wrap_command
+from airflow_torchx.launchers.settings import port, templated
 from airflow_torchx.models import typed
 from airflow_torchx.models.job_spec import running_replicas
 from airflow_torchx.runtime.macros import escape
 
 
+@templated
 @dataclass
 class Torchrun(Launcher):
     """Start the entrypoint, which is a script, a module or a program, under ``torchrun`` on every replica.
@@ -27,7 +27,6 @@ class Torchrun(Launcher):
     :param rdzv_id: The rendezvous's name. By default the job's id.
     """
 
-    template_fields: ClassVar[Sequence[str]] = ("nsys", "nproc_per_node", "rdzv_backend", "rdzv_port", "rdzv_id")
     _program: ClassVar[str] = "torchrun"
 
     nproc_per_node: int | str | None = None
@@ -37,9 +36,9 @@ class Torchrun(Launcher):
 
     def launch(self, role: Role, site: Site) -> Role:
         options = [f"--{name}={value}" for name, value in self._options(role).items() if value is not None]
-        starter = site.python("torchx_ranks.py", "sitecustomize.py", "torchx_in_rank.py")
-        meeting = [macros.replica_id, macros.rank0_env, str(self._read("rdzv_port", port) or 0)]
-        return run_by([*starter, *meeting, self._program, *options], role)
+        wrapper = site.python("torchx_ranks.py", "sitecustomize.py", "torchx_in_rank.py")
+        rendezvous = [macros.replica_id, macros.rank0_env, str(self._read("rdzv_port", port) or 0)]
+        return wrap_command([*wrapper, *rendezvous, self._program, *options], role)
 
     def _options(self, role: Role) -> dict[str, object]:
         most = running_replicas(role)
@@ -62,6 +61,7 @@ class Torchrun(Launcher):
         return backend
 
 
+@templated
 @dataclass
 class FaultTolerance(Torchrun):
     """Like ``Torchrun``, with ``ft_launcher`` of nvidia-resiliency-ext, which restarts ranks whose heartbeats stop.
@@ -69,7 +69,7 @@ class FaultTolerance(Torchrun):
     Paths are on the cluster, and durations are seconds or timedeltas. What is left out keeps ft_launcher's default.
 
     :param cfg_path: A YAML file with a ``fault_tolerance`` section. The options here win over it.
-    :param finished_flag_file: Told to the ranks as ``FAULT_TOL_FINISHED_FLAG_FILE``, for them to create when done.
+    :param finished_flag_file: Given to the ranks as ``FAULT_TOL_FINISHED_FLAG_FILE``, for them to create when done.
     :param job_results_file: Gets a line for each run: the job's id, and ``S``, ``F`` or, if it was cut short, ``X``.
     :param workload_check_interval: The time between checks of the heartbeats.
     :param initial_rank_heartbeat_timeout: The longest wait for a rank's first heartbeat.
@@ -79,18 +79,6 @@ class FaultTolerance(Torchrun):
     :param max_restarts: How often ft_launcher restarts the ranks before the replica fails.
     """
 
-    template_fields: ClassVar[Sequence[str]] = (
-        *Torchrun.template_fields,
-        "cfg_path",
-        "finished_flag_file",
-        "job_results_file",
-        "workload_check_interval",
-        "initial_rank_heartbeat_timeout",
-        "rank_heartbeat_timeout",
-        "rank_termination_signal",
-        "log_level",
-        "max_restarts",
-    )
     _program: ClassVar[str] = "ft_launcher"
 
     cfg_path: str | None = None
@@ -104,14 +92,14 @@ class FaultTolerance(Torchrun):
     max_restarts: int | str | None = None
 
     def launch(self, role: Role, site: Site) -> Role:
-        told = {
+        paths = {
             "FAULT_TOL_CFG_PATH": self._read("cfg_path", _path),
             "FAULT_TOL_FINISHED_FLAG_FILE": self._read("finished_flag_file", _path),
         }
-        env = {name: path for name, path in told.items() if path}
+        env = {name: path for name, path in paths.items() if path}
         role = super().launch(replace(role, env={**role.env, **env}), site)
         if results := self._read("job_results_file", _path):
-            role = run_by([*site.shell("torchx_results.sh"), results, macros.replica_id, macros.app_id], role)
+            role = wrap_command([*site.shell("torchx_results.sh"), results, macros.replica_id, macros.app_id], role)
         return role
 
     def _options(self, role: Role) -> dict[str, object]:

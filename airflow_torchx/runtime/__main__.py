@@ -11,10 +11,10 @@ from zipimport import zipimporter
 
 
 class _Importer(zipimporter):
-    """The zip holds only source, as the nodes' Python is not known, and compiling is slow."""
+    """Caches bytecode. The zip holds only source, as the nodes' Python is not known, and compiling is slow."""
 
     def get_filename(self, fullname: str) -> str:
-        """Python's own compiles the module to learn this."""
+        """Return the module's path. The base class would compile the module to find it."""
         path = os.path.join(self.archive, *fullname.split("."))
         return os.path.join(path, "__init__.py") if self.is_package(fullname) else f"{path}.py"
 
@@ -27,7 +27,7 @@ class _Importer(zipimporter):
             if isinstance(code, CodeType):
                 return code
         code = super().get_code(fullname)
-        SourceFileLoader(fullname, path).set_data(path, marshal.dumps(code))  # Whole, or silently not at all.
+        SourceFileLoader(fullname, path).set_data(path, marshal.dumps(code))  # It is atomic, and ignores errors.
         return code
 
 

@@ -1,4 +1,4 @@
-"""Why a replica failed, from its exit code and its last output; and which of several failures came first."""
+"""Finding why a replica failed, from its exit code and its last output, and which failure caused the others."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MAX_TRACEBACK = 16_000
 #: Of a traceback's characters, those that may come after the exception's first line.
 _MAX_REST = 4000
 #: A traceback with more lines than this after it was logged and survived.
-_LAST_WORDS = 60
+_LAST_LINES = 60
 
 _HEADER, _GROUP_MEMBER = "Traceback (most recent call last):", "    | "
 # The labels of srun and of torchrun's --tee, and the mark on the traceback that a rank dies of.
@@ -27,12 +27,12 @@ _RANK_EXIT = re.compile(
 _FIRST_EXIT = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank")
 _LAUNCHER_LOG = re.compile(r"[IWE]\d{4} [\d:.]+ |\[[\d :,-]+\] \[[A-Z]+\] |\*{10}|Setting OMP_NUM_THREADS")
 # What torch's C++ and srun print below a traceback.
-_AFTERMATH = re.compile(r"\[[IWE]\d*[ \]]|srun: ")
+_OTHER_LOG = re.compile(r"\[[IWE]\d*[ \]]|srun: ")
 _FT_RESTART, _FT_END = "will restart worker group", "Agent's exit code"
 _FT_HANG = re.compile(r"\[RankMonServer\d+@[^\]]*:(\d+)\] (Did not get .*)")
 _OUT_OF_MEMORY = re.compile(r"[\w.]*MemoryError\b|.*(CUDA out of memory|DefaultCPUAllocator: can't allocate memory)")
-# What a process says when its peer has died.
-_ECHO = re.compile(
+# Secondary errors, which a process raises because a peer has died.
+_SECONDARY = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError|DistStoreError|gloo/transport"
     r"|Rendezvous(Connection|Closed|GracefulExit)Error|remote process exit|ncclRemoteError"
     r"|NCCL communicator was aborted|Watchdog caught collective operation timeout|SignalException|KeyboardInterrupt"
@@ -46,15 +46,15 @@ class _Traceback:
         self.rest: list[str] = []
         #: The number of the last line in the output that is surely its own.
         self.end = end
-        #: The rank that died of it, where it says so.
+        #: The rank that died of it, if its prefix names one.
         self.rank = rank
 
     @property
     def exception(self) -> str:
-        """Its first line, and the next if that one only announces it, as in ``Error(s) in loading state_dict:``."""
+        """The exception's first line, and the next if the first ends in a colon."""
         first = self.lines[-1].strip()
-        announces = first.endswith(":") and not self.is_summary
-        following = next(filter(str.strip, self.rest), "") if announces else ""
+        continues = first.endswith(":") and not self.is_summary
+        following = next(filter(str.strip, self.rest), "") if continues else ""
         return f"{first} {following.strip()}".rstrip()
 
     @property
@@ -63,7 +63,7 @@ class _Traceback:
 
     @property
     def is_cause(self) -> bool:
-        return not (self.is_summary or _ECHO.search(self.exception))
+        return not (self.is_summary or _SECONDARY.search(self.exception))
 
     def as_failure(self, exit_code: int) -> Failure:
         message = self.exception[:_MAX_MESSAGE]
@@ -75,8 +75,12 @@ class _Traceback:
 def explain(exit_code: int, stderr: str, stdout: str = "") -> Failure:
     """Describe an exit. A negative code is a signal."""
     if exit_code < 0:
-        return _exit(exit_code)
-    return _from_output(exit_code, stderr) or _from_output(exit_code, stdout) or _exit(exit_code, stderr.splitlines())
+        return _from_exit_code(exit_code)
+    return (
+        _from_output(exit_code, stderr)
+        or _from_output(exit_code, stdout)
+        or _from_exit_code(exit_code, stderr.splitlines())
+    )
 
 
 def last_traceback(exit_code: int, stderr: str) -> Failure | None:
@@ -87,16 +91,17 @@ def last_traceback(exit_code: int, stderr: str) -> Failure | None:
 
 
 def as_in_a_shell(exit_code: int) -> int:
-    """Report a signal as 128 plus its number."""
+    """Return an exit code as a shell reports it: 128 plus its number for a signal."""
     return exit_code if exit_code >= 0 else 128 - exit_code
 
 
 def is_echo(error: Failure) -> bool:
-    return error["kind"] == "application" and _ECHO.search(error["message"]) is not None
+    """Return whether a failure is only the effect of a peer's."""
+    return error["kind"] == "application" and _SECONDARY.search(error["message"]) is not None
 
 
 def culprit(failures: Sequence[Failure]) -> Failure:
-    """Pick the cause among failures in the order that the leader heard of them. No host's clock is involved."""
+    """Return the first failure that is not secondary. They are in order of arrival, as hosts' clocks may differ."""
     return next((error for error in failures if not is_echo(error)), failures[0])
 
 
@@ -104,14 +109,14 @@ def _from_output(exit_code: int, output: str) -> Failure | None:
     output = output.rpartition(_FT_RESTART)[2]
     lines = output.splitlines()
     found = _tracebacks(lines)
-    if any(_FT_END in line for line in lines[-_LAST_WORDS:]):
+    if any(_FT_END in line for line in lines[-_LAST_LINES:]):
         # ft_launcher logs tracebacks that it survives.
         return _from_ranks(exit_code, lines, [each for each in found if each.rank])
     if not found:
         return None
     last = found[-1]
     # A launcher's summary goes on below its traceback, for some lines a rank.
-    if not last.is_summary and len(lines) - last.end > _LAST_WORDS:
+    if not last.is_summary and len(lines) - last.end > _LAST_LINES:
         return None
     if last.is_cause and not last.rank:
         return last.as_failure(exit_code)
@@ -119,7 +124,7 @@ def _from_output(exit_code: int, output: str) -> Failure | None:
 
 
 def _from_ranks(exit_code: int, lines: list[str], found: list[_Traceback]) -> Failure | None:
-    """Find the rank that failed by itself. Its launcher only says that some did, and all but one may be echoes."""
+    """Describe the rank that failed first. The launcher only lists the failed ranks, and most may be secondary."""
     raised = {each.rank: each for each in found if each.rank and each.is_cause}
     if raised:
         return next(iter(raised.values())).as_failure(exit_code)
@@ -129,60 +134,62 @@ def _from_ranks(exit_code: int, lines: list[str], found: list[_Traceback]) -> Fa
         return failure("stalled", f"rank {hang[1]} hung. {hang[2]}", exit_code=exit_code)
 
     noticed = next((number for number, line in enumerate(lines) if _FIRST_EXIT.search(line)), len(lines))
-    unmarked = [each for each in found if each.is_cause and each.end >= noticed - _LAST_WORDS]
-    echoes = [each for each in found if not (each.is_cause or each.is_summary)]
+    unmarked = [each for each in found if each.is_cause and each.end >= noticed - _LAST_LINES]
+    secondary = [each for each in found if not (each.is_cause or each.is_summary)]
     exits = {match[1] or match[2]: int(match[3]) for match in _RANK_EXIT.finditer(text)}
-    echoing = {each.rank for each in echoes}
-    silent = [rank for rank, code in exits.items() if code != -signal.SIGTERM and rank not in echoing]
+    secondary_ranks = {each.rank for each in secondary}
+    silent = [rank for rank, code in exits.items() if code != -signal.SIGTERM and rank not in secondary_ranks]
     # The launcher kills the ranks that outlast its SIGTERM.
     rank = min(silent, key=lambda rank: (str(exits[rank]) not in _FIRST_EXIT.findall(text), int(rank)), default=None)
-    if rank and (exits[rank] != 1 or not (unmarked or None in echoing)):
-        own = [line for line in lines[:noticed] if not _LAUNCHER_LOG.match(line) and _split(line)[0] in (None, rank)]
-        error = _exit(exits[rank], own)
+    if rank and (exits[rank] != 1 or not (unmarked or None in secondary_ranks)):
+        own = [
+            line for line in lines[:noticed] if not _LAUNCHER_LOG.match(line) and _split_prefix(line)[0] in (None, rank)
+        ]
+        error = _from_exit_code(exits[rank], own)
         error["message"] = f"rank {rank} {'was ' * (exits[rank] < 0)}{error['message']}"
         return error
-    spoken = unmarked or echoes
-    return spoken[-1].as_failure(exit_code) if spoken else None
+    candidates = unmarked or secondary
+    return candidates[-1].as_failure(exit_code) if candidates else None
 
 
-def _exit(exit_code: int, lines: Sequence[str] = ()) -> Failure:
-    said = [_split(line)[1].strip() for line in lines[-_LAST_WORDS:] if line.strip()]
+def _from_exit_code(exit_code: int, lines: Sequence[str] = ()) -> Failure:
+    texts = [_split_prefix(line)[1].strip() for line in lines[-_LAST_LINES:] if line.strip()]
     if exit_code < 0:
         # NCCL aborts a rank whose peer is gone.
-        said = [line for line in said if exit_code == -signal.SIGABRT and _ECHO.search(line)]
+        texts = [line for line in texts if exit_code == -signal.SIGABRT and _SECONDARY.search(line)]
         what, exit_code = f"killed by {_signal_name(-exit_code)}", as_in_a_shell(exit_code)
     else:
         what = f"exited with code {exit_code}"
-    return failure("application", f"{what}: {said[-1][-_MAX_MESSAGE:]}" if said else what, exit_code=exit_code)
+    return failure("application", f"{what}: {texts[-1][-_MAX_MESSAGE:]}" if texts else what, exit_code=exit_code)
 
 
 def _tracebacks(lines: list[str]) -> list[_Traceback]:
-    """Ranks that print at once are told apart by their prefixes."""
+    """Return the tracebacks in the output. Interleaved ones are separated by their lines' prefixes."""
     found = []
     unfinished: dict[str, list[str]] = {}
-    going_on: dict[str, _Traceback] = {}
+    continuing: dict[str, _Traceback] = {}
     for number, raw in enumerate(lines):
-        rank, line = _split(raw)
+        rank, line = _split_prefix(raw)
         source = raw[: len(raw) - len(line)].strip(" |")
         if line.endswith(_HEADER) and not line.startswith(_GROUP_MEMBER):
             unfinished[source] = [_HEADER]
-            going_on.pop(source, None)
+            continuing.pop(source, None)
         elif source in unfinished and line:
             unfinished[source].append(line)
             if re.match(r"[A-Za-z_][\w.<>]*(:|$)", line):
-                going_on[source] = _Traceback(unfinished.pop(source), number, rank)
-                found.append(going_on[source])
-        elif _LAUNCHER_LOG.match(line) or _AFTERMATH.match(line):
-            going_on.pop(source, None)
-        elif source in going_on:
-            above = going_on[source]
+                continuing[source] = _Traceback(unfinished.pop(source), number, rank)
+                found.append(continuing[source])
+        elif _LAUNCHER_LOG.match(line) or _OTHER_LOG.match(line):
+            continuing.pop(source, None)
+        elif source in continuing:
+            above = continuing[source]
             above.rest.append(line)
             if line[:1].isspace() and above.end == number - 1:
                 above.end = number
     return found
 
 
-def _split(line: str) -> tuple[str | None, str]:
+def _split_prefix(line: str) -> tuple[str | None, str]:
     """Return the rank that a line is marked with, and the line without its prefix."""
     prefix = _PREFIX.match(line)
     return (prefix[1], line[prefix.end() :]) if prefix else (None, line)

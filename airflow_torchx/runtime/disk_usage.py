@@ -1,4 +1,4 @@
-"""Taking stock of job roots, and deleting from them. What may go is decided in ``jobs/cleanup.py``."""
+"""Listing, measuring and deleting what job roots hold. ``client/garbage.py`` decides what may be deleted."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class StoredJob(TypedDict):
     scheduler: str | None
     #: The links to it from other roots.
     links: list[str]
-    #: Whether its own files say that the program does not run, whatever a scheduler may think.
+    #: Whether its files show that it has ended or was withdrawn, whatever the scheduler reports.
     over: bool
     #: The shared paths that it uses; None if its files cannot be read.
     uses: list[str] | None
@@ -30,7 +30,7 @@ class StoredJob(TypedDict):
 
 
 class Stock(TypedDict):
-    """All its paths are real ones, so that they can be compared."""
+    """The contents of job roots. Links in all paths are resolved, so that they can be compared."""
 
     jobs: list[StoredJob]
     #: What lies in ``store/`` and in each folder of ``tasks/``.
@@ -46,11 +46,11 @@ class Usage(TypedDict):
 def take_stock(roots: list[str]) -> Stock:
     real_roots = sorted({JobRoot(os.path.realpath(remote_ops.expand(root))) for root in roots})
     # Shared files first: a job that arrives in between is then seen to use them.
-    folders = [folder for root in real_roots for folder in (root.store, *_inside(root.tasks))]
-    # Behind a link of the user's making, nothing is ours to delete.
-    shared = [path for folder in folders if os.path.realpath(folder) == folder for path in _inside(folder)]
+    folders = [folder for root in real_roots for folder in (root.store, *_children(root.tasks))]
+    # What lies behind a user's link is not ours to delete.
+    shared = [path for folder in folders if os.path.realpath(folder) == folder for path in _children(folder)]
     jobs: dict[str, StoredJob] = {}
-    for entry in (entry for root in real_roots for entry in _inside(root.jobs)):
+    for entry in (entry for root in real_roots for entry in _children(root.jobs)):
         path = os.path.realpath(entry)
         if path not in jobs:
             jobs[path] = _job(os.path.basename(entry), path)
@@ -60,6 +60,7 @@ def take_stock(roots: list[str]) -> Stock:
 
 
 def measure(paths: list[str]) -> list[Usage]:
+    """Return the size and the idle time of each file or folder."""
     usages = []
     for path in paths:
         size, changed = 0, 0.0
@@ -71,13 +72,13 @@ def measure(paths: list[str]) -> list[Usage]:
 
 
 def discard(path: str, links: list[str], idle: float) -> bool:
-    """Delete a path and the links to it, unless it was used in the last ``idle`` seconds. Return whether it went."""
+    """Delete a path and the links to it, unless it was used in the last ``idle`` seconds. Return whether it did."""
     if measure([path])[0]["idle"] < idle:
         return False
     remote_ops.remove([path, *links])
     parent = os.path.dirname(path)
     if os.path.dirname(parent) == JobRoot.of(parent).tasks:
-        with contextlib.suppress(OSError):  # It goes with the last thing in it.
+        with contextlib.suppress(OSError):  # Delete a task's folder once it is empty.
             os.rmdir(parent)
     return True
 
@@ -108,7 +109,7 @@ def _named_checkpoints(manifest: Manifest, path: str) -> str | None:
     return os.path.realpath(os.path.join(path, os.path.expanduser(checkpoints)))
 
 
-def _inside(folder: str) -> list[str]:
+def _children(folder: str) -> list[str]:
     try:
         return sorted(f"{folder}/{name}" for name in os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):

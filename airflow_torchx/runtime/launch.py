@@ -1,4 +1,4 @@
-"""One run of one replica, as a command, an environment and a folder."""
+"""The command, environment and working directory for one run of a replica."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Assignment(TypedDict):
 
 class Launch(NamedTuple):
     command: list[str]
-    #: The job's own variables. They go over what it inherits.
+    #: The job's own variables. They override the inherited ones.
     env: dict[str, str]
     cwd: str
     #: The replica's own folder.
@@ -35,19 +35,20 @@ class Launch(NamedTuple):
 
 
 def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignment) -> Launch:
+    """Write the replica's files, and return how to start its program."""
     name = record.replica_name(role["name"], assignment["replica"])
-    own = folder.replica(name)
+    replica_folder = folder.replica(name)
     checkpoints = os.path.expanduser(plan["checkpoint_dir"])
-    for path in (f"{own}/files", checkpoints):
+    for path in (f"{replica_folder}/files", checkpoints):
         os.makedirs(path, exist_ok=True)
     for filename, text in plan["files"].items():
-        record.write(f"{own}/files/{filename}", to_bytes(text))
-        os.chmod(f"{own}/files/{filename}", 0o700)
-    result_file = f"{own}/result.json"
+        record.write(f"{replica_folder}/files/{filename}", to_bytes(text))
+        os.chmod(f"{replica_folder}/files/{filename}", 0o700)
+    result_file = f"{replica_folder}/result.json"
     if uncached.exists(result_file):  # An earlier run's result must not pass for this one's.
         os.unlink(result_file)
     # Where output is relayed, the leader writes the record's metrics file, and may be on this very host.
-    metrics_file = f"{own}/metrics.unsent" if plan["relay"] else folder.stream(name, "metrics")
+    metrics_file = f"{replica_folder}/metrics.unsent" if plan["relay"] else folder.stream(name, "metrics")
 
     cwd, _ = starting_folder(plan)
     code = plan["workspace"]["copy"] if plan["workspace"] else cwd
@@ -58,14 +59,14 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
         "rank0_env": "TORCHX_RANK0_HOST",
         "checkpoint_dir": checkpoints,
         "result_file": result_file,
-        "torchx_files": f"{own}/files",
+        "torchx_files": f"{replica_folder}/files",
     }
-    alone = role["container"] and not role["container"]["host_network"]
-    told = {
+    isolated = role["container"] and not role["container"]["host_network"]
+    provided = {
         "TORCHX_JOB_ID": plan["handle"],
         "TORCHX_REPLICA_ID": values["replica_id"],
         "TORCHX_NUM_REPLICAS": str(role["replicas"]),
-        "TORCHX_RANK0_HOST": "127.0.0.1" if alone else assignment["rank0_host"],
+        "TORCHX_RANK0_HOST": "127.0.0.1" if isolated else assignment["rank0_host"],
         "TORCHX_RANK0_PORT": str(assignment["rank0_port"]),
         "TORCHX_RESTART_COUNT": str(assignment["restarts"]),
         "TORCHX_RESULT_FILE": result_file,
@@ -74,14 +75,14 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
         "PYTHONUNBUFFERED": "1",
     }
     if plan["stall_timeout"]:
-        told["PYTHONFAULTHANDLER"] = "1"  # So that a stalled process prints its stacks when it is aborted.
-    asked = {name: macros.expand(value, values) for name, value in role["env"].items()}
+        provided["PYTHONFAULTHANDLER"] = "1"  # So that a stalled process prints its stacks when it is aborted.
+    requested = {name: macros.expand(value, values) for name, value in role["env"].items()}
     command = [macros.expand(part, values) for part in role["command"]]
-    env = {**told, **asked, **plan["secret_env"]}
+    env = {**provided, **requested, **plan["secret_env"]}
     if plan["setup"]:
-        command = _after_setup(plan["setup"], command, env, own)
-        env = told
-    return Launch(command, env, cwd, own, result_file, metrics_file, folder.path, checkpoints)
+        command = _wrap_in_setup(plan["setup"], command, env, replica_folder)
+        env = provided
+    return Launch(command, env, cwd, replica_folder, result_file, metrics_file, folder.path, checkpoints)
 
 
 def exports(env: Mapping[str, str | None]) -> bytes:
@@ -92,16 +93,16 @@ def exports(env: Mapping[str, str | None]) -> bytes:
     return to_bytes("".join(lines))
 
 
-def shipped(name: str) -> bytes:
-    """Return one of this package's scripts, which may be in a zip."""
+def read_resource(name: str) -> bytes:
+    """Return a file of the runtime, which may be in a zip."""
     import pkgutil
 
     return pkgutil.get_data("airflow_torchx.runtime", name) or b""
 
 
-def _after_setup(setup: str, command: list[str], env: dict[str, str], own: str) -> list[str]:
-    start, lines, variables = f"{own}/start.sh", f"{own}/setup.sh", f"{own}/env.sh"
-    record.write(start, shipped("setup.sh"))
+def _wrap_in_setup(setup: str, command: list[str], env: dict[str, str], replica_folder: str) -> list[str]:
+    start, lines, variables = f"{replica_folder}/start.sh", f"{replica_folder}/setup.sh", f"{replica_folder}/env.sh"
+    record.write(start, read_resource("replica/setup.sh"))
     record.write(lines, to_bytes(setup))
     record.write(variables, exports(env))
     return ["bash", start, 'cfg["setup"]', lines, variables, *command]

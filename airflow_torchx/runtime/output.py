@@ -1,4 +1,4 @@
-"""A replica's output on its way from the pipes to the log files."""
+"""Copying a replica's output from its pipes to its log files."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from airflow_torchx.runtime.text import Redactor, readable
 _TAIL = 128 * 1024
 _LONGEST_WAITING_LINE = 64 * 1024
 #: Seconds of quiet after which output is written at once, and does not wait for the next flush.
-_QUIET = 1.0
-#: Bytes that wait for one file. More are written at once, or lost if the disk does not take them.
+_QUIET_SECONDS = 1.0
+#: The size of a file's buffer. Further bytes are written at once, or lost if the disk does not take them.
 _BUFFER = 1 << 20
 
 
@@ -32,7 +32,7 @@ class LogFiles:
         self._copies = {
             name: _File(f"{folder.replica(replica)}/{name}.copy", only_if_present=True) for name in ("stdout", "stderr")
         }
-        self._last_output = -_QUIET
+        self._last_output = -_QUIET_SECONDS
 
     def write(self, stream: str, data: bytes) -> None:
         self._files[stream].add(data)
@@ -40,7 +40,7 @@ class LogFiles:
             self._files["combined"].add(data)
             self._copies[stream].add(data)
         before, self._last_output = self._last_output, time.monotonic()
-        if self._last_output - before >= _QUIET:
+        if self._last_output - before >= _QUIET_SECONDS:
             self.flush()
 
     def flush(self) -> None:
@@ -56,67 +56,67 @@ class LogFiles:
 
 
 class _File:
-    """One file that is kept open, and the bytes that wait for it."""
+    """A buffered log file that counts what it fails to write."""
 
     def __init__(self, path: str, *, is_text: bool = True, only_if_present: bool = False) -> None:
         self._path, self._is_text, self._only_if_present = path, is_text, only_if_present
         self._descriptor: int | None = None
-        self._waiting = bytearray()
+        self._buffer = bytearray()
         self._failing = False
         #: Bytes that were lost in all, and those of them that the file does not mention yet.
         self.lost = self._gap = 0
         self.problem = ""
 
     def add(self, data: bytes) -> None:
-        if self._failing and (self._gap or len(self._waiting) >= _BUFFER):
-            self._lose(len(data))
+        if self._failing and (self._gap or len(self._buffer) >= _BUFFER):
+            self._count_lost(len(data))
             return
-        self._waiting += data
-        if len(self._waiting) >= _BUFFER and not self._failing:
+        self._buffer += data
+        if len(self._buffer) >= _BUFFER and not self._failing:
             self.flush()
 
     def flush(self) -> None:
         try:
             self._write()
             if self._gap and self._is_text:
-                self._waiting += f"\n... {self._gap:,} bytes of output were lost here: {self.problem}\n".encode()
+                self._buffer += f"\n... {self._gap:,} bytes of output were lost here: {self.problem}\n".encode()
             self._gap = 0
             self._write()
         except OSError as error:
             self._failing, self.problem = True, f"{self._path} could not be written ({error.strerror})"
-            self._release()  # A stale handle never works again.
+            self._close_descriptor()  # A stale handle never works again.
         else:
             self._failing = False
 
     def close(self) -> None:
         self.flush()
-        self._lose(len(self._waiting))
-        self._waiting.clear()
-        self._release()
+        self._count_lost(len(self._buffer))
+        self._buffer.clear()
+        self._close_descriptor()
 
     def _write(self) -> None:
-        if not self._waiting:
+        if not self._buffer:
             return
         if self._descriptor is None:
             if self._only_if_present and not os.path.exists(self._path):
-                self._waiting.clear()
+                self._buffer.clear()
                 return
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        size = len(self._waiting)
-        while self._waiting:
-            del self._waiting[: os.write(self._descriptor, self._waiting)]
+        size = len(self._buffer)
+        while self._buffer:
+            del self._buffer[: os.write(self._descriptor, self._buffer)]
         try:
             # NFS sends the bytes to its server, and reports a full quota, when any descriptor of the file is closed.
             os.close(os.dup(self._descriptor))
         except OSError:
-            self._lose(size)
+            self._count_lost(size)
             raise
 
-    def _lose(self, size: int) -> None:
+    def _count_lost(self, size: int) -> None:
         self.lost += size
         self._gap += size
 
-    def _release(self) -> None:
+    def _close_descriptor(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             with contextlib.suppress(OSError):
@@ -124,7 +124,7 @@ class _File:
 
 
 class Stream:
-    """One pipe. It passes on whole lines where it can, so that stdout and stderr do not cut into each other's."""
+    """Redacts one pipe's output, and writes whole lines where it can, so that stdout and stderr do not mix in one."""
 
     def __init__(self, name: str, secrets: list[str], write: Callable[[str, bytes], None]) -> None:
         self._name, self._write = name, write
@@ -137,20 +137,20 @@ class Stream:
         return readable(self._tail)
 
     def feed(self, data: bytes) -> None:
-        """Take what the pipe gave. Empty ``data`` ends the stream."""
+        """Process bytes read from the pipe. Empty ``data`` ends the stream."""
         pending = self._unfinished + self._redactor.feed(data)
         cut = pending.rfind(b"\n") + 1
         if not data or len(pending) - cut > _LONGEST_WAITING_LINE:
             cut = len(pending)
         self._unfinished = pending[cut:]
-        self._pass_on(pending[:cut])
+        self._emit(pending[:cut])
 
     def flush(self) -> None:
-        """Pass on an unfinished line too, such as a progress bar."""
+        """Write an unfinished line too, such as a progress bar."""
         pending, self._unfinished = self._unfinished, b""
-        self._pass_on(pending)
+        self._emit(pending)
 
-    def _pass_on(self, data: bytes) -> None:
+    def _emit(self, data: bytes) -> None:
         if data:
             self._tail = (self._tail + data if len(data) < _TAIL else data)[-_TAIL:]
             self._write(self._name, data)

@@ -7,22 +7,25 @@ import os
 import signal
 import subprocess
 
-from airflow_torchx.runtime import inherited, processes
+from airflow_torchx.runtime import processes
 from airflow_torchx.runtime.guard import Guard
 from airflow_torchx.runtime.launch import Launch
 from airflow_torchx.runtime.processes import Process
 from airflow_torchx.runtime.record import Plan, RolePlan
+from airflow_torchx.runtime.replica import inherited
 from airflow_torchx.runtime.text import to_bytes
 
 
 class CannotStart(Exception):
+    """The program cannot be started. The exit code is the one that a shell would give."""
+
     def __init__(self, message: str, exit_code: int) -> None:
         super().__init__(message)
         self.exit_code = exit_code
 
 
 class Program:
-    """A command run with no shell in between. All of the supervisor's descendants are its, but for a guard."""
+    """A command, run with no shell. Every descendant of the supervisor, except the guard, counts as part of it."""
 
     _guard: Guard | None = None
 
@@ -30,7 +33,7 @@ class Program:
         if not os.path.isdir(launch.cwd):
             raise CannotStart(f"workdir={launch.cwd!r} is not a folder on this host; create it, or use workspace", 1)
         env = {**inherited.variables(plan, role, launch.folder), "PWD": launch.cwd, **launch.env}
-        executable = _find(launch.command[0], launch.cwd, env.get("PATH", os.defpath), plan["prepend_cwd"])
+        executable = _find_executable(launch.command[0], launch.cwd, env.get("PATH", os.defpath), plan["prepend_cwd"])
         if role["seats"] > role["quorum"]:
             self._guard = Guard()
             env.update(self._guard.mark)
@@ -57,10 +60,11 @@ class Program:
             self._process.returncode = code
 
     def family(self) -> list[Process]:
+        """Return the program's live processes, parents first."""
         return [each for each in processes.descendants() if not (self._guard and each.pid == self._guard.pid)]
 
     def terminate(self) -> None:
-        """Send SIGTERM, once to each. A launcher passes it on, and a trainer may need its helpers in order to save."""
+        """Send SIGTERM once to the topmost processes. A launcher passes it on, and a trainer may need its children."""
         self._send_sigterm(self.family())
 
     def forward(self, number: int) -> None:
@@ -90,33 +94,33 @@ class Program:
             start_new_session=True,
             preexec_fn=(lambda: [signal.signal(number, signal.SIG_IGN) for number in ignored]) if ignored else None,
         )
-        self._told: set[int] = set()
+        self._signalled: set[int] = set()
 
     def _send_sigterm(self, family: list[Process]) -> None:
         # What a process starts after its SIGTERM, as a shell's trap does, is part of its cleaning up.
-        spared = set(self._told)
+        spared = set(self._signalled)
         for each in family:
             if each.parent in spared:
                 spared.add(each.pid)
         targets = processes.through_wrappers([each for each in family if each.pid not in spared])
-        self._told.update(each.pid for each in targets)
+        self._signalled.update(each.pid for each in targets)
         processes.send(targets, signal.SIGTERM)
 
 
 def start(launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> Program:
     if not role["container"]:
         return Program(launch, plan, role, stdout, stderr)
-    from airflow_torchx.runtime.container import ContainerProgram
+    from airflow_torchx.runtime.containers.program import ContainerProgram
 
     return ContainerProgram(launch, plan, role, stdout, stderr)
 
 
 def ignored_signals(plan: Plan) -> list[signal.Signals]:
-    """Some schedulers send these to every process. The supervisor alone is to hear them, and to send SIGTERM."""
+    """Return the signals that the scheduler sends to every process, and that only the supervisor should act on."""
     return [signal.Signals[name] for name in plan["scheduler"].get("ignored_signals", ())]
 
 
-def _find(program: str, cwd: str, path: str, prefer_cwd: bool) -> str:
+def _find_executable(program: str, cwd: str, path: str, prefer_cwd: bool) -> str:
     folders = path.split(os.pathsep)
     folders = [""] if os.sep in program else ["", *folders] if prefer_cwd else [*folders, ""]
     files = [file for file in (os.path.join(cwd, folder, program) for folder in folders) if os.path.isfile(file)]

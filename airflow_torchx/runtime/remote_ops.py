@@ -1,4 +1,4 @@
-"""What a transport does on the cluster. Each function is one round trip, over plain values: JSON's, and bytes.
+"""The operations that a transport runs on the cluster. Each is one round trip, and takes JSON values and bytes.
 
 ``roots`` are the job roots to look in: the one to create jobs in, then the connection's own, which links to them.
 """
@@ -24,14 +24,14 @@ from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.record import JobFolder, Plan
 from airflow_torchx.runtime.text import to_bytes
 
-#: Faults of one file. Any other is the disk's, and so an outage.
+#: Errors that concern one file. Any other concerns the disk, and so is an outage.
 _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENXIO)
 
 _locks: dict[str, int] = {}
 
 
 class Environment(TypedDict, total=False):
-    """A command's variables: the clerk's own that match ``keep`` (by default all) and not ``drop``, then ``set``."""
+    """A command's variables: this process's that match ``keep`` (by default all) and not ``drop``, then ``set``."""
 
     keep: list[str]
     drop: list[str]
@@ -58,7 +58,7 @@ class Files(TypedDict):
     idle: float
     #: Whether the plan, with the job's secrets, is still there.
     has_plan: bool
-    #: It changes when the record does. None if that cannot be told.
+    #: It changes when the record does. None if that is unknown.
     stamp: str | None
 
 
@@ -84,6 +84,8 @@ def run(command: list[str], stdin: str, timeout: float, environment: Environment
 
 
 def variables(environment: Environment) -> dict[str, str]:
+    """Return the variables that an ``Environment`` selects. Airflow's are never among them."""
+
     def matches(name: str, patterns: list[str]) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
@@ -98,7 +100,7 @@ def expand(path: str) -> str:
 
 
 def open_job(roots: list[str], app_id: str) -> str:
-    """Return the job's folder, made if need be."""
+    """Return the job's folder. Create it if there is none, with a link to it in the last root."""
     found = find(roots, app_id)
     if found:
         return found
@@ -112,7 +114,7 @@ def open_job(roots: list[str], app_id: str) -> str:
 
 
 def lock(path: str, owner: str) -> bool:
-    """Try for a lock, which ends with ``unlock`` or with this process. Where the disk has no locks, all succeed."""
+    """Try to take a lock, which lasts until ``unlock`` or this process's end. A disk without locks always grants it."""
     if owner in _locks:
         return True
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -193,7 +195,7 @@ def survey(
     """Read each job's small files. Where the caller gives the job's folder, it has the manifest too.
 
     A job whose record still has its stamp in ``stamps`` is left out. For one that is ``waiting`` in a queue, the
-    client's cache may say so.
+    file system's cached stamp is good enough.
     """
     queued = set(waiting)
     return {
@@ -251,6 +253,7 @@ def _read(path: str, offset: int, limit: int, newest: bool) -> tuple[int, bytes,
 
 
 def _stamp(path: str, *, cached: bool = False) -> str | None:
+    """Return a value that changes with the job's record: "" if it has none, and None if it cannot be read."""
     try:
         descriptor = (os.open if cached else uncached.open_current)(f"{path}/{record.RECORD}", os.O_RDONLY)
         try:
@@ -276,12 +279,12 @@ def _survey(roots: list[str], app_id: str, known: str | None) -> Files:
         stamp=None,
     )
     try:
-        files["path"] = known or JobRoot(expand(roots[0])).job(app_id)  # What a fault in finding it is about.
+        files["path"] = known or JobRoot(expand(roots[0])).job(app_id)  # Reported if the search fails.
         files["path"] = path = known or find(roots, app_id)
         if path and uncached.exists(path):
             _read_folder(JobFolder(path), files, with_manifest=not known)
         else:
-            # A job that is not there is one thing. A disk that is not mounted is another.
+            # This raises if the disk is not mounted, which must not pass for a missing job.
             os.stat(os.path.dirname(path) if path else JobRoot(expand(roots[0])).jobs)
             files["path"] = None if known else path
     except OSError as error:

@@ -16,18 +16,18 @@ from airflow_torchx.runtime.launch import Launch
 from airflow_torchx.runtime.loop import Loop
 from airflow_torchx.runtime.output import Stream
 from airflow_torchx.runtime.record import Failure, Plan, RolePlan, read
-from airflow_torchx.runtime.script_warnings import ScriptWarnings
+from airflow_torchx.runtime.replica.script_warnings import ScriptWarnings
 from airflow_torchx.runtime.text import Redactor
 
 _PIPE_SIZE, _READ_SIZE = 1 << 20, 1 << 18
 _F_SETPIPE_SZ = 1031
-#: A read of more bytes than this shows a flood, and a pipe that is larger than Linux's default.
-_FLOOD = 1 << 16
-_NAP = 0.002
+#: A larger read means heavy output, and that the pipe is larger than Linux's default.
+_LARGE_READ = 1 << 16
+_FILL_SECONDS = 0.002
 #: Seconds for which a filter such as ``tee`` may go on writing after the program has exited, before it gets SIGTERM.
-_LAST_OUTPUT = 5.0
+_LAST_OUTPUT_SECONDS = 5.0
 #: Seconds to wait for processes that not even SIGKILL ends at once.
-_UNKILLABLE = 30.0
+_UNKILLABLE_SECONDS = 30.0
 
 
 class _Notes(TypedDict, total=False):
@@ -37,12 +37,14 @@ class _Notes(TypedDict, total=False):
 
 class Exit(_Notes):
     exit_code: int
-    #: What went wrong by itself. A replica that merely obeyed our SIGTERM has none.
+    #: Why it failed. None if it succeeded, or only exited because we stopped it.
     error: Failure | None
     result: result.Result | None
 
 
 class Run:
+    """A running program, and the pipes that carry its output."""
+
     def __init__(
         self, loop: Loop, launch: Launch, plan: Plan, role: RolePlan, write: Callable[[str, bytes], None]
     ) -> None:
@@ -71,7 +73,7 @@ class Run:
         return self._terminating or self.program.exit_code is not None
 
     def stop(self, grace: float | None) -> None:
-        """Send SIGTERM, and SIGKILL after ``grace`` seconds. With None, the scheduler will see to that."""
+        """Send SIGTERM, and SIGKILL after ``grace`` seconds. With None, the scheduler sends the SIGKILL."""
         self.program.reap()
         if self.program.exit_code is None and self._stderr_when_stopped is None:
             self._drain()
@@ -85,7 +87,7 @@ class Run:
             stream.flush()
 
     def poll(self) -> Exit | None:
-        """Move the run along. Return how it ended, once nothing is left of it."""
+        """Reap and signal the program's processes as needed. Return how the run ended, once they are all gone."""
         self.program.reap()
         exit_code = self.program.exit_code
         if self._loop.now >= self._kill_at:
@@ -93,8 +95,8 @@ class Run:
         if exit_code is None:
             return None
         self._exited_at = min(self._exited_at, self._loop.now)
-        if self.program.family() and self._loop.now < self._kill_at + _UNKILLABLE:
-            if self._terminating or not self._pipes or self._loop.now > self._exited_at + _LAST_OUTPUT:
+        if self.program.family() and self._loop.now < self._kill_at + _UNKILLABLE_SECONDS:
+            if self._terminating or not self._pipes or self._loop.now > self._exited_at + _LAST_OUTPUT_SECONDS:
                 self.stop(None if self._terminating else self._grace)
             return None
         self.program.kill()
@@ -128,8 +130,8 @@ class Run:
             return
         if data:
             self._pipes[pipe].feed(data)
-            if _FLOOD < len(data) < _READ_SIZE:
-                time.sleep(_NAP)  # Let the pipe fill: each write that wakes this process holds the program up.
+            if _LARGE_READ < len(data) < _READ_SIZE:
+                time.sleep(_FILL_SECONDS)  # Let the pipe fill: each write that wakes this process holds the program up.
         else:
             self._close(pipe)
 

@@ -29,37 +29,37 @@ class Result(TypedDict):
 
 
 def read(path: str, redact: Callable[[str], str]) -> Result | None:
-    """Return None if the job wrote no result."""
+    """Return the result with its secrets masked, or None if the job wrote none."""
     result = Result(value=None, problem=None, notices=[])
 
-    def changed(value: Any, notice: str) -> Any:
+    def with_notice(value: Any, notice: str) -> Any:
         if notice not in result["notices"]:
             result["notices"].append(notice)
         return value
 
-    def plain(value: Any, depth: int) -> Any:
+    def clean(value: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
             raise RecursionError
         if isinstance(value, dict):
             for key in _RESERVED_KEYS:
                 if key in value:
                     raise ValueError(f"has the key {key!r}, which Airflow reserves; rename it")
-            return {plain(key, depth): plain(item, depth + 1) for key, item in value.items()}
+            return {clean(key, depth): clean(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list):
-            return [plain(item, depth + 1) for item in value]
+            return [clean(item, depth + 1) for item in value]
         if isinstance(value, float) and not math.isfinite(value):
-            return changed(None, "The result holds NaN or an infinity, which JSON lacks; each became null")
+            return with_notice(None, "The result holds NaN or an infinity, which JSON lacks; each became null")
         if _is_secret_number(value, redact):
-            return changed(MASK, f"The result holds a number that is a secret; it became {MASK!r}")
+            return with_notice(MASK, f"The result holds a number that is a secret; it became {MASK!r}")
         if isinstance(value, int) and value not in _INTEGERS:
             notice = "The result holds integers over 64 bits, which XCom lacks; each became a string"
-            value = changed(str(value), notice)
+            value = with_notice(str(value), notice)
         return redact(storable(value)) if isinstance(value, str) else value
 
     try:
         if not uncached.exists(path):
             return None
-        result["value"] = plain(_parse(path), 0)
+        result["value"] = clean(_parse(path), 0)
     except RecursionError:
         result["problem"] = f"$TORCHX_RESULT_FILE is nested deeper than {MAX_DEPTH} levels; flatten it"
     except (OSError, ValueError) as error:
@@ -68,7 +68,7 @@ def read(path: str, redact: Callable[[str], str]) -> Result | None:
 
 
 def _is_secret_number(value: object, redact: Callable[[str], str]) -> bool:
-    """Tell whether a number is a secret as a whole. One that is short, or only has a secret's digits in it, is not."""
+    """Return whether a number is itself a secret. A short one, or one that only contains a secret's digits, is not."""
     if type(value) not in (int, float):
         return False
     text = repr(value)
@@ -82,9 +82,8 @@ def _parse(path: str) -> Any:
     size = os.path.getsize(path)
     if size > MAX_BYTES:
         raise ValueError(f"has {size:,} bytes, over the limit of 1 MiB; save the data to a file and return its path")
-    with open(path, "rb") as file:
-        data = file.read()
     try:
-        return json.loads(data)  # Given bytes, it takes UTF-8, 16 and 32, with or without a byte order mark.
+        with open(path, "rb") as file:
+            return json.load(file)
     except ValueError as error:
         raise ValueError(f"is not JSON ({error}); write one JSON value to it, as json.dump does") from None

@@ -52,7 +52,7 @@ def _quoted(value: str) -> Iterator[str]:
 
 
 def _is_distinctive(part: str) -> bool:
-    """Tell whether a part of a secret is unlikely to be ordinary text, such as ``postgres`` or ``apiVersion: v1``."""
+    """Return whether a part of a secret is unlikely to be ordinary text, such as ``postgres`` or ``apiVersion: v1``."""
     if len(part) >= 16:
         return not _PEM_BOUNDARY.fullmatch(part)
     is_one_word = len(part) >= 8 and not re.search(r"\s|:$", part)

@@ -1,4 +1,4 @@
-"""A job's bytes made fit to show: no secret, and nothing that a log or a database chokes on."""
+"""Preparing a job's output for logs and the database: masking secrets, and removing control characters."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ _CONTROL = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]")
 
 
 def storable(text: str) -> str:
+    """Replace the characters that the database cannot store."""
     return _UNSTORABLE.sub("\ufffd", text)
 
 

@@ -1,4 +1,4 @@
-"""Looking past a shared file system's client cache, which keeps sizes and "no such file" for a minute or so.
+"""Bypassing a shared file system's client cache, which keeps sizes and "no such file" for a minute or so.
 
 NFS asks its server again when a file or a folder is opened. FUSE does so only for a name that is about to be created.
 """
@@ -12,7 +12,7 @@ import os
 
 def open_current(path: str, flags: int = os.O_RDONLY) -> int:
     """Open the file as the server has it now. ``FileNotFoundError`` means that the server does not have it."""
-    _look_up_again(path)
+    _refresh(path)
     try:
         return os.open(path, flags)
     except OSError as error:
@@ -22,17 +22,17 @@ def open_current(path: str, flags: int = os.O_RDONLY) -> int:
 
 
 def exists(path: str) -> bool:
-    """Tell whether the server has this name now. A fault of the disk is raised, as it does not mean absence."""
-    _look_up_again(path)
-    if _is_known(path):
+    """Return whether the server has this name now. A fault of the disk is raised, as it does not mean absence."""
+    _refresh(path)
+    if _lexists(path):
         return True
     parent = os.path.dirname(path)
     if parent in (path, "") or not exists(parent):
         return False
     with contextlib.suppress(PermissionError, NotADirectoryError):
         os.close(os.open(parent, os.O_RDONLY | os.O_DIRECTORY))
-    _look_up_again(path)
-    return _is_known(path)
+    _refresh(path)
+    return _lexists(path)
 
 
 def names(folder: str) -> list[str]:
@@ -45,13 +45,13 @@ def names(folder: str) -> list[str]:
     return os.listdir(folder)
 
 
-def _look_up_again(path: str) -> None:
+def _refresh(path: str) -> None:
     # A hard link to a folder is always refused, but only after the kernel has looked the new name up afresh.
     with contextlib.suppress(OSError):
         os.link("/", path)
 
 
-def _is_known(path: str) -> bool:
+def _lexists(path: str) -> bool:
     try:
         os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):

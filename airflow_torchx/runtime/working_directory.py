@@ -8,7 +8,7 @@ from airflow_torchx.runtime.record import Plan, WorkspacePlan
 
 
 def starting_folder(plan: Plan) -> tuple[str, str]:
-    """Make the folder ready on this host. Return it, and what it is. ``workdir`` is checked when the program starts."""
+    """Prepare the folder on this host. Return its path, and a description for the task log."""
     workspace = plan["workspace"]
     if workspace:
         _unpack(workspace)

@@ -37,8 +37,8 @@ def test_mpi_programs_find_their_world(lab):
         submit(lab.connection, PMI2, **python("mpi_rank.py", "mpich")),
         submit(lab.connection, env=LOOPBACK, **python("mpi_rank.py", "openmpi")),
     ]
-    said = [[line for line in outcome(job)["log"].splitlines() if line.startswith("rank")] for job in jobs]
-    assert said == [["rank 0 of 2", "rank 1 of 2"], ["rank 0 of 1"], ["rank 0 of 1"]]
+    printed = [[line for line in outcome(job)["log"].splitlines() if line.startswith("rank")] for job in jobs]
+    assert printed == [["rank 0 of 2", "rank 1 of 2"], ["rank 0 of 1"], ["rank 0 of 1"]]
 
 
 def test_the_tasks_of_a_step_see_their_world_and_lightning_stays_on_slurm_where_it_must_save(lab):

@@ -31,7 +31,7 @@ def test_a_sourced_file_may_end_at_a_false_condition(job):
 
 
 @pytest.mark.parametrize(
-    ("setup", "exit_code", "said"),
+    ("setup", "exit_code", "ending"),
     [
         ("source ./missing\ntrue", 1, "source ./missing (line 1)"),
         ("source ./bashrc; source ./missing\ntrue", 1, "source ./missing (line 1)"),
@@ -43,11 +43,11 @@ def test_a_sourced_file_may_end_at_a_false_condition(job):
         ("exit 0", 1, "it ended its shell"),
     ],
 )
-def test_a_failing_line_of_setup_itself_ends_the_job(job, setup, exit_code, said):
+def test_a_failing_line_of_setup_itself_ends_the_job(job, setup, exit_code, ending):
     error = run(cfg={"setup": setup}, expected="FAILED", **job)["error"]
     assert error["exit_code"] == exit_code
     assert 'cfg["setup"] failed' in error["message"]
-    assert error["message"].endswith(said)
+    assert error["message"].endswith(ending)
 
 
 def test_airflows_variables_do_not_come_back_through_bash_env(job, tmp_path, monkeypatch):

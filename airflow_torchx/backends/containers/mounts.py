@@ -1,4 +1,4 @@
-"""Mounts and the devices of named resources, as far as a runtime can honour them."""
+"""A role's mounts, and the devices of its named resource."""
 
 from __future__ import annotations
 
@@ -9,36 +9,32 @@ from torchx.schedulers.devices import DEVICES
 from torchx.specs import BindMount, DeviceMount, Role, VolumeMount
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.runtime.container_command import ENGINES, Mount
+from airflow_torchx.runtime.containers.command import ENGINES, Mount
 
-_MOST_DEVICES = 1024
-
-
-def unknown_devices(role: Role) -> list[str]:
-    return [name for name in role.resource.devices if name not in DEVICES]
+_MAX_DEVICES = 1024
 
 
 def mounts_of(role: Role, runtime: str | None) -> list[Mount]:
-    """Return the role's mounts and devices, or refuse one. With no runtime, only what is so already is allowed."""
+    """Return the role's mounts and devices, or refuse one. With no runtime, only a path onto itself is allowed."""
     found: dict[str, Mount] = {}
     for asked in (*role.mounts, *_named_devices(role)):
-        mount = _plain(asked)
-        objection = _objection(mount, runtime)
+        mount = _convert(asked)
+        problem = _problem(mount, runtime)
         if found.setdefault(mount["target"], mount) != mount:
-            objection = "another mount has the same destination; remove one of them"
-        if objection:
-            raise InvalidJob(f"the mount {asked} of the role {role.name!r} cannot be honoured: {objection}")
+            problem = "another mount has the same destination; remove one of them"
+        if problem:
+            raise InvalidJob(f"the mount {asked} of the role {role.name!r} cannot be honoured: {problem}")
     return list(found.values())
 
 
 def _named_devices(role: Role) -> list[DeviceMount]:
     for name, count in role.resource.devices.items():
-        if name in DEVICES and count > _MOST_DEVICES:
-            raise InvalidJob(f"devices[{name!r}]={count} is over the limit of {_MOST_DEVICES:,}; ask for one replica's")
+        if name in DEVICES and count > _MAX_DEVICES:
+            raise InvalidJob(f"devices[{name!r}]={count} is over the limit of {_MAX_DEVICES:,}; ask for one replica's")
     return [each for name, count in role.resource.devices.items() if name in DEVICES for each in DEVICES[name](count)]
 
 
-def _plain(mount: BindMount | VolumeMount | DeviceMount) -> Mount:
+def _convert(mount: BindMount | VolumeMount | DeviceMount) -> Mount:
     target = posixpath.normpath(mount.dst_path)
     if isinstance(mount, DeviceMount):
         return Mount(kind="device", source=mount.src_path, target=target, access=mount.permissions)
@@ -48,11 +44,13 @@ def _plain(mount: BindMount | VolumeMount | DeviceMount) -> Mount:
     return Mount(kind="bind", source=mount.src_path, target=target, access=access)
 
 
-def _objection(mount: Mount, runtime: str | None) -> str | None:
+def _problem(mount: Mount, runtime: str | None) -> str | None:
     kind, paths, writable = mount["kind"], mount["source"] + mount["target"], {"r", "w"} <= set(mount["access"])
     if runtime is None:
-        as_it_is = kind != "volume" and writable and posixpath.normpath(mount["source"]) == mount["target"]
-        return None if as_it_is else 'there is no container; give an image and cfg["container_runtime"], or remove it'
+        is_identity = kind != "volume" and writable and posixpath.normpath(mount["source"]) == mount["target"]
+        return (
+            None if is_identity else 'there is no container; give an image and cfg["container_runtime"], or remove it'
+        )
     if not mount["source"] or re.search(r"[\0\r\n]", paths):
         return "a path is empty or holds a line break; rename it"
     if not mount["target"].startswith("/") or mount["target"] == "/":

@@ -1,4 +1,4 @@
-"""The ``cfg`` keys that shape a container."""
+"""The ``cfg`` keys for containers."""
 
 from __future__ import annotations
 

@@ -1,9 +1,12 @@
-"""A role as the container that its supervisors run."""
+"""Planning a role's container, and warning about container settings that go unused."""
 
 from __future__ import annotations
 
+import logging
 import re
+from collections.abc import Sequence
 
+from torchx.schedulers.devices import DEVICES
 from torchx.specs import Role
 
 from airflow_torchx.backends.containers.mounts import mounts_of
@@ -12,7 +15,11 @@ from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.appdef import is_shell_name
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.options import Options
-from airflow_torchx.runtime.container_command import ENGINES, Container, is_file
+from airflow_torchx.runtime.containers.command import ENGINES, Container, is_file
+
+log = logging.getLogger(__name__)
+
+_REMEDY = 'set cfg["container_runtime"] to run in it'
 
 
 def plan_container(role: Role, job: JobSpec, scheduler: str, options: Options) -> Container | None:
@@ -23,9 +30,9 @@ def plan_container(role: Role, job: JobSpec, scheduler: str, options: Options) -
         return None
     if runtime == "pyxis" and scheduler != "slurm":
         raise InvalidJob(f'cfg["container_runtime"]="pyxis" is a part of Slurm; on {scheduler}, choose another')
-    shape = options if isinstance(options, ContainerOptions) else ContainerOptions.model_construct()
+    settings = options if isinstance(options, ContainerOptions) else ContainerOptions.model_construct()
     _check_image(role.image, runtime)
-    _check_shape(shape, job, runtime)
+    _check_settings(settings, job, runtime)
     for name in (*role.env, *job.secret_env):
         if not is_shell_name(name):
             raise InvalidJob(f"the variable {name!r} cannot be set in a container; use letters, digits and _")
@@ -36,14 +43,34 @@ def plan_container(role: Role, job: JobSpec, scheduler: str, options: Options) -
         runtime=runtime,
         image=role.image,
         mounts=mounts,
-        workdir=shape.container_workdir,
-        host_network=shape.host_network,
+        workdir=settings.container_workdir,
+        host_network=settings.host_network,
         ports=sorted(set(role.port_map.values())),
-        shm_size=shape.shm_size,
+        shm_size=settings.shm_size,
         cpu=max(role.resource.cpu, 0),
         memory=max(role.resource.memMB, 0),
         inherit=list(options.inherit_env),
     )
+
+
+def announce(roles: Sequence[Role], options: Options, *, remedy: str = _REMEDY, devices: bool = True) -> None:
+    """Warn about images, devices and options that have no effect. ``remedy`` is shown for an unused image."""
+    runtime = options.container_runtime
+    for role in roles:
+        if role.image and not runtime:
+            log.warning(
+                "image=%r is not used, and the role %r runs on the host itself; %s", role.image, role.name, remedy
+            )
+        elif runtime and not role.image:
+            log.info("The role %r has no image, so it runs on the host itself and not in %s", role.name, runtime)
+        for name in [name for name in role.resource.devices if devices and name not in DEVICES]:
+            advice = "ask the scheduler for it in cfg, and in a container add a device mount"
+            log.warning("The device %r of the role %r is unknown, and is not passed on; %s", name, role.name, advice)
+    if not (runtime and any(role.image for role in roles)):
+        for key in sorted(
+            options.model_fields_set & (ContainerOptions.model_fields.keys() - Options.model_fields.keys())
+        ):
+            log.warning('cfg["%s"] is not used, as the job runs in no container', key)
 
 
 def _check_image(image: str, runtime: str) -> None:
@@ -56,12 +83,12 @@ def _check_image(image: str, runtime: str) -> None:
         raise InvalidJob(f"image={image!r} is Apptainer's; give pyxis a .sqsh file, or an image in a registry")
 
 
-def _check_shape(shape: ContainerOptions, job: JobSpec, runtime: str) -> None:
-    if shape.container_workdir and job.workdir not in (None, shape.container_workdir):
+def _check_settings(settings: ContainerOptions, job: JobSpec, runtime: str) -> None:
+    if settings.container_workdir and job.workdir not in (None, settings.container_workdir):
         raise InvalidJob('workdir and cfg["container_workdir"] name different folders; remove one of them')
-    if runtime not in ENGINES and shape.shm_size:
+    if runtime not in ENGINES and settings.shm_size:
         raise InvalidJob(f'cfg["shm_size"] cannot be honoured, as {runtime} shares the host\'s /dev/shm; remove it')
-    if runtime not in ENGINES and not shape.host_network:
+    if runtime not in ENGINES and not settings.host_network:
         raise InvalidJob(f'cfg["host_network"]=False cannot be honoured by {runtime}; remove it')
-    if not shape.host_network and sum(role.num_replicas for role in job.app.roles) > 1:
+    if not settings.host_network and sum(role.num_replicas for role in job.app.roles) > 1:
         raise InvalidJob('with cfg["host_network"]=False, the replicas could not reach each other; remove it')

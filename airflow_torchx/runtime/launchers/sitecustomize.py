@@ -1,4 +1,4 @@
-"""Runs the ``torchx_in_*.py`` beside it at the start of each Python process, and then leaves no trace."""
+"""Runs the ``torchx_in_*.py`` beside it at the start of each Python process, and then the site's own module."""
 
 import contextlib
 import os

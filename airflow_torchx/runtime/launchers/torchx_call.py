@@ -49,13 +49,13 @@ def main() -> None:
         error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # From the user's line on.
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
-    speaks = "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
-    if speaks and result is not None:
+    is_rank_zero = "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
+    if is_rank_zero and result is not None:
         _write(result, function.__name__)
 
 
 def _define(source: dict[str, Any], defaults: dict[str, object]) -> FunctionType:
-    """Compile the function at the line and column where it stood, without what its ``def`` line names."""
+    """Compile the function at the line and column where it stood, without its annotations and default expressions."""
     filename, above = source["filename"], source["line"] - 1
     indented = source["text"][0].isspace()
     text = "if True:" * indented + "\n" * above + source["text"]
@@ -92,13 +92,13 @@ def _unpack_each(values: dict[str, Any]) -> dict[str, Any]:
 
 def _write(result: object, name: str) -> None:
     try:
-        text = json.dumps(result, default=_plain)
+        text = json.dumps(result, default=_to_json)
     except (TypeError, ValueError) as error:
         sys.exit(f"what {name}() returned is not JSON ({error}); return plain data, or the path of a file")
     Path(os.environ.get("TORCHX_RESULT_FILE", os.devnull)).write_text(text)
 
 
-def _plain(value: object) -> object:
+def _to_json(value: object) -> object:
     if hasattr(value, "tolist"):  # NumPy's and torch's arrays and scalars.
         return value.tolist()
     if isinstance(value, date):

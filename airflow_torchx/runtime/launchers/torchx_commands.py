@@ -1,4 +1,4 @@
-"""Finding what a command names, on the node. Run with the arguments ``-- COMMAND...``, it becomes the command."""
+"""Helpers for the launchers' programs on the node. Run with ``-- COMMAND...``, it executes the command."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from typing import NoReturn
 FILES = os.path.dirname(os.path.abspath(__file__))
 
 
-def split(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Part a starter's own arguments from the command, which follows ``--``."""
+def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Return the arguments before ``--``, and the command after it."""
     at = arguments.index("--")
     return arguments[:at], arguments[at + 1 :]
 
 
-def for_python(command: list[str]) -> list[str] | None:
+def python_arguments(command: list[str]) -> list[str] | None:
     """Return Python's arguments if the command names a script or a module, or None if it names a program."""
     name, *arguments = command
     if name == "python3" and os.path.dirname("".join(arguments[:1])) == FILES:
-        return arguments  # One of ours, which belongs in its starter's Python.
+        return arguments  # One of our programs, which should run in this same Python.
     if name == "-m":
         return command
     if name.startswith("-m "):
@@ -37,12 +37,13 @@ def for_python(command: list[str]) -> list[str] | None:
 
 
 def runnable(command: list[str]) -> list[str]:
-    """Return the command as the system runs it."""
-    arguments = for_python(command)
-    return [sys.executable, *arguments] if arguments else [program(command[0]), *command[1:]]
+    """Return the command with its interpreter or its full path first."""
+    arguments = python_arguments(command)
+    return [sys.executable, *arguments] if arguments else [find_program(command[0]), *command[1:]]
 
 
-def program(name: str, package: str = "it") -> str:
+def find_program(name: str, package: str = "it") -> str:
+    """Return the path of a program on PATH or in the current folder, or exit as a shell would."""
     found = shutil.which(name) or shutil.which(os.path.join(os.curdir, name))
     if not found and os.path.isfile(name):
         fail(f"{name!r} is not executable; chmod +x it, or make its interpreter the entrypoint", 126)
@@ -55,7 +56,7 @@ def with_sitecustomize(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def address_towards(host: str) -> str:
-    """Return this host's address on the way to another. Its name may mean nothing to its peers."""
+    """Return the local address that reaches a host. Peers may be unable to resolve this host's name."""
     family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # It sends nothing.
@@ -70,7 +71,7 @@ def endpoint(host: str, port: int | str) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def become(command: list[str], env: Mapping[str, str] = os.environ) -> NoReturn:
+def execute(command: list[str], env: Mapping[str, str] = os.environ) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the program would inherit that.
         signal.signal(number, signal.SIG_DFL)
     os.execve(command[0], command, env)
@@ -82,4 +83,4 @@ def fail(message: str, exit_code: int = 127) -> NoReturn:
 
 
 if __name__ == "__main__":
-    become(runnable(split(sys.argv)[1]))
+    execute(runnable(split_arguments(sys.argv)[1]))

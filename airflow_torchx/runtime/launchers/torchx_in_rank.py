@@ -1,4 +1,4 @@
-"""Has a rank print its last traceback in one piece, marked with its rank. Ranks that fail together garble theirs."""
+"""Makes a rank print its traceback in one write, with its rank on each line, so that several do not mix."""
 
 from __future__ import annotations
 

@@ -16,11 +16,11 @@ def prepare() -> None:
     if sys.argv[0].endswith("/dashboard.py"):
         os.environ["HOME"] = os.environ["TORCHX_RAY_FOLDER"]
     elif sys.argv[0].endswith("/dashboard/agent.py"):
-        _announce_port(dict(argument.partition("=")[::2] for argument in sys.argv))
+        _write_port_file(dict(argument.partition("=")[::2] for argument in sys.argv))
 
 
-def _announce_port(options: dict[str, str]) -> None:
-    """The raylet aborts unless its agent does this within 15 seconds, which a slow disk can spend on imports alone."""
+def _write_port_file(options: dict[str, str]) -> None:
+    """Write the agent's port file early. The raylet waits only 15 seconds for it, and imports can take longer."""
     with contextlib.suppress(KeyError, OSError):
         path = f"{options['--session-dir']}/dashboard_agent_listen_port_{options['--node-id']}"
         with open(f"{path}.draft", "w") as file:
@@ -29,7 +29,7 @@ def _announce_port(options: dict[str, str]) -> None:
 
 
 class _AddressPinner:
-    """Ray takes the address that leads to a public name server, which need not be one that its peers can reach."""
+    """Makes Ray use our address. It would take the one that reaches a public name server, which peers may not reach."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name == "ray._private.services" else None

@@ -1,4 +1,4 @@
-"""Becomes ``nsys profile``.
+"""Executes ``nsys profile``.
 
 Arguments: FOLDER FILENAME [OPTION...] -- COMMAND...
 """
@@ -9,12 +9,12 @@ import os
 import socket
 import sys
 
-from torchx_commands import FILES, become, program, runnable, split
+from torchx_commands import FILES, execute, find_program, runnable, split_arguments
 
 
 def main() -> None:
-    (folder, filename, *options), command = split(sys.argv[1:])
-    nsys = program("nsys", "Nsight Systems")
+    (folder, filename, *options), command = split_arguments(sys.argv[1:])
+    nsys = find_program("nsys", "Nsight Systems")
     job_folder = os.path.normpath(os.path.join(FILES, "..", "..", ".."))
     folder = os.path.join(job_folder, os.path.expanduser(folder))
     os.makedirs(folder, exist_ok=True)
@@ -23,7 +23,7 @@ def main() -> None:
     else:  # Only one process of a host can sample the GPUs.
         options = [option for option in options if not option.startswith("--gpu-metrics-device")]
     output = os.path.join(folder.replace("%", "%%"), filename)
-    become([nsys, "profile", f"--output={output}", *options, *runnable(command)])
+    execute([nsys, "profile", f"--output={output}", *options, *runnable(command)])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Becomes torchrun or ft_launcher, with what only the node knows filled in.
+"""Executes torchrun or ft_launcher, adding the options that only the node knows.
 
 Arguments: REPLICA HOST_VARIABLE PORT LAUNCHER [OPTION...] -- COMMAND...
 """
@@ -13,12 +13,12 @@ import sys
 
 from torchx_commands import (
     address_towards,
-    become,
     endpoint,
-    for_python,
+    execute,
+    find_program,
     is_loopback,
-    program,
-    split,
+    python_arguments,
+    split_arguments,
     with_sitecustomize,
 )
 
@@ -29,7 +29,7 @@ _ACCELERATORS = ("nvidia*", "kfd", "dxg", "dri/render*", "accel*", "vfio/[0-9]*"
 
 
 def main() -> None:
-    (replica, host_variable, port, name, *options), command = split(sys.argv[1:])
+    (replica, host_variable, port, name, *options), command = split_arguments(sys.argv[1:])
     launcher = _launcher(name, beside=os.path.dirname(command[0]))
     host = os.environ.get(host_variable) or "localhost"
     number = int(port) or int(os.environ.get("TORCHX_RANK0_PORT", 29500))
@@ -40,9 +40,9 @@ def main() -> None:
         address = address_towards(host)
         os.environ.setdefault("PET_LOCAL_ADDR", host if is_loopback(address) else address)
 
-    ranks = for_python(command)
+    ranks = python_arguments(command)
     if not ranks:
-        options, ranks = [*options, "--no_python"], [program(command[0]), *command[1:]]
+        options, ranks = [*options, "--no_python"], [find_program(command[0]), *command[1:]]
     elif ranks[0] == "-m":
         options.append(ranks.pop(0))
     # The launcher fills its own ${macros} into the ranks' arguments, and reads $$ as $.
@@ -52,15 +52,15 @@ def main() -> None:
     if sys.platform == "linux" and not any(glob.glob(f"/dev/{device}") for device in _ACCELERATORS):
         env.setdefault("ACCELERATE_USE_CPU", "true")  # As its own launcher does. Otherwise each rank trains alone.
     # Without the --, it takes a script's --n for an abbreviation of its own options.
-    become([*launcher, *options, "--", *ranks], with_sitecustomize(env))
+    execute([*launcher, *options, "--", *ranks], with_sitecustomize(env))
 
 
 def _launcher(name: str, beside: str) -> list[str]:
-    """Prefer the launcher of the environment that the entrypoint is in."""
+    """Return the launcher's command. One in the entrypoint's own folder is preferred."""
     neighbour = shutil.which(name, path=beside) if os.path.isabs(beside) else None
     if name == "torchrun" and not (neighbour or shutil.which(name)) and importlib.util.find_spec("torch"):
         return [sys.executable, "-m", "torch.distributed.run"]
-    return [neighbour or program(name, _PACKAGES[name])]
+    return [neighbour or find_program(name, _PACKAGES[name])]
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Becomes a batch script, set up as its scheduler would have done from its directives.
+"""Executes a batch script, with the folder, variables and files that its directives ask for.
 
-Arguments: HEADER -- SCRIPT [ARG...], where HEADER is a JSON file of ``schedulers.directives.Header``.
+Arguments: HEADER -- SCRIPT [ARG...], where HEADER is a JSON file of ``backends.directives.Header``.
 """
 
 from __future__ import annotations
@@ -10,11 +10,11 @@ import json
 import os
 import sys
 
-from torchx_commands import FILES, become, fail, split
+from torchx_commands import FILES, execute, fail, split_arguments
 
 
 def main() -> None:
-    (header_file,), command = split(sys.argv[1:])
+    (header_file,), command = split_arguments(sys.argv[1:])
     with open(header_file) as file:
         header = json.load(file)
     os.environ.update({**header["scheduler_env"], **dict.fromkeys(header["submit_folder"], os.getcwd())})
@@ -35,17 +35,17 @@ def main() -> None:
         for stream in ("stdout", "stderr"):
             named = stream if stream in paths else "stdout"
             if named in paths:
-                _ask_for_copy(stream, os.path.abspath(paths[named]), truncate=named in header["truncate"])
+                _link_copy(stream, os.path.abspath(paths[named]), truncate=named in header["truncate"])
     except OSError as error:
         fail(f"the script's directives name {error.filename!r}: {error.strerror}", 1)
     try:
-        become(command)
+        execute(command)
     except OSError as error:
         fail(f"cannot run the script ({error.strerror}); check its #! line", 126)
 
 
-def _ask_for_copy(stream: str, path: str, *, truncate: bool) -> None:
-    """The supervisor, which redacts the output, also writes it to where this link leads."""
+def _link_copy(stream: str, path: str, *, truncate: bool) -> None:
+    """Create the link through which the supervisor copies the redacted output to ``path``."""
     link = os.path.join(os.path.dirname(FILES), f"{stream}.copy")
     rerun = os.path.islink(link)
     os.makedirs(os.path.dirname(path), exist_ok=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_torchx.runtime.container_command import Container, Instance, Mount, command_line
+from airflow_torchx.runtime.containers.command import Container, Instance, Mount, command_line
 
 DATA = Mount(kind="bind", source="/my data", target="/data", access="r")
 JOB = Mount(kind="bind", source="/job", target="/job", access="rw")

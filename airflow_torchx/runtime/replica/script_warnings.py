@@ -23,7 +23,7 @@ class ScriptWarnings:
             self._failed_step = readable(found[0])
 
     def at_exit(self, pid: int, exit_code: int) -> list[str]:
-        """Return the warnings for a script that ran as this process."""
+        """Return the warnings for a script that ran with this process id."""
         warnings = [
             f"Warning: the script submitted job {job}, which no task watches or cancels. To go on past a time limit, "
             "use Recovery(time_limit=...); for a next stage, use another task"

@@ -1,7 +1,7 @@
 # The first process in a container. It runs the program, and ties the container's life to the supervisor's.
 # Arguments: ENV_FILE HOLD_FILE FOLDER PROGRAM [ARG...]
 
-# The supervisor signals the program itself. Were we to die of a scheduler's signal, the container would end at once.
+# The supervisor signals the program itself. If a scheduler's signal killed this shell, the container would end.
 trap : HUP INT USR1 USR2
 trap ': >"$2"' TERM
 
@@ -12,7 +12,7 @@ exec 3<&0 </dev/null
     read -r _ <&3
     kill -KILL $$
 ) >/dev/null 2>&1 &
-lifeline=$!
+watchdog=$!
 exec 3<&-
 
 (
@@ -38,5 +38,5 @@ code=$?
 # and the supervisor has taken this file away. A scheduler's next signal must not end the wait.
 trap '' HUP INT TERM USR1 USR2
 while [ -e "$2" ] && sleep 1; do :; done
-kill -KILL "$lifeline"
+kill -KILL "$watchdog"
 exit "$code"

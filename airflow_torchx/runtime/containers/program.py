@@ -1,6 +1,6 @@
-"""A program in a container. The supervisor stays outside, and reaches the processes inside as it would any other.
+"""A program in a container. The supervisor stays outside, and signals the processes inside directly.
 
-They run as the job's own user, though often not below the supervisor, so they are known by a variable.
+They run as the job's user, but often do not descend from the supervisor, so it finds them by a variable.
 """
 
 from __future__ import annotations
@@ -11,30 +11,35 @@ import shutil
 import signal
 import subprocess
 
-from airflow_torchx.runtime import container_host, inherited, processes, record, remote_ops
-from airflow_torchx.runtime.container_command import ENGINES, command_line
-from airflow_torchx.runtime.launch import Launch, exports, shipped
+from airflow_torchx.runtime import processes, record, remote_ops
+from airflow_torchx.runtime.containers import host
+from airflow_torchx.runtime.containers.command import ENGINES, command_line
+from airflow_torchx.runtime.launch import Launch, exports, read_resource
 from airflow_torchx.runtime.processes import Process
 from airflow_torchx.runtime.program import CannotStart, Program, ignored_signals
 from airflow_torchx.runtime.record import Plan, RolePlan
+from airflow_torchx.runtime.replica import inherited
 
 _MARK = "TORCHX_CONTAINER"
 #: Seconds for the runtime to clean up after its container, before it is killed too.
-_CLEAN_UP = 10
+_CLEANUP_SECONDS = 10
 
 
 class ContainerProgram(Program):
+    """A container runtime's command, and the processes in its container."""
+
     def __init__(self, launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> None:
         assert role["container"]
-        container = container_host.on_this_host(role["container"], launch, plan)
-        instance = container_host.new_instance(container, plan, role)
+        container = host.localize(role["container"], launch, plan)
+        instance = host.new_instance(container, plan, role)
         self._runtime, self._name = container["runtime"], instance.name
         self._terminating = self._killed = False
         script, variables = f"{launch.folder}/container.sh", f"{launch.folder}/container-env.sh"
+        # While this file exists, init.sh keeps the container alive for the processes that are still saving.
         self._hold = f"{launch.folder}/{self._name}.hold"
-        env = {**container_host.inner_variables(container, instance, launch), **inherited.slurm_overrides(plan, role)}
+        env = {**host.inner_variables(container, instance, launch), **inherited.slurm_overrides(plan, role)}
         env.update({**launch.env, _MARK: self._name})
-        record.write(script, shipped("container.sh"))
+        record.write(script, read_resource("containers/init.sh"))
         # A runtime does not pass on which signals it was started to ignore.
         traps = b"".join(b"trap '' %d\n" % number for number in ignored_signals(plan))
         record.write(variables, traps + exports(env))
@@ -43,30 +48,30 @@ class ContainerProgram(Program):
         if not shutil.which(command[0]):
             remedy = 'put it on the PATH that the job inherits, or choose another cfg["container_runtime"]'
             raise CannotStart(f"{command[0]} was not found on this host; {remedy}", 127)
-        outside = container_host.outer_variables(container, instance, role)
+        outside = host.outer_variables(container, instance, role)
         self._spawn(command, outside, launch.folder, plan, (subprocess.PIPE, stdout, stderr))
 
     def reap(self) -> None:
         super().reap()
         if self.exit_code is None and (self._terminating or os.path.exists(self._hold)):
-            inside = self._inside()
+            inside = self._container_processes()
             if not inside:
-                self._release()
-            elif self._terminating and not self._told:  # The container was still starting.
+                self._release_hold()
+            elif self._terminating and not self._signalled:  # The container was still starting.
                 self._terminate(inside)
 
     def family(self) -> list[Process]:
-        return self._inside() or ([] if self.exit_code is None else super().family())
+        return self._container_processes() or ([] if self.exit_code is None else super().family())
 
     def terminate(self) -> None:
         family = self.family()
-        if not family and not self._terminating:  # The image is on its way.
+        if not family and not self._terminating:  # The image is still being pulled.
             super().forward(signal.SIGTERM)
         self._terminating = True
         self._terminate(family)
 
     def forward(self, number: int) -> None:
-        processes.send(self._inside()[:1], number)
+        processes.send(self._container_processes()[:1], number)
 
     def kill(self) -> None:
         if not self._killed:
@@ -80,20 +85,20 @@ class ContainerProgram(Program):
                 record.write(self._hold, b"")
             self._send_sigterm(family)
 
-    def _release(self) -> None:
+    def _release_hold(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self._hold)
 
     def _end_container(self) -> None:
-        self._release()
-        processes.send(self._inside(), signal.SIGKILL)
+        self._release_hold()
+        processes.send(self._container_processes(), signal.SIGKILL)
         if self._process.stdin:
             self._process.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_CLEAN_UP)
-        if self._runtime in ENGINES and self.exit_code != 0:  # Its command may have died before it.
+            self._process.wait(_CLEANUP_SECONDS)
+        if self._runtime in ENGINES and self.exit_code != 0:  # The container can outlive the engine's client.
             remote_ops.run([self._runtime, "rm", "--force", self._name], "", 60, {})
 
-    def _inside(self) -> list[Process]:
+    def _container_processes(self) -> list[Process]:
         """Return the program and all that it started, parents first. The runtime's own processes are not marked."""
         return processes.marked(_MARK, self._name)

@@ -1,4 +1,4 @@
-"""Each container runtime's command line. Nothing here looks at the host, and no variable's value is among the words."""
+"""Each container runtime's command line. These functions are pure, and keep the job's variables off the line."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Mount(TypedDict):
 
 
 class Container(TypedDict):
-    """A role's part of the plan."""
+    """A role's container, as the plan stores it."""
 
     runtime: str
     image: str
@@ -46,8 +46,8 @@ class Instance(NamedTuple):
     #: The user's own group first.
     groups: list[int]
     gpus: list[str]
-    #: On Slurm, the options that put a step where the supervisor is.
-    place: list[str]
+    #: On Slurm, the options that put a step on the supervisor's node.
+    step_options: list[str]
     #: The names of the host's variables that such a step gets.
     exported: list[str]
 
@@ -58,42 +58,43 @@ def command_line(container: Container, instance: Instance, script: list[str]) ->
 
 
 def is_file(image: str) -> bool:
+    """Return whether an image is a path, as opposed to a name in a registry."""
     return image.startswith(("/", ".", "~")) or (
         image.endswith((".sif", ".simg", ".sqsh", ".img")) and ":" not in image
     )
 
 
 def _docker(container: Container, instance: Instance, script: list[str]) -> list[str]:
-    words = [f"--user={instance.uid}:{instance.groups[0]}", *(f"--group-add={each}" for each in instance.groups[1:])]
+    args = [f"--user={instance.uid}:{instance.groups[0]}", *(f"--group-add={each}" for each in instance.groups[1:])]
     # The daemon starts the container outside the scheduler's limits.
     if container["cpu"]:
-        words.append(f"--cpus={container['cpu']}")
+        args.append(f"--cpus={container['cpu']}")
     if container["memory"]:
-        words.append(f"--memory={container['memory']}m")
+        args.append(f"--memory={container['memory']}m")
     if instance.gpus:
-        words.append(f'--gpus="device={",".join(instance.gpus)}"')
-    return _engine(container, instance, words, script)
+        args.append(f'--gpus="device={",".join(instance.gpus)}"')
+    return _engine(container, instance, args, script)
 
 
 def _podman(container: Container, instance: Instance, script: list[str]) -> list[str]:
-    words = ["--userns=keep-id", "--group-add=keep-groups"] if instance.uid else []
-    words += [f"--user={instance.uid}:{instance.groups[0]}", "--security-opt=label=disable"]
-    words += [f"--device=nvidia.com/gpu={gpu}" for gpu in instance.gpus]
-    return _engine(container, instance, words, script)
+    args = ["--userns=keep-id", "--group-add=keep-groups"] if instance.uid else []
+    args += [f"--user={instance.uid}:{instance.groups[0]}", "--security-opt=label=disable"]
+    args += [f"--device=nvidia.com/gpu={gpu}" for gpu in instance.gpus]
+    return _engine(container, instance, args, script)
 
 
-def _engine(container: Container, instance: Instance, own: list[str], script: list[str]) -> list[str]:
-    words = [container["runtime"], "run", "--rm", "--init", "--interactive", f"--name={instance.name}"]
+def _engine(container: Container, instance: Instance, options: list[str], script: list[str]) -> list[str]:
+    args = [container["runtime"], "run", "--rm", "--init", "--interactive", f"--name={instance.name}"]
     # The engine's own copy of the output would not be redacted.
-    words += ["--log-driver=none", *own]
+    args += ["--log-driver=none", *options]
     if not instance.gpus:  # NVIDIA's images ask for all of them.
-        words.append("--env=NVIDIA_VISIBLE_DEVICES=void")
-    words += ["--network=host"] if container["host_network"] else [f"--publish={n}:{n}" for n in container["ports"]]
-    words.append(f"--shm-size={container['shm_size']}" if container["shm_size"] else "--ipc=host")
+        args.append("--env=NVIDIA_VISIBLE_DEVICES=void")
+    args += ["--network=host"] if container["host_network"] else [f"--publish={n}:{n}" for n in container["ports"]]
+    args.append(f"--shm-size={container['shm_size']}" if container["shm_size"] else "--ipc=host")
     for mount in container["mounts"]:
         device = f"--device={mount['source']}:{mount['target']}:{mount['access']}"
-        words.append(device if mount["kind"] == "device" else _mount(mount["kind"], mount))
-    return [*words, "--entrypoint=/bin/sh", _without_scheme(container["image"]), *script]
+        args.append(device if mount["kind"] == "device" else _mount(mount["kind"], mount))
+    return [*args, "--entrypoint=/bin/sh", _without_scheme(container["image"]), *script]
 
 
 def _apptainer(container: Container, instance: Instance, script: list[str]) -> list[str]:
@@ -101,8 +102,8 @@ def _apptainer(container: Container, instance: Instance, script: list[str]) -> l
     if not (is_file(image) or re.match(r"\w+://|(docker|oci)-(archive|daemon):", image)):
         image = f"docker://{image}"
     # Without --no-eval, it runs any $(...) that it finds in a variable.
-    words = ["apptainer", "exec", "--no-eval", "--cleanenv", "--pwd=/", *(["--nv"] if instance.gpus else [])]
-    return [*words, *(_mount("bind", mount) for mount in container["mounts"]), image, "/bin/sh", *script]
+    args = ["apptainer", "exec", "--no-eval", "--cleanenv", "--pwd=/", *(["--nv"] if instance.gpus else [])]
+    return [*args, *(_mount("bind", mount) for mount in container["mounts"]), image, "/bin/sh", *script]
 
 
 def _pyxis(container: Container, instance: Instance, script: list[str]) -> list[str]:
@@ -114,7 +115,7 @@ def _pyxis(container: Container, instance: Instance, script: list[str]) -> list[
     ]
     for_gpus = ["NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"]
     return [
-        *("srun", "--overlap", "--nodes=1", "--ntasks=1", *instance.place, "--cpu-bind=none"),
+        *("srun", "--overlap", "--nodes=1", "--ntasks=1", *instance.step_options, "--cpu-bind=none"),
         f"--export={','.join([*instance.exported, *for_gpus])}",
         *("--quiet", f"--container-image={image}", f"--container-mounts={','.join(mounts)}"),
         *(f"--container-env={','.join(for_gpus)}", "--no-container-entrypoint", "/bin/sh", *script),

@@ -1,4 +1,4 @@
-"""What a container gets of its host: folders, GPUs and variables."""
+"""The host's folders, GPUs and variables that a container gets."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import os
 import re
 
 from airflow_torchx.runtime import remote_ops
-from airflow_torchx.runtime.container_command import ENGINES, Container, Instance, Mount, is_file
+from airflow_torchx.runtime.containers.command import ENGINES, Container, Instance, Mount, is_file
 from airflow_torchx.runtime.launch import Launch
 from airflow_torchx.runtime.record import Plan, RolePlan
 
-#: Who and where a replica is, and which signals are torchrun's. The host's paths would be wrong in an image.
+#: The variables that go inside. None holds a path, as the host's paths would be wrong in an image.
 _INHERITED = ["USER", "LOGNAME", "TZ", "SLURM_*", "SLURMD_NODENAME", "LSB_*", "PET_SIGNALS_TO_HANDLE"]
 #: What enroot reads in order to pull and start an image. Pyxis hands it the step's variables, and the container too.
 _FOR_ENROOT = [
@@ -21,32 +21,36 @@ _FOR_ENROOT = [
 _IN_EVERY_IMAGE = re.compile(r"/[^/]*$|/(usr|etc|lib|bin)/")
 
 
-def on_this_host(container: Container, launch: Launch, plan: Plan) -> Container:
-    """Return the container with this host's paths, and with the job's own folders mounted where they are."""
+def localize(container: Container, launch: Launch, plan: Plan) -> Container:
+    """Return the container with this host's paths, and with the job's own folders mounted at the same paths."""
     start = launch.cwd if os.path.isdir(launch.cwd) else launch.folder
 
-    def located(path: str) -> str:
+    def absolute(path: str) -> str:
         return os.path.normpath(os.path.join(start, os.path.expanduser(path)))
 
     mounts = [mount.copy() for mount in container["mounts"]]
     for mount in mounts:
-        mount["source"] = mount["source"] if mount["kind"] == "volume" else located(mount["source"])
-    own = [launch.job_folder, launch.checkpoint_dir, *([plan["workspace"]["copy"]] if plan["workspace"] else [])]
-    in_image = container["workdir"] or (plan["workdir"] and _IN_EVERY_IMAGE.match(located(launch.cwd)))
-    if os.path.isdir(launch.cwd) and not in_image and not _below(launch.cwd, [each["target"] for each in mounts]):
-        own.append(launch.cwd)
-    for path in sorted({os.path.abspath(path) for path in own}):
-        # Below another mount, a folder needs one of its own unless that one shows it as it is.
-        above = [each for each in mounts if _below(path, [each["target"]])]
+        mount["source"] = mount["source"] if mount["kind"] == "volume" else absolute(mount["source"])
+    job_folders = [
+        launch.job_folder,
+        launch.checkpoint_dir,
+        *([plan["workspace"]["copy"]] if plan["workspace"] else []),
+    ]
+    in_image = container["workdir"] or (plan["workdir"] and _IN_EVERY_IMAGE.match(absolute(launch.cwd)))
+    if os.path.isdir(launch.cwd) and not in_image and not _is_below(launch.cwd, [each["target"] for each in mounts]):
+        job_folders.append(launch.cwd)
+    for path in sorted({os.path.abspath(path) for path in job_folders}):
+        # Below another mount, a folder needs one of its own unless that one keeps the host's paths.
+        above = [each for each in mounts if _is_below(path, [each["target"]])]
         nearest = max(above, key=lambda each: len(each["target"]), default=None)
-        if not nearest or (nearest["target"] != path and nearest != _as_it_is(nearest["target"])):
-            mounts.append(_as_it_is(path))
+        if not nearest or (nearest["target"] != path and nearest != _identity_mount(nearest["target"])):
+            mounts.append(_identity_mount(path))
 
     here, image = container.copy(), container["image"]
     here["mounts"] = sorted(mounts, key=lambda mount: mount["target"].count("/"))  # A parent would hide its child.
     here["cpu"] = min(container["cpu"], os.cpu_count() or 1)
-    if container["runtime"] not in ENGINES and (is_file(image) or os.path.isdir(located(f"{image}/bin"))):
-        here["image"] = located(image)
+    if container["runtime"] not in ENGINES and (is_file(image) or os.path.isdir(absolute(f"{image}/bin"))):
+        here["image"] = absolute(image)
     return here
 
 
@@ -54,14 +58,14 @@ def new_instance(container: Container, plan: Plan, role: RolePlan) -> Instance:
     groups = list(dict.fromkeys([os.getgid(), *os.getgroups()]))
     name = f"torchx-{plan['app_id']}-{os.urandom(4).hex()}"
     exported = sorted(filter(str.isidentifier, remote_ops.variables({"keep": [*_FOR_ENROOT, *container["inherit"]]})))
-    return Instance(name, os.getuid(), groups, _gpus(plan, role["gpus"]), _place(plan, role), exported)
+    return Instance(name, os.getuid(), groups, _gpus(plan, role["gpus"]), _step_options(plan, role), exported)
 
 
 def outer_variables(container: Container, instance: Instance, role: RolePlan) -> dict[str, str]:
     """Return the variables for the runtime's own command. Of the job's, only its choice of GPU libraries is there."""
     if container["runtime"] != "pyxis":
         return remote_ops.variables({})
-    # srun would read the shape of the supervisors' step as its own options.
+    # srun would read the variables of the supervisors' step as its own options.
     env = remote_ops.variables({"drop": ["SLURM_*", "SRUN_*"]})
     env.update(remote_ops.variables({"keep": ["SLURM_JOB_ID", "SLURM_CONF*", "SLURM_CLUSTER_NAME"]}))
     # Enroot's default has no libcuda, and a value of ours replaces the image's. So ask for all that the host can give.
@@ -83,22 +87,25 @@ def inner_variables(container: Container, instance: Instance, launch: Launch) ->
     return {name: value for name, value in env.items() if name.isidentifier()}
 
 
-def _place(plan: Plan, role: RolePlan) -> list[str]:
-    place = [f"--nodelist={os.environ.get('SLURMD_NODENAME')}"]
+def _step_options(plan: Plan, role: RolePlan) -> list[str]:
+    """Return srun's options for a step on this node."""
+    options = [f"--nodelist={os.environ.get('SLURMD_NODENAME')}"]
     parts = [number for number, step in enumerate(plan["scheduler"].get("steps", ())) for _ in range(step["tasks"])]
     if any(parts):  # Roles of several sizes make a heterogeneous job.
-        place.append(f"--het-group={parts[sum(each['seats'] for each in plan['roles'][: plan['roles'].index(role)])]}")
+        options.append(
+            f"--het-group={parts[sum(each['seats'] for each in plan['roles'][: plan['roles'].index(role)])]}"
+        )
     on_host = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
     if 0 < role["gpus"] < on_host:  # Or each replica's step would get the host's first share, and not its own.
-        place.append(f"--gres=gpu:{on_host}")
-    return place
+        options.append(f"--gres=gpu:{on_host}")
+    return options
 
 
 def _gpus(plan: Plan, asked: int) -> list[str]:
     """Return the replica's GPUs. Indices count within the job's cgroup and mean others outside it, so prefer UUIDs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     given = re.findall(r"(?:^|,)(\d+|(?:GPU|MIG)-[^,]+)", visible or "")
-    if plan["handle"].startswith("local:"):  # Nobody has handed them out.
+    if plan["handle"].startswith("local:"):  # No scheduler has assigned any.
         given = given[:asked] if visible is not None else [str(index) for index in range(asked)]
     if not given:
         return []
@@ -107,9 +114,9 @@ def _gpus(plan: Plan, asked: int) -> list[str]:
     return [uuids.get(gpu, gpu) for gpu in given]
 
 
-def _as_it_is(path: str) -> Mount:
+def _identity_mount(path: str) -> Mount:
     return Mount(kind="bind", source=path, target=path, access="rw")
 
 
-def _below(path: str, folders: list[str]) -> bool:
+def _is_below(path: str, folders: list[str]) -> bool:
     return any(f"{path}/".startswith(f"{folder}/") for folder in folders)

@@ -7,12 +7,12 @@ import os
 import re
 
 from airflow_torchx.runtime import processes, record
-from airflow_torchx.runtime.launch import shipped
+from airflow_torchx.runtime.launch import read_resource
 from airflow_torchx.runtime.record import Plan, RolePlan
 
 
-def variables(plan: Plan, role: RolePlan, folder: str) -> dict[str, str]:
-    """Return the variables that a program on the host starts with, before the job's own. ``folder`` is the replica's."""
+def variables(plan: Plan, role: RolePlan, replica_folder: str) -> dict[str, str]:
+    """Return the variables that a program on the host starts with, before the job's own are set."""
     merged = {**processes.inheritable(), **slurm_overrides(plan, role)}
     env = {name: value for name, value in merged.items() if value is not None}
     # A service manager or /bin/sh on the way to the worker may have dropped the function `module`.
@@ -20,8 +20,8 @@ def variables(plan: Plan, role: RolePlan, folder: str) -> dict[str, str]:
     if "MODULESHOME" in env and not any(name.startswith("BASH_FUNC_module") for name in env) and os.path.isfile(init):
         env.setdefault("BASH_ENV", init)
     if env.get("BASH_ENV"):
-        wrapper = f"{folder}/bash_env.sh"
-        record.write(wrapper, shipped("bash_env.sh"))
+        wrapper = f"{replica_folder}/bash_env.sh"
+        record.write(wrapper, read_resource("replica/bash_env.sh"))
         env["TORCHX_BASH_ENV"] = os.path.expanduser(os.path.expandvars(env["BASH_ENV"]))
         env["BASH_ENV"] = re.sub(r"[$`\\]", r"\\\g<0>", wrapper)  # Bash expands it.
     return env

@@ -1,0 +1,1 @@
+"""Running a replica in a container, with Docker, Podman, Apptainer or Pyxis."""
