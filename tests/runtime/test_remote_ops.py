@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from airflow_torchx.runtime import remote_ops
-from airflow_torchx.worker.sigterm import Killed
+from airflow_torchx.task.sigterm import Killed
 
 
 def test_a_task_that_is_killed_does_not_wait_for_a_command_that_hangs(monkeypatch):
