@@ -3,7 +3,7 @@ printf -v __torchx_restore 'BASH_ENV=%q' "${BASH_ENV-}" # The file may name itse
 for __torchx_variable in "${!AIRFLOW@}" "${!_AIRFLOW@}"; do
     printf -v __torchx_restore '%s %s=%q' "$__torchx_restore" "$__torchx_variable" "${!__torchx_variable}"
 done
-[[ ! -e ${TORCHX_BASH_ENV-} ]] || . "$TORCHX_BASH_ENV"
+[[ ! -e $__torchx_original ]] || . "$__torchx_original"
 unset "${!AIRFLOW@}" "${!_AIRFLOW@}"
 eval "export $__torchx_restore"
-unset __torchx_restore __torchx_variable
+unset __torchx_original __torchx_restore __torchx_variable

@@ -5,10 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shlex
 
 from airflow_torchx.runtime import processes, record
 from airflow_torchx.runtime.launch import read_resource
 from airflow_torchx.runtime.record import Plan, RolePlan
+from airflow_torchx.runtime.text import to_bytes
+
+_BASH_ENV = "torchx_bash_env"
 
 
 def variables(plan: Plan, role: RolePlan, replica_folder: str) -> dict[str, str]:
@@ -19,10 +23,10 @@ def variables(plan: Plan, role: RolePlan, replica_folder: str) -> dict[str, str]
     init = f"{env.get('MODULESHOME')}/init/bash"
     if "MODULESHOME" in env and not any(name.startswith("BASH_FUNC_module") for name in env) and os.path.isfile(init):
         env.setdefault("BASH_ENV", init)
-    if env.get("BASH_ENV"):
-        wrapper = f"{replica_folder}/bash_env.sh"
-        record.write(wrapper, read_resource("replica/bash_env.sh"))
-        env["TORCHX_BASH_ENV"] = os.path.expanduser(os.path.expandvars(env["BASH_ENV"]))
+    original, wrapper = env.get("BASH_ENV"), f"{replica_folder}/{_BASH_ENV}"
+    if original and os.path.basename(original) != _BASH_ENV:  # A job that a job submitted has a wrapper already.
+        path = shlex.quote(os.path.expanduser(os.path.expandvars(original)))
+        record.write(wrapper, to_bytes(f"__torchx_original={path}\n") + read_resource("replica/bash_env.sh"))
         env["BASH_ENV"] = re.sub(r"[$`\\]", r"\\\g<0>", wrapper)  # Bash expands it.
     return env
 
