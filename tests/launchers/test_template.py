@@ -50,3 +50,9 @@ def test_directives_and_srun_in_a_template_get_warnings_that_point_to_script(cap
 def test_a_template_whose_second_shell_would_run_the_args_is_refused(template):
     with pytest.raises(InvalidJob, match="in single quotes"):
         build(entrypoint="echo", args=["$(date)"], launcher=SlurmTemplate(template_inline=template))
+
+
+def test_a_utf16_template_is_refused_with_its_remedy(tmp_path):
+    (tmp_path / "run.sh").write_text("{{ command }}\n", encoding="utf-16")
+    with pytest.raises(InvalidJob, match="save it as UTF-8"):
+        build(folder=tmp_path, entrypoint="true", launcher=SlurmTemplate(template_path="run.sh"))

@@ -114,11 +114,11 @@ def test_pyxis_steps_run_beside_their_supervisors_on_real_slurm(slurm, tools, mo
     )
     # The container's first process has the step's own GPUs, of which the replica's must be some.
     step = "$(grep -z ^CUDA_VISIBLE_DEVICES= /proc/$PPID/environ | tr -dc 0-9,)"
-    tell = f'echo "$SLURM_PROCID $NVIDIA_VISIBLE_DEVICES {step}"'
+    report = f'echo "$SLURM_PROCID $NVIDIA_VISIBLE_DEVICES {step}"'
     # Pyxis gives a container all of its step's variables, and enroot reads the GPU libraries from them.
     monkeypatch.setenv("PYTHONPATH", "/of/the/host")
-    tell += '; echo "$NVIDIA_DRIVER_CAPABILITIES ${PYTHONPATH-unset} ${SLURM_NTASKS:+counted}"'
-    roles = [trainer(tell, replicas=2, cpu=2, gpu=2), trainer(tell, name="helper", cpu=1)]
+    report += '; echo "$NVIDIA_DRIVER_CAPABILITIES ${PYTHONPATH-unset} ${SLURM_NTASKS:+counted}"'
+    roles = [trainer(report, replicas=2, cpu=2, gpu=2), trainer(report, name="helper", cpu=1)]
     job = submit(client("slurm", container_runtime="pyxis"), *roles, files=TRAINER)
     replicas = [("worker", 0), ("worker", 1), ("helper", 0)]
     try:

@@ -1,4 +1,4 @@
-"""What is refused, what is only noted, and what the node is told."""
+"""Which container settings are refused, which get a warning, and what the plan holds."""
 
 import logging
 from dataclasses import replace
