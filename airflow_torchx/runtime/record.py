@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, cast
 from airflow_torchx.runtime import uncached
 
 if TYPE_CHECKING:
-    from airflow_torchx.runtime.container_command import Container
+    from airflow_torchx.runtime.containers.command import Container
 
 #: The format of the manifest, the plan and the record. Jobs outlive upgrades: readers must open every released version.
 VERSION = 1
