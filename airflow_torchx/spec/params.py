@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import structured, typed
 from airflow_torchx.models.validation import Count, Megabytes, Positive, Text, UnquotedError, parsed_by, validate
 from airflow_torchx.spec.mounts import Mounts
 from airflow_torchx.spec.roles import SIZES, AnyResource, Arguments, Environment, Policy
-
-T = TypeVar("T")
 
 #: The arguments that describe the one role of an ``entrypoint``.
 ROLE_FIELDS = ("image", "num_replicas", "min_replicas", "cpu", "gpu", "memMB", "resource", "mounts", "launcher")
@@ -71,9 +68,6 @@ class JobParams:
     def insists_on(self, name: str) -> bool:
         """Return whether the task itself gave this argument, and not ``default_args``."""
         return self.has(name) and name not in self.defaulted
-
-    def read(self, name: str, parser: Callable[[object], T]) -> T | None:
-        return typed.parse(name, getattr(self, name), parser) if self.has(name) else None
 
     def validated(self, default_component: str | None = None) -> JobParams:
         """Return a copy with parsed values, of which exactly one says what to run. Raise ``InvalidJob`` for bad ones.
