@@ -26,7 +26,10 @@ def fit_to_site(group: Group, try_out: Callable[[Group], Placement | None]) -> G
     cpus = group.cpu or 1
     # The real amount may not fit once the site has added CPUs. Some sites refuse a job that names none, or too little.
     placement = try_out(group._replace(memory=cpus * _TRIAL_MB_PER_CPU)) or try_out(group)
-    if not placement or placement.cpus == group.tasks * cpus:
+    if not placement:
+        # --test-only fails while the nodes are down or drained, though the job is queued. DefCpuPerGPU may yet apply.
+        return group._replace(memory_by_gpu=bool(group.gpu and not group.cpu))
+    if placement.cpus == group.tasks * cpus:
         return group
     counts = {math.ceil(group.tasks / hosts) for hosts in range(placement.hosts, group.tasks + 1)}
     fullest_first = (group._replace(per_host=count) for count in sorted(counts, reverse=True))

@@ -28,8 +28,9 @@ class Group(NamedTuple):
     cpu: int
     gpu: int
     memory: int
-    #: How many share a host, if that is fixed. Memory is then asked for by the host, and otherwise by the CPU.
+    #: How many share a host, if that is fixed. Memory is then asked for by the host, and otherwise by the CPU or GPU.
     per_host: int | None = None
+    memory_by_gpu: bool = False
 
 
 class Request:
@@ -105,6 +106,8 @@ class Request:
             size.append("--spread-job")
         if group.memory and group.per_host:
             size.append(f"--mem={group.memory * group.per_host}M")
+        elif group.memory_by_gpu and not arguments.value_of("ntasks-per-gpu", self._sbatch_args):
+            size.append(f"--mem-per-gpu={math.ceil(group.memory / group.gpu)}M")
         elif group.memory:
             size.append(f"--mem-per-cpu={math.ceil(group.memory / (group.cpu or 1))}M")
         if group.gpu:

@@ -32,6 +32,7 @@ def lab():
         text = re.sub(r"NodeName=n3 .*", r"\g<0> Sockets=1 CoresPerSocket=32 ThreadsPerCore=2", conf.read_text())
         with lab.stopped("n3"), lab.stopped("controller"):
             conf.write_text(f"{text.replace('Nodes=ALL', 'Nodes=n[1-2]')}PartitionName=threads Nodes=n3\n")
+        wait_until(lambda: set(lab.run("sinfo", "-h", "-o", "%t").split()) == {"idle"}, "the nodes to register")
         yield lab
 
 
@@ -89,6 +90,15 @@ def test_a_site_that_demands_a_memory_option_and_adds_cpus_gives_no_more_memory(
     with site.wrapped("sbatch", rule):
         job, status = finish(client("slurm", partition="gpu"), shell(STEP_MEMORY, gpu=1, memMB=4000, replicas=2))
     assert (status.error, megabytes(next(job.logs()))) == (None, 8000)
+
+
+def test_gpu_replicas_that_are_submitted_during_maintenance_get_no_more_memory(site):
+    site.run("scontrol", "update", "nodename=n[1-2]", "state=drain", "reason=maintenance")
+    try:
+        job = submit(client("slurm", partition="gpu"), shell(STEP_MEMORY, gpu=2, memMB=4000, replicas=2))
+    finally:
+        site.run("scontrol", "update", "nodename=n[1-2]", "state=resume")
+    assert (job.wait(120).error, megabytes(next(job.logs()))) == (None, 8000)
 
 
 def test_a_site_that_adds_no_cpus_is_left_to_place_the_replicas(site):
