@@ -68,5 +68,5 @@ def test_later_options_overrule_only_their_rivals(earlier, later, expected):
 
 @pytest.mark.parametrize(("hosts", "count"), [("n1", 1), ("n[1-2]", 2), ("gpu-a[08-10,17],cpu1,b[1,3]-ib", 7)])
 def test_the_hosts_of_a_trial_are_counted(hosts, count):
-    said = f"sbatch: Job 7 to start at 2026-01-01T00:00:00 using 72 processors on nodes {hosts} in partition main"
-    assert parsing.placement(said) == (72, count)
+    output = f"sbatch: Job 7 to start at 2026-01-01T00:00:00 using 72 processors on nodes {hosts} in partition main"
+    assert parsing.placement(output) == (72, count)
