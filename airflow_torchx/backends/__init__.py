@@ -21,8 +21,3 @@ def canonical_name(scheduler: str) -> str:
 def adapter_type(scheduler: str) -> type[SchedulerClient[Any]]:
     """Return the client class of one of ``NATIVE_SCHEDULERS``. Its ``options_type`` reads that scheduler's ``cfg``."""
     return cast("type[SchedulerClient[Any]]", import_module(f"{__name__}.{scheduler}").CLIENT)
-
-
-def client_for(cluster: Cluster) -> ClusterClient:
-    """Until all callers import it from ``client.factory``."""
-    return cast("ClusterClient", import_module("airflow_torchx.client.factory").client_for(cluster))

@@ -27,8 +27,6 @@ from airflow_torchx.transport.runtime_zip import runtime
 #: The jobs that a scheduler lists under each name. A submission that timed out can leave more than one.
 Listing = Mapping[str, Sequence[SchedulerState]]
 
-BatchAdapter = SubmitHost  # Until commands.py and shebang.py import SubmitHost.
-
 
 @dataclass(frozen=True)
 class Staged:

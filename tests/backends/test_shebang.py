@@ -7,7 +7,11 @@ import pytest
 
 from tests.bare import client, finish, python, role, spec
 
-REPORT = "import json, os; print(json.dumps([os.environ.get(name) for name in ('BASH_FUNC_greet%%', 'BASH_ENV')]))"
+# The job's BASH_ENV names a wrapper, so the user's file shows only in what it does to a shell.
+REPORT = """
+import json, os, subprocess
+print(json.dumps([os.environ.get("BASH_FUNC_greet%%"), subprocess.call(["bash", "-c", "true"])]))
+"""
 
 
 @pytest.mark.parametrize(
@@ -25,7 +29,7 @@ def test_exported_functions_and_bash_env_reach_the_job(scheduler, lab, request, 
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     job, _ = finish(client(scheduler, inherit_env=["BASH_*"], python=sys.executable), python(REPORT))
-    assert json.loads(next(job.logs())) == list(variables.values())
+    assert json.loads(next(job.logs())) == [variables["BASH_FUNC_greet%%"], 9]
 
 
 @pytest.mark.parametrize("scheduler", ["slurm", "lsf"])

@@ -69,7 +69,7 @@ class SlurmClient(BatchClient):
         request, avoid = self._request(staged), list(staged.job.avoid_hosts)
         groups = [fit_to_site(group, partial(self._test_only, request)) for group in request.groups]
         if groups != request.groups:
-            log.info("The site adds CPUs to this job, so its memory is asked for by the host")
+            log.info("This job's number of CPUs is up to the site, so its memory is not asked for by the CPU")
         while True:
             done = self._commands.submit("sbatch", "--parsable", script=excluding(request.script(groups), avoid))
             job_id = parsing.job_id(done["stdout"])
@@ -79,7 +79,7 @@ class SlurmClient(BatchClient):
                 return job_id
             if done["code"] == 0 or (done["code"] or 0) < 0 or leader.is_outage(said(done)):
                 raise ClusterUnreachable(f"sbatch gave no job id: {said(done)}")
-            by_cpu = [group._replace(per_host=None) for group in groups]
+            by_cpu = [group._replace(per_host=None, memory_by_gpu=False) for group in groups]
             if "--mem-per-cpu" in said(done) and groups != by_cpu:  # Some sites take no --mem, and say so.
                 groups = by_cpu
             elif avoid:  # Slurm itself knows best whether the job fits without those hosts.
