@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
     from airflow_torchx.backends.base import SchedulerClient
-    from airflow_torchx.backends.client import ClusterClient
-    from airflow_torchx.models.cluster import Cluster
 
 NATIVE_SCHEDULERS = ("local", "slurm", "lsf", "ray")
 
