@@ -319,5 +319,6 @@ class JobManager:
 
 
 def _endpoint(client: ClusterClient) -> str:
-    """Return a digest of the connection's host. The host itself may be an address with credentials in it."""
-    return sha256((client.cluster.endpoint.place or "").encode()).hexdigest()[:12]
+    """Return a digest of how the connection names its host. The text itself may hold credentials."""
+    endpoint = client.cluster.endpoint
+    return sha256(f"{endpoint.host or ''}{endpoint.extra.get('ssh_command') or ''}".encode()).hexdigest()[:12]

@@ -100,6 +100,22 @@ def test_a_connection_that_now_names_another_cluster_gets_no_second_job(task, jo
     assert task.marks.read_text() == "run\n"
 
 
+def test_an_ssh_command_that_now_leads_to_another_cluster_gets_no_second_job(task, tmp_path):
+    def reached_by(client, command):
+        client.manifests()  # Its transport is made while it has no command, so nothing is dialled.
+        client.cluster = replace(client.cluster, endpoint=Endpoint(extra={"ssh_command": command}))
+        return client
+
+    first = reached_by(task.cluster, "ssh first")
+    task.next_try("exec sleep 300")
+    try:
+        task.cluster = reached_by(MemoryTask(tmp_path / "elsewhere").cluster, "ssh second")
+        with pytest.raises(ClusterUnreachable, match="now names another host"):
+            finish(task.next_try())
+    finally:
+        Job(first, task.handle).cancel()
+
+
 @pytest.mark.parametrize("cleared", [True, False])
 def test_a_local_job_on_another_host_is_neither_lost_nor_replaced(task, job, tmp_path, cleared):
     task.stored["job"]["host"] = "worker-2"
