@@ -42,6 +42,10 @@ def is_same_try(before: TryInfo, now: TryInfo) -> bool:
     return now.try_number == before.try_number and not (before.trace and now.trace and before.trace != now.trace)
 
 
+def is_retry(before: TryInfo, now: TryInfo) -> bool:
+    return not (is_same_try(before, now) or was_cleared(before, now))
+
+
 def is_same_task(before: TryInfo, now: TryInfo) -> bool:
     """Return whether a job's try can be this task instance's, and not a like-named one's in another Airflow."""
     return now.clears > before.clears or (now.clears == before.clears and not was_cleared(before, now))
@@ -84,9 +88,9 @@ def ran_out_of_time(status: JobStatus | None, *, trigger_cancels: bool) -> bool:
 
 def overran(before: TaskState, now: TaskState, limit: float) -> bool:
     """Return whether a retry takes over the previous try's job after that try's deadline."""
-    is_retry = now.lineage == before.lineage and now.try_info.try_number != before.try_info.try_number
+    retried = now.lineage == before.lineage and now.try_info.try_number != before.try_info.try_number
     has_job = bool(before.job and before.job.submitted and before.job.lineage == before.lineage)
-    return is_retry and has_job and now.started >= before.started + limit
+    return retried and has_job and now.started >= before.started + limit
 
 
 def cancelled_at_deadline(before: TaskState, status: JobStatus | None) -> bool:

@@ -95,6 +95,12 @@ class JobManager:
         job = SubmittedJob(key=by.key, cluster=cluster, lineage=by.lineage, try_number=try_number, handle=handle)
         self._log(f"The task's state is gone, but the cluster has {job.name} from try {job.try_number}")
         found = TaskState(try_info=by.try_info, started=by.started, lineage=by.lineage, job=job)
+        if decisions.is_retry(by.try_info, self._task.try_info):
+            status = _fetch_status(client, manifest["app_id"])
+            # Adopting a failed job would spend this try on reporting that failure again.
+            if status.error and status.state == AppState.FAILED and not decisions.may_turn_up(status):
+                final = not self._task.will_retry(exception_for(status.error), by.try_info)
+                found = decisions.after_end(found.updated(job=job.updated(submitted=True, final=final)), status)
         self._task.save_state(encode(found))
         self._begin(found)
 
@@ -171,7 +177,7 @@ class JobManager:
 
     def confirm(self, state: AppState, error: Failure | None) -> JobStatus:
         """Fetch the whole outcome and the last lines of a job that a trigger saw end."""
-        self.status = status = decisions.with_confirmed_end(self._fetch_status(), state, error)
+        self.status = status = decisions.with_confirmed_end(_fetch_status(self.client, self.app_id), state, error)
         limit = self.client.cluster.options.outage_limit
         self._log_lines(retry_during_outage(partial(self._current_watch.catch_up, self.client, status), limit))
         return status
@@ -272,10 +278,6 @@ class JobManager:
             with suppress(*OUTAGES):
                 self._log_lines(watch.catch_up(client, end) if end else watch.break_off(client))
 
-    def _fetch_status(self) -> JobStatus:
-        limit = self.client.cluster.options.outage_limit
-        return retry_during_outage(partial(self.client.statuses, [self.app_id]), limit)[self.app_id]
-
     def _try_to_cancel(self, *, ended: bool = False, timeout: float | None = None) -> JobStatus | None:
         try:
             if not self.job.handle:
@@ -316,6 +318,10 @@ class JobManager:
         if state != self._saved:
             self._task.save_state(encode(state))
             self._saved = state
+
+
+def _fetch_status(client: ClusterClient, app_id: str) -> JobStatus:
+    return retry_during_outage(partial(client.statuses, [app_id]), client.cluster.options.outage_limit)[app_id]
 
 
 def _endpoint(client: ClusterClient) -> str:

@@ -6,7 +6,7 @@ import pytest
 from torchx.specs import AppState
 
 from airflow_torchx.client.job import Job
-from airflow_torchx.exceptions import ClusterUnreachable, JobOnAnotherHost
+from airflow_torchx.exceptions import ApplicationFailed, ClusterUnreachable, JobOnAnotherHost
 from airflow_torchx.models.cluster import Endpoint
 from airflow_torchx.runtime import remote_ops
 from airflow_torchx.task.job_manager import JobManager
@@ -42,6 +42,15 @@ def test_a_retry_without_a_state_collects_the_latest_jobs_success(task):
     task.stored = None
     assert finish(task.next_try("exit 4")).state == AppState.SUCCEEDED
     assert task.marks.read_text() == "run\n" * 2
+
+
+@pytest.mark.parametrize(("final_errors", "state", "runs"), [((), "SUCCEEDED", 2), (ApplicationFailed, "FAILED", 1)])
+def test_a_retry_without_a_state_replaces_a_failed_job_if_that_failure_is_retried(task, final_errors, state, runs):
+    task.final_errors = final_errors
+    finish(task.next_try("exit 3"))
+    task.stored = None
+    assert finish(task.next_try()).state.name == state
+    assert (task.marks.read_text(), len(task.stored["attempts"])) == ("run\n" * runs, runs)
 
 
 @pytest.mark.parametrize("keeps_state", [True, False])

@@ -161,8 +161,8 @@ class Try:
             self.ti.unattended |= self.ti.final and self.will_retry(error)
         return error
 
-    def will_retry(self, error):
-        return not (self.try_info.is_last or isinstance(error, (JobCancelled, self.ti.final_errors)))
+    def will_retry(self, error, try_info=None):
+        return not ((try_info or self.try_info).is_last or isinstance(error, (JobCancelled, self.ti.final_errors)))
 
     def time_out(self):
         if self.attending:
