@@ -78,6 +78,14 @@ def next_step(state: TaskState, cluster: ClusterRef) -> Step:
     return Step.FINISH_SUBMITTING if job.cluster == cluster else Step.CANCEL_PREVIOUS
 
 
+def lost_default_connection(state: TaskState, cluster: ClusterRef) -> bool:
+    """Return whether a retry would submit from the worker, because the default connection is not found."""
+    job = state.job
+    if not job or job.lineage != state.lineage or job.cluster.conn_id != "torchx_default":
+        return False
+    return cluster.conn_id is None and cluster.scheduler == job.cluster.scheduler
+
+
 def ran_out_of_time(status: JobStatus | None, *, trigger_cancels: bool) -> bool:
     """Return whether a task that is past its deadline times out, or reports how its job ended."""
     if not (status and status.ended):

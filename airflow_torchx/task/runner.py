@@ -16,7 +16,7 @@ from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import new_key
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import JobStatus, exception_for
-from airflow_torchx.spec.fallback import refusal
+from airflow_torchx.spec.fallback import ConnectionNotFound, refusal
 from airflow_torchx.task import decisions
 from airflow_torchx.task.cleanup import Cleanup
 from airflow_torchx.task.deferral import Outcome
@@ -43,7 +43,7 @@ class TaskRunner:
         with self._cleanup_on_failure():
             jobs, settings = self._jobs, self._task.settings
             if not settings.dryrun and not jobs.has_saved_state and self._may_have_submitted():
-                jobs.recover(*self._task.find_cluster(has_job=False))
+                self._recover_state()
             if not self._accept_event():
                 if settings.dryrun:
                     return self._dry_run(build)
@@ -100,6 +100,12 @@ class TaskRunner:
     def _may_have_submitted(self) -> bool:
         return self._task.try_info.try_number > 1 or self._task.try_info.clears > 0 or self._event is not None
 
+    def _recover_state(self) -> None:
+        cluster, client = self._task.find_cluster(has_job=False)
+        self._jobs.recover(cluster, client)
+        if self._event is not None and client.cluster.is_fallback and not self._jobs.has_saved_state:
+            raise refusal("The task was waiting for a job that this host does not have")
+
     def _accept_event(self) -> bool:
         """Return whether there is an event to resume from."""
         if not (self._jobs.is_same_try and self._jobs.state.job and self._jobs.job.submitted):
@@ -112,6 +118,11 @@ class TaskRunner:
         cluster, client = self._task.find_cluster(has_job=jobs.may_be_running)
         if client.cluster.is_fallback and jobs.state.job and jobs.job.cluster.conn_id:
             raise refusal("The task's last job ran on a cluster")
+        if decisions.lost_default_connection(jobs.state, cluster):
+            raise ConnectionNotFound(
+                "The task's last job went through the connection 'torchx_default', which was not found now. Check that "
+                "connection and Airflow's secrets backend, or clear the task to submit from this host"
+            )
         jobs.submit_or_adopt(cluster, client, lambda: self._build(build, client.cluster))
 
     def _dry_run(self, build: BuildJob) -> dict[str, Any]:

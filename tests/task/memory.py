@@ -26,13 +26,16 @@ class MemoryTask:
         self.try_info = TryInfo(try_number=0, max_tries=5, retries=5, trace="first")
         self.stored, self.lines, self.saves_left = None, [], -1
 
+    def spec(self, command, recovery=None):
+        role = Role("worker", "", entrypoint="sh", args=["-c", f"echo run >>{self.marks}; {command}"])
+        return JobSpec(AppDef("train", [role]), recovery=recovery)
+
     def next_try(self, command="true", recovery=None):
         self.try_info = self.try_info.updated(try_number=self.try_info.try_number + 1)
-        role = Role("worker", "", entrypoint="sh", args=["-c", f"echo run >>{self.marks}; {command}"])
         manager = JobManager(self, interval=0.3)
         if not manager.has_saved_state and self.try_info.try_number > 1:
             manager.recover(CLUSTER, self.cluster)
-        manager.submit_or_adopt(CLUSTER, self.cluster, lambda: JobSpec(AppDef("train", [role]), recovery=recovery))
+        manager.submit_or_adopt(CLUSTER, self.cluster, lambda: self.spec(command, recovery))
         return manager
 
     def clear(self):

@@ -1,0 +1,55 @@
+"""`TaskRunner` on the local scheduler, where the connection or the trigger lets a task down."""
+
+from dataclasses import replace
+
+import pytest
+
+from airflow_torchx.exceptions import ApplicationFailed
+from airflow_torchx.spec.fallback import ConnectionNotFound
+from airflow_torchx.task.protocol import Settings
+from airflow_torchx.task.runner import TaskRunner
+from airflow_torchx.task.sigterm import KillSwitch
+from tests.task.memory import CLUSTER, MemoryTask
+
+
+class WholeTask(MemoryTask):
+    """It has the rest of the `Task` protocol."""
+
+    owns_job, suspensions, timeout_error, conn_id = True, (), TimeoutError, None
+    settings, kill_switch = Settings(poll_interval=0.3, deferrable=False, log_lines=0), KillSwitch()
+    push_outputs = cancel_alarm = take_cursor = triggerer_can_follow = staticmethod(lambda *_, **__: None)
+
+    def find_cluster(self, *, has_job):
+        return CLUSTER.updated(conn_id=self.conn_id), self.cluster
+
+    def as_raised(self, error, *, has_job):
+        return error
+
+    def run(self, command="true", event=None):
+        if event is None:
+            self.try_info = self.try_info.updated(try_number=self.try_info.try_number + 1)
+        return TaskRunner(self, event).run(lambda cluster: self.spec(command))
+
+
+@pytest.fixture
+def task(tmp_path):
+    return WholeTask(tmp_path)
+
+
+def test_a_retry_that_names_a_scheduler_does_not_move_to_the_worker_while_the_connection_is_missing(task):
+    task.conn_id = "torchx_default"
+    with pytest.raises(ApplicationFailed):
+        task.run("exit 3")
+    task.conn_id = None
+    with pytest.raises(ConnectionNotFound, match="clear the task"):
+        task.run()
+    assert task.marks.read_text() == "run\n"
+    task.clear()
+    assert task.run()["state"] == "SUCCEEDED"
+
+
+def test_a_deferred_task_that_has_lost_its_state_and_its_connection_does_not_move_to_the_worker(task):
+    task.cluster.cluster = replace(task.cluster.cluster, is_fallback=True)
+    with pytest.raises(ConnectionNotFound):
+        task.run(event={})
+    assert not task.marks.exists()
