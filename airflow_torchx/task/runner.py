@@ -155,14 +155,18 @@ class TaskRunner:
         return status
 
     def _resume(self, event: Mapping[str, Any]) -> JobStatus | None:
-        """Take the job back from a trigger. Return its status, if the trigger saw it end."""
+        """Take the job back from a trigger. Return its status, or None if that is not known."""
         stored_cursor = self._task.take_cursor(read=not event)
         self._jobs.resume(event.get("cursor") or stored_cursor)
         if not event:
             return None
         outcome, timeout = Outcome.model_validate(event), self._task.settings.timeout
         if outcome.why == "unreachable":
-            raise ClusterUnreachable(outcome.problem)
+            # The worker reads the connection again, which the trigger of a team's task cannot. So it asks once more.
+            status = self._watch(0)
+            if not status or status.state == AppState.UNKNOWN:
+                raise ClusterUnreachable(outcome.problem)
+            return status
         if outcome.why == "deadline" and timeout:
             raise timeout.error
         return self._wait_out_unknown(self._jobs.confirm(AppState[outcome.state], outcome.error))

@@ -1,10 +1,12 @@
 """`TaskRunner` on the local scheduler, where the connection or the trigger lets a task down."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
-from airflow_torchx.exceptions import ApplicationFailed
+from airflow_torchx.client.job import Job
+from airflow_torchx.exceptions import ApplicationFailed, ClusterUnreachable
 from airflow_torchx.spec.fallback import ConnectionNotFound
 from airflow_torchx.task.protocol import Settings
 from airflow_torchx.task.runner import TaskRunner
@@ -53,3 +55,21 @@ def test_a_deferred_task_that_has_lost_its_state_and_its_connection_does_not_mov
     with pytest.raises(ConnectionNotFound):
         task.run(event={})
     assert not task.marks.exists()
+
+
+UNREACHABLE = {"why": "unreachable", "cursor": {}, "problem": "the token has expired"}
+
+
+def test_a_worker_that_reaches_the_cluster_goes_on_after_its_trigger_could_not(task):
+    task.next_try()
+    assert task.run(event=UNREACHABLE)["state"] == "SUCCEEDED"
+    assert task.marks.read_text() == "run\n"
+
+
+def test_a_worker_does_not_wait_out_an_outage_again_after_its_trigger(task, monkeypatch):
+    task.next_try()
+    Job(task.cluster, task.handle).wait()
+    monkeypatch.setattr(task.cluster, "statuses", Mock(side_effect=ClusterUnreachable("down")))
+    with pytest.raises(ClusterUnreachable, match="the token has expired"):
+        task.run(event=UNREACHABLE)
+    assert task.cluster.statuses.call_count == 1
