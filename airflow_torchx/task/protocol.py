@@ -34,8 +34,6 @@ class Task(Protocol):
     """One try of a task instance, on one worker."""
 
     name: str
-    #: Names the task instance on a cluster. It is the same in every try, and after a clear.
-    identity: str
     try_info: TryInfo
     #: Whether the job is cancelled when the task ends first.
     owns_job: bool
@@ -45,6 +43,10 @@ class Task(Protocol):
     #: The exceptions of a task that ran past its ``execution_timeout``, and of one that a person stopped.
     timeout_error: type[BaseException]
     killed_error: type[BaseException]
+
+    @property
+    def identity(self) -> str:
+        """Names the task instance on a cluster. It is the same in every try, and after a clear."""
 
     @property
     def settings(self) -> Settings:

@@ -79,7 +79,7 @@ class AirflowTask:
         self._key = _store_key(self.operator, self._ti)
         #: Keeps each connection as it was first read.
         self._hooks: dict[str, TorchXHook] = {}
-        self.name, self.identity = self.operator.task_id, task_identity(self.context, self._key)
+        self.name = self.operator.task_id
         self.try_info = TryInfo(
             try_number=self._ti.try_number,
             max_tries=self._ti.max_tries,
@@ -87,6 +87,11 @@ class AirflowTask:
             clears=getattr(self.context.get("dag_run"), "clear_number", 0),
             trace=trace_of(self._ti),
         )
+
+    @cached_property
+    def identity(self) -> str:
+        with self.kill_switch.held():
+            return task_identity(self.context, self._key)
 
     @cached_property
     def settings(self) -> Settings:

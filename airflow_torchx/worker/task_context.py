@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import time
 from dataclasses import replace
 from hashlib import sha256
 from typing import TYPE_CHECKING
+from uuid import uuid4
 
-from airflow.sdk import conf
+from airflow.sdk import Variable, conf
 from airflow.sdk.log import mask_secret
 
 from airflow_torchx._compat.task import context_variables, loop_index
@@ -18,18 +20,32 @@ from airflow_torchx.models.job_spec import JobSpec
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+_ID_PREFIX = "torchx_airflow_id_"
 _LABELS = ("dag_id", "task_id", "run_id", "map_index", "try_number")
 
 
 def task_identity(context: Context, store_key: str) -> str:
     """Return the name under which a cluster finds a task instance's jobs. Several Airflows may share that cluster."""
     ti = context["ti"]
-    addresses = (("api", "base_url"), ("core", "execution_api_server_url"), ("core", "dags_folder"))
-    airflow = next(filter(None, (conf.get(*option, fallback=None) for option in addresses)), None)
+    # The address tells apart two Airflows of which one has imported the other's Variables.
+    airflow = _airflow_id(), conf.get("api", "base_url", fallback=None)
     # A run that was deleted and made again under the same id is another run.
     run = ti.dag_id, ti.run_id, context["dag_run"].run_after.timestamp()
-    parts = airflow, *run, ti.task_id, ti.map_index, loop_index(context), store_key
+    parts = *airflow, *run, ti.task_id, ti.map_index, loop_index(context), store_key
     return f"{ti.task_id}/{sha256(json.dumps(parts).encode()).hexdigest()[:32]}"
+
+
+def _airflow_id() -> str:
+    """Return a random id that belongs to this Airflow's database, and create it at first use.
+
+    It is a Variable's key, and the oldest counts. A value could be overwritten by tasks that start at once, or after a
+    failed read, which Airflow reports as a missing Variable.
+    """
+    if not (keys := list(Variable.keys(_ID_PREFIX))):
+        description = "Tells this Airflow's TorchX jobs from those of others. Do not delete it or copy it."
+        Variable.set(f"{_ID_PREFIX}{time.time_ns()}_{uuid4().hex}", "unused", description)
+        keys = list(Variable.keys(_ID_PREFIX))
+    return min(keys)
 
 
 def with_task_context(spec: JobSpec, context: Context, cluster: Cluster) -> JobSpec:

@@ -9,11 +9,12 @@ from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
-from airflow.sdk import DAG, get_current_context, task
+from airflow.sdk import DAG, Variable, get_current_context, task
 
 from airflow_torchx.operators import TorchXOperator
 from airflow_torchx.client import native
 from airflow_torchx.task.runner import TaskRunner
+from airflow_torchx.worker.task_context import task_identity
 
 FOLDER = Path(ARGUMENT)
 judge = native.judge
@@ -63,7 +64,17 @@ with DAG("finding", default_args={"retry_delay": timedelta(0)}):
         for entrypoint in ("true", "false"):
             TorchXOperator(task_id="inner", entrypoint=entrypoint).execute(get_current_context())
 
+    @task
+    def identities():
+        found = [task_identity(get_current_context(), "torchx")]
+        with patch.dict(os.environ, AIRFLOW__CORE__DAGS_FOLDER="/another/worker"):
+            found.append(task_identity(get_current_context(), "torchx"))
+        for key in Variable.keys("torchx_"):  # As in another database.
+            Variable.delete(key)
+        return [*found, task_identity(get_current_context(), "torchx")]
+
     loop()
+    identities()
 """
 
 
@@ -86,3 +97,8 @@ def test_a_retry_adopts_its_job_although_the_connection_gained_a_root_or_was_mis
 def test_a_second_operator_of_one_name_in_a_task_is_refused_and_not_given_the_firsts_success(run):
     assert (run["loop"].state, run["loop"].error_types[0]) == ("failed", "InvalidJob")
     assert "give each operator its own" in run["loop"].error
+
+
+def test_a_tasks_identity_belongs_to_airflows_database_and_not_to_a_workers_settings(run):
+    first, on_another_worker, in_another_airflow = run["identities"].xcom["return_value"]
+    assert first == on_another_worker != in_another_airflow
