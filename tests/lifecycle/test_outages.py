@@ -35,11 +35,11 @@ def hand_over(airflow, service):
     airflow.sql(f"update trigger set triggerer_id = ({newest})")
 
 
-def bookmarked(scene):
+def cursor_is_stored(scene):
     """Whether the triggerer has stored a cursor that is past every line printed so far."""
     printed = sum(len(f"line {number}.\n") for number in set(scene.shown()))
-    bookmark = scene.task.xcom("_torchx_cursor")
-    return bookmark and bookmark["cursor"]["offsets"].get("worker/0") == printed
+    stored = scene.task.xcom("_torchx_cursor")
+    return stored and stored["cursor"]["offsets"].get("worker/0") == printed
 
 
 @pytest.mark.timeout(1500)  # It waits for Airflow and two more triggerers to start, while all other labs do.
@@ -52,10 +52,10 @@ def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_sc
     for each in (scene, resuming, *others):
         each.wait_until_watched()
     show_up_to(scene, 200)
-    until(lambda: bookmarked(scene))
+    until(lambda: cursor_is_stored(scene))
     airflow.restart("triggerer")
     show_up_to(scene, 400)
-    until(lambda: bookmarked(scene))
+    until(lambda: cursor_is_stored(scene))
 
     # Its event loop, that is. The parent could be stopped with rows locked, and no other would ever take over.
     stalled = airflow.process("triggerer").children()
@@ -80,7 +80,7 @@ def test_a_job_and_its_log_outlast_a_restart_and_a_stall_of_the_triggerer(new_sc
     assert [(each.outcome(), each.states()) for each in (scene, resuming, *others)] == [("success", ["COMPLETED"])] * 4
     shown = scene.shown()
     assert list(dict.fromkeys(shown)) == [*range(1, 1001)]
-    # The stalled triggerer may say its piece once more as it wakes. The restart repeats nothing.
+    # The stalled triggerer may log its lines once more as it wakes. The restart repeats nothing.
     assert [line for line in shown if line <= 400 or line > 600] == [*range(1, 401), *range(601, 1001)]
     assert scene.task.xcom("_torchx_cursor") is None
     airflow.stop("triggerer-2")

@@ -135,7 +135,7 @@ def test_clearing_a_task_that_left_its_job_and_lost_its_task_state_cancels_the_j
 
 
 @both_modes
-def test_a_task_whose_task_state_is_deleted_keeps_its_job_through_a_retry_or_a_deferral(scene, mode):
+def test_a_task_whose_state_is_deleted_keeps_its_job_through_a_retry_or_a_deferral(scene, mode):
     scene.start("retrying", mode)
     scene.delete_task_state()
     if mode == "blocking":

@@ -47,11 +47,11 @@ class MemoryTask:
     def load_state(self):
         return self.stored
 
-    def save_state(self, ledger):
+    def save_state(self, state):
         self.saves_left -= 1
         if self.saves_left == -1:
             raise Crash
-        self.stored = ledger
+        self.stored = state
 
     def log(self, line):
         self.lines.append(line)
