@@ -75,14 +75,6 @@ class SubmittedJob(Stored):
     endpoint: str | None = None
 
     @property
-    def place(self) -> ClusterRef:
-        return self.cluster
-
-    @property
-    def ending(self) -> str | None:
-        return self.end_state
-
-    @property
     def name(self) -> str:
         return f"{self.cluster.scheduler} job {self.scheduler_id or (self.handle or '').rpartition('/')[2] or self.key}"
 

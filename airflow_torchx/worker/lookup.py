@@ -32,14 +32,6 @@ class TaskRow(NamedTuple):
     team: str | None = None
 
     @property
-    def ledger(self) -> TaskState | None:
-        return self.task_state
-
-    @property
-    def fault(self) -> str | None:
-        return self.error
-
-    @property
     def finished(self) -> bool:
         return database.is_finished(self.state)
 
