@@ -1,1 +1,0 @@
-from airflow_torchx.task.sigterm import Killed as Killed
