@@ -25,7 +25,9 @@ class RayOptions(Options):
     dashboard_address: Text | None = Field(None, description="The dashboard's URL, in place of the connection's host")
     requirements: list[str] = Field([], description="Packages for pip to install, or a requirements.txt")
     resources: dict[str, float] = Field({}, description="Ray's custom resources that each replica reserves")
-    placement_timeout: Seconds = Field(1800, description="Seconds for which a job waits for too small a cluster to grow")
+    placement_timeout: Seconds = Field(
+        1800, description="Seconds for which a job waits for too small a cluster to grow"
+    )
     ray_python: Text = Field("python3", description="The Python on the head node that Ray is installed in")
 
     @field_validator("requirements", mode="before")
