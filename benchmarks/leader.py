@@ -10,8 +10,9 @@ import tempfile
 from collections.abc import Callable
 from unittest.mock import patch
 
-from airflow_torchx.backends.planning import JobRoot, make_plan
+from airflow_torchx.backends.planning import make_plan
 from airflow_torchx.runtime.allocation import Allocation
+from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.leader import Leader
 from airflow_torchx.runtime.record import JobFolder, failure
 from benchmarks.table import Row

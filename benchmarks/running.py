@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.runtime import record
-from airflow_torchx.runtime.output import LogFiles
 from airflow_torchx.runtime.record import JobFolder, Record
+from airflow_torchx.runtime.replica.output import LogFiles
 
 
 def give_files(jobs: Iterable[JobStatus]) -> None:

@@ -4,7 +4,7 @@ from textwrap import dedent
 
 from torchx.specs import AppDef, AppState, Resource, Role
 
-from airflow_torchx.backends import adapter_type
+from airflow_torchx.backends import scheduler_client_type
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.models.cluster import Cluster
@@ -15,7 +15,7 @@ from tests.labs import wait_until
 
 
 def cluster(scheduler, **cfg):
-    return Cluster(scheduler, adapter_type(scheduler).options_type.parse(cfg))
+    return Cluster(scheduler, scheduler_client_type(scheduler).options_type.parse(cfg))
 
 
 def client(scheduler, **cfg):

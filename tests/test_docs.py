@@ -78,7 +78,10 @@ def test_the_reference_has_every_public_name_argument_key_and_variable():
     for function in TorchXOperator.__init__, TorchXSensor.__init__, TorchXHook.__init__, Job.logs:
         names |= parameters(function)
     names |= {name for kind in (TorchXHook, Job) for name, member in vars(kind).items() if inspect.isfunction(member)}
-    names |= {*no_outputs(), *re.findall(r'"(TORCHX_\w+)"', (ROOT / "airflow_torchx/runtime/launch.py").read_text())}
+    names |= {
+        *no_outputs(),
+        *re.findall(r'"(TORCHX_\w+)"', (ROOT / "airflow_torchx/runtime/replica/launch.py").read_text()),
+    }
     assert unnamed({name for name in names if not name.startswith("_")}, "reference.md") == []
 
 
@@ -92,10 +95,13 @@ def test_the_reference_has_no_argument_that_the_operator_lacks():
 
 @pytest.mark.parametrize("scheduler", ["local", "slurm", "lsf", "ray"])
 def test_every_cfg_key_is_documented(scheduler):
-    from airflow_torchx.backends import adapter_type
+    from airflow_torchx.backends import scheduler_client_type
 
     assert (
-        unnamed(adapter_type(scheduler).options_type.model_fields, "jobs.md", "containers.md", f"{scheduler}.md") == []
+        unnamed(
+            scheduler_client_type(scheduler).options_type.model_fields, "jobs.md", "containers.md", f"{scheduler}.md"
+        )
+        == []
     )
 
 

@@ -16,6 +16,6 @@ def canonical_name(scheduler: str) -> str:
     return "local" if name == "local_cwd" else name
 
 
-def adapter_type(scheduler: str) -> type[SchedulerClient[Any]]:
+def scheduler_client_type(scheduler: str) -> type[SchedulerClient[Any]]:
     """Return the client class of one of ``NATIVE_SCHEDULERS``. Its ``options_type`` reads that scheduler's ``cfg``."""
     return cast("type[SchedulerClient[Any]]", import_module(f"{__name__}.{scheduler}").CLIENT)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from airflow_torchx.backends.base import SchedulerClient
-from airflow_torchx.backends.containers import announce, plan_container
+from airflow_torchx.backends.containers import plan_container, warn_of_unused
 from airflow_torchx.backends.disk_store import DiskJobStore
 from airflow_torchx.backends.planning import make_plan, show
 from airflow_torchx.backends.submit_host import SubmitHost
@@ -29,7 +29,7 @@ Listing = Mapping[str, Sequence[SchedulerState]]
 
 
 @dataclass(frozen=True)
-class Staged:
+class StagedJob:
     """A job with its plan and its folder on the cluster."""
 
     job: JobSpec
@@ -54,11 +54,11 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
         self.store = DiskJobStore(self.host)
 
     @abstractmethod
-    def _script(self, staged: Staged) -> str:
+    def _script(self, staged: StagedJob) -> str:
         """Return what the scheduler is sent, or refuse the job. This may fill in the plan's ``scheduler`` part."""
 
     @abstractmethod
-    def _send(self, staged: Staged, script: str) -> str:
+    def _send(self, staged: StagedJob, script: str) -> str:
         """Queue the job, and return the scheduler's id. This raises as ``submit`` does."""
 
     def _history(self, dropped: Mapping[str, Observation]) -> Listing:
@@ -66,7 +66,7 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
         return {}
 
     def preview(self, job: JobSpec, key: str) -> str:
-        announce(job.app.roles, self.cluster.options)
+        warn_of_unused(job.app.roles, self.cluster.options)
         staged = self._stage(job, key, JobFolder(self.store.root.job(app_id_of(key))))
         return show(self._script(staged), staged.plan)
 
@@ -99,13 +99,13 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
     def _default_python(self) -> str:
         return "python3"
 
-    def _stage(self, job: JobSpec, key: str, folder: JobFolder) -> Staged:
+    def _stage(self, job: JobSpec, key: str, folder: JobFolder) -> StagedJob:
         root, scheduler, options = JobRoot.of(folder.path), self.cluster.scheduler, self.cluster.options
         plan = make_plan(job, key, handle_of(scheduler, app_id_of(key)), root, options)
         for role, planned in zip(job.app.roles, plan["roles"], strict=True):
             planned["container"] = plan_container(role, job, scheduler, options)
         leader = [self._python, "-IS", root.runtime(runtime().digest), self.leader_module, folder.path]
-        return Staged(job, plan, folder, leader)
+        return StagedJob(job, plan, folder, leader)
 
     def _explain_failed_starts(self, jobs: Iterable[Observation]) -> None:
         """Quote the scheduler's log for jobs that failed before their leader could write a record."""

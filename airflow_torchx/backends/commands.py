@@ -34,7 +34,7 @@ class Commands:
     #: Patterns of the variables that the commands need in order to find their cluster.
     needs: Sequence[str] = ()
     #: Patterns of the variables that would change what the commands do or print.
-    shuns: Sequence[str] = ()
+    unsets: Sequence[str] = ()
     sets: Mapping[str, str] = field(default_factory=dict)
 
     def run(self, *command: str, timeout: float = _TIMEOUT) -> remote_ops.Completed:
@@ -61,7 +61,7 @@ class Commands:
         return self._run(command, script, _TIMEOUT, inherited)
 
     def _run(self, command: Sequence[str], stdin: str, timeout: float, keep: list[str]) -> remote_ops.Completed:
-        environment = remote_ops.Environment(keep=keep, drop=list(self.shuns), set=dict(self.sets))
+        environment = remote_ops.Environment(keep=keep, drop=list(self.unsets), set=dict(self.sets))
         done = self.host.call(remote_ops.run, list(command), stdin, timeout, environment)
         if done["code"] is None:
             raise ClusterUnreachable(done["stderr"])
@@ -90,6 +90,6 @@ def _lmod_variables() -> list[str]:
     return ["_ModuleTable*", *re.findall(r"^export (\w+);", done["stdout"], re.MULTILINE)] if done["code"] == 0 else []
 
 
-def said(done: remote_ops.Completed) -> str:
+def output_of(done: remote_ops.Completed) -> str:
     """Return a command's error output, or else its output, on one line."""
     return "; ".join(line.strip() for line in (done["stderr"] or done["stdout"]).splitlines() if line.strip())

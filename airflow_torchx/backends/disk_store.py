@@ -103,7 +103,7 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         shared: dict[str, Callable[[], bytes]] = {root.runtime(runtime().digest): lambda: runtime().data}
         if job.workspace:
             shared[root.workspace(job.workspace.digest)] = job.workspace.archive
-        files = {path: shared[path]() for path in self.host.call(remote_ops.absent, list(shared))}
+        files = {path: shared[path]() for path in self.host.call(remote_ops.missing_paths, list(shared))}
         files[folder.request] = to_bytes(request)
         manifest = make_manifest(job, plan, root)
         indexes = self._latest_job_files(job.labels[TASK_LABEL]) if TASK_LABEL in job.labels else []
@@ -200,7 +200,7 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         paths = {each: cached[each].folder.path if each in cached else None for each in app_ids if is_ours(each)}
         stamps = {each: stamp for each in live if each in cached and (stamp := cached[each].stamp) is not None}
         pending = [app_id for app_id, state in live.items() if state == AppState.PENDING]
-        found = self.host.call(remote_ops.survey, self.roots, paths, stamps, pending) if paths else {}
+        found = self.host.call(remote_ops.read_job_files, self.roots, paths, stamps, pending) if paths else {}
 
         def observation(app_id: str) -> Observation:
             if app_id in found:

@@ -22,7 +22,7 @@ from airflow_torchx.models.handle import new_key
 from airflow_torchx.models.status import JobStatus, headline
 from airflow_torchx.runtime import remote_ops
 from airflow_torchx.runtime.supervisor import UNREACHABLE
-from airflow_torchx.spec import JobParams, build_job
+from airflow_torchx.spec import JobParams, build_spec
 
 _NAME = "airflow-check"
 _GREETING = "Hello from Airflow"
@@ -76,7 +76,7 @@ def _check_access(report: _Report, args: Namespace, nodes: int) -> ClusterClient
         if nodes > 1:
             client = client_for(_one_replica_per_host(client.cluster, nodes))
         cluster, store = client.cluster, disk_store_of(client)
-        report.add(f"{cluster.scheduler} on {cluster.endpoint.place or 'this host'}")
+        report.add(f"{cluster.scheduler} on {cluster.endpoint.remote_host or 'this host'}")
     with report.step("login", "Check the host, port, login, key or password, and the known host key."):
         if store and store.host.transport.remote:
             home = store.host.call(remote_ops.expand, "~")
@@ -102,7 +102,7 @@ def _run_job(
         params = JobParams(entrypoint="/bin/echo", args=[_GREETING], image=args.image, name=_NAME)
         if nodes > 1:
             params = replace(params, num_replicas=nodes)
-        submission = client.start(build_job(params, client.cluster, folder=None, default_name=_NAME), new_key(_NAME))
+        submission = client.start(build_spec(params, client.cluster, folder=None, default_name=_NAME), new_key(_NAME))
         job = Job(client, client.handle(submission.app_id))
     try:
         report.add(f"queued as {submission.scheduler_id}, {job.handle}")

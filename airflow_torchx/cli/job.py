@@ -15,7 +15,7 @@ from airflow_torchx.client.watcher import known_status
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.handle import Handle
 from airflow_torchx.models.status import JobStatus, headline
-from airflow_torchx.task.decisions import may_turn_up
+from airflow_torchx.task.decisions import may_still_run
 
 #: Seconds for which a command waits for an unreachable cluster, or for a cancelled job to end.
 _OUTAGE_LIMIT = 120
@@ -60,7 +60,7 @@ def logs(args: Namespace) -> None:
 def cancel(args: Namespace) -> None:
     client, job, found = _find(args)
     if found.ended:
-        if may_turn_up(found):
+        if may_still_run(found):
             client.stop(Handle.parse(job.handle).app_id, ended=True)
         print(f"{job.handle} had already ended: {found.state.name}")
         return
@@ -73,7 +73,7 @@ def _find(args: Namespace) -> tuple[ClusterClient, Job, JobStatus]:
     job = Job(client, args.handle.strip())
     found = job.status()
     if not found.exists:
-        where = client.cluster.endpoint.place or "this host"
+        where = client.cluster.endpoint.remote_host or "this host"
         unknown = f"{job.handle} is not known to {client.cluster.scheduler} on {where}"
         # Without an end state, the reason may be a folder that cannot be read, which is not the same as no job.
         why = f" ({found.reason})" if found.reason and not found.ended else ""

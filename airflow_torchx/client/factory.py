@@ -6,7 +6,7 @@ import threading
 
 from cachetools import LRUCache, cached
 
-from airflow_torchx.backends import NATIVE_SCHEDULERS, adapter_type
+from airflow_torchx.backends import NATIVE_SCHEDULERS, scheduler_client_type
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.native import NativeClient
 from airflow_torchx.models.cluster import Cluster
@@ -15,7 +15,7 @@ from airflow_torchx.models.cluster import Cluster
 def client_for(cluster: Cluster) -> ClusterClient:
     """Return a new client."""
     if cluster.scheduler in NATIVE_SCHEDULERS:
-        return NativeClient(adapter_type(cluster.scheduler)(cluster))
+        return NativeClient(scheduler_client_type(cluster.scheduler)(cluster))
     from airflow_torchx.backends.torchx import TorchXClient  # It imports all of TorchX's schedulers.
 
     return TorchXClient(cluster)

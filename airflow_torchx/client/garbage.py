@@ -49,7 +49,7 @@ class DiskCollector:
         :param needed: Returns the app ids of those jobs whose outcome a task may still ask for.
         """
         kept = needed(self._client.manifests())
-        found = self._host.call(disk_usage.take_stock, self._scheduler.store.roots)
+        found = self._host.call(disk_usage.take_inventory, self._scheduler.store.roots)
         jobs, named = found["jobs"], [job["named"] for job in found["jobs"] if job["named"]]
         # Only a job's manifest says that a user named one of our folders for checkpoints, so such a job stays too.
         ours, protected = _Paths([*found["shared"], *(job["path"] for job in jobs)]), _Paths(named)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from airflow_torchx.backends.client import LogChunk, LogRange
-from airflow_torchx.runtime.text import as_on_a_terminal
+from airflow_torchx.runtime.text import last_redraw
 
 #: Bytes that one poll may show of a job, the least share of each replica in that, and characters of one line.
 _JOB_BUDGET, _REPLICA_BUDGET, _LONGEST_LINE = 1 << 20, 16 << 10, 16_000
@@ -47,5 +47,5 @@ class LogReader:
 
 
 def _printable(line: bytes) -> str:
-    text = as_on_a_terminal(line)
+    text = last_redraw(line)
     return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]} ... [line cut]"

@@ -38,12 +38,12 @@ class TorchXScheduler(WorkspaceMixin[None], Scheduler):  # type: ignore[type-arg
     """Wraps a client in TorchX's ``Scheduler`` interface.
 
     :param client: The client of the cluster that jobs go to, unless their ``cfg`` names another.
-    :param build_job: Checks an ``AppDef``, and adds the cluster's defaults to it.
+    :param build_spec: Checks an ``AppDef``, and adds the cluster's defaults to it.
     """
 
-    def __init__(self, client: ClusterClient, build_job: Callable[[AppDef, Cluster], JobSpec]) -> None:
+    def __init__(self, client: ClusterClient, build_spec: Callable[[AppDef, Cluster], JobSpec]) -> None:
         Scheduler.__init__(self, client.cluster.scheduler, SESSION)
-        self.client, self._build_job = client, build_job
+        self.client, self._build_job = client, build_spec
         #: The clusters of the jobs whose ``cfg`` sent them elsewhere, such as to another Ray dashboard.
         self._elsewhere: dict[str, Cluster] = {}
 

@@ -15,7 +15,7 @@ from airflow_torchx.backends.outage import OUTAGES, Outage
 from airflow_torchx.client.log_reader import LogReader
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.models.status import JobStatus
-from airflow_torchx.models.verdict import PATIENCE
+from airflow_torchx.models.verdict import CONFIRM_SECONDS
 from airflow_torchx.runtime.record import replica_name
 
 P = ParamSpec("P")
@@ -75,7 +75,7 @@ class Watch:
         # Polls start quick, and slow down for as long as the job stays as it is.
         self.pause = min(self.interval, max(_MIN_PAUSE, (time.monotonic() - self._changed) / 4))
         if status.state == AppState.UNKNOWN:
-            self._outage = self._outage or Outage(max(outage_limit, 2 * PATIENCE))
+            self._outage = self._outage or Outage(max(outage_limit, 2 * CONFIRM_SECONDS))
             self._outage.pause(status.reason)
         else:
             self._outage = None

@@ -13,7 +13,7 @@ from airflow.sdk import literal
 from airflow_torchx._compat.decorators import DecoratedOperator, TaskDecorator, task_decorator_factory
 from airflow_torchx.decorators.call import Call
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.hooks.masking import with_masked_values
+from airflow_torchx.hooks.masking import with_airflow_secrets
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.operators import TorchXOperator
@@ -63,7 +63,7 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
         spec = super()._build(context, cluster)
         # In the job's files the arguments are JSON, where a secret that holds a quote would pass unseen.
         as_given = replace(spec, files={"arguments": "\n".join(self._call.strings)})
-        return replace(spec, secrets=with_masked_values(as_given).secrets)
+        return replace(spec, secrets=with_airflow_secrets(as_given).secrets)
 
     def _keywords(self, context: Context) -> dict[str, Any]:
         """Return the keyword arguments. As with ``@task``, a parameter named after a context key gets its value."""

@@ -24,10 +24,10 @@ def find_connection(conn_id: str) -> ConnectionFields | None:
         found = BaseHook.get_connection(conn_id)
     except AirflowNotFoundException:
         found = None if started_by_airflow() else _from_database(conn_id)
-    return fields_of(conn_id, found) if found else None
+    return to_connection_fields(conn_id, found) if found else None
 
 
-def fields_of(conn_id: str, found: Any) -> ConnectionFields:
+def to_connection_fields(conn_id: str, found: Any) -> ConnectionFields:
     """Return the fields of one of Airflow's connections, and have its credentials masked."""
     mask_credentials(found.extra)
     return ConnectionFields(conn_id, found.host, found.port, found.login, found.password, found.schema, found.extra)

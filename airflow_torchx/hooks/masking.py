@@ -15,7 +15,7 @@ from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.runtime import macros
 
 
-def with_masked_values(job: JobSpec, cluster: Cluster | None = None) -> JobSpec:
+def with_airflow_secrets(job: JobSpec, cluster: Cluster | None = None) -> JobSpec:
     """Return the job with each value that it contains and that Airflow masks added to its ``secrets``."""
     setup = cluster.options.setup if cluster else None
     texts = [*_texts(job), ("", setup or "")]

@@ -18,13 +18,13 @@ from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job, statuses
 from airflow_torchx.exceptions import InvalidJob, TorchXError
 from airflow_torchx.hooks.connections import find_connection, not_found, read_endpoint
-from airflow_torchx.hooks.masking import with_masked_values
+from airflow_torchx.hooks.masking import with_airflow_secrets
 from airflow_torchx.models import typed
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import SESSION, Handle, new_key
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import JobStatus
-from airflow_torchx.spec import ConnectionFields, JobParams, build_job, resolve_cluster
+from airflow_torchx.spec import ConnectionFields, JobParams, build_spec, resolve_cluster
 from airflow_torchx.task.state import ClusterRef
 
 if TYPE_CHECKING:
@@ -148,7 +148,7 @@ class TorchXHook(BaseHook):
             self.client.statuses([app_id])
         except TorchXError as error:
             return False, str(error)
-        return True, f"The {scheduler} scheduler on {self.cluster.endpoint.place or 'this host'} answered"
+        return True, f"The {scheduler} scheduler on {self.cluster.endpoint.remote_host or 'this host'} answered"
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -177,8 +177,8 @@ class TorchXHook(BaseHook):
     def _build_job(self, app: AppDef | Mapping[str, Any] | None, cluster: Cluster, /, **params: Any) -> JobSpec:
         for name in params.keys() - set(JOB_ARGUMENTS):
             raise InvalidJob(f"{name} is not an argument of a job; {typed.suggestion(name, JOB_ARGUMENTS)}")
-        job = build_job(JobParams(app=app, **params), cluster, folder=self.folder, default_name="job")
-        return with_masked_values(job, cluster)
+        job = build_spec(JobParams(app=app, **params), cluster, folder=self.folder, default_name="job")
+        return with_airflow_secrets(job, cluster)
 
     def _for_scheduler(self, scheduler: str) -> TorchXHook:
         scheduler = canonical_name(scheduler)
@@ -189,7 +189,7 @@ class TorchXHook(BaseHook):
         return self._by_scheduler[scheduler]
 
 
-def hook_at(ref: ClusterRef, team_connection: ConnectionFields | None = None) -> TorchXHook:
+def hook_for_cluster(ref: ClusterRef, team_connection: ConnectionFields | None = None) -> TorchXHook:
     """Return a hook for the cluster that a job was submitted to.
 
     :param ref: The cluster, as the task state stores it.

@@ -18,8 +18,8 @@ from airflow_torchx.models import structured, typed
 from airflow_torchx.models.appdef import is_shell_name
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import RESTART_POLICY, JobSpec, running_replicas
-from airflow_torchx.runtime import launch
 from airflow_torchx.runtime.macros import FILES, escape
+from airflow_torchx.runtime.replica import launch
 
 log = logging.getLogger(__name__)
 

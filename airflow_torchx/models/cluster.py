@@ -26,7 +26,7 @@ class Endpoint:
     extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
-    def place(self) -> str | None:
+    def remote_host(self) -> str | None:
         """The other host, for messages, or None if the scheduler's commands run on the worker."""
         return self.host or ("the host of ssh_command" if self.extra.get("ssh_command") else None)
 

@@ -29,7 +29,7 @@ class Options(BaseModel):
     #: Other names for keys. A subclass's add to these.
     aliases: ClassVar[Mapping[str, str]] = dict.fromkeys(("log_dir", "job_dir", "jobdir"), "job_root")
     #: Keys of TorchX's own scheduler that ours does not take, each with what to do instead.
-    retired: ClassVar[Mapping[str, str]] = {}
+    unsupported: ClassVar[Mapping[str, str]] = {}
 
     job_root: Text | None = Field(None, description="Folder on the cluster for job records, logs and checkpoints")
     time: _TimeLimit | None = Field(None, description="The job's time limit")
@@ -71,8 +71,8 @@ class Options(BaseModel):
     def refusal(cls, spelling: str) -> str:
         """Return the error message for a key that is no option."""
         key = plain_key(spelling)
-        if key in cls.retired:
-            return f'cfg["{spelling}"] cannot be honoured; {cls.retired[key]}'
+        if key in cls.unsupported:
+            return f'cfg["{spelling}"] cannot be honoured; {cls.unsupported[key]}'
         return f'cfg["{spelling}"] is not an option; {typed.suggestion(key, cls.model_fields)}'
 
     def updated(self: _Options, cfg: Mapping[str, Any]) -> _Options:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from torchx.specs import AppState
 
 from airflow_torchx.models.status import ENDED, JobStatus
-from airflow_torchx.runtime.cause import is_echo
 from airflow_torchx.runtime.record import (
     CANCELLED,
     FENCE_SECONDS,
@@ -20,9 +19,10 @@ from airflow_torchx.runtime.record import (
     ReplicaRecord,
     failure,
 )
+from airflow_torchx.runtime.replica.cause import is_secondary
 
 #: Seconds for which a missing job or record may still turn up: NFS hides new files, and schedulers drop a live job.
-PATIENCE = 45.0
+CONFIRM_SECONDS = 45.0
 #: A running job touches its record every minute. After this many seconds, no newer one is on its way.
 ABANDONED = 600.0
 
@@ -101,14 +101,14 @@ class Observation:
 class Verdict(NamedTuple):
     status: JobStatus
     #: Seconds for which every poll must reach this verdict before it is reported.
-    patience: float = 0.0
+    confirm_for: float = 0.0
 
 
 class _Outcome(NamedTuple):
     state: AppState
     reason: str = ""
     error: Failure | None = None
-    patience: float = 0.0
+    confirm_for: float = 0.0
 
 
 def judge(handle: str, job: Observation) -> Verdict:
@@ -132,7 +132,7 @@ def judge(handle: str, job: Observation) -> Verdict:
     )
     # Under a withdrawn key a requeue would run nothing, so there is none to wait for.
     settle = row.settle if row and status.ended and not job.withdrawn else 0.0
-    return Verdict(status, max(outcome.patience, settle))
+    return Verdict(status, max(outcome.confirm_for, settle))
 
 
 def _outcome(job: Observation) -> _Outcome:
@@ -152,19 +152,19 @@ def _outcome(job: Observation) -> _Outcome:
         return _failed(record["error"])
     # A leader that its scheduler has forgotten may still be alive, and needs time to stop its replicas.
     stopped = job.withdrawn and (row or not record)
-    patience = 0.0 if stopped or job.certain or (row and job.foreign) else max(PATIENCE, job.may_run_for)
+    confirm_for = 0.0 if stopped or job.certain or (row and job.foreign) else max(CONFIRM_SECONDS, job.may_run_for)
     if row and row.state == AppState.SUCCEEDED:  # The leader exits with 0 only when the job has succeeded.
         if job.foreign:
             return _Outcome(AppState.SUCCEEDED)
-        return _Outcome(AppState.SUCCEEDED, _NO_RECORD, patience=0.0 if job.certain else PATIENCE)
+        return _Outcome(AppState.SUCCEEDED, _NO_RECORD, confirm_for=0.0 if job.certain else CONFIRM_SECONDS)
     if job.withdrawn == CANCELLED:
-        return _failed(failure("cancelled", "the job was cancelled"), patience)
+        return _failed(failure("cancelled", "the job was cancelled"), confirm_for)
     # A leader exits with its program's code, also if a full disk has kept that from the record.
     if row and row.state == AppState.FAILED and (not record or 0 < (row.exit_code or 0) < _KILLED):
         error = failure("application", row.reason or "the job failed", host=row.host, exit_code=row.exit_code)
-        return _failed(error, patience)
+        return _failed(error, confirm_for)
     how = f"it ended ({row.reason or row.state.name})" if row else "the scheduler does not know it"
-    return _failed(failure("lost", f"the job is lost: {how}, and it left no outcome"), patience)
+    return _failed(failure("lost", f"the job is lost: {how}, and it left no outcome"), confirm_for)
 
 
 def _overrules_success(row: SchedulerState | None) -> bool:
@@ -178,14 +178,14 @@ def _ended_by_scheduler(row: SchedulerState, kind: str, record: Record | None) -
         return own
     if own and kind == "out_of_memory":
         return Failure(**{**own, "kind": kind, "message": f"out of memory: {own['message']}"})
-    if own and own["role"] and own["traceback"] and not is_echo(own) and kind in ("preempted", "time_limit"):
+    if own and own["role"] and own["traceback"] and not is_secondary(own) and kind in ("preempted", "time_limit"):
         return own  # The program had raised, and its peers were still being stopped. A bug is never resubmitted.
     return failure(kind, row.reason or kind, host=row.host, exit_code=row.exit_code)
 
 
-def _failed(error: Failure, patience: float = 0.0) -> _Outcome:
+def _failed(error: Failure, confirm_for: float = 0.0) -> _Outcome:
     state = AppState.CANCELLED if error["kind"] == "cancelled" else AppState.FAILED
-    return _Outcome(state, error=error, patience=patience)
+    return _Outcome(state, error=error, confirm_for=confirm_for)
 
 
 def _replicas(job: Observation, outcome: _Outcome) -> list[ReplicaRecord]:

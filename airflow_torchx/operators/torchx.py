@@ -15,7 +15,7 @@ from airflow_torchx.models import typed
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.recovery import Recovery, read_recovery
-from airflow_torchx.spec import JobParams, build_job
+from airflow_torchx.spec import JobParams, build_spec
 from airflow_torchx.task.protocol import Settings
 from airflow_torchx.worker.base_operator import POLL_INTERVAL, TorchXBaseOperator
 from airflow_torchx.worker.masked_value import unmasked
@@ -145,7 +145,7 @@ class TorchXOperator(TorchXBaseOperator):
         return self._runner(context, event).run(partial(self._build, context))
 
     def _build(self, context: Context, cluster: Cluster) -> JobSpec:
-        spec = build_job(self._job_params(context), cluster, folder=self._folder, default_name=self.task_id)
+        spec = build_spec(self._job_params(context), cluster, folder=self._folder, default_name=self.task_id)
         return with_task_context(spec, context, cluster)
 
     def _job_params(self, context: Context) -> JobParams:

@@ -67,12 +67,12 @@ class Allocation:
         for slot in range(len(slot_roles(self.plan))):
             self.spawn(self.supervisor_command(port, slot))
 
-    def trouble(self) -> str | None:
+    def start_failure(self) -> str | None:
         """Return why the supervisors that have not joined yet never will."""
         ended = next((launcher for launcher in self._launchers if launcher.poll() is not None), None)
         return f"the command that starts them exited with code {ended.returncode}" if ended else None
 
-    def brief(self, group: ReplicaGroup) -> None:
+    def update_group(self, group: ReplicaGroup) -> None:
         """Pass on to the group what only the scheduler knows, as notes or reasons to end. It runs twice a second."""
 
     def ask_to_save(self, name: str) -> SaveOutcome:

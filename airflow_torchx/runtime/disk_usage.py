@@ -29,7 +29,7 @@ class StoredJob(TypedDict):
     named: str | None
 
 
-class Stock(TypedDict):
+class Inventory(TypedDict):
     """The contents of job roots. Links in all paths are resolved, so that they can be compared."""
 
     jobs: list[StoredJob]
@@ -43,7 +43,7 @@ class Usage(TypedDict):
     idle: float
 
 
-def take_stock(roots: list[str]) -> Stock:
+def take_inventory(roots: list[str]) -> Inventory:
     real_roots = sorted({JobRoot(os.path.realpath(remote_ops.expand(root))) for root in roots})
     # Shared files first: a job that arrives in between is then seen to use them.
     folders = [folder for root in real_roots for folder in (root.store, *_children(root.tasks))]
@@ -56,7 +56,7 @@ def take_stock(roots: list[str]) -> Stock:
             jobs[path] = _job(os.path.basename(entry), path)
         if os.path.islink(entry):
             jobs[path]["links"].append(entry)
-    return Stock(jobs=list(jobs.values()), shared=shared)
+    return Inventory(jobs=list(jobs.values()), shared=shared)
 
 
 def measure(paths: list[str]) -> list[Usage]:

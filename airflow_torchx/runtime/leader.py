@@ -15,13 +15,13 @@ from airflow_torchx.runtime.allocation import Allocation
 from airflow_torchx.runtime.connections import Connections
 from airflow_torchx.runtime.fence import POLL_SECONDS, Fence
 from airflow_torchx.runtime.loop import ENDING_SIGNALS, USER_SIGNALS, Loop
-from airflow_torchx.runtime.output import LogFiles
 from airflow_torchx.runtime.record import Event, Failure, Record, failure
 from airflow_torchx.runtime.record_writer import RecordWriter
+from airflow_torchx.runtime.replica.output import LogFiles
+from airflow_torchx.runtime.replica.working_directory import starting_folder
 from airflow_torchx.runtime.replica_group import ReplicaGroup
 from airflow_torchx.runtime.supervisor import CONNECT_SECONDS, UNREACHABLE, activity_interval, host_name
 from airflow_torchx.runtime.time_limit import TimeLimit
-from airflow_torchx.runtime.working_directory import starting_folder
 
 #: Seconds for all supervisors to join, for a stalled program to print its stacks, and for supervisors to exit.
 _JOIN_SECONDS, _STACKS_SECONDS, _EXIT_SECONDS = 600, 2, 5
@@ -202,7 +202,7 @@ class Leader:
             # Where there is a scheduler, its signal comes sooner, and the shared disk is spared.
             self._next_marker_check = now + (POLL_SECONDS if self._allocation.enforces_limits else 0)
             self._halt_if_withdrawn()
-        self._allocation.brief(group)
+        self._allocation.update_group(group)
         if now >= self._next_link_check:
             self._next_link_check = now + 0.9
             self._check_links()
@@ -226,7 +226,7 @@ class Leader:
         # The srun or blaunch of a supervisor that cannot reach us may run on, with those that can.
         log = self._allocation.read_log() if self._loop.now > CONNECT_SECONDS / 2 else ""
         unreachable = next((line for line in log.splitlines() if UNREACHABLE in line), None)
-        problem = unreachable or self._allocation.trouble()
+        problem = unreachable or self._allocation.start_failure()
         is_late = self._loop.now > self._connections.last_message_at + _JOIN_SECONDS
         if problem or (is_late and self._allocation.enforces_limits):
             log = self._allocation.read_log()[-2000:].strip()

@@ -95,7 +95,7 @@ class LocalAllocation(Allocation):
             )
             self.spawn(self.supervisor_command(port, slot), env, keep=[self.lock])
 
-    def brief(self, group: ReplicaGroup) -> None:
+    def update_group(self, group: ReplicaGroup) -> None:
         """End what a killed supervisor left running, as a spare may be taking over its replica."""
         alive = [launcher.pid for launcher in self._launchers if launcher.poll() is None]
         dead = len(self._launchers) - len(alive)

@@ -133,7 +133,7 @@ def unlock(owner: str) -> None:
         os.close(_locks.pop(owner))
 
 
-def absent(paths: list[str]) -> list[str]:
+def missing_paths(paths: list[str]) -> list[str]:
     """Return the paths that do not exist. Touch the others, so that a clean-up sees them as in use."""
     missing = []
     for path in paths:
@@ -189,7 +189,7 @@ def list_jobs(roots: list[str]) -> list[str]:
     return sorted(names)
 
 
-def survey(
+def read_job_files(
     roots: list[str], jobs: dict[str, str | None], stamps: dict[str, str], waiting: list[str]
 ) -> dict[str, Files]:
     """Read each job's small files. Where the caller gives the job's folder, it has the manifest too.

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from airflow_torchx.runtime import cause
 from airflow_torchx.runtime.record import Failure, ReplicaRecord, RolePlan, failure, replica_name
+from airflow_torchx.runtime.replica import cause
 
 if TYPE_CHECKING:
-    from airflow_torchx.runtime.replica_run import Exit
-    from airflow_torchx.runtime.result import Result
+    from airflow_torchx.runtime.replica.result import Result
+    from airflow_torchx.runtime.replica.run import Exit
 
 
 class Order(NamedTuple):
@@ -176,7 +176,7 @@ class ReplicaGroup:
         self._affected.add(replica)
         policy = replica.role["policy"]
         # An echo, which is an error that a peer's failure caused, shows that the replicas depend on each other.
-        if policy == "APPLICATION" or cause.is_echo(error) or not self._has_budget(replica):
+        if policy == "APPLICATION" or cause.is_secondary(error) or not self._has_budget(replica):
             self._affect(self._restarts_used)
         elif policy == "ROLE":
             self._affect([replica.role["name"]])
@@ -203,7 +203,7 @@ class ReplicaGroup:
         affected = sorted(self._affected, key=lambda replica: replica.position)
         replica, error = self._culprit()
         # A late echo of a failure that has had its restart does not count against the budget.
-        free = cause.is_echo(error) and replica.generation < self.restarts
+        free = cause.is_secondary(error) and replica.generation < self.restarts
         if self._halted or self._interrupted or not (free or self._has_budget(replica)):
             return False
         moves = self._find_slots(affected, replica)
@@ -247,7 +247,7 @@ class ReplicaGroup:
         if self._failures:
             replica, error = self._culprit()
             # An echo may be the interruption's own, and a failure with a restart left was not the job's end.
-            is_secondary = error["kind"] == "application" and (cause.is_echo(error) or self._has_budget(replica))
+            is_secondary = error["kind"] == "application" and (cause.is_secondary(error) or self._has_budget(replica))
             if not (self._interrupted and is_secondary):
                 return error
         # Trainers save, write their result and exit 0 when they are interrupted, just as when they have finished.

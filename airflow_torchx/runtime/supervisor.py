@@ -10,13 +10,14 @@ import threading
 import time
 from typing import Any, cast
 
-from airflow_torchx.runtime import launch, processes, record, trainers
+from airflow_torchx.runtime import processes, record, trainers
 from airflow_torchx.runtime.link import Link
 from airflow_torchx.runtime.loop import ENDING_SIGNALS, USER_SIGNALS, Loop
-from airflow_torchx.runtime.output import LogFiles
-from airflow_torchx.runtime.program import CannotStart
 from airflow_torchx.runtime.record import JobFolder, Plan
-from airflow_torchx.runtime.replica_run import Exit, Run
+from airflow_torchx.runtime.replica import launch
+from airflow_torchx.runtime.replica.output import LogFiles
+from airflow_torchx.runtime.replica.program import CannotStart
+from airflow_torchx.runtime.replica.run import Exit, Run
 from airflow_torchx.runtime.text import Redactor, storable
 
 #: For how long a supervisor tries to reach the leader, and the words by which the leader learns that it could not.
@@ -92,9 +93,9 @@ class Supervisor:
                 family = self._run.program.family() if self._run else []
                 self._link.send("asked_to_save", signals=trainers.ask_to_save(family, order["signal"]))
             elif self._run:
-                self._obey(self._run, order)
+                self._handle_order(self._run, order)
 
-    def _obey(self, run: Run, order: dict[str, Any]) -> None:
+    def _handle_order(self, run: Run, order: dict[str, Any]) -> None:
         if order["topic"] == "stop":
             run.stop(order["grace"])
         elif order["topic"] == "forward":

@@ -34,7 +34,7 @@ def readable(data: bytes) -> str:
     return _CONTROL.sub("\ufffd", _TERMINAL_CODES.sub("", data.decode(errors="replace")))
 
 
-def as_on_a_terminal(line: bytes) -> str:
+def last_redraw(line: bytes) -> str:
     """Return a line as it was last drawn: a progress bar goes back to its start with each carriage return."""
     return readable(line).rstrip("\r").rpartition("\r")[2]
 

@@ -29,7 +29,7 @@ from airflow_torchx.spec.torchxconfig import TorchXConfig
 log = logging.getLogger(__name__)
 
 
-def build_job(params: JobParams, cluster: Cluster, *, folder: Path | None, default_name: str) -> JobSpec:
+def build_spec(params: JobParams, cluster: Cluster, *, folder: Path | None, default_name: str) -> JobSpec:
     """Validate the params and return the job that they describe, or raise ``InvalidJob``.
 
     :param folder: The DAG file's folder, where relative paths start.

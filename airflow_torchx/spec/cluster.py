@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from airflow_torchx.backends import NATIVE_SCHEDULERS, adapter_type, canonical_name
+from airflow_torchx.backends import NATIVE_SCHEDULERS, canonical_name, scheduler_client_type
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import typed
 from airflow_torchx.models.cluster import DEFAULT_JOB_ROOT, Cluster
@@ -91,19 +91,19 @@ def _scheduler(asked: object, settings: ConnectionSettings, config: TorchXConfig
     if typed.is_blank(asked):
         name = own or config.run_default("scheduler")
         # To fall back would run a cluster's job on the worker, or on a login node.
-        if not name and (settings.endpoint.place or not all(map(_options_type("local").key_for, settings.cfg))):
-            what = "a host" if settings.endpoint.place else "a cluster's options"
+        if not name and (settings.endpoint.remote_host or not all(map(_options_type("local").key_for, settings.cfg))):
+            what = "a host" if settings.endpoint.remote_host else "a cluster's options"
             raise InvalidJob(f'{source} has {what} but no scheduler; add one to its extra: {{"scheduler": "slurm"}}')
         return canonical_name(name or "local")
     name = canonical_name(validate(Text, asked, "scheduler"))
-    if own and own != name and settings.endpoint.place and not {own, name} <= _OVER_SSH:
+    if own and own != name and settings.endpoint.remote_host and not {own, name} <= _OVER_SSH:
         raise InvalidJob(f"scheduler={asked!r}, but {source} is a {own} cluster; leave it out, or use another one")
     return name
 
 
 def _options_type(scheduler: str) -> type[Options]:
     if scheduler in NATIVE_SCHEDULERS:
-        return adapter_type(scheduler).options_type
+        return scheduler_client_type(scheduler).options_type
     from airflow_torchx.backends import torchx
 
     return torchx.options_type(scheduler)
@@ -115,7 +115,7 @@ def _checked(kind: type[Options], cfg: Mapping[str, Any], scheduler: str) -> dic
     for key in [key for key in cfg if key not in ours]:
         if argument := _TASK_ARGUMENTS.get(plain_key(key)):
             raise InvalidJob(f'cfg["{key}"] is not an option; pass {argument}= to the task')
-        owner = None if plain_key(key) in kind.retired else _scheduler_with(key)
+        owner = None if plain_key(key) in kind.unsupported else _scheduler_with(key)
         if owner is None:
             raise InvalidJob(kind.refusal(key))
         log.info('Skipping cfg["%s"]: it is an option of %s, and this job goes to %s', key, owner, scheduler)
@@ -129,7 +129,7 @@ def _known_keys(kind: type[Options], section: Mapping[str, str], path: Path) -> 
     """Return a section's known keys. The others only get a warning, as with ``torchx run``, which shares the file."""
     for key, value in section.items():
         if not kind.key_for(key) and not typed.is_blank(value):
-            if plain_key(key) in kind.retired:
+            if plain_key(key) in kind.unsupported:
                 raise InvalidJob(kind.refusal(key))
             log.warning("Skipping a line of %s: %s", path, kind.refusal(key))
     return {key: value for key, value in section.items() if kind.key_for(key)}

@@ -125,7 +125,7 @@ def wants_resubmit(state: TaskState, recovery: Recovery | None) -> bool:
     return bool(of_this_try) and may_resubmit(recovery, of_this_try)
 
 
-def may_turn_up(status: JobStatus) -> bool:
+def may_still_run(status: JobStatus) -> bool:
     """Return whether a failed job's key could still run: it is lost, or is free for a submission that lands late."""
     started = any(replica["host"] for replica in status.replicas)
     return _is_lost(status) or bool(status.error and not started)

@@ -98,7 +98,7 @@ class JobManager:
         if decisions.is_retry(by.try_info, self._task.try_info):
             status = _fetch_status(client, manifest["app_id"])
             # Adopting a failed job would spend this try on reporting that failure again.
-            if status.error and status.state == AppState.FAILED and not decisions.may_turn_up(status):
+            if status.error and status.state == AppState.FAILED and not decisions.may_still_run(status):
                 final = not self._task.will_retry(exception_for(status.error), by.try_info)
                 found = decisions.after_end(found.updated(job=job.updated(submitted=True, final=final)), status)
         self._task.save_state(encode(found))
@@ -191,7 +191,7 @@ class JobManager:
             by_a_person = status.state == AppState.CANCELLED
             final = by_a_person or not self._task.will_retry(exception_for(status.error, *state.history))
             state = state.updated(job=state.job.updated(final=final))
-            if decisions.may_turn_up(status):  # Nobody would be watching it.
+            if decisions.may_still_run(status):  # Nobody would be watching it.
                 self._update(job=self.job.updated(final=final, marked_for_cancel=True))
                 self._try_to_cancel(ended=True)
         self._save(state)

@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.factory import shared_client
-from airflow_torchx.hooks.torchx import hook_at
+from airflow_torchx.hooks.torchx import hook_for_cluster
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.task.state import ClusterRef
 from airflow_torchx.triggers.teams import decrypt_connection
@@ -37,4 +37,4 @@ def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 @lru_cache(maxsize=64)
 def _cluster(ref: str, connection: str | None, period: float) -> Cluster:
     fields = None if connection is None else decrypt_connection(connection)
-    return hook_at(ClusterRef.model_validate_json(ref), fields).cluster
+    return hook_for_cluster(ClusterRef.model_validate_json(ref), fields).cluster

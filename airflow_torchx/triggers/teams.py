@@ -13,7 +13,7 @@ from airflow.sdk.log import mask_secret
 
 from airflow_torchx._compat import secrets
 from airflow_torchx.exceptions import TorchXError
-from airflow_torchx.hooks.connections import fields_of
+from airflow_torchx.hooks.connections import to_connection_fields
 from airflow_torchx.spec import ConnectionFields
 
 
@@ -31,4 +31,4 @@ def decrypt_connection(token: str) -> ConnectionFields:
         raise TorchXError(f"The triggerer cannot read the team's connection; {remedy}") from None
     if connection.password:
         mask_secret(connection.password)
-    return fields_of(str(connection.conn_id), connection)
+    return to_connection_fields(str(connection.conn_id), connection)

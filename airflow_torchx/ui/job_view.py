@@ -11,8 +11,8 @@ from airflow_torchx._compat.database import team_connection
 from airflow_torchx.backends import canonical_name
 from airflow_torchx.client.factory import shared_client
 from airflow_torchx.exceptions import ClusterUnreachable
-from airflow_torchx.hooks.connections import fields_of, not_found
-from airflow_torchx.hooks.torchx import hook_at
+from airflow_torchx.hooks.connections import not_found, to_connection_fields
+from airflow_torchx.hooks.torchx import hook_for_cluster
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import Handle
 from airflow_torchx.models.status import Attempt
@@ -66,7 +66,7 @@ class JobView(NamedTuple):
 def _cluster(ref: ClusterRef, team: str | None) -> Cluster:
     ref = ref.updated(cfg={key: value for key, value in ref.cfg.items() if key not in _UNTRUSTED_OPTIONS})
     if not (team and ref.conn_id):
-        return hook_at(ref).cluster
+        return hook_for_cluster(ref).cluster
     if found := team_connection(ref.conn_id, team):
-        return hook_at(ref, fields_of(ref.conn_id, found)).cluster
+        return hook_for_cluster(ref, to_connection_fields(ref.conn_id, found)).cluster
     raise not_found(ref.conn_id)

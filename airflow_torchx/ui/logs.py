@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple, TypedDict
 
 from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange
-from airflow_torchx.runtime.text import as_on_a_terminal, readable
+from airflow_torchx.runtime.text import last_redraw, readable
 
 WINDOW = 64 << 10
 MAX_LINES = 1000
@@ -105,9 +105,9 @@ def _window(start: int, data: bytes, size: int, *, whole: bool = False) -> Windo
     if rest and (whole or len(rest) >= WINDOW):  # A line longer than a window comes in pieces.
         lines, rest = [*lines, rest], b""
     return Window(
-        lines=[as_on_a_terminal(line) for line in lines],
+        lines=[last_redraw(line) for line in lines],
         start=start,
         end=start + len(data) - len(rest),
-        unfinished=as_on_a_terminal(rest) if start + len(data) >= size else "",
+        unfinished=last_redraw(rest) if start + len(data) >= size else "",
         size=size,
     )

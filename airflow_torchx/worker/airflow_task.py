@@ -18,7 +18,7 @@ from airflow_torchx._compat.task import state_of, trace_of
 from airflow_torchx.backends import NATIVE_SCHEDULERS
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.backends.commands import CommandMissing
-from airflow_torchx.hooks.torchx import TorchXHook, hook_at
+from airflow_torchx.hooks.torchx import TorchXHook, hook_for_cluster
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.spec.fallback import ConnectionNotFound
 from airflow_torchx.task.decisions import killed_on_purpose
@@ -209,7 +209,7 @@ class AirflowTask:
     def _hook(self, cluster: ClusterRef) -> TorchXHook:
         key = cluster.model_dump_json()
         if key not in self._hooks:
-            self._hooks[key] = hook_at(cluster)
+            self._hooks[key] = hook_for_cluster(cluster)
         return self._hooks[key]
 
     @contextmanager

@@ -13,7 +13,7 @@ from airflow.sdk import Variable, conf
 from airflow.sdk.log import mask_secret
 
 from airflow_torchx._compat.task import context_variables, loop_index
-from airflow_torchx.hooks.masking import with_masked_values
+from airflow_torchx.hooks.masking import with_airflow_secrets
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 
@@ -53,7 +53,7 @@ def with_task_context(spec: JobSpec, context: Context, cluster: Cluster) -> JobS
     escaped = {name: value.replace("$", "$$") for name, value in context_variables(context).items()}
     roles = [replace(role, env={**escaped, **role.env}) for role in spec.app.roles]
     labels = {name: str(getattr(context["ti"], name)) for name in _LABELS}
-    spec = with_masked_values(replace(spec, app=replace(spec.app, roles=roles), labels=labels), cluster)
+    spec = with_airflow_secrets(replace(spec, app=replace(spec.app, roles=roles), labels=labels), cluster)
     for secret in spec.all_secrets:
         mask_secret(secret)
     return spec

@@ -84,7 +84,7 @@ def test_status_waits_for_an_ending_that_is_in_doubt(torchx, monkeypatch):
     job = submit("raise SystemExit(3)")
     job.wait(120)
     judge = native.judge
-    monkeypatch.setattr(native, "judge", lambda *args: judge(*args)._replace(patience=0.5))
+    monkeypatch.setattr(native, "judge", lambda *args: judge(*args)._replace(confirm_for=0.5))
     done = torchx("status", job.handle, "-o", "json")
     assert (done.json["state"], done.json["error"]["exit_code"]) == ("FAILED", 3)
     assert "making sure of this" in done.err

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from airflow_torchx.backends import adapter_type
+from airflow_torchx.backends import scheduler_client_type
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.garbage import collector_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import Handle, new_key
-from airflow_torchx.spec import JobParams, build_job
+from airflow_torchx.spec import JobParams, build_spec
 from tests.labs import wait_until
 
 DAY = 86400
@@ -28,7 +28,7 @@ class Site:
         (folder / "code/train.py").write_text("pass")
 
     def client_with(self, scheduler="local", **cfg):
-        options = adapter_type(scheduler).options_type.parse(cfg)
+        options = scheduler_client_type(scheduler).options_type.parse(cfg)
         return client_for(Cluster(scheduler, options, index_root=str(self.root)))
 
     def find(self, age, *, checkpoints=False, needed=()):
@@ -37,7 +37,7 @@ class Site:
     def start(self, script=SAVE, client=None, **params):
         client = client or self.client
         params = JobParams(entrypoint="sh", args=["-c", script], workspace="code", **params)
-        job = build_job(params, client.cluster, folder=self.folder, default_name="job")
+        job = build_spec(params, client.cluster, folder=self.folder, default_name="job")
         return Job(client, client.handle(client.start(job, new_key("job")).app_id))
 
     def finish(self, **params):

@@ -8,7 +8,7 @@ from torchx.specs import AppDef, AppState, Role
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks import TorchXHook
-from airflow_torchx.hooks.torchx import hook_at
+from airflow_torchx.hooks.torchx import hook_for_cluster
 from airflow_torchx.task.state import ClusterRef
 from tests.labs import free_port
 from tests.labs.dagtest import connection_env
@@ -37,7 +37,7 @@ def test_the_default_connection_is_used_unless_another_scheduler_is_named(connec
 
 def test_a_job_that_had_no_connection_is_not_looked_for_on_a_later_default(connect):
     connect("torchx_default", "slurm", host="127.0.0.1")
-    assert hook_at(ClusterRef(conn_id=None, scheduler="slurm", cfg={})).cluster.endpoint.host is None
+    assert hook_for_cluster(ClusterRef(conn_id=None, scheduler="slurm", cfg={})).cluster.endpoint.host is None
 
 
 def test_a_handle_is_enough_and_masked_values_are_redacted(connect):

@@ -7,7 +7,7 @@ from pathlib import Path
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.models.handle import new_key
-from airflow_torchx.spec import ConnectionFields, JobParams, build_job, resolve_cluster
+from airflow_torchx.spec import ConnectionFields, JobParams, build_spec, resolve_cluster
 
 HERE = Path(__file__).parent
 LOCAL = {"extra": {"scheduler": "local"}}
@@ -33,7 +33,7 @@ def cluster_of(connection, cfg=None):
 
 
 def build(connection=LOCAL, cfg=None, folder=HERE, **params):
-    return build_job(JobParams(**params), cluster_of(connection, cfg), folder=folder, default_name="test")
+    return build_spec(JobParams(**params), cluster_of(connection, cfg), folder=folder, default_name="test")
 
 
 def submit(connection=LOCAL, cfg=None, **params):

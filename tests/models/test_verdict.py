@@ -58,8 +58,8 @@ DONE, WITH_RESULT, RUNNING, BUG = record(), record(has_result=True), record(Fals
     ],
 )
 def test_the_outcome(state, own, withdrawn, outcome, unconfirmed):
-    status, patience = judge("h", Observation(slurm(state), record=own, withdrawn=withdrawn))
-    assert (status.error["kind"] if status.error else status.state.name, patience > 0) == (outcome, unconfirmed)
+    status, confirm_for = judge("h", Observation(slurm(state), record=own, withdrawn=withdrawn))
+    assert (status.error["kind"] if status.error else status.state.name, confirm_for > 0) == (outcome, unconfirmed)
 
 
 def test_a_success_without_its_record_says_that_the_result_is_missing():
@@ -93,7 +93,7 @@ def test_a_bug_stays_the_cause_when_the_scheduler_ends_the_job_during_its_grace_
 
 def test_an_ending_from_accounting_needs_no_confirming():
     rows = [row for _, row in sacct("7|PREEMPTED|n1|0:0|a\n8|NODE_FAIL|n1|0:9|b\n9|NODE_FAIL|n1|3:0|c")]
-    assert [(judge("h", Observation(row)).patience, row.exit_code) for row in rows] == [(0, None), (0, 137), (0, 3)]
+    assert [(judge("h", Observation(row)).confirm_for, row.exit_code) for row in rows] == [(0, None), (0, 137), (0, 3)]
 
 
 def test_of_two_jobs_with_one_name_the_claim_decides():

@@ -5,7 +5,7 @@ import pytest
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import limits
 from airflow_torchx.models.workspace import snapshot
-from airflow_torchx.runtime.working_directory import starting_folder
+from airflow_torchx.runtime.replica.working_directory import starting_folder
 
 
 def make(folder, files):

@@ -12,7 +12,7 @@ from torchx.specs import AppState
 from airflow_torchx import Recovery
 from airflow_torchx.client.job import Job
 from airflow_torchx.models.handle import new_key
-from airflow_torchx.spec import JobParams, build_job
+from airflow_torchx.spec import JobParams, build_spec
 from tests.bare import client, role, saving, shell, submit, wait_for_line
 from tests.labs import wait_until
 from tests.labs.slurm import start_slurm
@@ -51,7 +51,7 @@ def train(folder):
 def script(directives, body, **params):
     cluster = client("slurm")
     text = f"#!/bin/bash\n#SBATCH --time=2 {directives}\n{body}\n"
-    job = build_job(JobParams(script=text, **params), cluster.cluster, folder=None, default_name="test")
+    job = build_spec(JobParams(script=text, **params), cluster.cluster, folder=None, default_name="test")
     return Job(cluster, cluster.handle(cluster.start(job, new_key("test")).app_id))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_torchx.runtime import cause
+from airflow_torchx.runtime.replica import cause
 
 ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 
@@ -87,7 +87,7 @@ CASES = {
 def test_the_cause_is_what_the_failing_rank_did(stderr, message):
     error = cause.explain(1, stderr)
     assert error["message"] == message
-    assert not cause.is_echo(error)
+    assert not cause.is_secondary(error)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_the_cause_is_what_the_failing_rank_did(stderr, message):
     ids=["marked", "unmarked", "aborted"],
 )
 def test_a_replica_whose_ranks_only_lost_their_peer_is_an_echo(stderr):
-    assert cause.is_echo(cause.explain(1, stderr))
+    assert cause.is_secondary(cause.explain(1, stderr))
 
 
 def test_a_replica_that_was_stopped_after_a_rank_raised_keeps_that_exception():

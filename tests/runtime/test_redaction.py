@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_torchx.hooks import TorchXHook
-from airflow_torchx.runtime import result
+from airflow_torchx.runtime.replica import result
 from airflow_torchx.runtime.text import Redactor
 
 LINES = textwrap.wrap(base64.b64encode(random.Random(0).randbytes(1210)).decode(), 64)

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_torchx.runtime import macros, result
+from airflow_torchx.runtime import macros
+from airflow_torchx.runtime.replica import result
 from airflow_torchx.runtime.text import Redactor, readable
 
 VALUES = {"app_id": "APP", "replica_id": "3"}

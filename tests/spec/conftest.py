@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_torchx.spec import ConnectionFields, JobParams, build_job, resolve_cluster
+from airflow_torchx.spec import ConnectionFields, JobParams, build_spec, resolve_cluster
 
 
 @pytest.fixture
@@ -16,6 +16,6 @@ def build(tmp_path):
 
     def build(extra=None, **params):
         cluster = resolve_cluster(ConnectionFields("gpu", extra=extra), folder=tmp_path)
-        return build_job(JobParams(**params), cluster, folder=tmp_path, default_name="task")
+        return build_spec(JobParams(**params), cluster, folder=tmp_path, default_name="task")
 
     return build

@@ -7,7 +7,7 @@ from torchx.specs.finder import get_component
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.spec import JobParams, build_job, resolve_cluster
+from airflow_torchx.spec import JobParams, build_spec, resolve_cluster
 from airflow_torchx.spec.components import call_component
 
 COMPONENT = """
@@ -137,7 +137,7 @@ def test_two_ddp_jobs_share_a_host(tmp_path):
     jobs = []
     for number in (1, 10):
         params = JobParams(component="dist.ddp", component_args="-j 2x1 --script meet.py", env={"JOB": number})
-        sent = client.start(build_job(params, client.cluster, folder=tmp_path, default_name="ddp"), f"ddp/{number}")
+        sent = client.start(build_spec(params, client.cluster, folder=tmp_path, default_name="ddp"), f"ddp/{number}")
         jobs.append(Job(client, client.handle(sent.app_id)))
     try:
         for job, total in zip(jobs, (2, 20), strict=True):

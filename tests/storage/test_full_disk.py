@@ -11,8 +11,8 @@ from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.exceptions import DiskFull, InvalidJob
 from airflow_torchx.models.handle import Handle, new_key
 from airflow_torchx.runtime import record_writer, remote_ops
-from airflow_torchx.runtime.output import LogFiles
 from airflow_torchx.runtime.record import JobFolder
+from airflow_torchx.runtime.replica.output import LogFiles
 from tests.bare import client, finish, shell, submit, wait_for_line
 
 

@@ -318,9 +318,9 @@ def no_withdrawal(patch):
 
 def gone_is_done(patch):
     def judge(handle, seen):
-        status, patience = verdict.judge(handle, seen)
+        status, confirm_for = verdict.judge(handle, seen)
         is_lost = status.error and status.error["kind"] == "lost"
-        return (replace(status, state=AppState.SUCCEEDED, error=None) if is_lost else status), patience
+        return (replace(status, state=AppState.SUCCEEDED, error=None) if is_lost else status), confirm_for
 
     patch.setattr(native, "judge", judge)
 

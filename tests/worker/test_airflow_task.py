@@ -23,7 +23,7 @@ judge = native.judge
 def slow_to_believe(handle, seen):
     '''As when Slurm preempts a job that has just written its result.'''
     verdict = judge(handle, seen)
-    return verdict._replace(patience=1) if "doubted" in handle and verdict.status.ended else verdict
+    return verdict._replace(confirm_for=1) if "doubted" in handle and verdict.status.ended else verdict
 
 
 native.judge = slow_to_believe

@@ -53,7 +53,7 @@ def plan_container(role: Role, job: JobSpec, scheduler: str, options: Options) -
     )
 
 
-def announce(roles: Sequence[Role], options: Options, *, remedy: str = _REMEDY, devices: bool = True) -> None:
+def warn_of_unused(roles: Sequence[Role], options: Options, *, remedy: str = _REMEDY, devices: bool = True) -> None:
     """Warn about images, devices and options that have no effect. ``remedy`` is shown for an unused image."""
     runtime = options.container_runtime
     for role in roles:

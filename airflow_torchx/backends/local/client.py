@@ -13,7 +13,7 @@ from typing import cast
 from pydantic import Field
 from torchx.specs import AppState
 
-from airflow_torchx.backends.batch import BatchClient, Listing, Staged
+from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob
 from airflow_torchx.backends.containers import ContainerOptions
 from airflow_torchx.backends.outage import retry_during_outage
 from airflow_torchx.exceptions import InvalidJob, JobOnAnotherHost
@@ -76,13 +76,13 @@ class LocalClient(BatchClient):
     def _default_python(self) -> str:
         return super()._default_python() if self.host.transport.remote else sys.executable
 
-    def _script(self, staged: Staged) -> str:
+    def _script(self, staged: StagedJob) -> str:
         options = cast(LocalOptions, self.cluster.options)
         staged.plan["prepend_cwd"] = options.prepend_cwd
         staged.plan["scheduler"] = {"share_gpus": options.auto_set_cuda_visible_devices}
         return shlex.join(staged.leader)
 
-    def _send(self, staged: Staged, script: str) -> str:
+    def _send(self, staged: StagedJob, script: str) -> str:
         # Airflow is often started by its full path, and the job should still find a `python`.
         more_path = None if self.host.transport.remote else os.path.dirname(sys.executable)
         pid = self.host.call(local.detach, staged.leader, more_path)

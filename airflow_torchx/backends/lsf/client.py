@@ -17,8 +17,8 @@ from typing import cast
 from torchx.specs import AppState
 
 from airflow_torchx.backends import sharing
-from airflow_torchx.backends.batch import BatchClient, Listing, Staged
-from airflow_torchx.backends.commands import CommandMissing, Commands, said
+from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob
+from airflow_torchx.backends.commands import CommandMissing, Commands, output_of
 from airflow_torchx.backends.lsf import parsing
 from airflow_torchx.backends.lsf.layout import Part, fits, sizes_of
 from airflow_torchx.backends.lsf.options import LsfOptions
@@ -52,12 +52,12 @@ class LsfClient(BatchClient):
     @cached_property
     def _commands(self) -> Commands:
         # Without LSB_NTRIES, a command waits for ever on a daemon that is down.
-        return Commands(self.host, needs=("LSF_*", "LSB_*", "EGO_*"), shuns=_UNSET, sets={"LSB_NTRIES": "1"})
+        return Commands(self.host, needs=("LSF_*", "LSB_*", "EGO_*"), unsets=_UNSET, sets={"LSB_NTRIES": "1"})
 
-    def _request(self, staged: Staged) -> Request:
+    def _request(self, staged: StagedJob) -> Request:
         return Request(staged, cast(LsfOptions, self.cluster.options), self.host.shebang)
 
-    def _script(self, staged: Staged) -> str:
+    def _script(self, staged: StagedJob) -> str:
         request, job = self._request(staged), staged.job
         slots = [size.slots for size in sizes_of(job.app.roles)] if job.directives is None else []
         # LSF sends these to every process, ahead of the SIGTERM that a trainer expects. A script has its own traps.
@@ -65,7 +65,7 @@ class LsfClient(BatchClient):
         staged.plan["scheduler"] = {"slots": slots, "minutes": request.minutes, "ignored_signals": ignored}
         return f"{shlex.join(request.command(request.parts()))} <<'SCRIPT'\n{request.script}SCRIPT\n"
 
-    def _send(self, staged: Staged, script: str) -> str:
+    def _send(self, staged: StagedJob, script: str) -> str:
         request, commands = self._request(staged), self._commands
         if staged.job.directives is None:
             commands = replace(commands, sets={**commands.sets, **_OUTLIVE_TASKS})
@@ -77,16 +77,16 @@ class LsfClient(BatchClient):
             options = cast(LsfOptions, self.cluster.options)
             unscoped = options.model_copy(update={"memory_scope": options.memory_scope or "host"})
             if (plain := Request(staged, unscoped, self.host.shebang).command(*placement)) != command:
-                log.info("bsub refused the job (%s). Trying again without /host after its memory", said(done))
+                log.info("bsub refused the job (%s). Trying again without /host after its memory", output_of(done))
                 done = commands.submit(*plain, script=request.script)
         job_id = parsing.job_id(done["stdout"])
         if job_id:
             return job_id
         if parsing.is_refusal(done["stderr"] + done["stdout"]):
-            raise InvalidJob(f"bsub refused the job: {said(done)}")
-        raise ClusterUnreachable(f"bsub gave no job id: {said(done)}")
+            raise InvalidJob(f"bsub refused the job: {output_of(done)}")
+        raise ClusterUnreachable(f"bsub gave no job id: {output_of(done)}")
 
-    def _layout(self, request: Request, staged: Staged) -> tuple[list[Part], list[str]]:
+    def _layout(self, request: Request, staged: StagedJob) -> tuple[list[Part], list[str]]:
         """Return the layout, and the hosts to keep off. LSF would queue a job that can never fit, and say nothing."""
         parts = request.parts()
         avoid = list(filter(_HOST.fullmatch, staged.job.avoid_hosts)) if request.is_plain else []
@@ -176,7 +176,7 @@ class LsfClient(BatchClient):
             done = self._commands.run("bhist", *logs, "-l", *dict(unexplained))
             history = parsing.bhist(done["stdout"], names)
             if done["code"] and not history and not parsing.found_none(done["stdout"] + done["stderr"]):
-                fault = f"bhist: {said(done)}"
+                fault = f"bhist: {output_of(done)}"
         except ClusterUnreachable as error:
             fault = str(error)
         except CommandMissing:
@@ -200,11 +200,11 @@ class LsfClient(BatchClient):
         """Run a command whose only failure that matters is an outage."""
         done = self._commands.run(*command)
         if done["code"] and parsing.is_outage(done["stderr"]):
-            raise ClusterUnreachable(f"{command[0]}: {said(done)}")
+            raise ClusterUnreachable(f"{command[0]}: {output_of(done)}")
         return done["stdout"]
 
 
 def _listed(done: remote_ops.Completed) -> str:
     if not parsing.bjobs_answered(done["stdout"], done["stderr"]):
-        raise ClusterUnreachable(f"bjobs: {said(done)}")
+        raise ClusterUnreachable(f"bjobs: {output_of(done)}")
     return done["stdout"]

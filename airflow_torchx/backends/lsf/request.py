@@ -8,7 +8,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
-from airflow_torchx.backends.batch import Staged
+from airflow_torchx.backends.batch import StagedJob
 from airflow_torchx.backends.lsf.arguments import pair_up, read_bsub_args
 from airflow_torchx.backends.lsf.layout import Part, Size, lay_out
 from airflow_torchx.backends.lsf.options import LsfOptions
@@ -23,7 +23,7 @@ _MEGABYTES = {"KB": 1 / 1024, "MB": 1, "GB": 1024, "TB": 1024**2}
 class Request:
     """The options of bsub for one job. ``bsub_args`` win over ours, and ours over a script's own."""
 
-    def __init__(self, staged: Staged, options: LsfOptions, shebang: str) -> None:
+    def __init__(self, staged: StagedJob, options: LsfOptions, shebang: str) -> None:
         self._staged, self._options, self._shebang = staged, options, shebang
         self._is_script = staged.job.directives is not None
         extra = read_bsub_args(options.bsub_args, is_script=self._is_script)

@@ -10,25 +10,20 @@ from typing import cast
 from torchx.specs import AppState
 
 from airflow_torchx.backends.base import SchedulerClient
-from airflow_torchx.backends.containers import announce
+from airflow_torchx.backends.containers import warn_of_unused
 from airflow_torchx.backends.ray import foreign
 from airflow_torchx.backends.ray.dashboard import RayJob, Refused
 from airflow_torchx.backends.ray.job_file_reader import CachedJob
 from airflow_torchx.backends.ray.options import RayOptions
-from airflow_torchx.backends.ray.request import (
-    GRACE,
-    WITHDRAWN,
-    Request,
-    make_request,
-)
+from airflow_torchx.backends.ray.request import GRACE, WITHDRAWN, Request, make_request
 from airflow_torchx.backends.ray.store import RayJobStore
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import app_id_of, handle_of, is_ours
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.verdict import ABANDONED, Observation, SchedulerState
-from airflow_torchx.runtime import cause
 from airflow_torchx.runtime.record import REVOKED
+from airflow_torchx.runtime.replica import cause
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +50,7 @@ class RayClient(SchedulerClient[RayJob]):
 
     def preview(self, job: JobSpec, key: str) -> str:
         request = self._request(job, key)
-        announce(
+        warn_of_unused(
             job.app.roles, self._options, remedy='run Ray in that image, or use cfg["requirements"]', devices=False
         )
         if self._options.inherit_env:

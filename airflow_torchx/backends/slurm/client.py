@@ -12,8 +12,8 @@ from typing import cast
 
 from torchx.specs import AppState
 
-from airflow_torchx.backends.batch import BatchClient, Listing, Staged
-from airflow_torchx.backends.commands import CommandMissing, Commands, said
+from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob
+from airflow_torchx.backends.commands import CommandMissing, Commands, output_of
 from airflow_torchx.backends.slurm import parsing
 from airflow_torchx.backends.slurm.memory import fit_to_site
 from airflow_torchx.backends.slurm.options import SlurmOptions
@@ -55,17 +55,17 @@ class SlurmClient(BatchClient):
 
     @cached_property
     def _commands(self) -> Commands:
-        return Commands(self.host, needs=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"), shuns=_UNSET)
+        return Commands(self.host, needs=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"), unsets=_UNSET)
 
-    def _request(self, staged: Staged) -> Request:
+    def _request(self, staged: StagedJob) -> Request:
         return Request(staged, cast(SlurmOptions, self.cluster.options), self.host.shebang)
 
-    def _script(self, staged: Staged) -> str:
+    def _script(self, staged: StagedJob) -> str:
         request = self._request(staged)
         staged.plan["scheduler"] = request.for_leader()
         return request.script(request.groups)
 
-    def _send(self, staged: Staged, script: str) -> str:
+    def _send(self, staged: StagedJob, script: str) -> str:
         request, avoid = self._request(staged), list(staged.job.avoid_hosts)
         groups = [fit_to_site(group, partial(self._test_only, request)) for group in request.groups]
         if groups != request.groups:
@@ -77,21 +77,21 @@ class SlurmClient(BatchClient):
                 if avoid:
                     log.info("Keeping the job off %s, which failed before", ", ".join(avoid))
                 return job_id
-            if done["code"] == 0 or (done["code"] or 0) < 0 or leader.is_outage(said(done)):
-                raise ClusterUnreachable(f"sbatch gave no job id: {said(done)}")
+            if done["code"] == 0 or (done["code"] or 0) < 0 or leader.is_outage(output_of(done)):
+                raise ClusterUnreachable(f"sbatch gave no job id: {output_of(done)}")
             by_cpu = [group._replace(per_host=None, memory_by_gpu=False) for group in groups]
-            if "--mem-per-cpu" in said(done) and groups != by_cpu:  # Some sites take no --mem, and say so.
+            if "--mem-per-cpu" in output_of(done) and groups != by_cpu:  # Some sites take no --mem, and say so.
                 groups = by_cpu
             elif avoid:  # Slurm itself knows best whether the job fits without those hosts.
                 log.info("The job may not fit without %s, so that host is allowed again", avoid.pop())
             else:
-                raise InvalidJob(f"sbatch refused the job: {said(done)}")
+                raise InvalidJob(f"sbatch refused the job: {output_of(done)}")
 
     def _test_only(self, request: Request, group: Group) -> parsing.Placement | None:
         """Return what Slurm would give one group of the job, or None if it would refuse it. Nothing is queued."""
         done = self._commands.submit("sbatch", "--test-only", script=request.script([group]))
-        if done["code"] and leader.is_outage(said(done)):
-            raise ClusterUnreachable(f"sbatch: {said(done)}")
+        if done["code"] and leader.is_outage(output_of(done)):
+            raise ClusterUnreachable(f"sbatch: {output_of(done)}")
         return parsing.placement(done["stderr"])
 
     def list_jobs(self, app_ids: Sequence[str]) -> Listing:
@@ -138,10 +138,10 @@ class SlurmClient(BatchClient):
             self._has_accounting = False
             return {}
         if done["code"]:
-            self._has_accounting = _NO_ACCOUNTING not in said(done)
+            self._has_accounting = _NO_ACCOUNTING not in output_of(done)
             for job in dropped.values():
                 if self._has_accounting and not (job.record and job.record["ended"]):
-                    job.fault = f"sacct: {said(done)}"
+                    job.fault = f"sacct: {output_of(done)}"
             return {}
         # Accounting lags, and keeps jobs as running that the controller has lost.
         rows = [(name, row) for name, row in parsing.sacct(done["stdout"]) if row.state in ENDED]
@@ -162,13 +162,13 @@ class SlurmClient(BatchClient):
     def _scancel(self, *selection: str) -> None:
         done = self._commands.run("scancel", "--quiet", *selection)
         if leader.is_outage(done["stderr"]):
-            raise ClusterUnreachable(said(done))
+            raise ClusterUnreachable(output_of(done))
 
 
 def _listed(done: remote_ops.Completed) -> str:
     # squeue fails on one id that it has purged, though not on several.
     if done["code"] and "Invalid job id" not in done["stderr"]:
-        raise ClusterUnreachable(said(done))
+        raise ClusterUnreachable(output_of(done))
     return done["stdout"]
 
 

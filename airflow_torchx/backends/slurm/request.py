@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torchx.specs import Role
 
-from airflow_torchx.backends.batch import Staged
+from airflow_torchx.backends.batch import StagedJob
 from airflow_torchx.backends.slurm import arguments
 from airflow_torchx.backends.slurm.options import SlurmOptions
 from airflow_torchx.exceptions import InvalidJob
@@ -36,7 +36,7 @@ class Group(NamedTuple):
 class Request:
     """The options of sbatch and srun for one job. ``sbatch_args`` win over ours, and ours over a script's own."""
 
-    def __init__(self, staged: Staged, options: SlurmOptions, shebang: str) -> None:
+    def __init__(self, staged: StagedJob, options: SlurmOptions, shebang: str) -> None:
         self._staged, self._options, self._shebang = staged, options, shebang
         self._sbatch_args = arguments.read_sbatch_args(options.sbatch_args)
         spec = staged.job

@@ -32,7 +32,7 @@ class TorchXOptions(Options):
     scheduler: ClassVar[str]
     #: By field, the key as the scheduler spells it.
     spellings: ClassVar[Mapping[str, str]] = {}
-    retired: ClassVar[Mapping[str, str]] = dict.fromkeys(
+    unsupported: ClassVar[Mapping[str, str]] = dict.fromkeys(
         Options.model_fields,
         f"it only works on {', '.join(NATIVE_SCHEDULERS)}, so move it to such a cluster's connection",
     )
@@ -47,7 +47,7 @@ class TorchXOptions(Options):
 
     @classmethod
     def refusal(cls, spelling: str) -> str:
-        if plain_key(spelling) in cls.retired:
+        if plain_key(spelling) in cls.unsupported:
             return super().refusal(spelling)
         return (
             f'cfg["{spelling}"] is not an option; {typed.suggestion(spelling, [*cls.spellings.values(), *_HONOURED])}'

@@ -67,7 +67,7 @@ def _refuse_what_needs_a_supervisor(scheduler: Scheduler[Any], cluster: Cluster,
         "recovery": job.recovery,
         "workspace": job.workspace and not isinstance(scheduler, WorkspaceMixin),
         f"the macro {macro and macro[0]}": macro,
-        "a connection's host": cluster.endpoint.place,
+        "a connection's host": cluster.endpoint.remote_host,
     }
     for role in roles:
         policy = restart_policy(role)

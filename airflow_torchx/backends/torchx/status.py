@@ -10,7 +10,7 @@ from torchx.specs import NONE, AppState
 
 from airflow_torchx.backends.torchx.receipts import Receipt
 from airflow_torchx.models.status import ENDED, JobStatus
-from airflow_torchx.models.verdict import PATIENCE
+from airflow_torchx.models.verdict import CONFIRM_SECONDS
 from airflow_torchx.runtime.record import Failure, ReplicaRecord, failure
 from airflow_torchx.runtime.text import Redactor, storable
 
@@ -20,7 +20,7 @@ def status_of(handle: str, app_id: str, job: DescribeAppResponse | None, receipt
     redactor = Redactor(receipt["secrets"] if receipt else ())
     error: Failure | None = None
     if job is None and not cancelled:
-        if receipt and time.time() - receipt["manifest"]["created"] < PATIENCE:
+        if receipt and time.time() - receipt["manifest"]["created"] < CONFIRM_SECONDS:
             return JobStatus(handle, AppState.UNKNOWN, "the scheduler does not show the job yet", scheduler_id=app_id)
         state, error = AppState.FAILED, failure("lost", "the scheduler does not know the job, or has forgotten it")
     elif job is None or job.state == AppState.CANCELLED or (cancelled and job.state == AppState.FAILED):

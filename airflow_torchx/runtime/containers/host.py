@@ -7,8 +7,8 @@ import re
 
 from airflow_torchx.runtime import remote_ops
 from airflow_torchx.runtime.containers.command import ENGINES, Container, Instance, Mount, is_file
-from airflow_torchx.runtime.launch import Launch
 from airflow_torchx.runtime.record import Plan, RolePlan
+from airflow_torchx.runtime.replica.launch import Launch
 
 #: The variables that go inside. None holds a path, as the host's paths would be wrong in an image.
 _INHERITED = ["USER", "LOGNAME", "TZ", "SLURM_*", "SLURMD_NODENAME", "LSB_*", "PET_SIGNALS_TO_HANDLE"]

@@ -14,11 +14,11 @@ import subprocess
 from airflow_torchx.runtime import processes, record, remote_ops
 from airflow_torchx.runtime.containers import host
 from airflow_torchx.runtime.containers.command import ENGINES, command_line
-from airflow_torchx.runtime.launch import Launch, exports, read_resource
 from airflow_torchx.runtime.processes import Process
-from airflow_torchx.runtime.program import CannotStart, Program, ignored_signals
 from airflow_torchx.runtime.record import Plan, RolePlan
 from airflow_torchx.runtime.replica import inherited
+from airflow_torchx.runtime.replica.launch import Launch, exports, read_resource
+from airflow_torchx.runtime.replica.program import CannotStart, Program, ignored_signals
 
 _MARK = "TORCHX_CONTAINER"
 #: Seconds for the runtime to clean up after its container, before it is killed too.

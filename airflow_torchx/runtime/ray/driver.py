@@ -103,13 +103,13 @@ class PlacementGroupAllocation(Allocation):
         leader = ",".join(self.addresses())
         self._running = {actor.supervise.remote(leader, port, job_config): n for n, actor in enumerate(self._actors)}
 
-    def trouble(self) -> str | None:
+    def start_failure(self) -> str | None:
         return self._startup_error
 
     def busy(self) -> bool:
         return len(_ended(self._running)) < len(self._running)
 
-    def brief(self, group: ReplicaGroup) -> None:
+    def update_group(self, group: ReplicaGroup) -> None:
         for ended in _ended(self._running):
             self._on_slot_ended(group, self._running.pop(ended), ended)
         self._check_canaries(group)

@@ -11,7 +11,7 @@ import threading
 from typing import Any
 
 from airflow_torchx.runtime.record import Failure, failure
-from airflow_torchx.runtime.replica_run import Exit, Run
+from airflow_torchx.runtime.replica.run import Exit, Run
 from airflow_torchx.runtime.supervisor import Supervisor
 
 #: The topic of the order that names the node's largest process.
@@ -36,9 +36,9 @@ class RaySupervisor(Supervisor):
 
     _out_of_memory: Failure | None = None
 
-    def _obey(self, run: Run, order: dict[str, Any]) -> None:
+    def _handle_order(self, run: Run, order: dict[str, Any]) -> None:
         if order["topic"] != NODE_IS_FULL:
-            super()._obey(run, order)
+            super()._handle_order(run, order)
         elif any(process.pid == order["pid"] for process in run.program.family()):
             message = f"killed, as its node ran out of memory and it had the largest process ({order['gb']:g} GB)"
             self._out_of_memory = failure("out_of_memory", message, exit_code=137)

@@ -14,12 +14,13 @@ import sys
 import tempfile
 from typing import Any, cast
 
-from airflow_torchx.runtime import launch, processes, record
+from airflow_torchx.runtime import processes, record
 from airflow_torchx.runtime.ray.driver_config import fetch_config, open_folder, reservation_of
 from airflow_torchx.runtime.ray.memory import RaySupervisor
 from airflow_torchx.runtime.record import JobFolder, Plan
+from airflow_torchx.runtime.replica import launch
+from airflow_torchx.runtime.replica.working_directory import starting_folder
 from airflow_torchx.runtime.secret_files import remove_secrets
-from airflow_torchx.runtime.working_directory import starting_folder
 
 _CONFIG_URI, _SLOT = "TORCHX_RAY_CONFIG", "TORCHX_RAY_SLOT"
 #: The prefixes of the variables that the program's own workers do not get.

@@ -8,8 +8,8 @@ import re
 import shlex
 
 from airflow_torchx.runtime import processes, record
-from airflow_torchx.runtime.launch import read_resource
 from airflow_torchx.runtime.record import Plan, RolePlan
+from airflow_torchx.runtime.replica.launch import read_resource
 from airflow_torchx.runtime.text import to_bytes
 
 _BASH_ENV = "torchx_bash_env"

@@ -78,11 +78,11 @@ class SlurmAllocation(Allocation):
             env["SLURM_OOM_KILL_STEP"] = "0"
         self.spawn([*_SRUN, *options, *self.supervisor_command(self._port, slot, "SLURM_PROCID")], env)
 
-    def trouble(self) -> str | None:
+    def start_failure(self) -> str | None:
         """Run an srun again if it found the controller down, for as long as the leader waits."""
-        trouble = super().trouble()
-        if not (trouble and self._steps and is_outage(self.read_log()[-500:])):
-            return trouble
+        start_failure = super().start_failure()
+        if not (start_failure and self._steps and is_outage(self.read_log()[-500:])):
+            return start_failure
         for number, launcher in enumerate(list(self._launchers)):
             if launcher.poll() is not None:
                 self._start_step(number)

@@ -20,7 +20,7 @@ from tests.labs.lsf import LsfLab
 HOLD = "echo run >> runs; until [ -e released ]; do sleep 0.1; done"
 
 
-def adapter(**cfg):
+def lsf_client(**cfg):
     options = LsfOptions.parse(cfg)
     return client_for(Cluster("lsf", options, index_root=options.job_root or "~"))
 
@@ -67,7 +67,7 @@ class Site:
     folder: Path
 
     def client(self, **cfg):
-        return adapter(
+        return lsf_client(
             **{
                 "job_root": str(self.folder / "jobs"),
                 "python": self.python,

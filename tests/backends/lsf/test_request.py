@@ -4,12 +4,12 @@ from datetime import timedelta
 import pytest
 
 from airflow_torchx.exceptions import InvalidJob
-from tests.backends.lsf.harness import adapter, role, spec
+from tests.backends.lsf.harness import lsf_client, role, spec
 
 
 def options_for(*roles, directives=None, **cfg):
     """The bsub command of a dry run, without the name and the report that every job has."""
-    words = shlex.split(adapter(**cfg).preview(spec(*roles, directives=directives), "key").partition(" <<")[0])
+    words = shlex.split(lsf_client(**cfg).preview(spec(*roles, directives=directives), "key").partition(" <<")[0])
     for flag in ("-J", "-o"):
         del words[words.index(flag) : words.index(flag) + 2]
     return shlex.join(words[1:])

@@ -23,7 +23,7 @@ SAVES = f"trap 'echo saved; exit 0' TERM; {HOLD}"
 @pytest.fixture
 def impatient(monkeypatch):
     """Believe an ending at once, for tests in which no requeue or late record follows it."""
-    monkeypatch.setattr(verdict, "PATIENCE", 0)
+    monkeypatch.setattr(verdict, "CONFIRM_SECONDS", 0)
     monkeypatch.setattr(parsing, "_SETTLE", 0)
 
 

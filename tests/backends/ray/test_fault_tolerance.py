@@ -31,7 +31,7 @@ def restarted():
 
 
 def test_ray_remembers_its_jobs_but_their_drivers_and_logs_go_with_the_head(restarted, monkeypatch):
-    monkeypatch.setattr(verdict, "PATIENCE", 2.0)
+    monkeypatch.setattr(verdict, "CONFIRM_SECONDS", 2.0)
     monkeypatch.setattr("airflow_torchx.backends.ray.client._CUT_OFF", 2)
     lab, running = restarted.lab, restarted.running
     assert running.wait(timeout=400).error["kind"] == "node_failure"

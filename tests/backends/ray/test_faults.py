@@ -78,7 +78,7 @@ def test_a_killed_driver_leaves_a_lost_job_and_no_survivor(ray, monkeypatch):
 
 
 def test_an_outage_is_no_outcome_a_drain_preempts_and_a_restarted_head_loses_the_job(ray, tmp_path, monkeypatch):
-    monkeypatch.setattr(verdict, "PATIENCE", 2.0)
+    monkeypatch.setattr(verdict, "CONFIRM_SECONDS", 2.0)
     monkeypatch.setattr("airflow_torchx.backends.ray.client._CUT_OFF", 2)
     key, role = new_key("test"), shell(f"echo run >> {tmp_path}/runs; {HOLD}", devices={"node:__internal_head__": 0.01})
     job, drained = ray.submit(role, key=key), ray.submit(shell(HOLD, gpu=1))

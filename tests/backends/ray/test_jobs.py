@@ -194,8 +194,8 @@ def test_a_programs_own_actors_get_its_env_and_workspace_and_end_with_it(ray):
 
 @pytest.mark.torch
 def test_a_ray_train_script_runs_unchanged(ray):
-    patience = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600"}
-    job = ray.submit(shell("python3 train.py ${checkpoint_dir}", env=patience), workspace=snapshot(PROGRAMS))
+    confirm_for = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600"}
+    job = ray.submit(shell("python3 train.py ${checkpoint_dir}", env=confirm_for), workspace=snapshot(PROGRAMS))
     status = job.wait(timeout=600)
     log = "\n".join(job.logs())
     assert (status.state, status.result) == (AppState.SUCCEEDED, "trained"), log

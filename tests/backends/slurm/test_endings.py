@@ -23,7 +23,7 @@ def test_the_node_that_slurm_gave_up_is_blamed_and_not_the_leaders():
 
 
 def test_a_failure_that_never_reached_the_record_is_the_programs(slurm, monkeypatch):
-    monkeypatch.setattr("airflow_torchx.models.verdict.PATIENCE", 1)
+    monkeypatch.setattr("airflow_torchx.models.verdict.CONFIRM_SECONDS", 1)
     job, status = finish(client("slurm"), shell("exit 3"))
     path = Path(status.job_dir, "status.json")
     path.write_text(json.dumps({**json.loads(path.read_text()), "ended": False, "error": None}))

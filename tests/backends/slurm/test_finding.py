@@ -80,7 +80,7 @@ def test_a_poll_of_many_jobs_is_one_command(slurm):
 @pytest.mark.slow
 @pytest.mark.parametrize("accounting", [True, False])
 def test_outcomes_outlive_the_controllers_memory(accounting, monkeypatch):
-    monkeypatch.setattr("airflow_torchx.models.verdict.PATIENCE", 2)
+    monkeypatch.setattr("airflow_torchx.models.verdict.CONFIRM_SECONDS", 2)
     with start_slurm(nodes=1, accounting=accounting, conf="MinJobAge=2") as lab, lab.activated():
         failed = submit(client("slurm"), shell("exit 3"))
         never_started = submit(client("slurm", sbatch_args=["--hold"]), role("true"))

@@ -184,7 +184,7 @@ def test_an_srun_that_cannot_start_the_replicas_is_quoted(cluster):
 
 
 def test_a_python_that_the_nodes_lack_is_named(cluster, monkeypatch):
-    monkeypatch.setattr("airflow_torchx.models.verdict.PATIENCE", 1)
+    monkeypatch.setattr("airflow_torchx.models.verdict.CONFIRM_SECONDS", 1)
     _, status = finish(client("slurm", python="/no/such/python"), role("true"))
     assert status.state == AppState.FAILED
     assert "/no/such/python" in status.error["message"]

@@ -17,7 +17,7 @@ from airflow_torchx.backends.torchx import options
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
-from airflow_torchx.spec import JobParams, build_job, resolve_cluster
+from airflow_torchx.spec import JobParams, build_spec, resolve_cluster
 from tests.backends.torchx import site_plugin
 
 
@@ -35,7 +35,7 @@ def site(tmp_path, monkeypatch):
 
     def spec(script="true", **params):
         params = JobParams(**{"entrypoint": "sh", "args": ["-c", script], **params})
-        return build_job(params, client().cluster, folder=tmp_path, default_name="train")
+        return build_spec(params, client().cluster, folder=tmp_path, default_name="train")
 
     def submit(job, key="key"):
         return Job(client(), client().handle(client().start(job, key).app_id))
@@ -178,7 +178,7 @@ def test_a_dry_run_on_kubernetes_shows_its_manifest(scheduler):
     cluster = resolve_cluster(None, scheduler=scheduler.upper(), cfg={"namespace": "team", **cfg})
 
     def preview(**params):
-        job = build_job(JobParams(entrypoint="train", **params), cluster, folder=None, default_name="nightly")
+        job = build_spec(JobParams(entrypoint="train", **params), cluster, folder=None, default_name="nightly")
         return client_for(cluster).preview(job, "key")
 
     request = preview(image="trainer:1", args=["$HOME"], num_replicas=2, gpu=8, env={"TOKEN": "hunter2"})

@@ -9,10 +9,10 @@ import subprocess
 
 from airflow_torchx.runtime import processes
 from airflow_torchx.runtime.guard import Guard
-from airflow_torchx.runtime.launch import Launch
 from airflow_torchx.runtime.processes import Process
 from airflow_torchx.runtime.record import Plan, RolePlan
 from airflow_torchx.runtime.replica import inherited
+from airflow_torchx.runtime.replica.launch import Launch
 from airflow_torchx.runtime.text import to_bytes
 
 

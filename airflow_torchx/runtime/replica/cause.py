@@ -86,23 +86,23 @@ def explain(exit_code: int, stderr: str, stdout: str = "") -> Failure:
 def last_traceback(exit_code: int, stderr: str) -> Failure | None:
     """Describe a replica that we stopped, if it had already raised: it may have been slow to exit."""
     error = explain(1, stderr)
-    error["exit_code"] = as_in_a_shell(exit_code)
-    return error if error["traceback"] and not is_echo(error) else None
+    error["exit_code"] = shell_exit_code(exit_code)
+    return error if error["traceback"] and not is_secondary(error) else None
 
 
-def as_in_a_shell(exit_code: int) -> int:
+def shell_exit_code(exit_code: int) -> int:
     """Return an exit code as a shell reports it: 128 plus its number for a signal."""
     return exit_code if exit_code >= 0 else 128 - exit_code
 
 
-def is_echo(error: Failure) -> bool:
+def is_secondary(error: Failure) -> bool:
     """Return whether a failure is only the effect of a peer's."""
     return error["kind"] == "application" and _SECONDARY.search(error["message"]) is not None
 
 
 def culprit(failures: Sequence[Failure]) -> Failure:
     """Return the first failure that is not secondary. They are in order of arrival, as hosts' clocks may differ."""
-    return next((error for error in failures if not is_echo(error)), failures[0])
+    return next((error for error in failures if not is_secondary(error)), failures[0])
 
 
 def _from_output(exit_code: int, output: str) -> Failure | None:
@@ -157,7 +157,7 @@ def _from_exit_code(exit_code: int, lines: Sequence[str] = ()) -> Failure:
     if exit_code < 0:
         # NCCL aborts a rank whose peer is gone.
         texts = [line for line in texts if exit_code == -signal.SIGABRT and _SECONDARY.search(line)]
-        what, exit_code = f"killed by {_signal_name(-exit_code)}", as_in_a_shell(exit_code)
+        what, exit_code = f"killed by {_signal_name(-exit_code)}", shell_exit_code(exit_code)
     else:
         what = f"exited with code {exit_code}"
     return failure("application", f"{what}: {texts[-1][-_MAX_MESSAGE:]}" if texts else what, exit_code=exit_code)

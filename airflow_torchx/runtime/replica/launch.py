@@ -8,8 +8,8 @@ from typing import NamedTuple, TypedDict
 
 from airflow_torchx.runtime import macros, record, uncached
 from airflow_torchx.runtime.record import JobFolder, Plan, RolePlan
+from airflow_torchx.runtime.replica.working_directory import starting_folder
 from airflow_torchx.runtime.text import to_bytes
-from airflow_torchx.runtime.working_directory import starting_folder
 
 
 class Assignment(TypedDict):

@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable
 from typing import TypedDict
 
-from airflow_torchx.runtime import cause, program, result
-from airflow_torchx.runtime.launch import Launch
 from airflow_torchx.runtime.loop import Loop
-from airflow_torchx.runtime.output import Stream
 from airflow_torchx.runtime.record import Failure, Plan, RolePlan, read
+from airflow_torchx.runtime.replica import cause, program, result
+from airflow_torchx.runtime.replica.launch import Launch
+from airflow_torchx.runtime.replica.output import Stream
 from airflow_torchx.runtime.replica.script_warnings import ScriptWarnings
 from airflow_torchx.runtime.text import Redactor
 
@@ -104,7 +104,7 @@ class Run:
         for pipe in list(self._pipes):
             self._close(pipe)
         return Exit(
-            exit_code=cause.as_in_a_shell(exit_code),
+            exit_code=cause.shell_exit_code(exit_code),
             error=self._explain(exit_code) if exit_code else None,
             result=result.read(self.launch.result_file, Redactor(self._secrets).text),
             notes=self._warnings.at_exit(self.program.pid, exit_code) if self._warnings else [],
