@@ -4,23 +4,6 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-__all__ = [
-    "ApplicationFailed",
-    "ClusterUnreachable",
-    "DiskFull",
-    "InvalidJob",
-    "JobCancelled",
-    "JobFailed",
-    "JobLost",
-    "JobOnAnotherHost",
-    "NodeFailed",
-    "OutOfMemory",
-    "Preempted",
-    "Stalled",
-    "TimeLimitReached",
-    "TorchXError",
-]
-
 
 class TorchXError(Exception):
     """The base of all our errors."""

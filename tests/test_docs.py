@@ -73,8 +73,9 @@ def test_the_reference_has_every_public_name_argument_key_and_variable():
     from airflow_torchx.operators import TorchXOperator, TorchXSensor
     from airflow_torchx.task.outputs import no_outputs
 
-    modules = ("", ".operators", ".sensors", ".hooks", ".launchers", ".exceptions")
+    modules = ("", ".operators", ".sensors", ".hooks", ".launchers")
     names = {name for module in modules for name in import_module(f"airflow_torchx{module}").__all__}
+    names |= {name for name, _ in inspect.getmembers(import_module("airflow_torchx.exceptions"), inspect.isclass)}
     for function in TorchXOperator.__init__, TorchXSensor.__init__, TorchXHook.__init__, Job.logs:
         names |= parameters(function)
     names |= {name for kind in (TorchXHook, Job) for name, member in vars(kind).items() if inspect.isfunction(member)}

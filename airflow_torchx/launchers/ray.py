@@ -78,7 +78,7 @@ class SlurmRay(Launcher):
         return replace(job, secret_env={"RAY_AUTH_TOKEN": secrets.token_hex(32), **job.secret_env})
 
     def launch(self, role: Role, site: Site) -> Role:
-        role = replace(role, env={**role.env, **_variables(self.env_vars)})
+        role = replace(role, env={**role.env, **self._env()})
         role = self._as_driver(role, site) if site.scheduler == "ray" else self._as_cluster(role, site)
         if setup := self._read("head_setup", structured.lines):
             site.files["head_setup"] = f"[[ $TORCHX_REPLICA_ID == 0 ]] || return 0; {setup}"
@@ -108,6 +108,15 @@ class SlurmRay(Launcher):
             metadata={**role.metadata, RESTART_POLICY: "APPLICATION"},
         )
 
+    def _env(self) -> dict[str, str]:
+        """Read ``env_vars``. No error shows a value, which may be a secret."""
+        option, env = "SlurmRay.env_vars", {}
+        for name, value in typed.parse(option, self.env_vars, structured.mapping, secret=True).items():
+            if not is_shell_name(name):
+                raise InvalidJob(f"{option} has {name.partition('=')[0]!r}; use letters, digits and _ in a name")
+            env[name] = escape(typed.parse(f"{option}[{name!r}]", value, structured.argument, secret=True))
+        return env
+
     def _ports(self) -> dict[str, int]:
         given = {name: number for name in _PORTS if (number := self._read(name, port))}
         for name, number in given.items():
@@ -127,13 +136,3 @@ def _resources(role: Role) -> dict[str, int]:
         resources["memory"] = memory * 7 // 10
         resources["object-store-memory"] = max(memory * 3 // 10, _SMALLEST_OBJECT_STORE)
     return resources
-
-
-def _variables(variables: object) -> dict[str, str]:
-    """Read ``env_vars``. No error shows a value, which may be a secret."""
-    read = {}
-    for name, value in typed.parse("SlurmRay.env_vars", variables, structured.mapping, secret=True).items():
-        if not is_shell_name(name):
-            raise InvalidJob(f"SlurmRay.env_vars has {name.partition('=')[0]!r}; use letters, digits and _ in a name")
-        read[name] = escape(typed.parse(f"SlurmRay.env_vars[{name!r}]", value, structured.argument, secret=True))
-    return read

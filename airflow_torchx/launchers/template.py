@@ -63,20 +63,15 @@ class SlurmTemplate(Launcher):
         return wrap_command([*site.shell("torchx_words.sh", shell), f"{FILES}/template"], role)
 
     def _source(self, folder: Path | None) -> str:
-        path, inline = self._read("template_path", typed.text), self._read("template_inline", _text)
+        path, inline = self._read("template_path", typed.text), self._read("template_inline", typed.text)
         if path and not inline:
             return read_script("SlurmTemplate.template_path", path, folder)
         if inline and not path:
-            return inline
+            return inline_script(str(self.template_inline))
         raise InvalidJob(
             f"SlurmTemplate has {'both' if path else 'neither'} template_path {'and' if path else 'nor'} "
             "template_inline; give exactly one"
         )
-
-
-def _text(value: object) -> str:
-    typed.text(value)
-    return inline_script(str(value))
 
 
 def _variables(value: object) -> Mapping[str, Any]:

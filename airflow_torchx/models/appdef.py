@@ -32,7 +32,11 @@ def check(spec: JobSpec) -> None:
     secret_bytes = _env_bytes("secret_env", spec.secret_env)
     for role in roles:
         of_role = f" of role {role.name!r}" if len(roles) > 1 else ""
-        _check_name(role.name)
+        if not role.name or _UNFIT_FOR_A_NAME.search(role.name) or len(role.name.encode()) > limits.ROLE_NAME_BYTES:
+            raise InvalidJob(
+                f"the role name {typed.shown(role.name)} cannot name a log file; "
+                f"write 1 to {limits.ROLE_NAME_BYTES} characters, with no slash or line break"
+            )
         _check_counts(role, of_role)
         _check_command(role, of_role, secret_bytes)
     replicas = sum(role.num_replicas for role in roles)
@@ -66,14 +70,6 @@ def with_free_port(app: AppDef) -> AppDef:
             role.args = [_FIXED_PORT.sub("$${TORCHX_RANK0_PORT}", str(arg)) for arg in role.args]
             role.port_map = {name: port for name, port in role.port_map.items() if (name, port) != ("c10d", 29500)}
     return app
-
-
-def _check_name(name: str) -> None:
-    if not name or _UNFIT_FOR_A_NAME.search(name) or len(name.encode()) > limits.ROLE_NAME_BYTES:
-        raise InvalidJob(
-            f"the role name {typed.shown(name)} cannot name a log file; "
-            f"write 1 to {limits.ROLE_NAME_BYTES} characters, with no slash or line break"
-        )
 
 
 def _check_counts(role: Role, of_role: str) -> None:

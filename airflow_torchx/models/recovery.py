@@ -6,13 +6,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Annotated, get_type_hints
+from typing import Annotated, get_type_hints
 
 from airflow_torchx.models import structured, typed
+from airflow_torchx.models.status import Attempt
 from airflow_torchx.models.validation import Boolean, Count, parsed_by, validate
-
-if TYPE_CHECKING:
-    from airflow_torchx.models.status import Attempt
 
 _KINDS = ("preempted", "node_failure", "lost", "time_limit", "stalled")
 _SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGURG")
@@ -71,7 +69,8 @@ class Recovery:
         """Parse the fields one by one, as one that holds a template or an XComArg has no value until it is rendered."""
         for name, kind in get_type_hints(Recovery, include_extras=True).items():
             value = getattr(self, name)
-            if rendered or not _needs_rendering(value):
+            needs_rendering = typed.is_template(value) if isinstance(value, str) else hasattr(value, "iter_references")
+            if rendered or not needs_rendering:
                 object.__setattr__(self, name, validate(kind, value, f"Recovery.{name}"))
 
 
@@ -108,7 +107,3 @@ def hosts_to_avoid(recovery: Recovery | None, attempts: Sequence[Attempt]) -> tu
         return ()
     hosts = (attempt["host"] for attempt in reversed(attempts) if attempt["kind"] == "node_failure")
     return tuple(dict.fromkeys(host for host in hosts if host))
-
-
-def _needs_rendering(value: object) -> bool:
-    return typed.is_template(value) if isinstance(value, str) else hasattr(value, "iter_references")

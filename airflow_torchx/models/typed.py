@@ -28,10 +28,7 @@ _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
 _COUNT = re.compile(r"\+?(\d{1,18}|\d{1,3}(?:_\d{3}){1,5})(?:\.0{0,2})?")  # 1.000 is a thousand in half the world.
 _MEMORY = re.compile(rf"({_DECIMAL})\s*(?:([kmgt])(?:i?b?))?")
 _MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024 * 1024}
-_BOOLEANS = {
-    **dict.fromkeys(("true", "yes", "on", "1"), True),
-    **dict.fromkeys(("false", "no", "off", "0"), False),
-}
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _CLOCK = re.compile(r"(?:(\d+)(?:-| days?, ))?(\d+(?::\d+){0,2})(\.\d+)?")
 _UNIT = "s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?"
 _SPAN = re.compile(rf"(?<![\d.])({_DECIMAL})\s*({_UNIT})(?![a-z])[\s,]*")

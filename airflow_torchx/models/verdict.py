@@ -92,8 +92,6 @@ class Observation:
 
     def pick(self, listed: Sequence[SchedulerState]) -> SchedulerState | None:
         """Return the job that holds the claim, else a live one. A submission that timed out can leave several."""
-        if len(listed) == 1:
-            return listed[0] if self.claimed_by in (None, listed[0].scheduler_id) else None
         candidates = [row for row in listed if self.claimed_by in (None, row.scheduler_id)]
         return next((row for row in candidates if row.state not in ENDED), candidates[-1] if candidates else None)
 
@@ -142,7 +140,9 @@ def _outcome(job: Observation) -> _Outcome:
         return _Outcome(row.state, row.reason)
     if job.fault:
         return _Outcome(AppState.UNKNOWN, job.fault)
-    if record and record["ended"] and not record["error"] and not _overrules_success(row):
+    # When the scheduler interrupts a job, its trainers save, may write a result, and exit with 0.
+    interrupted = row and row.kind in ("cancelled", "preempted", "time_limit")
+    if record and record["ended"] and not record["error"] and not interrupted:
         return _Outcome(AppState.SUCCEEDED)
     if row and row.kind:
         # A host that is cut off may still run the job, until it sees the marker.
@@ -165,11 +165,6 @@ def _outcome(job: Observation) -> _Outcome:
         return _failed(error, confirm_for)
     how = f"it ended ({row.reason or row.state.name})" if row else "the scheduler does not know it"
     return _failed(failure("lost", f"the job is lost: {how}, and it left no outcome"), confirm_for)
-
-
-def _overrules_success(row: SchedulerState | None) -> bool:
-    """Return whether the scheduler interrupted the job. Trainers then save, may write a result, and exit with 0."""
-    return row is not None and row.kind in ("cancelled", "preempted", "time_limit")
 
 
 def _ended_by_scheduler(row: SchedulerState, kind: str, record: Record | None) -> Failure:

@@ -49,10 +49,8 @@ class _Entry(NamedTuple):
 def snapshot(folder: Path) -> Snapshot:
     """Copy the folder as it is now, so that later edits change neither the digest nor the archive."""
     if not os.path.isdir(folder):
-        problem = (
-            "is a file; name its folder" if os.path.exists(folder) else "does not exist; name a folder on the worker"
-        )
-        raise InvalidJob(f"workspace={str(folder)!r} {problem}")
+        why = "is a file; name its folder" if os.path.exists(folder) else "does not exist; name a folder on the worker"
+        raise InvalidJob(f"workspace={str(folder)!r} {why}")
     copy = tempfile.SpooledTemporaryFile(max_size=16 * limits.MIB)  # noqa: SIM115 - it lives as long as the snapshot.
 
     def archive() -> bytes:

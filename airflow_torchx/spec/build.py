@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
+import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +13,11 @@ from typing import Any
 from torchx.specs import AppDef, Role
 from torchx.version import TORCHX_IMAGE
 
+from airflow_torchx import launchers
 from airflow_torchx.backends import NATIVE_SCHEDULERS
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import appdef
+from airflow_torchx.launchers.shell import DIRECTIVE
+from airflow_torchx.models import appdef, limits
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec, restart_policy, spares
 from airflow_torchx.models.paths import on_worker
@@ -20,10 +25,9 @@ from airflow_torchx.models.recovery import read_recovery
 from airflow_torchx.models.workspace import snapshot
 from airflow_torchx.runtime.macros import escape
 from airflow_torchx.spec import fallback, roles
-from airflow_torchx.spec.apps import read_app
 from airflow_torchx.spec.components import call_component
-from airflow_torchx.spec.entrypoint import entrypoint_role
 from airflow_torchx.spec.params import JobParams
+from airflow_torchx.spec.read_appdef import read_app
 from airflow_torchx.spec.torchxconfig import TorchXConfig
 
 log = logging.getLogger(__name__)
@@ -51,9 +55,8 @@ def build_spec(params: JobParams, cluster: Cluster, *, folder: Path | None, defa
     if params.entrypoint:
         spec.app.roles.append(entrypoint_role(params, workspace or folder))
     elif params.component:
-        app = call_component(
-            params.component, params.component_args, config.component_defaults(params.component), folder
-        )
+        defaults = config.component_defaults(params.component)
+        app = call_component(params.component, params.component_args, defaults, folder)
         spec = replace(spec, app=read_app(app, default_name, field=f"{params.component}(...)"))
     elif params.has("script"):
         # It imports two backends, which parsing a DAG should not pay for.
@@ -81,10 +84,49 @@ def build_spec(params: JobParams, cluster: Cluster, *, folder: Path | None, defa
     if workspace := workspace or _roles_workspace(spec.app, folder):
         spec = replace(spec, workspace=snapshot(workspace))
     if params.has("launcher"):
-        from airflow_torchx import launchers
-
         spec = launchers.apply(params.launcher, spec, cluster, folder)
     return spec
+
+
+def entrypoint_role(params: JobParams, source: Path | None) -> Role:
+    """Return the role ``worker`` for validated params. ``source`` is the worker's folder that holds the job's code."""
+    program, args = params.entrypoint or "", params.args or []
+    if not os.path.isfile(on_worker(program, source)):
+        _check_is_program(program)
+    for word in args[:2] if Path(program).name in ("bash", "sh", "zsh") else [program]:
+        _warn_of_directives(word, source)
+    sizes = {name: getattr(params, name) for name in roles.SIZES if params.has(name)}
+    return Role(
+        name="worker",
+        image=params.image or "",
+        entrypoint=escape(program),
+        args=[escape(arg) for arg in args],
+        num_replicas=params.num_replicas or 1,
+        min_replicas=params.min_replicas,
+        resource=replace(params.resource or roles.unset_resource(), **sizes),
+        mounts=params.mounts or [],
+    )
+
+
+def _check_is_program(program: str) -> None:
+    if DIRECTIVE.search(program):
+        raise InvalidJob("entrypoint holds a batch script; save it in a file, and pass that as script")
+    if re.match(r"[^/\s]+\s|.*\s-", program):  # A folder on the cluster may well have a space in its name.
+        raise InvalidJob(
+            f"entrypoint={program.split()[0] + ' ...'!r} is a command line, and no shell reads it; give the program "
+            'alone and the rest as args, or write entrypoint="bash", args=["-c", ...]'
+        )
+
+
+def _warn_of_directives(word: str, source: Path | None) -> None:
+    """Warn if a word of the command, or the worker's file of that name, has ``#SBATCH`` or ``#BSUB`` lines."""
+    text = word
+    with suppress(OSError, ValueError):
+        if (file := on_worker(word, source)).is_file():
+            with file.open(errors="replace") as script:
+                text = script.read(64 * limits.KIB)
+    if found := DIRECTIVE.search(text):
+        log.warning("The entrypoint's %s lines have no effect; pass it as script= to have them honoured", found[1])
 
 
 def _roles_workspace(app: AppDef, folder: Path | None) -> Path | None:

@@ -7,6 +7,7 @@ import inspect
 import logging
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from inspect import Parameter
 from types import NoneType, UnionType
 from typing import Annotated, Any, NoReturn, Union, get_args, get_origin
@@ -114,31 +115,25 @@ def _parser(name: str, kind: Any) -> Callable[[object], object]:
         return lambda value: {key(k): item(v) for k, v in _dict(value).items()}
     if list in (origin, kind):
         item = _parser("", inner[0] if inner else Any)
-        split = _mount_options if name == "mounts" else _list
-        return lambda value: [item(each) for each in split(value)]
+        if name == "mounts":  # TorchX wants each option of a mount as an item of its own.
+            return lambda value: [item(option) for mount in _list(value) for option in _list(mount)]
+        return lambda value: [item(each) for each in _list(value)]
     return _memory if kind is int and name == "memMB" else _SCALARS.get(kind, lambda value: value)
 
 
 def _dict(value: object) -> Mapping[Any, Any]:
     if isinstance(value, Mapping):
         return value
-    if not isinstance(value, str) or value.lstrip().startswith("{"):
-        return structured.mapping(value)
-    try:
-        return to_dict(value)
-    except ValueError:  # TorchX cannot read a value that holds an equals sign.
-        return structured.mapping(value)
+    if isinstance(value, str) and not value.lstrip().startswith("{"):
+        with suppress(ValueError):  # TorchX cannot read a value that holds an equals sign.
+            return to_dict(value)
+    return structured.mapping(value)
 
 
 def _list(value: object) -> list[Any]:
     if (items := structured.sequence(value)) is not None:
         return items
     return [part.strip() for part in typed.text(value).split(",")] if value != "" else []
-
-
-def _mount_options(value: object) -> list[str]:
-    """Split mounts so that each option is an item of its own, as TorchX wants them."""
-    return [option for item in _list(value) for option in _list(item)]
 
 
 def _integer(value: object) -> int:

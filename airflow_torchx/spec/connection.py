@@ -51,9 +51,8 @@ def read_connection(connection: ConnectionFields) -> ConnectionSettings:
     """Validate a connection, or raise ``InvalidJob``."""
     extra = _extras(connection.extra)
     values = {key: extra.pop(key) for key in _SETTINGS if key in extra}
-    host, login, schema = (
-        (text or "").strip() or None for text in (connection.host, connection.login, connection.schema)
-    )
+    texts = (connection.host, connection.login, connection.schema)
+    host, login, schema = ((text or "").strip() or None for text in texts)
     port = None if typed.is_blank(connection.port) else validate(Count, connection.port, "port")
     values["endpoint"] = Endpoint(host, port or None, login, schema, connection.password or None, extra)
     settings: ConnectionSettings = validate(ConnectionSettings, values)

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import structured, typed
 from airflow_torchx.models.validation import Count, Megabytes, Positive, Text, UnquotedError, parsed_by, validate
-from airflow_torchx.spec.mounts import Mounts
-from airflow_torchx.spec.roles import SIZES, AnyResource, Arguments, Environment, Policy
+from airflow_torchx.spec.roles import SIZES, AnyResource, Arguments, Environment, Mounts, Policy
 
 #: The arguments that describe the one role of an ``entrypoint``.
 ROLE_FIELDS = ("image", "num_replicas", "min_replicas", "cpu", "gpu", "memMB", "resource", "mounts", "launcher")
@@ -74,7 +73,7 @@ class JobParams:
 
         Blank arguments are dropped, and so are those of ``default_args`` that do not go with the task's own.
         """
-        form = self._form(default_component)
+        form = self._run_argument(default_component)
         dropped = {name for other, names in _FORMS.items() for name in (other, *names)} - {form, *_FORMS[form]}
         if self.insists_on("resource"):
             dropped |= self.defaulted.intersection(SIZES)
@@ -84,7 +83,7 @@ class JobParams:
         params: JobParams = validate(JobParams, {name: values[name] for name in values if name not in dropped})
         return params
 
-    def _form(self, default_component: str | None) -> str:
+    def _run_argument(self, default_component: str | None) -> str:
         """Return the name of the argument that says what to run."""
         given = list(filter(self.insists_on, _FORMS)) or list(filter(self.has, _FORMS))
         if len(given) > 1:

@@ -1,15 +1,16 @@
-"""Field types for the parts of a role: its args, env, resource and restart policy."""
+"""Field types for the parts of a role: its args, env, resource, mounts and restart policy."""
 
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, model_validator
 from torchx import specs
-from torchx.specs import Resource, RetryPolicy, Role
+from torchx.specs import BindMount, DeviceMount, Resource, RetryPolicy, Role, VolumeMount
 
 from airflow_torchx.models import limits, structured, typed
 from airflow_torchx.models.job_spec import RESTART_POLICY
@@ -18,6 +19,17 @@ from airflow_torchx.models.validation import AnyDict, Count, Megabytes, Positive
 SIZES = ("cpu", "gpu", "memMB")
 #: A size that is left to the site, as TorchX writes it.
 UNSET = -1
+
+Mount = BindMount | VolumeMount | DeviceMount
+
+_MOUNT_KEYS = {
+    "type": "type",
+    **dict.fromkeys(("src", "source", "src_path"), "src"),
+    **dict.fromkeys(("dst", "destination", "target", "dst_path"), "dst"),
+    **dict.fromkeys(("readonly", "read_only", "ro"), "readonly"),
+    **dict.fromkeys(("perm", "permissions"), "perm"),
+}
+_MOUNT_EXAMPLE = '"type=bind,src=/data,dst=/data,readonly"'
 
 parse_policy = typed.choice("APPLICATION", "REPLICA", "HOT_SPARE", "ROLE")
 
@@ -98,8 +110,66 @@ def _refuse_huge(words: Collection[object]) -> None:
         raise ValueError(f"is over the limit of {limit}; put the data in a file, and pass its path")
 
 
+def _mounts(value: object) -> list[Mount]:
+    """Parse TorchX's mounts, dicts or strings. A source's ``~`` is kept, as it means the home on the cluster."""
+    items = structured.sequence(value)
+    described: list[dict[str, object]] = []
+    for item in [value] if items is None else items:
+        if isinstance(item, str):
+            _add_mount_options(item, described)
+        elif isinstance(item, Mapping | Mount):
+            given = item if isinstance(item, Mapping) else asdict(item)
+            # Of TorchX's classes as dicts, only their fields tell which one is meant.
+            kind = "device" if "permissions" in given else "bind" if "src_path" in given else None
+            described.append({"type": kind or ("volume" if "dst_path" in given else None), **_mount_options(given)})
+        else:
+            raise ValueError(f"holds {typed.kind_of(item)}; write a BindMount, or {_MOUNT_EXAMPLE}")
+    return [_mount(options) for options in described]
+
+
+def _add_mount_options(text: str, described: list[dict[str, object]]) -> None:
+    """Read one string. As for ``torchx run``, it may hold several mounts, or one option of the mount before it."""
+    pairs = [part.partition("=") for part in text.split(",") if part.strip()]
+    options = [_mount_options({key: setting if equals else True}) for key, equals, setting in pairs]
+    if sum("type" in option for option in options) == 1:  # Docker takes the type anywhere.
+        options.sort(key=lambda option: "type" not in option)
+    for option in options:
+        if "type" in option:
+            described.append({})
+        if not described or option.keys() & described[-1].keys():
+            raise ValueError(f"has a mount with no type; write {_MOUNT_EXAMPLE}")
+        described[-1].update(option)
+
+
+def _mount_options(given: Mapping[str, object]) -> dict[str, object]:
+    for key in given:
+        if str(key).strip().lower() not in _MOUNT_KEYS:
+            raise ValueError(f"has the unknown option {key!r}; write {_MOUNT_EXAMPLE}")
+    return {_MOUNT_KEYS[key.strip().lower()]: value for key, value in given.items()}
+
+
+def _mount(options: Mapping[str, object]) -> Mount:
+    kind, source = (typed.text(options.get(key) or "") for key in ("type", "src"))
+    kind = kind.lower()
+    if kind not in ("bind", "volume", "device"):
+        raise ValueError(f"has a mount of type {kind!r}; use bind, volume or device, as in {_MOUNT_EXAMPLE}")
+    target = typed.text(options.get("dst") or (source if kind == "device" else ""))
+    if not (source and target.startswith("/")):
+        raise ValueError(f"has a mount without a src and an absolute dst; write {_MOUNT_EXAMPLE}")
+    if ("readonly" if kind == "device" else "perm") in options:
+        raise ValueError("mixes up two options; write perm=r for a device, and readonly for any other mount")
+    if kind == "device":
+        permissions = str(options.get("perm", "rwm")).strip()
+        if not re.fullmatch("[rwm]{1,3}", permissions):
+            raise ValueError(f"has the permissions {permissions!r}; write some of the letters r, w and m")
+        return DeviceMount(source, target, permissions)
+    read_only = typed.boolean(options.get("readonly", False))
+    return BindMount(source, target, read_only) if kind == "bind" else VolumeMount(source, target, read_only)
+
+
 _Argument = Annotated[str, parsed_by(secret(structured.argument))]
 Arguments = Annotated[list[_Argument], BeforeValidator(secret(_argument_list))]
 Environment = Annotated[dict[str, _Argument], BeforeValidator(secret(_variables))]
 AnyResource = Annotated[Resource, parsed_by(_resource)]
+Mounts = Annotated[list[Mount], parsed_by(_mounts)]
 Policy = Annotated[str, parsed_by(parse_policy)]

@@ -32,7 +32,12 @@ def with_script(spec: JobSpec, params: JobParams, cluster: Cluster, folder: Path
     name, text = _load(params.script, folder)
     if re.fullmatch(r"(#!.*)?", text.strip()):
         raise InvalidJob(f"script={name!r} is empty; write the commands to run in it")
-    _check_scheduler(name, text, cluster.scheduler)
+    meant = sorted({_WRITTEN_FOR[prefix] for prefix in DIRECTIVE.findall(text)}) or sorted(_PARSERS)
+    if cluster.scheduler not in meant:
+        raise InvalidJob(
+            f"script={name!r} is a batch script for {' or '.join(meant)}, and the scheduler is {cluster.scheduler}; "
+            "use a connection to such a cluster, or make the script the entrypoint"
+        )
     header = _PARSERS[cluster.scheduler](text, name, cluster.options)
     if spec.workdir:
         header.chdir = None
@@ -56,12 +61,3 @@ def _load(script: object, folder: Path | None) -> tuple[str, str]:
     if "\n" in given or given.startswith("#!"):
         return "script", inline_script(str(script)).lstrip()
     return Path(given).name, read_script("script", given, folder)
-
-
-def _check_scheduler(name: str, text: str, scheduler: str) -> None:
-    meant = sorted({_WRITTEN_FOR[prefix] for prefix in DIRECTIVE.findall(text)}) or sorted(_PARSERS)
-    if scheduler not in meant:
-        raise InvalidJob(
-            f"script={name!r} is a batch script for {' or '.join(meant)}, and the scheduler is {scheduler}; "
-            "use a connection to such a cluster, or make the script the entrypoint"
-        )

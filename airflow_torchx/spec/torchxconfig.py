@@ -86,11 +86,10 @@ def _value(parser: configparser.ConfigParser, header: str, key: str) -> str:
         value = parser.get(header, key)
     except configparser.InterpolationError:  # A lone percent sign, as in `--output=%j.log`, means itself.
         value = parser.get(header, key, raw=True)
-    return value.strip() if key == "setup" else _unquoted(key, _COMMENT.sub("", value).strip())
-
-
-def _unquoted(key: str, value: str) -> str:
-    """Drop the quotes around a whole value. In a list of arguments they stay, as they hold words together."""
+    if key == "setup":
+        return value.strip()
+    value = _COMMENT.sub("", value).strip()
+    # In a list of arguments the quotes stay, as they hold words together.
     return value[1:-1] if _QUOTED.fullmatch(value) and not key.endswith("args") else value
 
 

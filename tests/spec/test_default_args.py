@@ -4,7 +4,7 @@ import pytest
 from airflow.sdk import DAG
 
 from airflow_torchx.operators.torchx import TorchXOperator
-from airflow_torchx.spec.entrypoint import entrypoint_role
+from airflow_torchx.spec.build import entrypoint_role
 
 EIGHT_GPUS = {"task_id": "job", "entrypoint": "true", "resource": "aws_p3.16xlarge"}
 

@@ -16,7 +16,6 @@ from airflow_torchx.models import limits, structured, typed
 from airflow_torchx.models.job_spec import RESTART_POLICY
 from airflow_torchx.models.validation import AnyDict, Count, Positive, Text, UnquotedError, parsed_by, secret, validate
 from airflow_torchx.spec import roles
-from airflow_torchx.spec.mounts import Mounts
 
 #: Fields that only one of TorchX's releases has. An app that was saved with the other holds them, empty.
 _OF_ONE_RELEASE = ("base_image", "workspace", "overrides")
@@ -45,7 +44,7 @@ class _RoleFields(BaseModel, defer_build=True):
     resource: roles.AnyResource = Field(default_factory=roles.unset_resource)
     port_map: Annotated[dict[str, Count], BeforeValidator(structured.mapping)] | None = None
     metadata: AnyDict | None = None
-    mounts: Mounts | None = None
+    mounts: roles.Mounts | None = None
 
 
 def _role(value: object) -> Role:
