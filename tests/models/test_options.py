@@ -13,7 +13,7 @@ from airflow_torchx.models.validation import Count, Flags, Text, parsed_by
 
 class SiteOptions(Options):
     aliases: ClassVar = {"q": "queue"}
-    retired: ClassVar = {"cluster_file": "name the dashboard"}
+    unsupported: ClassVar = {"cluster_file": "name the dashboard"}
 
     time: Annotated[timedelta, parsed_by(partial(typed.time_limit, ambiguous_on="LSF"))] | None = None
     queue: Text | None = None
