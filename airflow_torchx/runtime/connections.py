@@ -1,23 +1,26 @@
-"""The leader's connections to its supervisors, by slot."""
+"""The leader's TCP port, and its connections to its supervisors, by slot."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import hmac
 import resource
 import socket
 from collections.abc import Callable
 from typing import Any
 
 from airflow_torchx.runtime import record
-from airflow_torchx.runtime.allocation import Allocation
+from airflow_torchx.runtime.allocation import LOOPBACK, Allocation
 from airflow_torchx.runtime.link import Link
-from airflow_torchx.runtime.listener import Listener, open_port
 from airflow_torchx.runtime.loop import Loop
 from airflow_torchx.runtime.replica_group import ReplicaGroup
 
 #: Descriptors that the leader needs besides those for each slot's link and relayed output.
 _OWN_FILES = 256
+#: Connections that may wait to send the token. One more drops the oldest, and a supervisor that is dropped calls again.
+MAX_WAITING = 64
+_BACKLOG = 4096
 
 
 class Connections:
@@ -35,10 +38,10 @@ class Connections:
 
     def listen(self, node_timeout: float, run: int) -> int:
         """Open the leader's port and return its number. Each supervisor is told both arguments."""
-        server = open_port(self._allocation.addresses(), self._allocation.plan["leader_port"])
+        server = _open_port(self._allocation.addresses(), self._allocation.plan["leader_port"])
         welcome = functools.partial(self._welcome, node_timeout, run)
-        self._listener = Listener(self._loop, server, self._allocation.plan["token"], welcome)
-        return self._listener.port
+        self._listener = _Listener(self._loop, server, self._allocation.plan["token"], welcome)
+        return int(server.getsockname()[1])
 
     def raise_file_limit(self) -> None:
         """Allow this process enough descriptors for all its links."""
@@ -110,3 +113,53 @@ class Connections:
         self._loop.forget(link.socket.fileno())
         link.close()
         self._links.pop(self._slots.get(link, -1), None)
+
+
+class _Listener:
+    """Accepts connections while supervisors join. It parses nothing from a peer that has not sent the token."""
+
+    def __init__(self, loop: Loop, server: socket.socket, token: str, admit: Callable[[socket.socket], None]) -> None:
+        self._loop, self._server, self._token, self._admit = loop, server, token.encode(), admit
+        self._waiting: dict[socket.socket, bytes] = {}
+        server.setblocking(False)
+        loop.watch(server.fileno(), self._accept)
+
+    def close(self) -> None:
+        for connection in list(self._waiting):
+            self._release(connection).close()
+        self._loop.forget(self._server.fileno())
+        self._server.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            connection, _ = self._server.accept()
+            connection.setblocking(False)
+            self._loop.watch(connection.fileno(), functools.partial(self._read, connection))
+            self._waiting[connection] = b""
+        if len(self._waiting) > MAX_WAITING:
+            self._release(next(iter(self._waiting))).close()
+
+    def _read(self, connection: socket.socket) -> None:
+        try:
+            chunk = connection.recv(len(self._token) - len(self._waiting[connection]))
+        except OSError:
+            chunk = b""
+        received = self._waiting[connection] = self._waiting[connection] + chunk
+        if hmac.compare_digest(received, self._token):
+            self._admit(self._release(connection))
+        elif not chunk or len(received) == len(self._token):  # To hang up at the first wrong byte would give it away.
+            self._release(connection).close()
+
+    def _release(self, connection: socket.socket) -> socket.socket:
+        self._loop.forget(connection.fileno())
+        del self._waiting[connection]
+        return connection
+
+
+def _open_port(addresses: list[str], port: int) -> socket.socket:
+    """Listen on every interface, or only on loopback if that is the leader's one address."""
+    if addresses == [LOOPBACK]:
+        return socket.create_server((LOOPBACK, 0), backlog=_BACKLOG)
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG)
+    return socket.create_server(("", port), backlog=_BACKLOG)

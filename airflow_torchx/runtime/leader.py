@@ -145,8 +145,6 @@ class Leader:
                 if message["replica"] not in self._relayed_logs:
                     self._relayed_logs[message["replica"]] = LogFiles(self._folder, message["replica"])
                 self._relayed_logs[message["replica"]].write(message["stream"], message["data"])
-        elif message["topic"] == "note":
-            self._group.notes.append(message["text"])
 
     def _on_signal(self, name: str, slot: int | None = None) -> None:
         """Handle a signal that reached the leader itself, or the supervisor in ``slot``."""
@@ -165,9 +163,8 @@ class Leader:
     def _on_ending_signal(self, name: str, *, for_shell: bool) -> None:
         if self._halt_if_withdrawn():
             return
-        silent_host = self._connections.silent_host()
-        if silent_host:  # The scheduler's signal has reached this host, so the fault is at the other end.
-            self._blame(silent_host)
+        if host := self._connections.silent_host():  # The signal has reached this host, so the fault is at that one.
+            self._blame(host)
         state = self._allocation.state()
         if state == "cancelled":
             # The marker says so even if the scheduler kills us before the replicas end, and then forgets the job.

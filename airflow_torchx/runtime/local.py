@@ -23,6 +23,10 @@ from airflow_torchx.runtime.record import JobFolder
 if TYPE_CHECKING:
     from airflow_torchx.runtime.replica_group import ReplicaGroup
 
+_LOCK = "running.lock"
+#: Names the machine and the pid of the key's one leader. The first to write it wins.
+_OWNER = "owner.json"
+
 
 def detach(leader: list[str], more_path: str | None) -> str:
     """Start the leader. Return its pid once it holds the lock, or else what went wrong."""
@@ -41,21 +45,21 @@ def running(roots: list[str], app_ids: list[str], longest_silence: float) -> dic
     pids = {}
     for app_id in app_ids:
         path = remote_ops.find(roots, app_id)
-        pid = _live_leader(JobFolder(path), longest_silence) if path else None
-        if pid:
+        if path and (pid := _live_leader(JobFolder(path), longest_silence)):
             pids[app_id] = pid
     return pids
 
 
 def _live_leader(folder: JobFolder, longest_silence: float) -> str | None:
+    lock_file, owner_file = f"{folder.path}/{_LOCK}", f"{folder.path}/{_OWNER}"
     try:
-        lock = open(_lock(folder.path), opener=uncached.open_current)  # noqa: SIM115 - only the opening may fail so.
+        lock = open(lock_file, opener=uncached.open_current)  # noqa: SIM115 - only the opening may fail so.
     except FileNotFoundError:
         return None
     with lock:
         # A shared lock, so that two readers do not take each other for the job.
         is_free = _try_lock(lock.fileno(), fcntl.LOCK_SH)
-        owner = json.loads(record.read(_owner(folder.path)) or "{}")
+        owner = json.loads(record.read(owner_file) or "{}")
         pid = owner.get("pid") or record.read(folder.claim) or lock.read().strip()
     if is_free is False:
         return pid
@@ -68,9 +72,7 @@ def _live_leader(folder: JobFolder, longest_silence: float) -> str | None:
     # A job from an earlier release names no owner, but its record names its host.
     if last and (last["ended"] or (is_free and not owner and last["host"] == socket.gethostname())):
         return None
-    times = [
-        os.stat(path).st_mtime for path in (folder.record, folder.claim, _owner(folder.path)) if uncached.exists(path)
-    ]
+    times = [os.stat(path).st_mtime for path in (folder.record, folder.claim, owner_file) if uncached.exists(path)]
     return pid if time.time() - max(times, default=0) <= longest_silence else None
 
 
@@ -90,10 +92,8 @@ class LocalAllocation(Allocation):
         shares = [role["gpus"] for role in record.slot_roles(self.plan)]
         devices = iter(gpus(sum(shares))) if self.plan["scheduler"]["share_gpus"] and any(shares) else None
         for slot, share in enumerate(shares):
-            env = (
-                {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(itertools.islice(devices, share))} if devices else None
-            )
-            self.spawn(self.supervisor_command(port, slot), env, keep=[self.lock])
+            own = {"CUDA_VISIBLE_DEVICES": ",".join(itertools.islice(devices, share))} if devices else {}
+            self.spawn(self.supervisor_command(port, slot), {**os.environ, **own}, keep=[self.lock])
 
     def update_group(self, group: ReplicaGroup) -> None:
         """End what a killed supervisor left running, as a spare may be taking over its replica."""
@@ -115,9 +115,9 @@ def main(arguments: list[str]) -> int:
 
     folder = JobFolder(arguments[0])
     plan = record.read_plan(folder)
-    lock = os.open(_lock(folder.path), os.O_RDWR | os.O_CREAT, 0o600)
+    lock = os.open(f"{folder.path}/{_LOCK}", os.O_RDWR | os.O_CREAT, 0o600)
     log = os.open(folder.scheduler_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    owner = _owner(folder.path)
+    owner = f"{folder.path}/{_OWNER}"
     while _try_lock(lock, fcntl.LOCK_EX) is False and not uncached.exists(owner):
         time.sleep(0.01)
     # An orphan is out of reach of whatever ends the worker and its children.
@@ -138,15 +138,6 @@ def main(arguments: list[str]) -> int:
     allocation = LocalAllocation(folder, plan, str(os.getpid()))
     allocation.lock = lock
     return lead(allocation)
-
-
-def _lock(path: str) -> str:
-    return f"{path}/running.lock"
-
-
-def _owner(path: str) -> str:
-    """Return the file that names the machine and the pid of the key's one leader. The first to write it wins."""
-    return f"{path}/owner.json"
 
 
 def _this_machine() -> str:
@@ -172,8 +163,7 @@ def gpus(needed: int) -> list[str]:
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         found = [gpu for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu not in ("", "-1")]
     else:
-        listing = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        done = remote_ops.run(listing, "", 60, {})
+        done = remote_ops.run(["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], "", 60, {})
         found = done["stdout"].split() if done["code"] == 0 else []
     if len(found) < needed:
         raise OSError(f"the replicas ask for {needed} GPUs in all, and this machine has {len(found)}; lower gpu")

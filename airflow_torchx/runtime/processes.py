@@ -137,11 +137,10 @@ def read_proc(pid: int, name: str) -> bytes:
 
 
 def _all_processes() -> Iterable[Process]:
-    """Return the live processes that this user can see."""
-    return _from_proc() if sys.platform == "linux" else _from_ps()
-
-
-def _from_proc() -> Iterable[Process]:
+    """Yield the live processes that this user can see."""
+    if sys.platform != "linux":
+        yield from _from_ps()
+        return
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         head, _, tail = read_proc(pid, "stat").rpartition(b") ")
         fields = tail.split()

@@ -101,8 +101,7 @@ def expand(path: str) -> str:
 
 def open_job(roots: list[str], app_id: str) -> str:
     """Return the job's folder. Create it if there is none, with a link to it in the last root."""
-    found = find(roots, app_id)
-    if found:
+    if found := find(roots, app_id):
         return found
     path, index = (JobRoot(expand(root)).job(app_id) for root in (roots[0], roots[-1]))
     os.makedirs(os.path.dirname(path), exist_ok=True)

@@ -90,19 +90,15 @@ class ReplicaGroup:
         self._affected_roles: set[str] = set()
         self._stopping = 0
         self._halted: Failure | None = None
-        self._interrupted: Failure | None = None
+        self.interrupted: Failure | None = None
 
     @property
     def result(self) -> Result | None:
         return next((replica.result for replica in self.replicas if replica.result), None)
 
     @property
-    def interrupted(self) -> bool:
-        return self._interrupted is not None
-
-    @property
     def winding_down(self) -> bool:
-        return bool(self._halted or self._interrupted or self._failures)
+        return bool(self._halted or self.interrupted or self._failures)
 
     def joined(self, number: int, host: str, address: str, port: int) -> None:
         slot = self.slots[number]
@@ -150,7 +146,7 @@ class ReplicaGroup:
 
     def interrupt(self, error: Failure, topic: str | None = None, **fields: Any) -> None:
         """Note that the allocation is ending, and give any order. Replicas exit when they like, and never restart."""
-        self._interrupted = self._interrupted or error
+        self.interrupted = self.interrupted or error
         if topic:
             self.broadcast(topic, **fields)
         self._advance()
@@ -170,12 +166,12 @@ class ReplicaGroup:
             self._stopping -= replica in self._affected
 
     def _failed(self, replica: Replica, error: Failure) -> None:
-        if self._halted or (self._interrupted and not self._failures):
+        if self._halted or (self.interrupted and not self._failures):
             return
         self._failures.append((replica, replica.blamed_for(error)))
         self._affected.add(replica)
         policy = replica.role["policy"]
-        # An echo, which is an error that a peer's failure caused, shows that the replicas depend on each other.
+        # A secondary error, which a peer's failure caused, shows that the replicas depend on each other.
         if policy == "APPLICATION" or cause.is_secondary(error) or not self._has_budget(replica):
             self._affect(self._restarts_used)
         elif policy == "ROLE":
@@ -202,9 +198,9 @@ class ReplicaGroup:
     def _restart(self) -> bool:
         affected = sorted(self._affected, key=lambda replica: replica.position)
         replica, error = self._culprit()
-        # A late echo of a failure that has had its restart does not count against the budget.
+        # A late secondary error, whose cause has had its restart, does not count against the budget.
         free = cause.is_secondary(error) and replica.generation < self.restarts
-        if self._halted or self._interrupted or not (free or self._has_budget(replica)):
+        if self._halted or self.interrupted or not (free or self._has_budget(replica)):
             return False
         moves = self._find_slots(affected, replica)
         if moves is None:
@@ -225,8 +221,8 @@ class ReplicaGroup:
         return True
 
     def _culprit(self) -> tuple[Replica, Failure]:
-        error = cause.culprit([error for _, error in self._failures])
-        return next(pair for pair in self._failures if pair[1] is error)
+        """Return the first failure that is not secondary. They are in order of arrival, as hosts' clocks may differ."""
+        return next((pair for pair in self._failures if not cause.is_secondary(pair[1])), self._failures[0])
 
     def _find_slots(self, affected: list[Replica], culprit: Replica) -> dict[Replica, Slot] | None:
         """Give spares to replicas that lost their slots, then to the culprit. Return None if there are too few."""
@@ -246,13 +242,13 @@ class ReplicaGroup:
     def _outcome(self) -> Failure | None:
         if self._failures:
             replica, error = self._culprit()
-            # An echo may be the interruption's own, and a failure with a restart left was not the job's end.
+            # An interruption can cause a secondary error, and a failure with a restart left was not the job's end.
             is_secondary = error["kind"] == "application" and (cause.is_secondary(error) or self._has_budget(replica))
-            if not (self._interrupted and is_secondary):
+            if not (self.interrupted and is_secondary):
                 return error
         # Trainers save, write their result and exit 0 when they are interrupted, just as when they have finished.
-        if self._interrupted and not (self._halted and self._halted["kind"] == "cancelled"):
-            return self._interrupted
+        if self.interrupted and not (self._halted and self._halted["kind"] == "cancelled"):
+            return self.interrupted
         if self._halted:
             return self._halted
         for replica in self.replicas:

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -50,11 +49,7 @@ def _walk(folder: str) -> Iterator[str]:
 
 
 def _py_spy(process: Process) -> bytes:
-    if not shutil.which("py-spy"):
-        return b""
-    try:
-        return subprocess.check_output(
-            ["py-spy", "dump", f"--pid={process.pid}"], stderr=subprocess.DEVNULL, timeout=10
-        )
-    except (OSError, subprocess.SubprocessError):
-        return b""
+    command = ["py-spy", "dump", f"--pid={process.pid}"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=10)
+    return b""

@@ -124,7 +124,7 @@ class Supervisor:
             exit_code = error.exit_code if isinstance(error, CannotStart) else 1
             message = storable(Redactor(self._plan["secrets"]).text(str(error)))
             failed = record.failure("application", message, exit_code=exit_code)
-            self._report(Exit(exit_code=exit_code, error=failed, result=None))
+            self._report(Exit(exit_code=exit_code, error=failed, result=None, notes=[]))
 
     def _poll(self, run: Run) -> None:
         ended = run.poll()
@@ -145,9 +145,8 @@ class Supervisor:
 
     def _report(self, ended: Exit) -> None:
         logs, self._logs = self._logs, None
-        lost_output = logs.close() if logs else None
-        if lost_output:
-            self._link.send("note", text=lost_output)
+        if logs and (lost_output := logs.close()):
+            ended["notes"].insert(0, lost_output)
         self._link.send("exit", exit=ended, port=_free_port())
 
     def _write(self, stream: str, data: bytes) -> None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from airflow_torchx.models.cluster import Cluster
-from airflow_torchx.transport.base import Transport
-from airflow_torchx.transport.local import LocalTransport
+from airflow_torchx.transport.base import LocalTransport, Transport
 
 
 def transport_for(cluster: Cluster) -> Transport:

@@ -1,4 +1,4 @@
-"""The interface of the transports."""
+"""The interface of the transports, and the one for a worker that is on the cluster itself."""
 
 from __future__ import annotations
 
@@ -23,3 +23,11 @@ class Transport(ABC):
         Arguments and results are JSON's values and bytes, and a tuple may arrive as a list. An ``OSError`` is raised
         here as it was there. ``ClusterUnreachable`` means that the call may or may not have run; it is not repeated.
         """
+
+
+class LocalTransport(Transport):
+    remote = False
+    location = "the Airflow worker"
+
+    def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        return function(*args, **kwargs)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Callable
 from typing import NamedTuple, TypedDict
 
 #: The runtimes whose containers have names, volumes and networks, and outlive the command that started them.
@@ -54,14 +53,14 @@ class Instance(NamedTuple):
 
 def command_line(container: Container, instance: Instance, script: list[str]) -> list[str]:
     """Return the command that runs ``/bin/sh`` with these arguments in the container, with its input left open."""
-    return _RUNTIMES[container["runtime"]](container, instance, script)
+    runtimes = {"docker": _docker, "podman": _podman, "apptainer": _apptainer, "pyxis": _pyxis}
+    return runtimes[container["runtime"]](container, instance, script)
 
 
 def is_file(image: str) -> bool:
     """Return whether an image is a path, as opposed to a name in a registry."""
-    return image.startswith(("/", ".", "~")) or (
-        image.endswith((".sif", ".simg", ".sqsh", ".img")) and ":" not in image
-    )
+    has_file_suffix = image.endswith((".sif", ".simg", ".sqsh", ".img")) and ":" not in image
+    return has_file_suffix or image.startswith(("/", ".", "~"))
 
 
 def _docker(container: Container, instance: Instance, script: list[str]) -> list[str]:
@@ -131,11 +130,3 @@ def _mount(kind: str, mount: Mount) -> str:
 
 def _without_scheme(image: str) -> str:
     return re.sub("^docker://", "", image)
-
-
-_RUNTIMES: dict[str, Callable[[Container, Instance, list[str]], list[str]]] = {
-    "docker": _docker,
-    "podman": _podman,
-    "apptainer": _apptainer,
-    "pyxis": _pyxis,
-}

@@ -7,7 +7,7 @@ import re
 
 from airflow_torchx.runtime import remote_ops
 from airflow_torchx.runtime.containers.command import ENGINES, Container, Instance, Mount, is_file
-from airflow_torchx.runtime.record import Plan, RolePlan
+from airflow_torchx.runtime.record import Plan, RolePlan, slot_roles
 from airflow_torchx.runtime.replica.launch import Launch
 
 #: The variables that go inside. None holds a path, as the host's paths would be wrong in an image.
@@ -31,11 +31,9 @@ def localize(container: Container, launch: Launch, plan: Plan) -> Container:
     mounts = [mount.copy() for mount in container["mounts"]]
     for mount in mounts:
         mount["source"] = mount["source"] if mount["kind"] == "volume" else absolute(mount["source"])
-    job_folders = [
-        launch.job_folder,
-        launch.checkpoint_dir,
-        *([plan["workspace"]["copy"]] if plan["workspace"] else []),
-    ]
+    job_folders = [launch.job_folder, launch.checkpoint_dir]
+    if plan["workspace"]:
+        job_folders.append(plan["workspace"]["copy"])
     in_image = container["workdir"] or (plan["workdir"] and _IN_EVERY_IMAGE.match(absolute(launch.cwd)))
     if os.path.isdir(launch.cwd) and not in_image and not _is_below(launch.cwd, [each["target"] for each in mounts]):
         job_folders.append(launch.cwd)
@@ -92,9 +90,7 @@ def _step_options(plan: Plan, role: RolePlan) -> list[str]:
     options = [f"--nodelist={os.environ.get('SLURMD_NODENAME')}"]
     parts = [number for number, step in enumerate(plan["scheduler"].get("steps", ())) for _ in range(step["tasks"])]
     if any(parts):  # Roles of several sizes make a heterogeneous job.
-        options.append(
-            f"--het-group={parts[sum(each['seats'] for each in plan['roles'][: plan['roles'].index(role)])]}"
-        )
+        options.append(f"--het-group={parts[slot_roles(plan).index(role)]}")
     on_host = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
     if 0 < role["gpus"] < on_host:  # Or each replica's step would get the host's first share, and not its own.
         options.append(f"--gres=gpu:{on_host}")

@@ -16,8 +16,7 @@ from airflow_torchx.runtime.containers import host
 from airflow_torchx.runtime.containers.command import ENGINES, command_line
 from airflow_torchx.runtime.processes import Process
 from airflow_torchx.runtime.record import Plan, RolePlan
-from airflow_torchx.runtime.replica import inherited
-from airflow_torchx.runtime.replica.launch import Launch, exports, read_resource
+from airflow_torchx.runtime.replica.launch import Launch, exports, read_resource, slurm_overrides
 from airflow_torchx.runtime.replica.program import CannotStart, Program, ignored_signals
 
 _MARK = "TORCHX_CONTAINER"
@@ -37,7 +36,7 @@ class ContainerProgram(Program):
         script, variables = f"{launch.folder}/container.sh", f"{launch.folder}/container-env.sh"
         # While this file exists, init.sh keeps the container alive for the processes that are still saving.
         self._hold = f"{launch.folder}/{self._name}.hold"
-        env = {**host.inner_variables(container, instance, launch), **inherited.slurm_overrides(plan, role)}
+        env = {**host.inner_variables(container, instance, launch), **slurm_overrides(plan, role)}
         env.update({**launch.env, _MARK: self._name})
         record.write(script, read_resource("containers/init.sh"))
         # A runtime does not pass on which signals it was started to ignore.

@@ -77,10 +77,8 @@ class Node:
     def free_port(self) -> str:
         """Return a free port. Ray binds it much later, so a socket named after it keeps our other clusters off it."""
         while True:
-            port, reservation = (
-                random.choice(_FREE_PORTS),
-                self._reservations.enter_context(socket.socket(socket.AF_UNIX)),
-            )
+            port = random.choice(_FREE_PORTS)
+            reservation = self._reservations.enter_context(socket.socket(socket.AF_UNIX))
             with socket.socket() as probe, contextlib.suppress(OSError):
                 if sys.platform == "linux":
                     reservation.bind(f"\0torchx-ray-port-{port}")
@@ -201,9 +199,8 @@ def _token_digest() -> bytes:
 
 
 def main() -> int:
-    (replica, replicas, host_variable, head_limit, worker_limit, show_gpus, *options), command = split_arguments(
-        sys.argv[1:]
-    )
+    arguments, command = split_arguments(sys.argv[1:])
+    replica, replicas, host_variable, head_limit, worker_limit, show_gpus, *options = arguments
     head, port = os.environ.get(host_variable) or "localhost", int(os.environ.get("TORCHX_RANK0_PORT", 29500))
     limits = float(head_limit), float(worker_limit)
     command = runnable(command) if replica == "0" else []

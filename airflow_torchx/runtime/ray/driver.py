@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 import time
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayError
@@ -18,9 +18,9 @@ from airflow_torchx.runtime import record
 from airflow_torchx.runtime.allocation import Allocation
 from airflow_torchx.runtime.leader import lead
 from airflow_torchx.runtime.ray import driver_config
-from airflow_torchx.runtime.ray.driver_config import DriverConfig, logs_folder, open_folder, reservation_of
+from airflow_torchx.runtime.ray.driver_config import DriverConfig, Reservation, logs_folder, open_folder
 from airflow_torchx.runtime.ray.job_files import JobFiles
-from airflow_torchx.runtime.ray.memory import NODE_IS_FULL, largest_process, memory_canary
+from airflow_torchx.runtime.ray.memory import LARGEST_PROCESS, NODE_IS_FULL, memory_canary
 from airflow_torchx.runtime.ray.placement import PlacementError, reserve
 from airflow_torchx.runtime.ray.slot_actor import Slot
 from airflow_torchx.runtime.record import JobFolder, Record, failure
@@ -41,7 +41,7 @@ class PlacementGroupAllocation(Allocation):
     def __init__(self, config_uri: str, config: DriverConfig) -> None:
         super().__init__(JobFolder(config["job_dir"]), config["plan"], config["plan"]["app_id"])
         self._config_uri = config_uri
-        self._reservation = reservation_of(self.plan)
+        self._reservation = cast(Reservation, self.plan["scheduler"])
         self._notes: list[str] = []
         #: The id of each slot's node.
         self._nodes: dict[int, str] = {}
@@ -140,8 +140,8 @@ class PlacementGroupAllocation(Allocation):
         if not group.slots[slot].host:
             group.halt(failure("node_failure", _FULL_AT_START, host=host))
             return
-        if largest := largest_process(str(error)):
-            group.orders.append(Order(slot, NODE_IS_FULL, {"pid": largest[0], "gb": largest[1]}))
+        if largest := LARGEST_PROCESS.search(str(error)):
+            group.orders.append(Order(slot, NODE_IS_FULL, {"pid": int(largest[1]), "gb": float(largest[2])}))
         if host not in self._full_hosts:
             self._full_hosts.add(host)
             self._notes.append(f"{host} ran out of memory. Only the replica with its largest process is ended")

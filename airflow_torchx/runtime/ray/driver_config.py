@@ -81,7 +81,3 @@ def logs_folder() -> str:
     import ray
 
     return os.path.realpath(str(ray._private.worker._global_node.get_logs_dir_path()))
-
-
-def reservation_of(plan: Plan) -> Reservation:
-    return cast(Reservation, plan["scheduler"])

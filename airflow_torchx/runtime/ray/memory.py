@@ -16,14 +16,8 @@ from airflow_torchx.runtime.supervisor import Supervisor
 
 #: The topic of the order that names the node's largest process.
 NODE_IS_FULL = "node_is_full"
-
-_LARGEST = re.compile(r"PID\s+MEM\(GB\)\s+COMMAND\W+(\d+)\s+(\d+\.\d+)")
-
-
-def largest_process(ray_error: str) -> tuple[int, float] | None:
-    """Return the pid and the GB of the first among Ray's "Top 10 memory users"."""
-    found = _LARGEST.search(ray_error)
-    return (int(found[1]), float(found[2])) if found else None
+#: The pid and the GB of the first among the "Top 10 memory users" in Ray's error.
+LARGEST_PROCESS = re.compile(r"PID\s+MEM\(GB\)\s+COMMAND\W+(\d+)\s+(\d+\.\d+)")
 
 
 def memory_canary() -> None:

@@ -15,7 +15,7 @@ import tempfile
 from typing import Any, cast
 
 from airflow_torchx.runtime import processes, record
-from airflow_torchx.runtime.ray.driver_config import fetch_config, open_folder, reservation_of
+from airflow_torchx.runtime.ray.driver_config import fetch_config, open_folder
 from airflow_torchx.runtime.ray.memory import RaySupervisor
 from airflow_torchx.runtime.record import JobFolder, Plan
 from airflow_torchx.runtime.replica import launch
@@ -51,7 +51,7 @@ class Slot:
     def supervise(self, leader: str, port: int, job_config: dict[str, Any]) -> str:
         """Run the supervisor to its end, and return what it printed."""
         runtime = os.path.abspath(__file__).rsplit(os.sep, __name__.count(".") + 1)[0]
-        python = reservation_of(self._config["plan"])["python"] or sys.executable
+        python = self._config["plan"]["scheduler"]["python"] or sys.executable
         command = [python, "-IS", runtime, __name__, self._config["job_dir"], leader, str(port), str(self._number)]
         try:
             done = subprocess.run(

@@ -100,11 +100,6 @@ def is_secondary(error: Failure) -> bool:
     return error["kind"] == "application" and _SECONDARY.search(error["message"]) is not None
 
 
-def culprit(failures: Sequence[Failure]) -> Failure:
-    """Return the first failure that is not secondary. They are in order of arrival, as hosts' clocks may differ."""
-    return next((error for error in failures if not is_secondary(error)), failures[0])
-
-
 def _from_output(exit_code: int, output: str) -> Failure | None:
     output = output.rpartition(_FT_RESTART)[2]
     lines = output.splitlines()
@@ -129,8 +124,7 @@ def _from_ranks(exit_code: int, lines: list[str], found: list[_Traceback]) -> Fa
     if raised:
         return next(iter(raised.values())).as_failure(exit_code)
     text = "\n".join(lines)
-    hang = _FT_HANG.search(text)
-    if hang:
+    if hang := _FT_HANG.search(text):
         return failure("stalled", f"rank {hang[1]} hung. {hang[2]}", exit_code=exit_code)
 
     noticed = next((number for number, line in enumerate(lines) if _FIRST_EXIT.search(line)), len(lines))

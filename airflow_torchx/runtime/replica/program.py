@@ -8,12 +8,12 @@ import signal
 import subprocess
 
 from airflow_torchx.runtime import processes
-from airflow_torchx.runtime.guard import Guard
 from airflow_torchx.runtime.processes import Process
 from airflow_torchx.runtime.record import Plan, RolePlan
-from airflow_torchx.runtime.replica import inherited
-from airflow_torchx.runtime.replica.launch import Launch
+from airflow_torchx.runtime.replica.launch import Launch, inherited_variables
 from airflow_torchx.runtime.text import to_bytes
+
+_GUARD_MARK = "TORCHX_GUARD"
 
 
 class CannotStart(Exception):
@@ -24,6 +24,40 @@ class CannotStart(Exception):
         self.exit_code = exit_code
 
 
+class Guard:
+    """A fork that kills the program if the supervisor is killed. No scheduler does so while the job goes on.
+
+    It holds the link to the leader open, so no spare starts before it has finished.
+    """
+
+    def __init__(self) -> None:
+        #: The variable that marks the program's processes, which may have left their parents and sessions.
+        self.mark = {_GUARD_MARK: os.urandom(8).hex()}
+        waiting, lifeline = os.pipe()
+        self._lifeline = open(lifeline, "wb")  # noqa: SIM115 - it stays open until `dismiss`, or our death.
+        # In the fork they stay blocked, or each would reach the supervisor's loop a second time.
+        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self.pid = os.fork()
+            if not self.pid:
+                self._kill_after_supervisor(waiting)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+            os.close(waiting)
+
+    def dismiss(self) -> None:
+        self._lifeline.close()
+
+    def _kill_after_supervisor(self, waiting: int) -> None:
+        try:
+            self._lifeline.close()
+            os.setsid()
+            os.read(waiting, 1)
+            processes.kill_marked(_GUARD_MARK, self.mark[_GUARD_MARK])
+        finally:
+            os._exit(0)
+
+
 class Program:
     """A command, run with no shell. Every descendant of the supervisor, except the guard, counts as part of it."""
 
@@ -32,7 +66,7 @@ class Program:
     def __init__(self, launch: Launch, plan: Plan, role: RolePlan, stdout: int, stderr: int) -> None:
         if not os.path.isdir(launch.cwd):
             raise CannotStart(f"workdir={launch.cwd!r} is not a folder on this host; create it, or use workspace", 1)
-        env = {**inherited.variables(plan, role, launch.folder), "PWD": launch.cwd, **launch.env}
+        env = {**inherited_variables(plan, role, launch.folder), "PWD": launch.cwd, **launch.env}
         executable = _find_executable(launch.command[0], launch.cwd, env.get("PATH", os.defpath), plan["prepend_cwd"])
         if role["seats"] > role["quorum"]:
             self._guard = Guard()
@@ -90,7 +124,7 @@ class Program:
             stdin=streams[0],
             stdout=streams[1],
             stderr=streams[2],
-            pass_fds=inherited.descriptors(),
+            pass_fds=_mpi_descriptors(),
             start_new_session=True,
             preexec_fn=(lambda: [signal.signal(number, signal.SIG_IGN) for number in ignored]) if ignored else None,
         )
@@ -130,3 +164,12 @@ def _find_executable(program: str, cwd: str, path: str, prefer_cwd: bool) -> str
     if files:
         raise CannotStart(f"{program!r} is not executable; chmod +x it, or make its interpreter the entrypoint", 126)
     raise CannotStart(f'{program!r} was not found on PATH or in {cwd}; install it, or load it in cfg["setup"]', 127)
+
+
+def _mpi_descriptors() -> list[int]:
+    """Return the socket on which an MPI library talks to ``srun --mpi=pmi2``, if there is one."""
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        descriptor = int(os.environ["PMI_FD"])
+        if os.get_inheritable(descriptor):  # Otherwise the variable is stale, and the descriptor is one of ours.
+            return [descriptor]
+    return []

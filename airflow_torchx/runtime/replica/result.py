@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypedDict
 
 from airflow_torchx.runtime import uncached
-from airflow_torchx.runtime.secret_forms import SHORTEST
-from airflow_torchx.runtime.text import MASK, storable
+from airflow_torchx.runtime.text import MASK, SHORTEST, storable
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64

@@ -30,16 +30,13 @@ _LAST_OUTPUT_SECONDS = 5.0
 _UNKILLABLE_SECONDS = 30.0
 
 
-class _Notes(TypedDict, total=False):
-    #: Lines for the task log.
-    notes: list[str]
-
-
-class Exit(_Notes):
+class Exit(TypedDict):
     exit_code: int
     #: Why it failed. None if it succeeded, or only exited because we stopped it.
     error: Failure | None
     result: result.Result | None
+    #: Lines for the task log.
+    notes: list[str]
 
 
 class Run:

@@ -18,8 +18,7 @@ class ScriptWarnings:
 
     def read(self, output: bytes) -> None:
         """Look for srun's report of a failed step. Slurm itself forgets a step at once, unless it has accounting."""
-        found = None if self._failed_step else _FAILED_STEP.search(output)
-        if found:
+        if not self._failed_step and (found := _FAILED_STEP.search(output)):
             self._failed_step = readable(found[0])
 
     def at_exit(self, pid: int, exit_code: int) -> list[str]:

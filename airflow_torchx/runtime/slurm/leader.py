@@ -134,8 +134,7 @@ class SlurmAllocation(Allocation):
         if listed != "COMPLETING":
             return "cancelled" if listed == "CANCELLED" else "unknown"
         for _ in range(10):  # Another host may have had its signal before this one.
-            notice = _END_NOTICE.search(self.read_log())
-            if notice:
+            if notice := _END_NOTICE.search(self.read_log()):
                 return "ending" if _OTHER_REASON.search(notice[1]) else "cancelled"
             time.sleep(0.1)
         return "ending"

@@ -32,10 +32,7 @@ def serve() -> None:
     decoder = wire.Decoder()
     _send(wire.encode([0, "returned", None]))
     try:
-        while select.select([0], [], [], _SILENCE_LIMIT)[0]:
-            data = os.read(0, 1 << 20)
-            if not data:
-                break
+        while select.select([0], [], [], _SILENCE_LIMIT)[0] and (data := os.read(0, 1 << 20)):
             for call in filter(None, decoder.feed(data)):
                 try:
                     threading.Thread(target=_answer, args=call).start()

@@ -5,7 +5,7 @@ from torchx.specs import BindMount
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.job_spec import RESTART_POLICY
-from airflow_torchx.runtime.ray.fit import Node, avoidable, shortfall
+from airflow_torchx.runtime.ray.placement import Node, avoidable, shortfall
 from tests.backends.ray.harness import scheduler, shell, spec
 
 NODES = [Node("1", "a", {"CPU": 4, "GPU": 2, "memory": 2**30}), Node("2", "b", {"CPU": 4, "memory": 2**30})]

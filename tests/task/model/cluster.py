@@ -11,7 +11,7 @@ from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.models.verdict import SchedulerState
 from airflow_torchx.runtime import leader, record, remote_ops
 from airflow_torchx.runtime.record import JobFolder, Record, failure
-from airflow_torchx.transport.local import LocalTransport
+from airflow_torchx.transport.base import LocalTransport
 
 GRACE, LOOK_FOR_WITHDRAWAL = 20, 5
 
