@@ -61,7 +61,10 @@ def test_a_suspended_job_stands_still_and_then_succeeds_as_one_job(lsf):
     lsf.lab.suspend(job.id)
     programs = [psutil.Process(int(pid)) for pid in (lsf.folder / "pids").read_text().split()]
     (leader,) = [
-        each for program in programs for each in program.parents() if job.client.leader_module in each.cmdline()
+        each
+        for program in programs
+        for each in program.parents()
+        if job.client.scheduler.leader_module in each.cmdline()
     ]
     wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in [leader, *programs]), "the job to stop")
     assert (job.status().state, job.status().reason) == (AppState.RUNNING, "suspended by LSF")
