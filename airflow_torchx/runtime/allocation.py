@@ -23,7 +23,7 @@ NODE_TIMEOUT = 300.0
 JobState = Literal["running", "ending", "cancelled", "unknown"]
 
 
-class SaveOutcome(NamedTuple):
+class SentSignals(NamedTuple):
     """The outcome of sending the checkpoint signal."""
 
     sent: Sequence[str] = ()
@@ -75,9 +75,9 @@ class Allocation:
     def update_group(self, group: ReplicaGroup) -> None:
         """Pass on to the group what only the scheduler knows, as notes or reasons to end. It runs twice a second."""
 
-    def ask_to_save(self, name: str) -> SaveOutcome:
+    def ask_to_save(self, name: str) -> SentSignals:
         """Send the checkpoint signal to the job's trainers that run below no supervisor."""
-        return SaveOutcome()
+        return SentSignals()
 
     def watch_for_warning(self) -> None:
         """Watch for a warning signal that reaches no supervisor. It is called repeatedly while one can come."""
@@ -106,7 +106,7 @@ class Allocation:
         """Return whether the leader gets the signals that the scheduler means for the shell of the user's script."""
         return False
 
-    def explain(self, error: Failure) -> Failure:
+    def node_failure_cause(self, error: Failure) -> Failure:
         """Return the true cause of a ``node_failure``, once the supervisors have left."""
         return error
 
@@ -139,7 +139,7 @@ class Allocation:
             return readable(data)
         return ""
 
-    def busy(self) -> bool:
+    def has_live_supervisors(self) -> bool:
         """Return whether any supervisor has yet to exit."""
         return any(launcher.poll() is None for launcher in self._launchers)
 

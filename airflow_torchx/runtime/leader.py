@@ -12,15 +12,15 @@ from typing import Any
 
 from airflow_torchx.runtime import processes, record, secret_files
 from airflow_torchx.runtime.allocation import Allocation
-from airflow_torchx.runtime.connections import Connections
+from airflow_torchx.runtime.event_loop import ENDING_SIGNALS, USER_SIGNALS, Loop
 from airflow_torchx.runtime.fence import POLL_SECONDS, Fence
-from airflow_torchx.runtime.loop import ENDING_SIGNALS, USER_SIGNALS, Loop
 from airflow_torchx.runtime.record import Event, Failure, Record, failure
 from airflow_torchx.runtime.record_writer import RecordWriter
 from airflow_torchx.runtime.replica.output import LogFiles
 from airflow_torchx.runtime.replica.working_directory import starting_folder
 from airflow_torchx.runtime.replica_group import ReplicaGroup
 from airflow_torchx.runtime.supervisor import CONNECT_SECONDS, UNREACHABLE, activity_interval, host_name
+from airflow_torchx.runtime.supervisor_sockets import Connections
 from airflow_torchx.runtime.time_limit import TimeLimit
 
 #: Seconds for all supervisors to join, for a stalled program to print its stacks, and for supervisors to exit.
@@ -87,7 +87,7 @@ class Leader:
             group.notes += group.result["notices"]
         if group.error and group.error["kind"] == "node_failure":
             self._stop_supervisors()
-            group.error = self._allocation.explain(group.error)
+            group.error = self._allocation.node_failure_cause(group.error)
         self._fence.check_markers()
         self._save(now=True)
         self._stop_supervisors()
@@ -271,7 +271,7 @@ class Leader:
     def _stop_supervisors(self) -> None:
         self._connections.close()
         deadline = self._loop.now + _EXIT_SECONDS
-        while self._allocation.busy() and self._loop.now < deadline:
+        while self._allocation.has_live_supervisors() and self._loop.now < deadline:
             self._loop.run_once(0.1)
         if not self._allocation.enforces_limits:  # A supervisor that was killed left its program to us.
             processes.kill_descendants()

@@ -91,7 +91,7 @@ def is_python(process: Process) -> bool:
     return _executable(process).startswith("python")
 
 
-def handles(process: Process, number: int) -> bool:
+def catches(process: Process, number: int) -> bool:
     """Return whether the process has a handler for the signal, or blocks it in order to take it in another thread."""
     masks = re.findall(rb"^Sig(?:Cgt|Blk):\s*(\w+)", read_proc(process.pid, "status"), re.MULTILINE)
     return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)

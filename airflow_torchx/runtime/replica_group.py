@@ -57,7 +57,7 @@ class Replica:
 
 
 class ReplicaGroup:
-    """The state of all replicas. Only the first event of an incident takes time in proportion to their number."""
+    """The state of all replicas. Only the first event of a failure scans them all."""
 
     def __init__(self, roles: list[RolePlan], grace: float) -> None:
         self.slots: list[Slot] = []

@@ -33,7 +33,7 @@ def show_stacks(family: list[Process]) -> bytes:
     for process in filter(processes.is_python, trainers.find(family)):
         dump = _py_spy(process)
         dumps += dump
-        if not dump and processes.handles(process, signal.SIGABRT):
+        if not dump and processes.catches(process, signal.SIGABRT):
             if sys.platform == "linux":
                 with contextlib.suppress(OSError):
                     resource.prlimit(process.pid, resource.RLIMIT_CORE, (0, 0))

@@ -11,8 +11,8 @@ import time
 from typing import Any, cast
 
 from airflow_torchx.runtime import processes, record, trainers
-from airflow_torchx.runtime.link import Link
-from airflow_torchx.runtime.loop import ENDING_SIGNALS, USER_SIGNALS, Loop
+from airflow_torchx.runtime.event_loop import ENDING_SIGNALS, USER_SIGNALS, Loop
+from airflow_torchx.runtime.leader_socket import Link
 from airflow_torchx.runtime.record import JobFolder, Plan
 from airflow_torchx.runtime.replica import launch
 from airflow_torchx.runtime.replica.output import LogFiles

@@ -6,7 +6,7 @@ import re
 import signal
 
 from airflow_torchx.runtime import processes
-from airflow_torchx.runtime.loop import USER_SIGNALS
+from airflow_torchx.runtime.event_loop import USER_SIGNALS
 from airflow_torchx.runtime.processes import Process
 
 _LAUNCHERS = re.compile(
@@ -61,8 +61,8 @@ def _choose_signals(family: list[Process], name: str) -> dict[Process, signal.Si
 
 
 def _first_caught(candidates: list[Process], numbers: list[signal.Signals]) -> dict[Process, signal.Signals]:
-    """Return the first of these signals that each process handles. Those that handle none are left out."""
-    return {each: number for each in candidates for number in reversed(numbers) if processes.handles(each, number)}
+    """Return the first of these signals that each process catches. Those that catch none are left out."""
+    return {each: number for each in candidates for number in reversed(numbers) if processes.catches(each, number)}
 
 
 def _is_launcher(process: Process) -> bool:

@@ -10,8 +10,8 @@ import psutil
 import pytest
 from torchx.specs import AppState
 
-from airflow_torchx.runtime.connections import MAX_WAITING
-from airflow_torchx.runtime.link import Link
+from airflow_torchx.runtime.leader_socket import Link
+from airflow_torchx.runtime.supervisor_sockets import MAX_WAITING
 from tests.bare import client, shell, submit, wait_for_line
 from tests.labs import wait_until
 

@@ -106,7 +106,7 @@ class PlacementGroupAllocation(Allocation):
     def start_failure(self) -> str | None:
         return self._startup_error
 
-    def busy(self) -> bool:
+    def has_live_supervisors(self) -> bool:
         return len(_ended(self._running)) < len(self._running)
 
     def update_group(self, group: ReplicaGroup) -> None:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import TypedDict
 
-from airflow_torchx.runtime.loop import Loop
+from airflow_torchx.runtime.event_loop import Loop
 from airflow_torchx.runtime.record import Failure, Plan, RolePlan, read
 from airflow_torchx.runtime.replica import cause, program, result
 from airflow_torchx.runtime.replica.launch import Launch

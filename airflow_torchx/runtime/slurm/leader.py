@@ -11,7 +11,7 @@ import subprocess
 import time
 
 from airflow_torchx.runtime import processes, record, remote_ops
-from airflow_torchx.runtime.allocation import NODE_TIMEOUT, Allocation, JobState, SaveOutcome, module_command, own_names
+from airflow_torchx.runtime.allocation import NODE_TIMEOUT, Allocation, JobState, SentSignals, module_command, own_names
 from airflow_torchx.runtime.record import Failure, JobFolder, Plan
 
 # The leader decides what a replica's exit means for the others, whatever the site's defaults for srun are.
@@ -89,18 +89,18 @@ class SlurmAllocation(Allocation):
                 self._launchers[number] = self._launchers.pop()
         return None
 
-    def ask_to_save(self, name: str) -> SaveOutcome:
+    def ask_to_save(self, name: str) -> SentSignals:
         if self._steps:
-            return SaveOutcome()
+            return SentSignals()
         hosts = os.environ["SLURM_JOB_NUM_NODES"]
         everywhere = ["--job-name=torchx-save", f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
         command = [*_SRUN, *_OVERLAP, *everywhere, *module_command(f"{__package__}.checkpoint_signal", name)]
-        done = remote_ops.run(command, "", _STEP_TIMEOUT, _without_shape())
+        done = remote_ops.run(command, "", _STEP_TIMEOUT, _env_without_resources())
         fault = None if done["code"] == 0 else done["stderr"].strip()[:500] or f"srun exited with code {done['code']}"
-        return SaveOutcome(re.findall(r"sent (SIG\w+)", done["stdout"]), fault, uncertain=done["code"] is None)
+        return SentSignals(re.findall(r"sent (SIG\w+)", done["stdout"]), fault, uncertain=done["code"] is None)
 
     def watch_for_warning(self) -> None:
-        """Run one more step, which dies of the signal. Without ``B:``, Slurm signals only a script's steps."""
+        """Start an idle step whose death shows the signal. Without ``B:``, Slurm signals only a script's steps."""
         if self._steps:
             return
         if not self._warning_step:
@@ -108,7 +108,7 @@ class SlurmAllocation(Allocation):
             step = ["--job-name=torchx-signal", "--nodes=1", "--ntasks=1", "env", "-i", "cat"]
             self._warning_step = subprocess.Popen(
                 [*_SRUN, *_OVERLAP, *step],
-                env=remote_ops.variables(_without_shape()),
+                env=remote_ops.variables(_env_without_resources()),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -156,7 +156,7 @@ class SlurmAllocation(Allocation):
     def is_batch_shell(self) -> bool:
         return not self._steps
 
-    def explain(self, error: Failure) -> Failure:
+    def node_failure_cause(self, error: Failure) -> Failure:
         """Read srun's output, which alone shows that a supervisor was killed for its program's use of memory."""
         if _OUT_OF_MEMORY.search(self.read_log()):
             error = error.copy()
@@ -201,7 +201,7 @@ def _version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", output)[:2]))
 
 
-def _without_shape() -> remote_ops.Environment:
+def _env_without_resources() -> remote_ops.Environment:
     """Return the variables for a step that must not inherit the job's tasks, CPUs and GPUs, which srun would refuse."""
     needed = ("SLURM_JOB_ID", "SLURM_CONF", "SLURM_CONF_SERVER")
     return {"drop": ["SLURM_*", "SRUN_*"], "set": {name: os.environ[name] for name in needed if name in os.environ}}

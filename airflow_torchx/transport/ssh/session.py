@@ -17,7 +17,7 @@ from airflow_torchx.runtime.ssh.server import HEARTBEAT, SSHD_PATH
 from airflow_torchx.runtime.text import readable
 from airflow_torchx.transport.errors import LoginRefused, NotAuthenticated
 from airflow_torchx.transport.runtime_zip import runtime
-from airflow_torchx.transport.ssh.built_in import BuiltInChannel
+from airflow_torchx.transport.ssh.asyncssh_channel import BuiltInChannel
 from airflow_torchx.transport.ssh.channel import TAIL, Channel, ChannelExit
 from airflow_torchx.transport.ssh.command import CommandChannel
 from airflow_torchx.transport.ssh.settings import Host

@@ -12,8 +12,8 @@ from typing import Any
 
 from airflow_torchx.runtime import record
 from airflow_torchx.runtime.allocation import LOOPBACK, Allocation
-from airflow_torchx.runtime.link import Link
-from airflow_torchx.runtime.loop import Loop
+from airflow_torchx.runtime.event_loop import Loop
+from airflow_torchx.runtime.leader_socket import Link
 from airflow_torchx.runtime.replica_group import ReplicaGroup
 
 #: Descriptors that the leader needs besides those for each slot's link and relayed output.
