@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from airflow_torchx.backends.base import SchedulerClient
 from airflow_torchx.backends.containers import plan_container, warn_of_unused
@@ -28,8 +27,7 @@ from airflow_torchx.transport.runtime_zip import runtime
 Listing = Mapping[str, Sequence[SchedulerState]]
 
 
-@dataclass(frozen=True)
-class StagedJob:
+class StagedJob(NamedTuple):
     """A job with its plan and its folder on the cluster."""
 
     job: JobSpec
@@ -61,9 +59,8 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
     def _send(self, staged: StagedJob, script: str) -> str:
         """Queue the job, and return the scheduler's id. This raises as ``submit`` does."""
 
-    def _history(self, dropped: Mapping[str, Observation]) -> Listing:
-        """Return what accounting says of jobs that the scheduler no longer lists, and that left no outcome."""
-        return {}
+    def _add_history(self, dropped: Mapping[str, Observation]) -> None:
+        """Set the states, from accounting, of jobs that the scheduler no longer lists and that left no outcome."""
 
     def preview(self, job: JobSpec, key: str) -> str:
         warn_of_unused(job.app.roles, self.cluster.options)
@@ -81,10 +78,7 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
     def add_states(self, observations: Mapping[str, Observation], listed: Listing) -> None:
         for app_id, job in observations.items():
             job.scheduler_state = job.pick(listed.get(app_id, ()))
-        dropped = {app_id: job for app_id, job in observations.items() if job.needs_history}
-        history = self._history(dropped) if dropped else {}
-        for app_id, job in dropped.items():
-            job.scheduler_state = job.pick(history.get(app_id, ()))
+        self._add_history({app_id: job for app_id, job in observations.items() if job.needs_history})
         self._explain_failed_starts(observations.values())
 
     def killed(self, jobs: Mapping[str, Observation]) -> set[str]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from airflow_torchx.backends import sharing
+from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.submit_host import SubmitHost
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.handle import app_ids_in
@@ -46,7 +46,7 @@ class Commands:
 
         ``check`` returns the command's output, or raises ``ClusterUnreachable``.
         """
-        return sharing.shared(
+        return poll_cache.shared(
             self.host.cluster,
             " ".join(command),
             ask=lambda: check(self.run(*command)),

@@ -69,16 +69,26 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
 def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
     workspace = [plan["workspace"]["archive"]] if plan["workspace"] else []
     code = [root.runtime(runtime().digest), root.bytecode(runtime().digest)]
+    counts = {role["name"]: role["replicas"] for role in plan["roles"]}
+    manifest = new_manifest(plan["app_id"], Handle.parse(plan["handle"]).scheduler, job.app.name, job.labels, counts)
+    manifest["checkpoint_dir"] = plan["checkpoint_dir"]
+    manifest["uses"] = [*code, posixpath.dirname(plan["private_dir"]), *workspace]
+    return manifest
+
+
+def new_manifest(
+    app_id: str, scheduler: str, name: str, labels: Mapping[str, str], counts: Mapping[str, int]
+) -> Manifest:
     return Manifest(
         version=record.VERSION,
-        app_id=plan["app_id"],
-        scheduler=Handle.parse(plan["handle"]).scheduler,
-        name=job.app.name,
+        app_id=app_id,
+        scheduler=scheduler,
+        name=name,
         created=time.time(),
-        labels=dict(job.labels),
-        replicas=pending_replicas({role["name"]: role["replicas"] for role in plan["roles"]}),
-        checkpoint_dir=plan["checkpoint_dir"],
-        uses=[*code, posixpath.dirname(plan["private_dir"]), *workspace],
+        labels=dict(labels),
+        replicas=pending_replicas(counts),
+        checkpoint_dir=None,
+        uses=[],
     )
 
 

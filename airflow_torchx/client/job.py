@@ -8,7 +8,7 @@ from functools import partial
 
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.cancel import cancel
-from airflow_torchx.client.log_tails import tails
+from airflow_torchx.client.logs import tails
 from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.handle import Handle

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, ParamSpec
 
 from torchx.specs import AppState
 
-from airflow_torchx.backends import sharing
+from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange
 from airflow_torchx.backends.outage import OUTAGES, Outage
-from airflow_torchx.client.log_reader import LogReader
+from airflow_torchx.client.logs import LogReader
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.models.verdict import CONFIRM_SECONDS
@@ -122,7 +122,7 @@ def poll(client: ClusterClient, watches: Sequence[Watch]) -> list[Update | Clust
 
 def poll_with_others(client: ClusterClient, watches: Sequence[Watch]) -> list[Update | ClusterUnreachable]:
     """Poll once, reusing another process's answer from the scheduler if it is less than half a pause old."""
-    with sharing.answers_up_to(min((min(watch.pause, watch.interval) for watch in watches), default=0) / 2):
+    with poll_cache.answers_up_to(min((min(watch.pause, watch.interval) for watch in watches), default=0) / 2):
         return poll(client, watches)
 
 

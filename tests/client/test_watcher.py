@@ -16,8 +16,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends.client import LogChunk
 from airflow_torchx.backends.local.client import LocalClient
-from airflow_torchx.client.log_reader import LogReader
-from airflow_torchx.client.log_tails import tails
+from airflow_torchx.client.logs import LogReader, tails
 from airflow_torchx.client.poller import follow_async
 from airflow_torchx.client.watcher import Watch, follow, poll
 from airflow_torchx.exceptions import ClusterUnreachable

@@ -16,13 +16,12 @@ from typing import cast
 
 from torchx.specs import AppState
 
-from airflow_torchx.backends import sharing
+from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob
 from airflow_torchx.backends.commands import CommandMissing, Commands, output_of
 from airflow_torchx.backends.lsf import parsing
-from airflow_torchx.backends.lsf.layout import Part, fits, sizes_of
 from airflow_torchx.backends.lsf.options import LsfOptions
-from airflow_torchx.backends.lsf.request import Request
+from airflow_torchx.backends.lsf.request import Part, Request, fits, sizes_of
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.handle import is_ours
 from airflow_torchx.models.status import ENDED
@@ -79,8 +78,7 @@ class LsfClient(BatchClient):
             if (plain := Request(staged, unscoped, self.host.shebang).command(*placement)) != command:
                 log.info("bsub refused the job (%s). Trying again without /host after its memory", output_of(done))
                 done = commands.submit(*plain, script=request.script)
-        job_id = parsing.job_id(done["stdout"])
-        if job_id:
+        if job_id := parsing.job_id(done["stdout"]):
             return job_id
         if parsing.is_refusal(done["stderr"] + done["stdout"]):
             raise InvalidJob(f"bsub refused the job: {output_of(done)}")
@@ -130,7 +128,7 @@ class LsfClient(BatchClient):
         ours, foreign = list(filter(is_ours, app_ids)), list(filter(_JOB_ID.fullmatch, app_ids))
         jobs = []
         if ours:
-            named = ["-J", *ours] if len(ours) == 1 and not sharing.is_on() else []
+            named = ["-J", *ours] if len(ours) == 1 and not poll_cache.is_on() else []
             listing = self._commands.listing(*_BJOBS, "-a", *named, names=ours, check=_listed)
             jobs += [(name, row) for name, row in parsing.bjobs(listing) if is_ours(name)]
         if foreign:
@@ -147,7 +145,7 @@ class LsfClient(BatchClient):
         if waiting and time.monotonic() >= self._reasons_due:
             self._reasons_due = time.monotonic() + _REASONS_EVERY
             with suppress(ClusterUnreachable):
-                self._reasons = sharing.shared(self.cluster, "why jobs wait", ask, suits=lambda _: True)
+                self._reasons = poll_cache.shared(self.cluster, "why jobs wait", ask, suits=lambda _: True)
 
     def add_states(self, observations: Mapping[str, Observation], listed: Listing) -> None:
         super().add_states(observations, listed)

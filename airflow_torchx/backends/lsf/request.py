@@ -6,18 +6,37 @@ import math
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from torchx.specs import Role
 
 from airflow_torchx.backends.batch import StagedJob
 from airflow_torchx.backends.lsf.arguments import pair_up, read_bsub_args
-from airflow_torchx.backends.lsf.layout import Part, Size, lay_out
 from airflow_torchx.backends.lsf.options import LsfOptions
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import typed
+from airflow_torchx.models.job_spec import spares
 
 _SECTION = re.compile(r"(select|order|rusage|span|same|cu|affinity)\s*\[((?:[^\[\]]|\[[^\]]*\])*)\]")
 _JOINERS = {"select": " && ", "rusage": ":"}
 _MEGABYTES = {"KB": 1 / 1024, "MB": 1, "GB": 1024, "TB": 1024**2}
+
+
+class Size(NamedTuple):
+    slots: int
+    gpus: int = 0
+    memory: int = 0
+
+
+class Part(NamedTuple):
+    """Slots whose hosts are all asked for the same. LSF counts cores in slots, and memory and GPUs by the host."""
+
+    slots: int
+    per_host: Size
+    #: LSF may put these slots wherever it likes.
+    loose: bool = False
 
 
 class Request:
@@ -27,7 +46,10 @@ class Request:
         self._staged, self._options, self._shebang = staged, options, shebang
         self._is_script = staged.job.directives is not None
         extra = read_bsub_args(options.bsub_args, is_script=self._is_script)
-        _check(options)
+        if options.exclusive and (options.replicas_per_host or 1) > 1:
+            raise InvalidJob('cfg["exclusive"] gives each replica a host, so it rules out cfg["replicas_per_host"]')
+        if not re.fullmatch(r"[\w.-]*", options.gpu_type or ""):
+            raise InvalidJob(f'cfg["gpu_type"]={options.gpu_type!r} is not a model; see `lshosts -gpu` for them')
         settings = {"-q": options.lsf_queue, "-P": options.project, "-W": self.minutes and str(self.minutes)}
         given = [*pair_up(staged.job.directives or ()), *((k, v) for k, v in settings.items() if v), *extra]
         self.flags = {flag: value for flag, value in given if flag != "-R"}
@@ -85,9 +107,8 @@ class Request:
         host, options = part.per_host, self._options
         usage = []
         if host.memory:
-            amount = (
-                host.memory / _MEGABYTES[options.memory_unit] / (host.slots if options.memory_scope == "task" else 1)
-            )
+            shares = host.slots if options.memory_scope == "task" else 1
+            amount = host.memory / _MEGABYTES[options.memory_unit] / shares
             # Rounded up, to a whole number in a small unit. A whole GB for each slot could be far too much.
             digits = {"GB": 3, "TB": 6}.get(options.memory_unit, 0)
             number = f"{math.ceil(amount * 10**digits) / 10**digits:f}".rstrip("0").rstrip(".")
@@ -127,11 +148,43 @@ class Request:
         return sections
 
 
-def _check(options: LsfOptions) -> None:
-    if options.exclusive and (options.replicas_per_host or 1) > 1:
-        raise InvalidJob('cfg["exclusive"] gives each replica a host, so it rules out cfg["replicas_per_host"]')
-    if not re.fullmatch(r"[\w.-]*", options.gpu_type or ""):
-        raise InvalidJob(f'cfg["gpu_type"]={options.gpu_type!r} is not a model; see `lshosts -gpu` for them')
+def sizes_of(roles: Sequence[Role]) -> list[Size]:
+    """Return what each replica needs, spares included."""
+    return [
+        Size(max(role.resource.cpu, 1), max(role.resource.gpu, 0), max(role.resource.memMB, 0))
+        for role in roles
+        for _ in range(role.num_replicas)
+    ]
+
+
+def lay_out(roles: Sequence[Role], options: LsfOptions, hosts: int | None = None) -> list[Part]:
+    """Give each replica a host, unless the user says otherwise or the queue has only so many ``hosts``."""
+    sizes = sizes_of(roles)
+    sharing = 1 if options.exclusive else options.replicas_per_host or math.ceil(len(sizes) / (hosts or len(sizes)))
+    if sharing >= len(sizes):
+        whole = _total(sizes)
+        return [Part(whole.slots, whole)]
+    # A spare is of most use on another host.
+    has_spares = any(map(spares, roles))
+    anywhere = len(set(sizes)) == 1 and not (options.exclusive or options.replicas_per_host or has_spares)
+    parts = []
+    for size, alike in groupby(sizes):
+        count = len(list(alike))
+        loose = anywhere and size[:2] == (1, 0) and (not size.memory or options.memory_scope == "task")
+        parts.append(Part(count * size.slots, _total([size] * (1 if loose else min(sharing, count))), loose))
+    return parts
+
+
+def fits(parts: Sequence[Part], host_slots: Collection[float]) -> bool:
+    """Return whether hosts with so many slots each could hold the job, were they idle."""
+    needs = [part.per_host.slots for part in parts if not part.loose for _ in range(0, part.slots, part.per_host.slots)]
+    pairs = zip(sorted(needs, reverse=True), sorted(host_slots, reverse=True), strict=False)
+    enough = len(needs) <= len(host_slots) and sum(part.slots for part in parts) <= sum(host_slots)
+    return enough and all(need <= has for need, has in pairs)
+
+
+def _total(sizes: Iterable[Size]) -> Size:
+    return Size(*map(sum, zip(*sizes, strict=True)))
 
 
 def _number(pattern: str, text: str | None) -> int | None:

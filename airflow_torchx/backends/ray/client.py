@@ -11,7 +11,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends.base import SchedulerClient
 from airflow_torchx.backends.containers import warn_of_unused
-from airflow_torchx.backends.ray import foreign
+from airflow_torchx.backends.ray import external_jobs
 from airflow_torchx.backends.ray.dashboard import RayJob, Refused
 from airflow_torchx.backends.ray.job_file_reader import CachedJob
 from airflow_torchx.backends.ray.options import RayOptions
@@ -81,7 +81,7 @@ class RayClient(SchedulerClient[RayJob]):
                 observed.scheduler_state, observed.certain = _state_of_ours(job, cached), True
             else:
                 observed.scheduler_state = _state(job)
-                observed.manifest = foreign.manifest_of(job, observed.scheduler_state.state.name)
+                observed.manifest = external_jobs.manifest_of(job, observed.scheduler_state.state.name)
 
     def cancel(self, app_id: str) -> None:
         # Ray silently ignores a stop that comes just after it has taken the submission.

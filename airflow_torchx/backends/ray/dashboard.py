@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 import httpx
 
-from airflow_torchx.backends import sharing
+from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.ray.address import Address, address_of
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.cluster import Cluster
@@ -65,7 +65,7 @@ class Dashboard:
 
     def jobs(self, ids: Sequence[str] | None = None) -> dict[str, RayJob]:
         """Return the jobs with these ids that Ray knows, or all of its jobs, in one request."""
-        if ids and len(ids) == 1 and ids[0].strip(".") and not sharing.is_on():
+        if ids and len(ids) == 1 and ids[0].strip(".") and not poll_cache.is_on():
             response = self._call("GET", f"api/jobs/{quote(ids[0], safe='')}", unless="does not exist")
             with self._parsing():
                 return {ids[0]: _job(response.json())} if response.is_success else {}
@@ -125,7 +125,7 @@ class Dashboard:
             return {job.id: job for job in map(_job, response.json()[:])}
 
     def _shared(self, question: str, fetch: Callable[[], T], suits: Callable[[T], bool]) -> T:
-        return sharing.shared(self._cluster, f"{question} of {self._cluster.identity}", fetch, suits)
+        return poll_cache.shared(self._cluster, f"{question} of {self._cluster.identity}", fetch, suits)
 
     def _call(self, method: str, path: str, *, unless: str | int = 0, **options: Any) -> httpx.Response:
         """Send a request. Raise if it fails, unless the response has the status or the text in ``unless``."""

@@ -49,11 +49,7 @@ class Collector:
     def find(
         self, age: float, *, checkpoints: bool, needed: Callable[[list[Manifest]], Collection[str]]
     ) -> list[RayGarbage]:
-        """Return what nothing has used for ``age`` seconds: ended jobs' folders and logs, and what only they used.
-
-        :param checkpoints: Include the default checkpoint folders. One that a user named is never included.
-        :param needed: Gives the app ids of those jobs whose outcome a task may still ask for.
-        """
+        """Return what ``DiskCollector.find`` would on each node, and the logs of those jobs too."""
         before = self._dashboard.jobs().values()
         for job in before:
             # Only those of earlier runs: Ray brings back a job that is deleted just as it ends, and calls it failed.

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from airflow_torchx.backends import sharing
+from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.client import LogChunk, LogRange
 from airflow_torchx.backends.ray.dashboard import Dashboard
 from airflow_torchx.exceptions import ClusterUnreachable
@@ -110,7 +110,7 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 def _refresh_node(dashboard: Dashboard, node: str, jobs: list[CachedJob]) -> None:
     running = [job for job in jobs if not job.ended]
-    app_pattern = running[0].app_id if len(running) == 1 and not sharing.is_on() else "*"
+    app_pattern = running[0].app_id if len(running) == 1 and not poll_cache.is_on() else "*"
     markers: dict[str, dict[str, int]] = defaultdict(dict)
     for name in dashboard.names(node, f"{MARKERS}/{app_pattern}@*@*") if running else ():
         app_id, what, number = name.rpartition("/")[2].split("@")

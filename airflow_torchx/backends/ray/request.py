@@ -8,9 +8,8 @@ import posixpath
 import shlex
 import zipfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from uuid import uuid4
 
 from torchx.specs import Role
@@ -37,8 +36,7 @@ _SHUTDOWN_SECONDS = 60
 _TINY_AMOUNT = 0.001
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     submission: dict[str, Any]
     driver_config: DriverConfig
     #: The packages that jobs share, by URI, each with a function that builds it.

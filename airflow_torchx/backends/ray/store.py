@@ -11,7 +11,7 @@ from typing import cast
 
 from airflow_torchx.backends.base import JobStore
 from airflow_torchx.backends.client import LogChunk, LogRange
-from airflow_torchx.backends.ray import foreign, job_file_reader
+from airflow_torchx.backends.ray import external_jobs, job_file_reader
 from airflow_torchx.backends.ray.dashboard import Dashboard, RayJob, Refused
 from airflow_torchx.backends.ray.gc import Collector
 from airflow_torchx.backends.ray.job_file_reader import CachedJob
@@ -33,7 +33,7 @@ class RayJobStore(JobStore[RayJob]):
         self._cluster, self._options = cluster, cast(RayOptions, cluster.options)
         #: What has been read of each of our jobs' published files.
         self.cache: dict[str, CachedJob] = {}
-        self._driver_logs: dict[str, foreign.DriverLog] = {}
+        self._driver_logs: dict[str, external_jobs.DriverLog] = {}
 
     @cached_property
     def dashboard(self) -> Dashboard:
@@ -137,7 +137,7 @@ class RayJobStore(JobStore[RayJob]):
         elif not cached:
             observed.foreign = True
             if job.node and app_id not in self._driver_logs:
-                self._driver_logs[app_id] = foreign.DriverLog(self.dashboard, job.node, job.id)
+                self._driver_logs[app_id] = external_jobs.DriverLog(self.dashboard, job.node, job.id)
         return observed
 
     def _cached(self, job: RayJob) -> CachedJob:

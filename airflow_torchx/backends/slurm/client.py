@@ -15,9 +15,8 @@ from torchx.specs import AppState
 from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob
 from airflow_torchx.backends.commands import CommandMissing, Commands, output_of
 from airflow_torchx.backends.slurm import parsing
-from airflow_torchx.backends.slurm.memory import fit_to_site
 from airflow_torchx.backends.slurm.options import SlurmOptions
-from airflow_torchx.backends.slurm.request import Group, Request, excluding
+from airflow_torchx.backends.slurm.request import Group, Request, excluding, fit_to_site
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.handle import is_ours
 from airflow_torchx.models.status import ENDED
@@ -72,8 +71,7 @@ class SlurmClient(BatchClient):
             log.info("This job's number of CPUs is up to the site, so its memory is not asked for by the CPU")
         while True:
             done = self._commands.submit("sbatch", "--parsable", script=excluding(request.script(groups), avoid))
-            job_id = parsing.job_id(done["stdout"])
-            if job_id:
+            if job_id := parsing.job_id(done["stdout"]):
                 if avoid:
                     log.info("Keeping the job off %s, which failed before", ", ".join(avoid))
                 return job_id
@@ -127,25 +125,27 @@ class SlurmClient(BatchClient):
             return self._commands.run(*command)["stdout"]
         return ""
 
-    def _history(self, dropped: Mapping[str, Observation]) -> Listing:
+    def _add_history(self, dropped: Mapping[str, Observation]) -> None:
         ids = [app_id if job.foreign else job.scheduler_id for app_id, job in dropped.items()]
         wanted = [job_id for job_id in ids if job_id and _JOB_ID.fullmatch(job_id)]
         if not wanted or not self._has_accounting:
-            return {}
+            return
         try:
             done = self._commands.run(*_SACCT, f"--jobs={','.join(wanted)}")
         except CommandMissing:
             self._has_accounting = False
-            return {}
+            return
         if done["code"]:
             self._has_accounting = _NO_ACCOUNTING not in output_of(done)
             for job in dropped.values():
                 if self._has_accounting and not (job.record and job.record["ended"]):
                     job.fault = f"sacct: {output_of(done)}"
-            return {}
+            return
         # Accounting lags, and keeps jobs as running that the controller has lost.
         rows = [(name, row) for name, row in parsing.sacct(done["stdout"]) if row.state in ENDED]
-        return {**_by_name(rows), **_by_id(rows)}
+        history = {**_by_name(rows), **_by_id(rows)}
+        for app_id, job in dropped.items():
+            job.scheduler_state = job.pick(history.get(app_id, ()))
 
     def cancel(self, app_id: str) -> None:
         if not (is_ours(app_id) or _JOB_ID.fullmatch(app_id)):

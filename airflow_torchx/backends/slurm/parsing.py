@@ -32,8 +32,6 @@ _ENDED_BY_SLURM = {
     "LAUNCH_FAILED": ("node_failure", "a node could not launch the job"),
     "RECONFIG_FAIL": ("node_failure", "a node of the job could not be reconfigured"),
 }
-# A requeue may follow these at once.
-_SETTLE = {"preempted": 1.0, "node_failure": 1.0}
 
 
 class Placement(NamedTuple):
@@ -119,7 +117,6 @@ def _scheduler_state(job_id: str, state: str, reason: str, host: str | None, exi
     if name in _ENDED_BY_SLURM:
         kind, cause = _ENDED_BY_SLURM[name]
         ending = AppState.CANCELLED if kind == "cancelled" else AppState.FAILED
-        return SchedulerState(
-            job_id, ending, f"{cause} (Slurm says {state})", kind, exit_code, settle=_SETTLE.get(kind, 0.0)
-        )
+        settle = 1.0 if kind in ("preempted", "node_failure") else 0.0  # A requeue may follow these at once.
+        return SchedulerState(job_id, ending, f"{cause} (Slurm says {state})", kind, exit_code, settle=settle)
     return SchedulerState(job_id, AppState.UNKNOWN, f"Slurm says {state}")

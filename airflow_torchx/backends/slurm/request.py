@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -14,11 +14,13 @@ from torchx.specs import Role
 from airflow_torchx.backends.batch import StagedJob
 from airflow_torchx.backends.slurm import arguments
 from airflow_torchx.backends.slurm.options import SlurmOptions
+from airflow_torchx.backends.slurm.parsing import Placement
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import typed
 from airflow_torchx.models.job_spec import spares
 
 _PASSED_ON = ("partition", "account", "qos", "constraint", "reservation", "comment", "mail_user", "mail_type")
+_TRIAL_MB_PER_CPU = 100
 
 
 class Group(NamedTuple):
@@ -73,15 +75,9 @@ class Request:
         cpus_per_gpu = arguments.count_of("cpus-per-gpu", extra) or 0
         for (cpu, gpu, memory), alike in groupby(roles, key=size):
             tasks = sum(role.num_replicas for role in alike)
-            groups.append(
-                Group(
-                    tasks,
-                    arguments.count_of("cpus-per-task", extra) or gpu * cpus_per_gpu or cpu,
-                    gpu,
-                    0 if arguments.sets_memory(extra) else memory,
-                    1 if tasks == 1 else per_host and min(per_host, tasks),
-                )
-            )
+            cpus = arguments.count_of("cpus-per-task", extra) or gpu * cpus_per_gpu or cpu
+            sharing = 1 if tasks == 1 else per_host and min(per_host, tasks)
+            groups.append(Group(tasks, cpus, gpu, 0 if arguments.sets_memory(extra) else memory, sharing))
         return groups
 
     def _settings(self) -> list[str]:
@@ -126,6 +122,30 @@ class Request:
             step.append("--mem=0")
         share_gpus = arguments.value_of("gpus-per-task", asked) is not None
         return {"tasks": group.tasks, "arguments": step, "share_gpus": share_gpus}
+
+
+def fit_to_site(group: Group, try_out: Callable[[Group], Placement | None]) -> Group:
+    """Return the group, with a fixed number of replicas per host if it would get other CPUs than it asks for.
+
+    Slurm has no option for memory per task. ``--mem-per-cpu`` leaves it free to place the replicas, but counts every
+    CPU that the site adds, through ``DefCpuPerGPU``, whole nodes or both threads of a core. ``--mem`` gives exactly
+    ``memMB``, but needs a fixed number of replicas on each host.
+
+    :param try_out: Returns what Slurm would give a job of only that group, or None if it would refuse the job.
+    """
+    if not group.memory or group.per_host:
+        return group
+    cpus = group.cpu or 1
+    # The real amount may not fit once the site has added CPUs. Some sites refuse a job that names none, or too little.
+    placement = try_out(group._replace(memory=cpus * _TRIAL_MB_PER_CPU)) or try_out(group)
+    if not placement:
+        # --test-only fails while the nodes are down or drained, though the job is queued. DefCpuPerGPU may yet apply.
+        return group._replace(memory_by_gpu=bool(group.gpu and not group.cpu))
+    if placement.cpus == group.tasks * cpus:
+        return group
+    counts = {math.ceil(group.tasks / hosts) for hosts in range(placement.hosts, group.tasks + 1)}
+    fullest_first = (group._replace(per_host=count) for count in sorted(counts, reverse=True))
+    return next(filter(try_out, fullest_first), group)
 
 
 def excluding(script: str, hosts: Sequence[str]) -> str:

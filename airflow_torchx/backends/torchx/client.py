@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import logging
 import re
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import cast
@@ -15,17 +14,16 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange, Submission
 from airflow_torchx.backends.outage import retry_during_outage
-from airflow_torchx.backends.planning import pending_replicas
+from airflow_torchx.backends.planning import new_manifest
 from airflow_torchx.backends.torchx import errors, request
 from airflow_torchx.backends.torchx.options import TorchXOptions, get_scheduler
-from airflow_torchx.backends.torchx.receipts import Receipt, Receipts
 from airflow_torchx.backends.torchx.status import status_of
+from airflow_torchx.backends.torchx.store import Receipt, Receipts
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import ENDED, JobStatus
-from airflow_torchx.runtime import record
-from airflow_torchx.runtime.record import Manifest
+from airflow_torchx.runtime.record import VERSION, Manifest
 from airflow_torchx.runtime.text import Redactor
 
 log = logging.getLogger(__name__)
@@ -97,7 +95,11 @@ class TorchXClient(ClusterClient):
             names = before["names"] if before else []
             found = self._listed_under(names) if before else None
             app_id = found or self._send(job, key, names)
-            self._receipts.save_job(_receipt(job, self.cluster.scheduler, app_id, shown))
+            counts = {role.name: role.num_replicas for role in job.app.roles}
+            manifest = new_manifest(app_id, self.cluster.scheduler, job.app.name, job.labels, counts)
+            self._receipts.save_job(
+                Receipt(version=VERSION, manifest=manifest, request=shown, secrets=job.all_secrets, cancelled=False)
+            )
             self._receipts.save_key(key, app_id, [])
             return Submission(app_id, app_id, adopted=bool(found))
 
@@ -172,18 +174,3 @@ class TorchXClient(ClusterClient):
                 yield redactor.feed(text.encode(errors="replace"))
             ending = "" if line.endswith("\n") else "\n"  # Some leave it out.
         yield redactor.feed(b"")
-
-
-def _receipt(job: JobSpec, scheduler: str, app_id: str, shown: str) -> Receipt:
-    manifest = Manifest(
-        version=record.VERSION,
-        app_id=app_id,
-        scheduler=scheduler,
-        name=job.app.name,
-        created=time.time(),
-        labels=dict(job.labels),
-        replicas=pending_replicas({role.name: role.num_replicas for role in job.app.roles}),
-        checkpoint_dir=None,
-        uses=[],
-    )
-    return Receipt(version=record.VERSION, manifest=manifest, request=shown, secrets=job.all_secrets, cancelled=False)

@@ -49,9 +49,8 @@ class TorchXOptions(Options):
     def refusal(cls, spelling: str) -> str:
         if plain_key(spelling) in cls.unsupported:
             return super().refusal(spelling)
-        return (
-            f'cfg["{spelling}"] is not an option; {typed.suggestion(spelling, [*cls.spellings.values(), *_HONOURED])}'
-        )
+        known = [*cls.spellings.values(), *_HONOURED]
+        return f'cfg["{spelling}"] is not an option; {typed.suggestion(spelling, known)}'
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle by the scheduler's name, as the class is made at run time and cannot be imported."""

@@ -25,7 +25,6 @@ from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import SESSION
 from airflow_torchx.models.job_spec import RESTART_POLICY, JobSpec, restart_policy
-from airflow_torchx.models.workspace import Snapshot
 from airflow_torchx.runtime import macros
 from airflow_torchx.runtime.text import MASK, Redactor
 
@@ -50,8 +49,11 @@ def preview(scheduler: Scheduler[Any], cluster: Cluster, job: JobSpec) -> str:
 def prepared(scheduler: Scheduler[Any], cluster: Cluster, job: JobSpec) -> Iterator[specs.AppDryRunInfo[Any]]:
     """Yield the request to send, with the workspace built in as the scheduler does it."""
     with tempfile.TemporaryDirectory(prefix="torchx-workspace-") as folder:
-        workspace = _unpacked(job.workspace, folder) if job.workspace else None
-        yield _dryrun(scheduler, cluster, job, _app(scheduler, job), workspace)
+        if job.workspace:
+            with tarfile.open(fileobj=io.BytesIO(job.workspace.archive())) as archive:
+                archive.extraction_filter = lambda member, _: member  # We packed it ourselves.
+                archive.extractall(folder)
+        yield _dryrun(scheduler, cluster, job, _app(scheduler, job), folder if job.workspace else None)
 
 
 def _refuse_what_needs_a_supervisor(scheduler: Scheduler[Any], cluster: Cluster, job: JobSpec) -> None:
@@ -109,10 +111,3 @@ def _dryrun(
         raise InvalidJob(f"scheduler={name!r} needs a package that is missing ({error}); install it") from None
     except Exception as error:  # It may have built an image, or asked its cluster to check the request.
         raise errors.of_submission(name, error, job.all_secrets) from None
-
-
-def _unpacked(snapshot: Snapshot, folder: str) -> str:
-    with tarfile.open(fileobj=io.BytesIO(snapshot.archive())) as archive:
-        archive.extraction_filter = lambda member, _: member  # We packed it ourselves.
-        archive.extractall(folder)
-    return folder

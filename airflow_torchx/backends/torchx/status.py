@@ -8,7 +8,7 @@ import time
 from torchx.schedulers.api import DescribeAppResponse
 from torchx.specs import NONE, AppState
 
-from airflow_torchx.backends.torchx.receipts import Receipt
+from airflow_torchx.backends.torchx.store import Receipt
 from airflow_torchx.models.status import ENDED, JobStatus
 from airflow_torchx.models.verdict import CONFIRM_SECONDS
 from airflow_torchx.runtime.record import Failure, ReplicaRecord, failure

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from torchx.specs import AppState
 
-from airflow_torchx.backends import sharing
+from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.lsf import parsing
 from airflow_torchx.client.torchx_scheduler import TorchXScheduler
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
@@ -243,7 +243,7 @@ def test_a_poll_of_1000_jobs_takes_three_commands(lsf):
 def test_blocking_tasks_share_what_bjobs_says(lsf):
     with lsf.lab.site(dispatch=False):
         jobs = [lsf.submit() for _ in range(3)]
-        with lsf.lab.counting() as calls, sharing.answers_up_to(600):
+        with lsf.lab.counting() as calls, poll_cache.answers_up_to(600):
             statuses = [job.status() for job in jobs]
         assert {status.reason for status in statuses} == {"Not enough hosts to meet the job's spanning requirement"}
         assert len(calls) == 2

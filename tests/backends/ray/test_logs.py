@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from airflow_torchx.backends.client import LogRange
 from airflow_torchx.backends.ray import job_file_reader
-from airflow_torchx.backends.ray.foreign import DriverLog
+from airflow_torchx.backends.ray.external_jobs import DriverLog
 from airflow_torchx.runtime.ray.job_files import PAGE, JobFiles
 from airflow_torchx.runtime.record import JobFolder
 from airflow_torchx.runtime.replica.output import LogFiles

@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 
 from airflow_torchx.backends.client import LogChunk, LogRange
+from airflow_torchx.backends.planning import new_manifest
 from airflow_torchx.backends.ray.dashboard import Dashboard, RayJob
-from airflow_torchx.runtime import record
 from airflow_torchx.runtime.record import Manifest, ReplicaRecord
 
 #: The number of bytes already read that are searched for in the newly fetched lines.
@@ -16,17 +16,7 @@ _FEWEST_LINES = 32
 
 def manifest_of(job: RayJob, state: str) -> Manifest:
     driver = ReplicaRecord(role="driver", replica=0, host=None, state=state, exit_code=job.exit_code)
-    return Manifest(
-        version=record.VERSION,
-        app_id=job.id,
-        scheduler="ray",
-        name=job.id,
-        created=0,
-        labels={},
-        replicas=[driver],
-        checkpoint_dir=None,
-        uses=[],
-    )
+    return {**new_manifest(job.id, "ray", job.id, labels={}, counts={}), "created": 0, "replicas": [driver]}
 
 
 class DriverLog:
@@ -43,19 +33,16 @@ class DriverLog:
         if part.stream == "metrics":
             return LogChunk(part.offset, b"", 0)
         with self._lock:
-            return self._read(part)
-
-    def _read(self, part: LogRange) -> LogChunk:
-        if part.offset < self._start or not self._buffer:
-            self._start, self._buffer = 0, self._fetch(-1)
-        elif part.newest or part.offset + part.limit > self._start + len(self._buffer):
-            self._extend()
-        size = self._start + len(self._buffer)
-        start = max(part.offset, size - part.limit) if part.newest else part.offset
-        chunk = LogChunk(start, self._buffer[start - self._start :][: part.limit], size)
-        consumed = max(0, min(chunk.end, size) - _ANCHOR - self._start)
-        self._start, self._buffer = self._start + consumed, self._buffer[consumed:]
-        return chunk
+            if part.offset < self._start or not self._buffer:
+                self._start, self._buffer = 0, self._fetch(-1)
+            elif part.newest or part.offset + part.limit > self._start + len(self._buffer):
+                self._extend()
+            size = self._start + len(self._buffer)
+            start = max(part.offset, size - part.limit) if part.newest else part.offset
+            chunk = LogChunk(start, self._buffer[start - self._start :][: part.limit], size)
+            consumed = max(0, min(chunk.end, size) - _ANCHOR - self._start)
+            self._start, self._buffer = self._start + consumed, self._buffer[consumed:]
+            return chunk
 
     def _extend(self) -> None:
         anchor = self._buffer[-_ANCHOR:]

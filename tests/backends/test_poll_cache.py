@@ -8,7 +8,7 @@ from multiprocessing import get_context
 
 import pytest
 
-from airflow_torchx.backends import sharing
+from airflow_torchx.backends import poll_cache
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.models.cluster import Endpoint
 from tests.bare import cluster
@@ -23,8 +23,8 @@ def answer(asked, *, down):
         return "a listing"
 
     try:
-        with sharing.answers_up_to(600):
-            return sharing.shared(cluster("slurm"), str(asked), ask, suits=lambda _: True)
+        with poll_cache.answers_up_to(600):
+            return poll_cache.shared(cluster("slurm"), str(asked), ask, suits=lambda _: True)
     except ClusterUnreachable as outage:
         return str(outage)
 
@@ -38,8 +38,8 @@ def test_of_processes_that_ask_at_once_only_one_reaches_the_scheduler(tmp_path, 
 
 
 def test_a_process_that_never_gets_its_answer_holds_the_others_up_only_for_a_while(tmp_path, monkeypatch):
-    monkeypatch.setattr(sharing, "_MAX_WAIT", 0.1)
-    with sharing._open(cluster("slurm"), str(tmp_path / "asked")) as stopped:
+    monkeypatch.setattr(poll_cache, "_MAX_WAIT", 0.1)
+    with poll_cache._open(cluster("slurm"), str(tmp_path / "asked")) as stopped:
         fcntl.flock(stopped, fcntl.LOCK_EX)
         assert answer(tmp_path / "asked", down=False) == "a listing"
 
@@ -47,7 +47,7 @@ def test_a_process_that_never_gets_its_answer_holds_the_others_up_only_for_a_whi
 def test_hosts_of_one_name_behind_different_jump_hosts_share_nothing(tmp_path):
     def ask_through(jump):
         where = replace(cluster("slurm"), endpoint=Endpoint("login", extra={"jump_hosts": jump}))
-        return sharing.shared(where, str(tmp_path), lambda: jump, suits=lambda _: True)
+        return poll_cache.shared(where, str(tmp_path), lambda: jump, suits=lambda _: True)
 
-    with sharing.answers_up_to(600):
+    with poll_cache.answers_up_to(600):
         assert [ask_through(jump) for jump in ("east", "west")] == ["east", "west"]

@@ -1,31 +1,56 @@
-"""Planning a role's container, and warning about container settings that go unused."""
+"""Checks a role's image, mounts and devices, and plans its container."""
 
 from __future__ import annotations
 
 import logging
+import posixpath
 import re
 from collections.abc import Sequence
 
+from pydantic import Field, field_validator
 from torchx.schedulers.devices import DEVICES
-from torchx.specs import Role
+from torchx.specs import BindMount, DeviceMount, Role, VolumeMount
 
-from airflow_torchx.backends.containers.mounts import mounts_of
-from airflow_torchx.backends.containers.options import ContainerOptions
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.appdef import is_shell_name
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.options import Options
-from airflow_torchx.runtime.containers.command import ENGINES, Container, is_file
+from airflow_torchx.models.validation import Boolean, Text
+from airflow_torchx.runtime.containers.command import ENGINES, Container, Mount, is_file
 
 log = logging.getLogger(__name__)
 
 _REMEDY = 'set cfg["container_runtime"] to run in it'
+_MAX_DEVICES = 1024
+
+
+class ContainerOptions(Options):
+    container_workdir: Text | None = Field(None, description="The folder in the image in which a replica starts")
+    host_network: Boolean = Field(True, description="Whether a container shares the host's network")
+    shm_size: Text | None = Field(
+        None, description="The size of a container's own /dev/shm; by default, it has the host's"
+    )
+
+    @field_validator("shm_size")
+    @classmethod
+    def _as_size(cls, value: str) -> str:
+        size = re.fullmatch(r"([1-9]\d*) ?(?:([kmg])(?:i?b)?|b)?", value.strip().lower())
+        if not size:
+            raise ValueError('is not a size; write "64m" or "8g"')
+        return size[1] + (size[2] or "")
+
+    @field_validator("container_workdir")
+    @classmethod
+    def _as_path(cls, value: str) -> str:
+        if not value.startswith("/"):
+            raise ValueError("is not an absolute path; start it with /")
+        return value
 
 
 def plan_container(role: Role, job: JobSpec, scheduler: str, options: Options) -> Container | None:
     """Return the role's container, or None if it runs on the host itself. Refuse what cannot be honoured."""
     runtime = options.container_runtime if role.image else None
-    mounts = mounts_of(role, runtime)
+    mounts = _mounts(role, runtime)
     if runtime is None:
         return None
     if runtime == "pyxis" and scheduler != "slurm":
@@ -67,9 +92,8 @@ def warn_of_unused(roles: Sequence[Role], options: Options, *, remedy: str = _RE
             advice = "ask the scheduler for it in cfg, and in a container add a device mount"
             log.warning("The device %r of the role %r is unknown, and is not passed on; %s", name, role.name, advice)
     if not (runtime and any(role.image for role in roles)):
-        for key in sorted(
-            options.model_fields_set & (ContainerOptions.model_fields.keys() - Options.model_fields.keys())
-        ):
+        container_keys = ContainerOptions.model_fields.keys() - Options.model_fields.keys()
+        for key in sorted(options.model_fields_set & container_keys):
             log.warning('cfg["%s"] is not used, as the job runs in no container', key)
 
 
@@ -92,3 +116,57 @@ def _check_settings(settings: ContainerOptions, job: JobSpec, runtime: str) -> N
         raise InvalidJob(f'cfg["host_network"]=False cannot be honoured by {runtime}; remove it')
     if not settings.host_network and sum(role.num_replicas for role in job.app.roles) > 1:
         raise InvalidJob('with cfg["host_network"]=False, the replicas could not reach each other; remove it')
+
+
+def _mounts(role: Role, runtime: str | None) -> list[Mount]:
+    """Return the role's mounts and devices, or refuse one. With no runtime, only a path onto itself is allowed."""
+    found: dict[str, Mount] = {}
+    for asked in (*role.mounts, *_named_devices(role)):
+        mount = _as_mount(asked)
+        problem = _mount_problem(mount, runtime)
+        if found.setdefault(mount["target"], mount) != mount:
+            problem = "another mount has the same destination; remove one of them"
+        if problem:
+            raise InvalidJob(f"the mount {asked} of the role {role.name!r} cannot be honoured: {problem}")
+    return list(found.values())
+
+
+def _named_devices(role: Role) -> list[DeviceMount]:
+    for name, count in role.resource.devices.items():
+        if name in DEVICES and count > _MAX_DEVICES:
+            raise InvalidJob(f"devices[{name!r}]={count} is over the limit of {_MAX_DEVICES:,}; ask for one replica's")
+    return [each for name, count in role.resource.devices.items() if name in DEVICES for each in DEVICES[name](count)]
+
+
+def _as_mount(mount: BindMount | VolumeMount | DeviceMount) -> Mount:
+    target = posixpath.normpath(mount.dst_path)
+    if isinstance(mount, DeviceMount):
+        return Mount(kind="device", source=mount.src_path, target=target, access=mount.permissions)
+    access = "r" if mount.read_only else "rw"
+    if isinstance(mount, VolumeMount):
+        return Mount(kind="volume", source=mount.src, target=target, access=access)
+    return Mount(kind="bind", source=mount.src_path, target=target, access=access)
+
+
+def _mount_problem(mount: Mount, runtime: str | None) -> str | None:
+    kind, paths, writable = mount["kind"], mount["source"] + mount["target"], {"r", "w"} <= set(mount["access"])
+    if runtime is None:
+        is_identity = kind != "volume" and writable and posixpath.normpath(mount["source"]) == mount["target"]
+        return (
+            None if is_identity else 'there is no container; give an image and cfg["container_runtime"], or remove it'
+        )
+    if not mount["source"] or re.search(r"[\0\r\n]", paths):
+        return "a path is empty or holds a line break; rename it"
+    if not mount["target"].startswith("/") or mount["target"] == "/":
+        return "its destination must be an absolute path below /"
+    if kind == "volume" and runtime not in ENGINES:
+        return f"{runtime} has no volumes; use a bind mount"
+    if kind == "device" and not re.fullmatch("[rwm]{1,3}", mount["access"]):
+        return "its permissions must be some of r, w and m"
+    if kind == "device" and runtime not in ENGINES and not writable:
+        return f"{runtime} cannot restrict a device; leave its permissions out"
+    if runtime == "pyxis" and re.search("[,:]", paths):
+        return "pyxis takes no comma or colon in a path; mount a link to it"
+    if kind == "device" and runtime in ENGINES and ":" in paths:
+        return f"{runtime} takes no colon in a device's path; name the device that it links to"
+    return None
