@@ -71,7 +71,7 @@ def test_the_reference_has_every_public_name_argument_key_and_variable():
     from airflow_torchx.client.job import Job
     from airflow_torchx.hooks import TorchXHook
     from airflow_torchx.operators import TorchXOperator, TorchXSensor
-    from airflow_torchx.task.outputs import no_outputs
+    from airflow_torchx.task.job_manager import no_outputs
 
     modules = ("", ".operators", ".sensors", ".hooks", ".launchers")
     names = {name for module in modules for name in import_module(f"airflow_torchx{module}").__all__}

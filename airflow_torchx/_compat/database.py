@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -21,6 +23,10 @@ from airflow.state import TaskScope, get_state_backend
 from airflow.utils.session import create_session
 from airflow.utils.state import State
 from sqlalchemy import select
+from sqlalchemy.exc import SQLAlchemyError
+
+from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.task.state import STORE_KEY, TaskState, decode
 
 #: Since Airflow 3.4, the tables address a mapped or looped task instance by region, and have no map index column.
 _HAS_REGIONS = hasattr(TaskInstance, "region_id")
@@ -30,14 +36,62 @@ if _HAS_REGIONS:
     )
 
 
-class FoundTask(NamedTuple):
+log = logging.getLogger(__name__)
+
+
+class TaskKey(NamedTuple):
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+
+
+class TaskRow(NamedTuple):
+    #: Airflow's state of the task. It is None before the task is scheduled, and after a clear.
     state: str | None
-    #: The address of its task state and its XComs.
-    scope: TaskScope
+    task_state: TaskState | None
+    #: Why the task state cannot be read. That is not the same as having none.
+    error: str | None = None
+    #: The team that owns its DAG, if Airflow has teams.
+    team: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state in State.finished
 
 
-def find_task(dag_id: str, run_id: str, task_id: str, map_index: int) -> FoundTask | None:
-    """Return a task instance, or None if there is none. For a task in a loop, return the latest iteration."""
+def look_up(task: TaskKey) -> TaskRow | None:
+    """Return the task instance's row, or None if there is no such task instance."""
+    if not (found := _find_task(task)):
+        return None
+    state, scope = found
+    try:
+        task_state = decode(_task_state(scope))
+    except SQLAlchemyError:
+        raise
+    except TorchXError as error:
+        return TaskRow(state, None, str(error))
+    except Exception as error:  # A custom backend may raise anything.
+        return TaskRow(state, None, f"The task state {STORE_KEY!r} cannot be read: {error}")
+    team = DagModel.get_team_name(task.dag_id) if conf.getboolean("core", "multi_team") else None
+    return TaskRow(state, task_state, team=team)
+
+
+def read_xcoms(task: TaskKey, keys: Iterable[str]) -> dict[str, Any]:
+    """Return the task's XComs of those keys. There are none if the XCom backend cannot be read from this host."""
+    if not (found := _find_task(task)):
+        return {}
+    _, scope = found
+    try:
+        return {key: _xcom(scope, key) for key in keys}
+    except Exception as error:
+        log.warning("The XComs of %s cannot be read: %s", task, error)
+        return {}
+
+
+def _find_task(task: TaskKey) -> tuple[str | None, TaskScope] | None:
+    """Return a task instance's state, and the address of its stored values. In a loop, the latest iteration counts."""
+    dag_id, run_id, task_id, map_index = task
     index = public_map_index_expression(TaskInstance) if _HAS_REGIONS else TaskInstance.map_index
     names = ("region_index", "region_id") if _HAS_REGIONS else ("map_index",)
     query = (
@@ -49,17 +103,13 @@ def find_task(dag_id: str, run_id: str, task_id: str, map_index: int) -> FoundTa
     )
     with create_session(scoped=False) as session:
         row = session.execute(query).first()
-    return FoundTask(row[0], TaskScope(dag_id, run_id, task_id, *row[1:])) if row else None
+    return (row[0], TaskScope(dag_id, run_id, task_id, *row[1:])) if row else None
 
 
-def is_finished(state: str | None) -> bool:
-    return state in State.finished
-
-
-def task_state(scope: TaskScope, key: str) -> Any:
-    """Return a value of the task state store as the task itself would get it, or None if there is none."""
+def _task_state(scope: TaskScope) -> Any:
+    """Return the stored task state as the task itself would get it, or None if there is none."""
     with create_session(scoped=False) as session:
-        text = get_state_backend().get(scope, key, session=session)
+        text = get_state_backend().get(scope, STORE_KEY, session=session)
     value = json.loads(text) if text else None
     reference = _unwrap_external_ref(value) if isinstance(value, dict) else None
     if not reference:
@@ -70,7 +120,7 @@ def task_state(scope: TaskScope, key: str) -> Any:
     return backend.deserialize_task_state_store_from_ref(reference)
 
 
-def xcom(scope: TaskScope, key: str) -> Any:
+def _xcom(scope: TaskScope, key: str) -> Any:
     """Return an XCom's value, or None. Only a custom backend deserializes it, as that may import what a value names."""
     where: dict[str, Any] = {"map_indexes": scope.map_index}
     if _HAS_REGIONS:
@@ -85,11 +135,6 @@ def xcom(scope: TaskScope, key: str) -> Any:
     if value is None or backend is BaseXCom:
         return value
     return backend.deserialize_value(XComResult(key=key, value=value))
-
-
-def team_of(dag_id: str) -> str | None:
-    """Return the team that owns a DAG, if Airflow has teams."""
-    return DagModel.get_team_name(dag_id) if conf.getboolean("core", "multi_team") else None
 
 
 def team_connection(conn_id: str, team: str) -> Connection | None:

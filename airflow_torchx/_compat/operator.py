@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from airflow.sdk import BaseOperator, XComArg
+import jinja2
+from airflow.sdk import BaseOperator, Context, XComArg
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorPartial
-
-if TYPE_CHECKING:
-    import jinja2
-    from airflow.sdk import Context
 
 __all__ = ["ResolveMixin", "SelfRenderingOperator"]
 

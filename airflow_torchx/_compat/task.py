@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
+import structlog
+from airflow.sdk import Context, conf
 from airflow.sdk.execution_time.context import context_to_airflow_vars
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.sdk.execution_time.timeout import TimeoutPosix
-
-if TYPE_CHECKING:
-    from airflow.sdk import Context
+from airflow.utils.helpers import log_filename_template_renderer
 
 #: The ``next_method`` with which a task resumes after its trigger has raised or timed out.
 TRIGGER_FAILED = "__fail__"
@@ -40,3 +41,14 @@ def context_variables(context: Context) -> dict[str, str]:
 def is_timeout_handler(handler: object) -> bool:
     """Return whether a handler of SIGALRM is the one by which Airflow enforces ``execution_timeout``."""
     return isinstance(getattr(handler, "__self__", None), TimeoutPosix)
+
+
+def log_path(ti: Any) -> Path:
+    """Return the path of the try's log. The names of its triggers' logs begin with that."""
+    name: str = log_filename_template_renderer()(ti=ti, try_number=ti.try_number)
+    return Path(conf.get("logging", "base_log_folder") or "").expanduser() / name
+
+
+def log_descriptor() -> int:
+    """Return the file descriptor that this process logs to. In a triggerer, it is a socket to Airflow."""
+    return int(structlog.get_config()["logger_factory"].io.fileno())

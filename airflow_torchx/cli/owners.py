@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from sqlalchemy.exc import SQLAlchemyError
 
+from airflow_torchx._compat.database import TaskKey, TaskRow, look_up
 from airflow_torchx.cli.output import one_line, task_name
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.runtime.record import Manifest
-from airflow_torchx.worker.lookup import TaskKey, TaskRow, look_up
 
 
 class Owner(NamedTuple):

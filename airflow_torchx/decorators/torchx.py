@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
-from airflow.sdk import literal
+from airflow.sdk import Context, literal
 
 from airflow_torchx._compat.decorators import DecoratedOperator, TaskDecorator, task_decorator_factory
 from airflow_torchx.decorators.call import Call
@@ -19,9 +19,6 @@ from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.operators import TorchXOperator
 from airflow_torchx.spec import JobParams
 from airflow_torchx.worker.masked_value import unmasked
-
-if TYPE_CHECKING:
-    from airflow.sdk import Context
 
 _PROGRAM_ARGUMENTS = ("entrypoint", "args", "component", "component_args", "app", "script")
 #: What ``**kwargs`` gets of the context. Most of the rest only works inside Airflow.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import logging
+from contextlib import suppress
 from typing import Any
 
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.sdk.log import mask_secret
 
 from airflow_torchx._compat.process import started_by_airflow
-from airflow_torchx.hooks.masking import mask_credentials
 from airflow_torchx.models.cluster import Endpoint
 from airflow_torchx.spec.connection import ConnectionFields, read_connection
 from airflow_torchx.spec.fallback import ConnectionNotFound
@@ -29,7 +31,11 @@ def find_connection(conn_id: str) -> ConnectionFields | None:
 
 def to_connection_fields(conn_id: str, found: Any) -> ConnectionFields:
     """Return the fields of one of Airflow's connections, and have its credentials masked."""
-    mask_credentials(found.extra)
+    with suppress(ValueError, AttributeError):  # Extras that are no JSON object are refused where they are read.
+        extra = json.loads(found.extra or "{}")
+        credentials = {key: value for key, value in extra.items() if key not in ("cfg", "env")}
+        if credentials.keys() - {"scheduler"}:
+            mask_secret(credentials)
     return ConnectionFields(conn_id, found.host, found.port, found.login, found.password, found.schema, found.extra)
 
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-
-from airflow.sdk.log import mask_secret
 
 from airflow_torchx._compat.secrets import is_sensitive_name, masked_parts, shortest_masked
 from airflow_torchx.models.cluster import Cluster
@@ -19,17 +15,10 @@ def with_airflow_secrets(job: JobSpec, cluster: Cluster | None = None) -> JobSpe
     """Return the job with each value that it contains and that Airflow masks added to its ``secrets``."""
     setup = cluster.options.setup if cluster else None
     texts = [*_texts(job), ("", setup or "")]
-    found = {secret for name, text in texts for secret in _masked(name, text)}
+    found = {text for name, text in texts if is_sensitive_name(name) and text.lower() != "false"}
+    found |= {secret for _, text in texts for secret in masked_parts(text)}
     long_enough = sorted(secret for secret in found if len(secret) >= shortest_masked())
     return replace(job, secrets=(*job.secrets, *long_enough))
-
-
-def mask_credentials(extra: str | None) -> None:
-    """Have Airflow mask the keys and passwords among a connection's extras."""
-    with suppress(ValueError, AttributeError):  # Extras that are no JSON object are refused where they are read.
-        credentials = {key: value for key, value in json.loads(extra or "{}").items() if key not in ("cfg", "env")}
-        if credentials.keys() - {"scheduler"}:
-            mask_secret(credentials)
 
 
 def _texts(job: JobSpec) -> Iterator[tuple[str, str]]:
@@ -38,9 +27,3 @@ def _texts(job: JobSpec) -> Iterator[tuple[str, str]]:
         for name, text in (*role.env.items(), *(("", arg) for arg in (role.entrypoint, *role.args))):
             yield name, macros.unescape(text)
     yield from (("", text) for text in (*job.files.values(), *job.secret_env.values()))
-
-
-def _masked(name: str, text: str) -> Iterator[str]:
-    if is_sensitive_name(name) and text.lower() != "false":
-        yield text
-    yield from masked_parts(text)

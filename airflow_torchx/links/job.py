@@ -18,9 +18,7 @@ TAB = "torchx"
 class TorchXJobLink(BaseOperatorLink):
     """Opens the task instance's TorchX tab."""
 
-    @property
-    def name(self) -> str:
-        return "TorchX job"
+    name = "TorchX job"
 
     def get_link(self, operator: BaseOperator, *, ti_key: TaskInstanceKey) -> str:
         # A path alone stays right under every name by which people reach the server.

@@ -6,28 +6,23 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from os import PathLike
+from typing import Any, TypeAlias
 
-from airflow.sdk import XComArg
+from airflow.sdk import Context, XComArg
+from torchx.specs import AppDef
 
 from airflow_torchx.hooks.torchx import JOB_ARGUMENTS
+from airflow_torchx.launchers.base import Launcher
 from airflow_torchx.models import typed
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.recovery import Recovery, read_recovery
 from airflow_torchx.spec import JobParams, build_spec
-from airflow_torchx.task.protocol import Settings
+from airflow_torchx.task.interface import Settings
 from airflow_torchx.worker.base_operator import POLL_INTERVAL, TorchXBaseOperator
 from airflow_torchx.worker.masked_value import unmasked
 from airflow_torchx.worker.task_context import with_task_context
-
-if TYPE_CHECKING:
-    from os import PathLike
-
-    from airflow.sdk import Context
-    from torchx.specs import AppDef
-
-    from airflow_torchx.launchers.base import Launcher
 
 #: What any argument may also be: a template, or another task's output.
 Late: TypeAlias = str | XComArg | None

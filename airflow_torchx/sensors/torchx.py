@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from airflow.sdk import BaseSensorOperator
+from airflow.sdk import BaseSensorOperator, Context, XComArg
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
 from airflow_torchx.exceptions import JobFailed
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.models import typed
 from airflow_torchx.models.status import exception_for
-from airflow_torchx.task.protocol import Settings, Timeout
+from airflow_torchx.task.interface import Settings, Timeout
 from airflow_torchx.task.runner import TaskRunner
 from airflow_torchx.worker.base_operator import POLL_INTERVAL, TorchXBaseOperator
-
-if TYPE_CHECKING:
-    from airflow.sdk import Context, XComArg
 
 
 class TorchXSensor(TorchXBaseOperator, BaseSensorOperator):

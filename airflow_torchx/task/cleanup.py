@@ -9,9 +9,8 @@ from functools import cached_property
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.task.background_cancel import BackgroundCancel
 from airflow_torchx.task.decisions import continues_elsewhere, killed_on_purpose, why_killed
-from airflow_torchx.task.job_manager import JobManager
-from airflow_torchx.task.outputs import no_outputs, outputs
-from airflow_torchx.task.protocol import Task
+from airflow_torchx.task.interface import Task
+from airflow_torchx.task.job_manager import JobManager, no_outputs
 
 #: A killed task has five seconds. If it has not seen its job end by then, the background cancel takes over.
 _WAIT_WHEN_KILLED = 3.0
@@ -66,7 +65,7 @@ class Cleanup:
     def _push_outputs(self) -> None:
         values = no_outputs()
         with suppress(TorchXError):
-            values = outputs(self._jobs, self._task.settings.log_lines) if self._jobs else values
+            values = self._jobs.outputs(self._task.settings.log_lines) if self._jobs else values
         self._task.push_outputs(values, failed=True)
 
     @contextmanager

@@ -38,7 +38,7 @@ def was_cleared(before: TryInfo, now: TryInfo) -> bool:
 
 
 def is_same_try(before: TryInfo, now: TryInfo) -> bool:
-    """Return whether the same try is back on a worker. A task that Airflow expands again restarts its count."""
+    """Return whether the same try is back on a worker. Try numbers restart when a mapped task is expanded again."""
     return now.try_number == before.try_number and not (before.trace and now.trace and before.trace != now.trace)
 
 
@@ -94,7 +94,7 @@ def ran_out_of_time(status: JobStatus | None, *, trigger_cancels: bool) -> bool:
     return trigger_cancels and (status.state == AppState.CANCELLED or _is_lost(status))
 
 
-def overran(before: TaskState, now: TaskState, limit: float) -> bool:
+def previous_try_overran(before: TaskState, now: TaskState, limit: float) -> bool:
     """Return whether a retry takes over the previous try's job after that try's deadline."""
     retried = now.lineage == before.lineage and now.try_info.try_number != before.try_info.try_number
     has_job = bool(before.job and before.job.submitted and before.job.lineage == before.lineage)
@@ -126,7 +126,7 @@ def wants_resubmit(state: TaskState, recovery: Recovery | None) -> bool:
 
 
 def may_still_run(status: JobStatus) -> bool:
-    """Return whether a failed job's key could still run: it is lost, or is free for a submission that lands late."""
+    """Return whether a failed job might yet run: it is lost, or never started and a late submission could start it."""
     started = any(replica["host"] for replica in status.replicas)
     return _is_lost(status) or bool(status.error and not started)
 

@@ -15,6 +15,7 @@ from torchx.specs import AppState
 from airflow_torchx.backends.client import TASK_LABEL, ClusterClient
 from airflow_torchx.backends.outage import OUTAGES, retry_during_outage
 from airflow_torchx.client.cancel import cancel
+from airflow_torchx.client.job import with_logs
 from airflow_torchx.client.watcher import Watch, follow, known_status
 from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob, TorchXError
 from airflow_torchx.models.handle import Handle, new_key
@@ -24,7 +25,7 @@ from airflow_torchx.models.status import JobStatus, exception_for, headline
 from airflow_torchx.runtime.record import Failure
 from airflow_torchx.task import decisions
 from airflow_torchx.task.decisions import Step
-from airflow_torchx.task.protocol import Task
+from airflow_torchx.task.interface import Task
 from airflow_torchx.task.state import SUBMITTER_LABEL, ClusterRef, SubmittedJob, Submitter, TaskState, decode, encode
 
 ORPHAN_HINT = "If it runs on, the next try or `airflow torchx list --orphans` finds it"
@@ -119,10 +120,10 @@ class JobManager:
                 break
         self._task.push_handle(self._handle)
 
-    def inherit_timeout(self, limit: float, timeout: BaseException) -> None:
+    def handle_previous_timeout(self, limit: float, timeout: BaseException) -> None:
         """If the previous try ran out of time, give up its job. Raise ``timeout`` if that error is not retried."""
         before = self._saved
-        if not (before and decisions.overran(before, self.state, limit)):
+        if not (before and decisions.previous_try_overran(before, self.state, limit)):
             return
         job = self.job
         if job.final or (job.end_state and not job.marked_for_cancel):
@@ -163,7 +164,7 @@ class JobManager:
             self.status = replace(status, state=AppState.SUBMITTED) if status.state == AppState.UNKNOWN else status
         return self.status
 
-    def pause(self, cancel_at: float | None = None) -> dict[str, Any]:
+    def save_cursor(self, cancel_at: float | None = None) -> dict[str, Any]:
         """Save and return the log cursor, as this try is about to give up its worker."""
         cursor = self._current_watch.cursor
         self._update(cursor=cursor, cancel_at=cancel_at)
@@ -200,6 +201,18 @@ class JobManager:
             used = sum(attempt["kind"] == kind for attempt in state.attempts[state.inherited :])
             self._log(f"Resubmitting ({kind}, {used} of {budget(recovery, kind)}): {headline(status.error)}")
         return again
+
+    def outputs(self, log_lines: int) -> dict[str, Any]:
+        """Return every output, from the job's last known status."""
+        state, job = self.state, self.state.job
+        if not (job and job.handle and job.lineage == state.lineage):
+            return {**no_outputs(), "attempts": list(state.attempts)}
+        if self.status:
+            status = with_logs(self.client, job.handle, self.status)
+        else:
+            status = JobStatus(job.handle, AppState[job.end_state or "UNKNOWN"], scheduler_id=job.scheduler_id)
+        unfinished = [] if job.end_state else [status.attempt()]
+        return {**status.to_dict(log_lines), "attempts": [*state.attempts, *unfinished]}
 
     def mark_for_cancel(self) -> None:
         """Keep later tries from adopting the job, in case this one dies before it has cancelled it."""
@@ -318,6 +331,11 @@ class JobManager:
         if state != self._saved:
             self._task.save_state(encode(state))
             self._saved = state
+
+
+def no_outputs() -> dict[str, Any]:
+    """Return every output, for a task that has no job."""
+    return {**JobStatus("", AppState.UNSUBMITTED).to_dict(), "handle": None, "attempts": []}
 
 
 def _fetch_status(client: ClusterClient, app_id: str) -> JobStatus:

@@ -19,11 +19,10 @@ from airflow_torchx.models.status import JobStatus, exception_for
 from airflow_torchx.spec.fallback import ConnectionNotFound, refusal
 from airflow_torchx.task import decisions
 from airflow_torchx.task.cleanup import Cleanup
-from airflow_torchx.task.deferral import Outcome
-from airflow_torchx.task.job_manager import JobManager
-from airflow_torchx.task.outputs import no_outputs, outputs
-from airflow_torchx.task.protocol import Task
+from airflow_torchx.task.interface import Task
+from airflow_torchx.task.job_manager import JobManager, no_outputs
 from airflow_torchx.task.sigterm import Killed
+from airflow_torchx.task.state import Outcome
 
 BuildJob = Callable[[Cluster], JobSpec]
 
@@ -42,16 +41,18 @@ class TaskRunner:
         """Run the task's job and return its outputs, or raise its failure. The operator and the decorator call this."""
         with self._cleanup_on_failure():
             jobs, settings = self._jobs, self._task.settings
-            if not settings.dryrun and not jobs.has_saved_state and self._may_have_submitted():
+            try_info = self._task.try_info
+            may_have_submitted = try_info.try_number > 1 or try_info.clears > 0 or self._event is not None
+            if may_have_submitted and not settings.dryrun and not jobs.has_saved_state:
                 self._recover_state()
             if not self._accept_event():
                 if settings.dryrun:
                     return self._dry_run(build)
                 if settings.timeout:
-                    jobs.inherit_timeout(*settings.timeout)
+                    jobs.handle_previous_timeout(*settings.timeout)
                 self._submit_or_adopt(build)
                 if not settings.wait_for_completion and jobs.poll_once().state != AppState.CANCELLED:
-                    return self._succeed(outputs(jobs, settings.log_lines))
+                    return self._succeed(jobs.outputs(settings.log_lines))
             while jobs.record_end(self._wait(), settings.recovery):
                 self._enforce_deadline()
                 self._submit_or_adopt(build)
@@ -73,7 +74,7 @@ class TaskRunner:
         if not reschedule or self._task.settings.deferrable:
             return self._wait().ended
         status = self._wait_out_unknown(self._watch(0))
-        self._jobs.pause()
+        self._jobs.save_cursor()
         return bool(status and status.ended)
 
     @contextmanager
@@ -91,14 +92,11 @@ class TaskRunner:
             task.cancel_alarm()  # It must not cut the cancelling of the job short.
             if isinstance(error, Killed):
                 raise Cleanup(task, jobs).after_kill() from None
-            final = task.as_raised(error, has_job=bool(jobs and jobs.state.job and jobs.job.key))
+            final = task.to_airflow_error(error, has_job=bool(jobs and jobs.state.job and jobs.job.key))
             Cleanup(task, jobs).after_failure(final)
             if final is error:
                 raise
             raise final from None
-
-    def _may_have_submitted(self) -> bool:
-        return self._task.try_info.try_number > 1 or self._task.try_info.clears > 0 or self._event is not None
 
     def _recover_state(self) -> None:
         cluster, client = self._task.find_cluster(has_job=False)
@@ -150,7 +148,7 @@ class TaskRunner:
         while not (status and status.ended):
             status = self._watch(0 if defers else None)
             if defers and not (status and status.ended):
-                cursor = jobs.pause(cancel_at=self._deadline if task.owns_job else None)
+                cursor = jobs.save_cursor(cancel_at=self._deadline if task.owns_job else None)
                 task.defer(jobs.job, cursor, self._deadline)
         return status
 
@@ -182,7 +180,7 @@ class TaskRunner:
         return status
 
     def _wait_out_unknown(self, status: JobStatus | None) -> JobStatus | None:
-        """Keep watching while the state is unknown, as a doubtful end is only believed by a process that does."""
+        """Poll while the state is unknown. Only a process that keeps polling can confirm an ending that may change."""
         while status and status.state == AppState.UNKNOWN:
             status = self._watch(self._task.settings.poll_interval)
         return status
@@ -208,7 +206,7 @@ class TaskRunner:
         jobs = self._jobs
         if jobs.status and jobs.status.error:
             raise exception_for(jobs.status.error, *jobs.state.history)
-        return self._succeed(outputs(jobs, self._task.settings.log_lines))
+        return self._succeed(jobs.outputs(self._task.settings.log_lines))
 
     def _succeed(self, values: dict[str, Any]) -> dict[str, Any]:
         self._task.push_outputs(values, failed=False)

@@ -32,7 +32,7 @@ class KillSwitch:
         self._fire()
 
     def held(self) -> AbstractContextManager[None]:
-        """Delay ``Killed`` until the block ends. If it cut a call to Airflow short, the next would get its reply."""
+        """Delay ``Killed`` until the block ends. An interrupted request to Airflow leaves its reply to the next."""
         return self.armed(False)
 
     def _fire(self) -> None:

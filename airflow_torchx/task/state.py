@@ -1,8 +1,8 @@
-"""The task state: one value in Airflow's task state store, which outlives the task's tries."""
+"""What a task keeps in Airflow's database: the task state, which outlives its tries, and its trigger's event."""
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
@@ -12,6 +12,8 @@ STORE_KEY = "torchx"
 SUBMITTER_LABEL = "submitter"
 #: Tasks outlive upgrades: ``decode`` must open every released version.
 VERSION = 1
+#: The version of the trigger's arguments and of its event. Both wait in Airflow's database through upgrades.
+TRIGGER_VERSION = 1
 #: The fields that are stored under another key than their name.
 _STORED_KEYS = {"try_info": "turn", "cluster": "place", "end_state": "ending", "marked_for_cancel": "condemned"}
 
@@ -110,6 +112,22 @@ class Submitter(Stored):
     try_info: TryInfo
     started: float
     lineage: str
+
+
+class Outcome(Stored):
+    """The trigger's event. It stays small: the worker fetches the result, the traceback and the last lines itself."""
+
+    version: int = TRIGGER_VERSION
+    why: Literal["ended", "deadline", "unreachable"]
+    cursor: dict[str, Any]
+    state: str = "UNKNOWN"
+    error: Any = None
+    problem: str = ""
+
+    @property
+    def leaves_job_running(self) -> bool:
+        """Whether the job may still be running, and is left for a worker to deal with."""
+        return self.why == "unreachable" or bool(self.error and self.error["kind"] == "lost")
 
 
 def encode(state: TaskState) -> dict[str, Any]:

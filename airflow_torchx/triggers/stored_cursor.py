@@ -46,7 +46,7 @@ class StoredCursor:
         self._dropped = True
 
     async def hand_back(self) -> None:
-        """Mark the deferral as given up, for a stalled triggerer that had this task before and may yet wake."""
+        """Record that the task went back to a worker, so that a stalled earlier triggerer does not cancel the job."""
         await self._push(_HANDED_BACK, self._deferral)
 
     async def was_handed_back(self) -> bool:

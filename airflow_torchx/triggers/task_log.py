@@ -9,16 +9,21 @@ from __future__ import annotations
 
 import asyncio
 import fcntl
+import glob
 import os
 import socket
 import stat
 import sys
 import termios
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
+from typing import Any
 
-from airflow_torchx._compat.logs import log_descriptor
+from airflow.sdk import conf
+
+from airflow_torchx._compat.task import log_descriptor, log_path
 
 #: In bytes: how much of ours may wait in the socket, and the buffer to ask for. Airflow logs a line for each trigger
 #: that it starts, and it may start a thousand at once.
@@ -43,6 +48,20 @@ async def write(log: Callable[[str, str], object], lines: Sequence[str]) -> None
             await asyncio.to_thread(log, "%s", record)
     async with lock:
         await _until_read(backlog=0)
+
+
+def set_aside_trigger_logs(ti: Any) -> None:
+    """Rename the try's trigger logs, as a triggerer empties its file when the same try is deferred to it again.
+
+    Airflow shows all files that begin with the name. A trigger is not told which is its own, so this renames all that
+    this host sees. One that another triggerer has open goes on growing under its new name.
+    """
+    if conf.getboolean("logging", "remote_logging", fallback=False):  # Uploads append, and go by the file's name.
+        return
+    with suppress(Exception):  # A site's own file names may need more than a worker knows. The job keeps its own logs.
+        log = log_path(ti)
+        for path in log.parent.glob(f"{glob.escape(log.name)}.trigger.*.log"):
+            path.rename(f"{path}.{time.time_ns()}")
 
 
 def _records(lines: Sequence[str]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import aclosing, suppress
 from functools import cache
 from typing import Any
@@ -18,20 +18,30 @@ from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.cancel import cancel_async
 from airflow_torchx.client.poller import follow_async
 from airflow_torchx.client.watcher import Watch
-from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.models.handle import Handle
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.task.decisions import WAITING_FOR_WORKER, trigger_killed_on_purpose, why_killed
-from airflow_torchx.task.deferral import VERSION, Outcome, wait_for_outcome
 from airflow_torchx.task.job_manager import ORPHAN_HINT
-from airflow_torchx.task.state import ClusterRef
-from airflow_torchx.triggers import clusters, task_log
-from airflow_torchx.triggers.log_file import set_aside_trigger_logs
+from airflow_torchx.task.state import TRIGGER_VERSION, ClusterRef, Outcome
+from airflow_torchx.triggers import task_log
+from airflow_torchx.triggers.connections import client_for_trigger
 from airflow_torchx.triggers.stored_cursor import StoredCursor
 
 #: Airflow's scheduler fails a task that is queued again before it has heard that the deferring worker ended.
 _SHORTEST_DEFERRAL = 10.0
 _KILL_WAIT, _CANCEL_INTERVAL = 30.0, 2.0
+_LONGEST_MESSAGE = 1000
+
+_background: set[asyncio.Task[None]] = set()
+
+
+def _in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Start work that outlives its trigger."""
+    task = asyncio.create_task(work)
+    _background.add(task)
+    task.add_done_callback(_background.discard)
+    return task
 
 
 @cache
@@ -65,7 +75,7 @@ class TorchXTrigger(BaseTrigger):
         deferred_at: float,
         deadline: float | None,
         owns_job: bool,
-        version: int = VERSION,
+        version: int = TRIGGER_VERSION,
         host: str | None = None,
         connection: str | None = None,
     ) -> None:
@@ -103,7 +113,7 @@ class TorchXTrigger(BaseTrigger):
     async def on_kill(self) -> None:
         self._stored_cursor.drop()
         # Airflow cancels a trigger anew each second, which would stop this before the job has ended.
-        self._killing = clusters.in_background(self._cancel_if_killed_on_purpose())
+        self._killing = _in_background(self._cancel_if_killed_on_purpose())
         await asyncio.shield(self._killing)
 
     async def cleanup(self) -> None:
@@ -121,7 +131,7 @@ class TorchXTrigger(BaseTrigger):
             if not trigger_killed_on_purpose(state, handed_back=handed_back):
                 await self._log_lines(f"Leaving {self.handle} to the triggerer or the try that has the task now")
                 # The task may come back to this triggerer.
-                await asyncio.to_thread(set_aside_trigger_logs, self.task_instance)
+                await asyncio.to_thread(task_log.set_aside_trigger_logs, self.task_instance)
             elif self.owns_job:
                 await self._cancel(why_killed(state), logs=True)
         except Exception as problem:
@@ -150,12 +160,22 @@ class TorchXTrigger(BaseTrigger):
             await self._log_lines(f"Saw {self.handle} end")
 
     async def _outcome(self) -> Outcome:
-        if self.version > VERSION:
+        """Wait until the job ends, the try's deadline passes, or an outage reaches its limit."""
+        if self.version > TRIGGER_VERSION:
             raise TorchXError("A newer airflow-provider-torchx deferred this task; upgrade the triggerer")
-        outcome = await wait_for_outcome(self._follow(), self.deadline, lambda: self._stored_cursor.cursor)
-        if outcome.why == "deadline" and self.owns_job:  # The task may wait long for a worker, which then makes sure.
-            await asyncio.wait([clusters.in_background(self._cancel("the task has run out of time"))], timeout=1)
-        return outcome
+        try:
+            status = await asyncio.wait_for(self._follow(), self.deadline and self.deadline - time.time())
+        except asyncio.TimeoutError:
+            if not self.deadline or time.time() < self.deadline:  # It is a socket's timeout, say, and not the task's.
+                raise
+            if self.owns_job:  # The task may wait long for a worker, which then makes sure.
+                await asyncio.wait([_in_background(self._cancel("the task has run out of time"))], timeout=1)
+            return Outcome(why="deadline", cursor=self._stored_cursor.cursor)
+        except ClusterUnreachable as problem:
+            return Outcome(why="unreachable", cursor=self._stored_cursor.cursor, problem=str(problem))
+        cause = status.error
+        error = cause and {**cause, "message": cause["message"][:_LONGEST_MESSAGE], "traceback": None}
+        return Outcome(why="ended", cursor=self._stored_cursor.cursor, state=status.state.name, error=error)
 
     async def _follow(self) -> JobStatus:
         """Log the job's progress, and return its final status. The last lines are left to the worker."""
@@ -170,7 +190,7 @@ class TorchXTrigger(BaseTrigger):
                 self._stored_cursor.move(watch.cursor)
 
     async def _client(self) -> ClusterClient:
-        client = await asyncio.to_thread(clusters.client_for_trigger, ClusterRef(**self.place), self.connection)
+        client = await asyncio.to_thread(client_for_trigger, ClusterRef(**self.place), self.connection)
         if self.host:
             await asyncio.to_thread(client.check_host, self._app_id, self.host)
         return client

@@ -9,13 +9,13 @@ from typing import Annotated, NamedTuple
 from fastapi import Depends, HTTPException, Query
 
 from airflow_torchx._compat.auth import log_authorizer
+from airflow_torchx._compat.database import TaskKey, look_up
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.runtime.record import Manifest, replica_name
 from airflow_torchx.ui.job_view import JobView
 from airflow_torchx.ui.logs import Stream
 from airflow_torchx.ui.status_cache import StatusCache
-from airflow_torchx.worker.lookup import TaskKey, look_up
 
 _Id = Annotated[str, Query(min_length=1, max_length=250, pattern=r"^[^\x00]+$")]
 AttemptNumber = Annotated[int | None, Query(ge=0)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache, TTLCache, cached
 
-from airflow_torchx._compat.database import team_connection
+from airflow_torchx._compat.database import TaskKey, TaskRow, team_connection
 from airflow_torchx.backends import canonical_name
 from airflow_torchx.client.factory import shared_client
 from airflow_torchx.exceptions import ClusterUnreachable
@@ -18,7 +18,6 @@ from airflow_torchx.models.handle import Handle
 from airflow_torchx.models.status import Attempt
 from airflow_torchx.task.state import ClusterRef, SubmittedJob
 from airflow_torchx.ui.status_cache import StatusCache
-from airflow_torchx.worker.lookup import TaskKey, TaskRow
 
 # Whoever may edit a task instance may edit its state too. That must not choose the program that a connection's
 # login runs, nor an address for this server to call.

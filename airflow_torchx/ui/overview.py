@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from torchx.specs import AppState
 
+from airflow_torchx._compat.database import read_xcoms
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.models.status import Attempt, JobStatus, headline
 from airflow_torchx.runtime.record import Manifest, failure
 from airflow_torchx.ui.access import Authorizer, permitted_manifest
 from airflow_torchx.ui.job_view import JobView
-from airflow_torchx.worker.lookup import pushed
 
 #: The XComs that can stand in for the cluster, with their types. A task's own code may have pushed anything.
 _XCOMS = {"handle": str, "error": dict, "replicas": list, "job_dir": str, "checkpoint_dir": str, "logs": dict}
@@ -42,7 +42,7 @@ async def overview(authorize: Authorizer, view: JobView, attempt: int | None) ->
         live, problem = {}, f"The cluster cannot be reached: {str(error).rstrip('.')}"
     jobs = [live.get(number) or _from_task_state(job) for number, job in enumerate(view.jobs)]
     if index not in live:
-        jobs[index] = _with_xcoms(jobs[index].status, await to_thread(pushed, view.task, _XCOMS))
+        jobs[index] = _with_xcoms(jobs[index].status, await to_thread(read_xcoms, view.task, _XCOMS))
         latest = view.latest
         if latest and not latest.submitted and latest.handle == view.jobs[index]["handle"] and not view.row.finished:
             problem = "The job is still being submitted"

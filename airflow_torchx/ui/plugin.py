@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from asyncio import to_thread
+from importlib import import_module
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
@@ -22,9 +24,6 @@ class _LazyApp:
     """An ASGI app that imports the real one at its first request."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        from asyncio import to_thread
-        from importlib import import_module
-
         # In a thread, because this loop also answers the heartbeats of running tasks.
         module = await to_thread(import_module, "airflow_torchx.ui.app")
         await module.app(scope, receive, send)

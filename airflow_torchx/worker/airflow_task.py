@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from airflow.sdk import NEVER_EXPIRE, RetryAction  # type: ignore[attr-defined]
+from airflow.sdk import NEVER_EXPIRE, BaseOperator, Context, RetryAction, conf  # type: ignore[attr-defined]
 from airflow.sdk import exceptions as airflow
 
 from airflow_torchx import exceptions
@@ -22,19 +23,15 @@ from airflow_torchx.hooks.torchx import TorchXHook, hook_for_cluster
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.spec.fallback import ConnectionNotFound
 from airflow_torchx.task.decisions import killed_on_purpose
-from airflow_torchx.task.protocol import Settings
+from airflow_torchx.task.interface import Settings
 from airflow_torchx.task.sigterm import KillSwitch
 from airflow_torchx.task.state import STORE_KEY, ClusterRef, SubmittedJob, TryInfo
 from airflow_torchx.transport.errors import LoginRefused
 from airflow_torchx.triggers import TorchXTrigger, stored_cursor
-from airflow_torchx.triggers.log_file import set_aside_trigger_logs
-from airflow_torchx.triggers.teams import encrypt_connection
+from airflow_torchx.triggers.connections import encrypt_connection
+from airflow_torchx.triggers.task_log import set_aside_trigger_logs
 from airflow_torchx.worker import alarm
-from airflow_torchx.worker.impersonation import why_others_cannot_follow
 from airflow_torchx.worker.task_context import task_identity
-
-if TYPE_CHECKING:
-    from airflow.sdk import BaseOperator, Context
 
 #: Seconds past the deadline at which Airflow's scheduler wakes a deferred task, if no triggerer has.
 _DEFERRAL_MARGIN = 30.0
@@ -114,9 +111,8 @@ class AirflowTask:
     def push_handle(self, handle: str) -> None:
         # Airflow pushes a task's links only when it leaves its worker.
         links = self.operator.operator_extra_links
-        self._push(
-            {"handle": handle, **{each.xcom_key: each.get_link(self.operator, ti_key=self._ti) for each in links}}
-        )
+        urls = {link.xcom_key: link.get_link(self.operator, ti_key=self._ti) for link in links}
+        self._push({"handle": handle, **urls})
 
     def push_outputs(self, outputs: dict[str, Any], *, failed: bool) -> None:
         # Only on success does Airflow push the return value, and with `multiple_outputs` each of its keys.
@@ -141,9 +137,17 @@ class AirflowTask:
             return self._hook(cluster).client
 
     def triggerer_can_follow(self, cluster: Cluster) -> bool:
-        if reason := why_others_cannot_follow(self.operator, cluster):
-            self.operator.log.warning("%s", reason)
-        return not reason
+        """The triggerer and the tab run as Airflow's own user, who has another home, queue and credentials."""
+        user = self.operator.run_as_user or conf.get("core", "default_impersonation", fallback=None)
+        # Airflow changes the user with sudo, unless the worker is that user already.
+        same_user = not user or os.environ.get("SUDO_USER", user) == user
+        if same_user or cluster.scheduler == "ray" or (cluster.endpoint.host and cluster.endpoint.login):
+            return True
+        self.operator.log.warning(
+            f"The job belongs to the user {user!r}, so the triggerer and the TorchX tab cannot follow it, and this "
+            "task waits on its worker. To change that, give the connection a host and a login"
+        )
+        return False
 
     def defer(self, job: SubmittedJob, cursor: dict[str, Any], deadline: float | None) -> NoReturn:
         has_team = getattr(self.context["dag_run"], "team_name", None)
@@ -183,7 +187,7 @@ class AirflowTask:
         if self.operator.execution_timeout:
             alarm.switch_off()
 
-    def as_raised(self, error: BaseException, *, has_job: bool) -> BaseException:
+    def to_airflow_error(self, error: BaseException, *, has_job: bool) -> BaseException:
         if isinstance(error, exceptions.JobCancelled):
             return JobCancelled(*error.args)
         # A secrets backend that is down hides connections, and a login that has worked before may work again.

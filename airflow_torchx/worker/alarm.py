@@ -11,7 +11,7 @@ from airflow.sdk.exceptions import AirflowTaskTimeout
 from airflow_torchx._compat.task import is_timeout_handler
 
 
-def keep_from_logging() -> None:
+def install_silent_handler() -> None:
     """Replace Airflow's handler, which logs before it raises and so deadlocks if it interrupts a write to the log."""
 
     def time_out(*_: object) -> NoReturn:

@@ -1,36 +1,39 @@
-"""The base of the operator and the sensor, which connects Airflow's entry points to a ``TaskRunner``."""
+"""The base of the operator and the sensor, which renders their arguments and runs them through a ``TaskRunner``."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from types import FunctionType
+from typing import Any, ClassVar
 
-from airflow.sdk import conf
+import jinja2
+from airflow.sdk import BaseOperatorLink, Context, conf
 from airflow.sdk.exceptions import AirflowTaskTimeout
+from airflow.sdk.log import mask_secret
 
+from airflow_torchx._compat.operator import SelfRenderingOperator
 from airflow_torchx._compat.task import TRIGGER_FAILED
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.links import TorchXJobLink
 from airflow_torchx.models import typed
-from airflow_torchx.task.protocol import Settings, Timeout
+from airflow_torchx.task.interface import Settings, Timeout
 from airflow_torchx.task.runner import TaskRunner
 from airflow_torchx.task.sigterm import KillSwitch
 from airflow_torchx.worker import alarm
-from airflow_torchx.worker.airflow_task import AirflowTask
-from airflow_torchx.worker.masked_value import unmasked
-from airflow_torchx.worker.templated_operator import TemplatedOperator
-
-if TYPE_CHECKING:
-    from airflow.sdk import BaseOperatorLink, Context
+from airflow_torchx.worker.airflow_task import AirflowTask, InvalidJob
+from airflow_torchx.worker.masked_value import masked, unmasked
+from airflow_torchx.worker.templating import TooDeep, references, rendered
 
 POLL_INTERVAL = 10.0
+#: Airflow calls a function in a template field to get the value. Here the function is the value.
+_TAKE_FUNCTIONS = ("app", "component", "op_args", "op_kwargs")
 
 
-class TorchXBaseOperator(TemplatedOperator):
+class TorchXBaseOperator(SelfRenderingOperator):
     template_fields: Sequence[str] = ("torchx_conn_id", "scheduler", "cfg")
     operator_extra_links: Collection[BaseOperatorLink] = (TorchXJobLink(),)
     ui_color = "#fbe3dd"
@@ -44,6 +47,8 @@ class TorchXBaseOperator(TemplatedOperator):
     deferrable: bool | str | None
     poll_interval: float | timedelta | str
     xcom_log_lines: int | str
+
+    _references = staticmethod(references)
 
     def on_kill(self) -> None:
         self._kill_switch.pull()
@@ -65,11 +70,31 @@ class TorchXBaseOperator(TemplatedOperator):
         """Do the task's work, from its start or from a trigger's event."""
 
     def _runner(self, context: Context, event: Mapping[str, Any] | None) -> TaskRunner:
-        alarm.keep_from_logging()
+        alarm.install_silent_handler()
         task = AirflowTask(
             self, context, self._kill_switch, self._hook, self._settings, self._owns_job, self._returns_outputs
         )
         return TaskRunner(task, event)
+
+    def _render_fields(
+        self, parent: Any, names: Iterable[str], context: Context, jinja_env: jinja2.Environment, resolved: set[int]
+    ) -> None:
+        for name in names:
+            value = getattr(parent, name)
+            try:
+                if isinstance(value, FunctionType) and name not in _TAKE_FUNCTIONS:
+                    value = value(context=context, jinja_env=jinja_env)
+                elif id(value) not in resolved:
+                    value = rendered(value, context, jinja_env)
+            except TooDeep as error:
+                raise InvalidJob(f"{name} {error}") from None
+            except jinja2.TemplateError as error:
+                remedy = "Fix the template, or wrap text that is not one in airflow.sdk.literal()"
+                raise InvalidJob(f"{name} holds a template that cannot be rendered: {error}. {remedy}") from None
+            if name == "secret_env" and isinstance(value, Mapping):
+                # Now, as the same value may be in another field, and Airflow stores them all before `execute`.
+                mask_secret([str(secret) for secret in value.values()])
+            setattr(parent, name, masked(name, value))
 
     def _settings(self) -> Settings:
         deferrable, timeout = self.deferrable, None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections import UserDict
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Any
 
 from airflow_torchx.runtime.text import MASK
@@ -61,14 +60,11 @@ def _shown(name: object, value: Any, mask: bool = True) -> object:
         return {key: _shown(key, item, mask) for key, item in value.items()}
     if isinstance(value, list | tuple):
         # A component takes its env as `--env A=1,B=2`.
-        return [_shown("env" if _is(before, "--env") else None, item, mask) for before, item in pairwise([0, *value])]
+        names = [None, *("env" if isinstance(item, str) and item == "--env" else None for item in value)]
+        return [_shown(name, item, mask) for name, item in zip(names, value, strict=False)]
     if mask and isinstance(value, str) and (value.startswith("--env=") or _is_printed_with_env(name, value)):
         return MASK
     return value
-
-
-def _is(value: object, text: str) -> bool:
-    return isinstance(value, str) and value == text
 
 
 def _is_printed_with_env(name: object, text: str) -> bool:

@@ -6,19 +6,15 @@ import json
 import time
 from dataclasses import replace
 from hashlib import sha256
-from typing import TYPE_CHECKING
 from uuid import uuid4
 
-from airflow.sdk import Variable, conf
+from airflow.sdk import Context, Variable, conf
 from airflow.sdk.log import mask_secret
 
 from airflow_torchx._compat.task import context_variables, loop_index
 from airflow_torchx.hooks.masking import with_airflow_secrets
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
-
-if TYPE_CHECKING:
-    from airflow.sdk import Context
 
 _ID_PREFIX = "torchx_airflow_id_"
 _LABELS = ("dag_id", "task_id", "run_id", "map_index", "try_number")
@@ -38,8 +34,8 @@ def task_identity(context: Context, store_key: str) -> str:
 def _airflow_id() -> str:
     """Return a random id that belongs to this Airflow's database, and create it at first use.
 
-    It is a Variable's key, and the oldest counts. A value could be overwritten by tasks that start at once, or after a
-    failed read, which Airflow reports as a missing Variable.
+    The id is a Variable's name, and the oldest wins if there are several. A value could be overwritten by tasks that
+    start at once, or after a failed read, which Airflow reports as a missing Variable.
     """
     if not (keys := list(Variable.keys(_ID_PREFIX))):
         description = "Tells this Airflow's TorchX jobs from those of others. Do not delete it or copy it."

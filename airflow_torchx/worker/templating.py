@@ -8,17 +8,14 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
+from airflow.sdk import Context
 from jinja2.nativetypes import NativeEnvironment
 
 from airflow_torchx._compat.operator import ResolveMixin
 from airflow_torchx.models import limits, typed
-
-if TYPE_CHECKING:
-    from airflow.sdk import Context
-
 
 #: Jinja would turn a CR into LF, and take bash's ``${#list[@]}`` for a comment. Unicode's noncharacters stand in.
 _STAND_INS = {"\r": "\ufdd0", "${#": "\ufdd1"}

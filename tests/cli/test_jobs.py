@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from torchx.specs import AppDef, Role
 
+from airflow_torchx._compat.database import TaskRow
 from airflow_torchx.client import native
 from airflow_torchx.hooks import TorchXHook
-from airflow_torchx.worker.lookup import TaskRow
 from tests.labs import wait_until
 
 FAILS = """

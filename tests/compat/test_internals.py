@@ -18,7 +18,7 @@ from airflow.sdk.exceptions import TaskDeferralError
 from airflow.sdk.log import mask_secret
 
 import airflow_torchx
-from airflow_torchx._compat import logs, process, secrets, task
+from airflow_torchx._compat import process, secrets, task
 from airflow_torchx._compat.operator import ResolveMixin, SelfRenderingOperator
 
 PACKAGE = Path(airflow_torchx.__file__).parent
@@ -120,7 +120,7 @@ def test_airflows_fernet_key_encrypts(monkeypatch):
 
 def test_a_trys_log_is_named_by_airflows_template():
     ti = SimpleNamespace(dag_id="d", run_id="r", task_id="t", map_index=2, try_number=3)
-    assert logs.log_path(ti).match("dag_id=d/run_id=r/task_id=t/map_index=2/attempt=3.log")
+    assert task.log_path(ti).match("dag_id=d/run_id=r/task_id=t/map_index=2/attempt=3.log")
 
 
 def test_a_command_that_acts_as_a_service_looks_connections_up_in_the_database(monkeypatch):

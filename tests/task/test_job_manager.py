@@ -45,16 +45,16 @@ def cancelled(manager, job):
 
 def still_deferred(manager, job):
     """The trigger's cancel may be on its way."""
-    manager.pause(cancel_at=0)
+    manager.save_cursor(cancel_at=0)
 
 
 def resumed_late(manager, job):
-    manager.pause(cancel_at=0)
+    manager.save_cursor(cancel_at=0)
     manager.resume(None)
 
 
 def resumed_in_time(manager, job):
-    manager.pause(cancel_at=time.time() + 3600)
+    manager.save_cursor(cancel_at=time.time() + 3600)
     manager.resume(None)
 
 
@@ -65,7 +65,7 @@ def left_running(manager, job):
 def retry(task, limit):
     task.try_info = task.try_info.updated(try_number=2)
     manager = JobManager(task)
-    manager.inherit_timeout(limit, TimeoutError())
+    manager.handle_previous_timeout(limit, TimeoutError())
     return manager
 
 
@@ -99,7 +99,7 @@ def test_a_retry_takes_over_a_timeout_only_if_a_trigger_was_to_cancel_the_job(ta
 def test_a_retry_collects_a_job_that_ended_while_its_task_was_deferred_however_late_it_comes(task):
     task.final_errors = TimeoutError
     first = task.next_try()
-    first.pause(cancel_at=0)
+    first.save_cursor(cancel_at=0)
     Job(task.cluster, task.handle).wait()
     assert not retry(task, limit=0).job.marked_for_cancel
     assert finish(task.next_try()).state == AppState.SUCCEEDED

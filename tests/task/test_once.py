@@ -95,7 +95,7 @@ def test_a_persons_cancel_is_not_taken_for_a_timeout_by_a_retry_that_comes_late(
     job.cancel()
     task.try_info = task.try_info.updated(try_number=2)
     manager = JobManager(task)
-    manager.inherit_timeout(0, TimeoutError())
+    manager.handle_previous_timeout(0, TimeoutError())
     assert finish(task.next_try()).state == AppState.CANCELLED
     assert task.marks.read_text() == "run\n"
 

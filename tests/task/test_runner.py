@@ -8,7 +8,7 @@ import pytest
 from airflow_torchx.client.job import Job
 from airflow_torchx.exceptions import ApplicationFailed, ClusterUnreachable
 from airflow_torchx.spec.fallback import ConnectionNotFound
-from airflow_torchx.task.protocol import Settings
+from airflow_torchx.task.interface import Settings
 from airflow_torchx.task.runner import TaskRunner
 from airflow_torchx.task.sigterm import KillSwitch
 from tests.task.memory import CLUSTER, MemoryTask
@@ -24,7 +24,7 @@ class WholeTask(MemoryTask):
     def find_cluster(self, *, has_job):
         return CLUSTER.updated(conn_id=self.conn_id), self.cluster
 
-    def as_raised(self, error, *, has_job):
+    def to_airflow_error(self, error, *, has_job):
         return error
 
     def run(self, command="true", event=None):

@@ -13,7 +13,8 @@ from airflow_torchx._compat import secrets
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.spec import ConnectionFields
-from airflow_torchx.triggers import TorchXTrigger, clusters, teams
+from airflow_torchx.triggers import TorchXTrigger, connections
+from airflow_torchx.triggers.torchx import _background
 
 PLACE = {"conn_id": None, "scheduler": "local", "cfg": {}}
 
@@ -88,7 +89,7 @@ def test_a_cancel_that_fails_once_is_repeated(submit, monkeypatch, step):
     if step == "state":
         monkeypatch.setattr("airflow_torchx.triggers.torchx.state_of", failing_once(lambda ti: "failed", error))
     elif step == "connection":
-        monkeypatch.setattr(clusters, "_cluster", failing_once(clusters._cluster, error))
+        monkeypatch.setattr(connections, "_cluster", failing_once(connections._cluster, error))
     else:
         monkeypatch.setattr(type(job._client), "stop", failing_once(type(job._client).stop, error))
     asyncio.run(trigger_for(job.handle).on_kill())
@@ -99,7 +100,7 @@ def test_a_cancel_that_fails_once_is_repeated(submit, monkeypatch, step):
 @pytest.mark.parametrize("step", ["connection", "log"])
 def test_a_timeout_that_is_not_the_deadline_cancels_nothing(submit, monkeypatch, step, seconds):
     job, error = submit("exec sleep 300"), asyncio.TimeoutError("a socket's")
-    owner, name = (clusters, "_cluster") if step == "connection" else (TorchXTrigger, "_log_lines")
+    owner, name = (connections, "_cluster") if step == "connection" else (TorchXTrigger, "_log_lines")
     monkeypatch.setattr(owner, name, failing_once(getattr(owner, name), error))
     with pytest.raises(asyncio.TimeoutError):
         asyncio.run(event_of(trigger_for(job.handle, deadline=seconds and time.time() + seconds)))
@@ -111,7 +112,7 @@ def test_the_deadline_cancels_the_job(submit):
 
     async def run():
         event = await event_of(trigger_for(job.handle, deadline=time.time() + 0.5))
-        await asyncio.gather(*clusters._background)
+        await asyncio.gather(*_background)
         return event
 
     assert (asyncio.run(run())["why"], job.status().state) == ("deadline", AppState.CANCELLED)
@@ -120,7 +121,7 @@ def test_the_deadline_cancels_the_job(submit):
 def test_a_teams_connection_is_never_passed_on_in_plain_text(monkeypatch):
     monkeypatch.setenv("AIRFLOW__CORE__FERNET_KEY", "")
     monkeypatch.setattr(secrets, "get_fernet", secrets.get_fernet.__wrapped__)
-    connection = teams.encrypt_connection(ConnectionFields("gpu", password="hunter2-hunter2"))
+    connection = connections.encrypt_connection(ConnectionFields("gpu", password="hunter2-hunter2"))
     assert connection == ""
     with pytest.raises(TorchXError, match=r"the same \[core\] fernet_key"):
         asyncio.run(event_of(trigger_for("local://airflow/job", connection=connection)))

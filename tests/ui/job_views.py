@@ -5,11 +5,11 @@ from unittest.mock import Mock, patch
 
 from fastapi.testclient import TestClient
 
+from airflow_torchx._compat.database import TaskKey, TaskRow
 from airflow_torchx.task.state import ClusterRef, SubmittedJob, TaskState, TryInfo
 from airflow_torchx.ui import access, job_view
 from airflow_torchx.ui.app import app, get_user
 from airflow_torchx.ui.job_view import JobView
-from airflow_torchx.worker.lookup import TaskKey, TaskRow
 
 
 def running_task(handle, **cluster):

@@ -12,7 +12,7 @@ from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.runtime import record
 from airflow_torchx.task import state
-from airflow_torchx.task.deferral import Outcome
+from airflow_torchx.task.state import Outcome
 
 RELEASED = Path(__file__).with_name("released")
 APP_ID = "train-tx96764e3c740f41fbc741"

@@ -6,11 +6,10 @@ from airflow_torchx import Recovery
 from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.exceptions import JobCancelled, TorchXError
 from airflow_torchx.models.handle import Handle
-from airflow_torchx.task.deferral import Outcome
-from airflow_torchx.task.protocol import Settings
+from airflow_torchx.task.interface import Settings
 from airflow_torchx.task.runner import TaskRunner
 from airflow_torchx.task.sigterm import KillSwitch
-from airflow_torchx.task.state import ClusterRef, TryInfo
+from airflow_torchx.task.state import ClusterRef, Outcome, TryInfo
 from tests.bare import role, spec
 from tests.task.model.world import Crash
 
@@ -156,7 +155,7 @@ class Try:
     def cancel_alarm(self):
         self.attending = False
 
-    def as_raised(self, error, *, has_job):
+    def to_airflow_error(self, error, *, has_job):
         if not isinstance(error, Crash):  # It may have been marked just as it leaves its job to a retry.
             self.ti.unattended |= self.ti.final and self.will_retry(error)
         return error

@@ -85,7 +85,7 @@ class Task(Protocol):
 
     def cancel_alarm(self) -> None: ...
 
-    def as_raised(self, error: BaseException, *, has_job: bool) -> BaseException:
+    def to_airflow_error(self, error: BaseException, *, has_job: bool) -> BaseException:
         """Return the exception with which the task fails, which tells Airflow whether to retry it."""
 
     def will_retry(self, error: BaseException, try_info: TryInfo | None = None) -> bool:
