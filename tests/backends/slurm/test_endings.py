@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from tests.bare import client, finish, shell, submit, wait_for_line
+from tests.labs import wait_until
 from tests.labs.slurm import start_slurm
 
 
@@ -14,6 +15,7 @@ def test_the_node_that_slurm_gave_up_is_blamed_and_not_the_leaders():
         for replica in (0, 1):
             wait_for_line(job, "ready", replica=replica)
         path = Path(job.status().job_dir, "status.json")
+        wait_until(lambda: all(each["host"] for each in json.loads(path.read_text())["replicas"]), "both hosts")
         before = path.read_text()
         lab.run("scontrol", "update", "nodename=n2", "state=down", "reason=test")
         job.wait(180)
