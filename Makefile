@@ -12,7 +12,7 @@ TOOLS := $(CURDIR)/.tools
 export PATH := $(BIN):$(TOOLS)/bin:$(PATH)
 # Airflow's newest pre-release, with TorchX's nightly build.
 NEXT_PYTEST := PATH="$(TOOLS)/next/bin:$(PATH)" PYTHONPATH="$(TOOLS)/nightly" "$(TOOLS)/next/bin/python" -m pytest
-CLEARS_AND_RETRIES := compat or clear or ledger or task_state or scancel or (adopts and kill-slurm)
+CLEARS_AND_RETRIES := compat or clear or state_is_deleted or scancel or (adopts and kill-slurm)
 
 .PHONY: help demo ui quick test test-versions lint bench labs clean
 

@@ -1,7 +1,5 @@
 """The provider's metadata. Every Airflow process loads this module, so it imports nothing heavy."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from airflow_torchx import __version__

@@ -1,7 +1,5 @@
 """The API server's own login and permission checks, for the routes of a plugin."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity

@@ -1,7 +1,5 @@
 """Reads Airflow's database and backends for the API server and the command line. A task must not import this."""
 
-from __future__ import annotations
-
 import json
 import logging
 from collections.abc import Iterable

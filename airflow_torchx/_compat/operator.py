@@ -1,7 +1,5 @@
 """Overrides the private methods in which Airflow renders an operator's arguments and finds their XComArgs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tells Airflow's processes from plain scripts. Every ``airflow`` command loads it, so it imports no Airflow."""
 
-from __future__ import annotations
-
 import os
 import sys
 

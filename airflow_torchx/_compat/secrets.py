@@ -1,7 +1,5 @@
 """Access to Airflow's secrets masker and its Fernet key. The Task SDK exports neither."""
 
-from __future__ import annotations
-
 import re
 
 from airflow.sdk._shared.secrets_masker import _secrets_masker

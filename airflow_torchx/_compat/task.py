@@ -1,7 +1,5 @@
 """Facts about a running task instance that the Task SDK has no public interface for."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

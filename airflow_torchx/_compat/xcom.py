@@ -1,7 +1,5 @@
 """Reads and writes XComs without a custom XCom backend, in which each write would leave an object behind."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from airflow.sdk.execution_time import task_runner

@@ -3,8 +3,6 @@
 ``client.native.NativeClient`` puts them together, and holds the policy that all schedulers share.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -101,8 +99,8 @@ class SchedulerClient(ABC, Generic[Listed]):
         """Return whether an ended job is over for good. One that is only lost may be in another cluster's queue."""
         return bool(ended.scheduler_state or ended.withdrawn or ended.has_outcome)
 
-    def pin(self, app_id: str) -> str | None:
-        """See ``ClusterClient.pin``."""
+    def local_host_for(self, app_id: str) -> str | None:
+        """See ``ClusterClient.local_host_for``."""
         return None
 
     def check_host(self, app_id: str, host: str | None) -> None:

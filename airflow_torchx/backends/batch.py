@@ -1,7 +1,5 @@
 """The base of the schedulers that start a job from a script, on nodes that share a disk: Slurm, LSF and local."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property

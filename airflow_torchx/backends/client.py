@@ -1,7 +1,5 @@
 """``ClusterClient``, the interface through which the layers above use any cluster."""
 
-from __future__ import annotations
-
 import re
 import time
 from abc import ABC, abstractmethod
@@ -9,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from airflow_torchx.backends.outage import retry_during_outage
+from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import handle_of
@@ -118,12 +116,12 @@ class ClusterClient(ABC):
         """Return the manifest of the newest job whose ``TASK_LABEL`` is ``task``."""
         return newest_job(self.manifests(), task)
 
-    def pin(self, app_id: str) -> str | None:
+    def local_host_for(self, app_id: str) -> str | None:
         """Return this host's name if a new job would run on it. The caller stores the name with the job's key."""
         return None
 
     def check_host(self, app_id: str, host: str | None) -> None:  # noqa: B027 - most clusters look alike from all hosts.
-        """Raise ``JobOnAnotherHost`` if a job for which ``pin`` returned ``host`` cannot be seen from here."""
+        """Raise ``JobOnAnotherHost`` if a job that runs on ``host`` cannot be seen from here."""
 
     def lines(
         self, app_id: str, replica: str, stream: str = "combined", *, regex: str | None = None, follow: bool = False

@@ -1,7 +1,5 @@
 """Running a scheduler's own commands, with the variables that they and the job should have."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Checks a role's image, mounts and devices, and plans its container."""
 
-from __future__ import annotations
-
 import logging
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """What Slurm and LSF share in reading a script's directives, and in refusing an option."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Callable, Iterable

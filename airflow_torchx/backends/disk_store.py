@@ -1,7 +1,5 @@
 """The job store on a disk that a cluster's nodes share. Each job has a folder there."""
 
-from __future__ import annotations
-
 import json
 import sys
 import time
@@ -16,7 +14,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends.base import JobStore
 from airflow_torchx.backends.client import TASK_LABEL, LogChunk, LogRange, newest_job
-from airflow_torchx.backends.outage import OUTAGES
+from airflow_torchx.backends.outage_retry import OUTAGES
 from airflow_torchx.backends.planning import make_manifest
 from airflow_torchx.backends.submit_host import SubmitHost
 from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob
@@ -173,7 +171,7 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         return data.decode(errors="replace")
 
     def _latest_job_files(self, task: str) -> list[str]:
-        """Return the files that name a task's newest job. That in the connection's root outlasts a new ``job_root``."""
+        """Return the files that name a task's newest job. One is in the connection's root, as ``job_root`` may change."""
         return [root.task(app_id_of(task)).latest_job for root in self._expanded_roots]
 
     def _read_if_permitted(self, path: str) -> str | None:

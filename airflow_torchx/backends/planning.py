@@ -1,7 +1,5 @@
 """Turns a job into its plan, which the leader runs, and its manifest, which describes it to readers."""
 
-from __future__ import annotations
-
 import json
 import posixpath
 import re

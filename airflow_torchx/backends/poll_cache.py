@@ -1,7 +1,5 @@
 """A cache of schedulers' answers for all processes of one host, as each blocking task is a process of its own."""
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os

@@ -1,11 +1,9 @@
 """The host that runs a scheduler's commands and sees its shared disk: the worker itself, or a login node."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cached_property, partial
 
-from airflow_torchx.backends.outage import retry_during_outage
+from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.exceptions import ClusterUnreachable, DiskFull
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.runtime import record, remote_ops

@@ -1,7 +1,5 @@
 """The ``check`` command. It tests what a job needs step by step, so that the first failure is also the cause."""
 
-from __future__ import annotations
-
 import posixpath
 from argparse import Namespace
 from collections.abc import Iterator
@@ -16,7 +14,7 @@ from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.client.native import disk_store_of
 from airflow_torchx.exceptions import InvalidJob, TorchXError
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import new_key
 from airflow_torchx.models.status import JobStatus, headline
@@ -56,8 +54,8 @@ class _Report:
 
 
 def check(args: Namespace) -> None:
-    timeout = typed.parse("--timeout", args.timeout, typed.seconds)
-    nodes = max(typed.parse("--nodes", args.nodes, typed.count), 1)
+    timeout = parsers.parse("--timeout", args.timeout, parsers.seconds)
+    nodes = max(parsers.parse("--nodes", args.nodes, parsers.count), 1)
     report = _Report(args.output)
     try:
         client = _check_access(report, args, nodes)

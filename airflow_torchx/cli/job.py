@@ -1,7 +1,5 @@
 """The commands that take a handle: ``status``, ``logs`` and ``cancel``."""
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 

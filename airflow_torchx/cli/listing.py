@@ -1,7 +1,5 @@
 """The ``list`` command."""
 
-from __future__ import annotations
-
 import time
 from argparse import Namespace
 from datetime import datetime, timezone
@@ -9,7 +7,7 @@ from typing import Any
 
 from airflow_torchx.cli.cluster import get_client
 from airflow_torchx.cli.output import format_age, print_json, print_table, task_name
-from airflow_torchx.cli.owners import Owner, owners_of
+from airflow_torchx.cli.submitting_tasks import Owner, owners_of
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.runtime.record import Manifest
 

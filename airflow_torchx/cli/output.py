@@ -1,7 +1,5 @@
 """Formats and prints the commands' output."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 

@@ -3,8 +3,6 @@
 # Airflow leaves `Arg` without annotations.
 # mypy: allow-untyped-calls
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

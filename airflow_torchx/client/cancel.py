@@ -1,7 +1,5 @@
 """Cancelling a job and seeing it end. The cancel is repeated, as a submission that was on its way may land after it."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +7,7 @@ from contextlib import aclosing
 from functools import lru_cache, partial
 
 from airflow_torchx.backends.client import ClusterClient
-from airflow_torchx.backends.outage import Outage, retry_during_outage
+from airflow_torchx.backends.outage_retry import Outage, retry_during_outage
 from airflow_torchx.client.poller import follow_async
 from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.exceptions import ClusterUnreachable, JobOnAnotherHost

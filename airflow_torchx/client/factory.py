@@ -1,7 +1,5 @@
 """Getting the client of a cluster."""
 
-from __future__ import annotations
-
 import threading
 
 from cachetools import LRUCache, cached

@@ -1,7 +1,5 @@
 """``Job``, the public object for one submitted job."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Reads replicas' logs: the new lines for the task log, and the last lines for XCom."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import accumulate
 

@@ -1,7 +1,5 @@
 """The client of Slurm, LSF, Ray and local jobs: a scheduler and a job store, and the policy that they all share."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +10,7 @@ from torchx.specs import AppState
 from airflow_torchx.backends.base import SchedulerClient
 from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange, Submission
 from airflow_torchx.backends.disk_store import DiskJobStore
-from airflow_torchx.backends.outage import retry_during_outage
+from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob
 from airflow_torchx.models.handle import app_id_of, is_ours
 from airflow_torchx.models.job_spec import JobSpec
@@ -106,8 +104,8 @@ class NativeClient(ClusterClient):
     def preview(self, job: JobSpec, key: str) -> str:
         return self.scheduler.preview(job, key)
 
-    def pin(self, app_id: str) -> str | None:
-        return self.scheduler.pin(app_id)
+    def local_host_for(self, app_id: str) -> str | None:
+        return self.scheduler.local_host_for(app_id)
 
     def check_host(self, app_id: str, host: str | None) -> None:
         self.scheduler.check_host(app_id, host)

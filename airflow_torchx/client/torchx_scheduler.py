@@ -1,7 +1,5 @@
 """A ``ClusterClient`` as a TorchX ``Scheduler``, for ``Runner`` and all that is built on it."""
 
-from __future__ import annotations
-
 import builtins
 import json
 from collections.abc import Callable, Iterable, Mapping

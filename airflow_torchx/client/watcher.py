@@ -1,7 +1,5 @@
 """Polling any number of jobs for their statuses and logs. Blocking tasks, triggers and sensors all use it."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +9,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange
-from airflow_torchx.backends.outage import OUTAGES, Outage
+from airflow_torchx.backends.outage_retry import OUTAGES, Outage
 from airflow_torchx.client.logs import LogReader
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.models.status import JobStatus
@@ -95,7 +93,7 @@ class Watch:
         chunks = list(zip(ranges, client.read(ranges), strict=True))
         return self.on_status(status, chunks, client.cluster.options.outage_limit).lines
 
-    def break_off(self, client: ClusterClient) -> list[str]:
+    def remaining_lines(self, client: ClusterClient) -> list[str]:
         """Return the log lines that have not been shown yet, for a caller that gives up and has no status."""
         if not self._reader:
             return []
@@ -121,7 +119,7 @@ def poll(client: ClusterClient, watches: Sequence[Watch]) -> list[Update | Clust
 
 
 def poll_with_others(client: ClusterClient, watches: Sequence[Watch]) -> list[Update | ClusterUnreachable]:
-    """Poll once, reusing another process's answer from the scheduler if it is less than half a pause old."""
+    """Poll once, reusing another process's answer if it is younger than half the current poll interval."""
     with poll_cache.answers_up_to(min((min(watch.pause, watch.interval) for watch in watches), default=0) / 2):
         return poll(client, watches)
 

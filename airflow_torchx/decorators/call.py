@@ -1,7 +1,5 @@
 """Turns a function and its arguments into the files and the command of a job."""
 
-from __future__ import annotations
-
 import base64
 import inspect
 import json

@@ -1,7 +1,5 @@
 """The operator behind ``@task.torchx``."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -50,7 +48,7 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
     def _job_params(self, context: Context) -> JobParams:
         params = super()._job_params(context)
         for name in _PROGRAM_ARGUMENTS:
-            if params.insists_on(name):
+            if params.set_explicitly(name):
                 raise InvalidJob(f"{name} does not go with @task.torchx, whose function is what runs; remove it")
         self._call = Call(self.python_callable, unmasked(self.op_args), self._keywords(context), params.launcher)
         unset: dict[str, Any] = dict.fromkeys(_PROGRAM_ARGUMENTS)

@@ -1,7 +1,5 @@
 """Looks up a connection from a task, from one of Airflow's services or from a plain script."""
 
-from __future__ import annotations
-
 import json
 import logging
 from contextlib import suppress
@@ -14,7 +12,7 @@ from airflow.sdk.log import mask_secret
 from airflow_torchx._compat.process import started_by_airflow
 from airflow_torchx.models.cluster import Endpoint
 from airflow_torchx.spec.connection import ConnectionFields, read_connection
-from airflow_torchx.spec.fallback import ConnectionNotFound
+from airflow_torchx.spec.local_fallback import ConnectionNotFound
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,5 @@
 """Keeps the values that Airflow masks in its own logs out of a job's logs too."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

@@ -19,7 +19,7 @@ from airflow_torchx.client.job import Job, statuses
 from airflow_torchx.exceptions import InvalidJob, TorchXError
 from airflow_torchx.hooks.connections import find_connection, not_found, read_endpoint
 from airflow_torchx.hooks.masking import with_airflow_secrets
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import SESSION, Handle, new_key
 from airflow_torchx.models.job_spec import JobSpec
@@ -176,7 +176,7 @@ class TorchXHook(BaseHook):
 
     def _build_job(self, app: AppDef | Mapping[str, Any] | None, cluster: Cluster, /, **params: Any) -> JobSpec:
         for name in params.keys() - set(JOB_ARGUMENTS):
-            raise InvalidJob(f"{name} is not an argument of a job; {typed.suggestion(name, JOB_ARGUMENTS)}")
+            raise InvalidJob(f"{name} is not an argument of a job; {parsers.suggestion(name, JOB_ARGUMENTS)}")
         job = build_spec(JobParams(app=app, **params), cluster, folder=self.folder, default_name="job")
         return with_airflow_secrets(job, cluster)
 

@@ -1,7 +1,5 @@
 """Start a command the way that its framework wants."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from airflow_torchx.exceptions import InvalidJob
@@ -10,7 +8,7 @@ from airflow_torchx.launchers.nsys import Nsys
 from airflow_torchx.launchers.ray import SlurmRay
 from airflow_torchx.launchers.template import SlurmTemplate
 from airflow_torchx.launchers.torchrun import FaultTolerance, Torchrun
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 
@@ -26,7 +24,7 @@ _BY_NAME: dict[str, type[Launcher]] = {
 
 def apply(launcher: object, job: JobSpec, cluster: Cluster, folder: Path | None) -> JobSpec:
     """Return the job with its one role started by a launcher, or by the one so named. ``folder`` is the DAG file's."""
-    if typed.is_blank(launcher):
+    if parsers.is_blank(launcher):
         return job
     if isinstance(launcher, Launcher):
         return launcher.apply(job, cluster, folder)
@@ -36,4 +34,4 @@ def apply(launcher: object, job: JobSpec, cluster: Cluster, folder: Path | None)
     for known, kind in _BY_NAME.items():
         if name in (known, kind.__name__.lower()):
             return kind().apply(job, cluster, folder)
-    raise InvalidJob(f"launcher={typed.shown(launcher)} is not a launcher; {typed.suggestion(name, _BY_NAME)}")
+    raise InvalidJob(f"launcher={parsers.shown(launcher)} is not a launcher; {parsers.suggestion(name, _BY_NAME)}")

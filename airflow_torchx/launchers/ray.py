@@ -1,7 +1,5 @@
 """A private Ray cluster inside the allocation."""
 
-from __future__ import annotations
-
 import logging
 import secrets
 from collections.abc import Mapping
@@ -14,7 +12,7 @@ from torchx.specs import Role, macros
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site, wrap_command
 from airflow_torchx.launchers.settings import port, templated
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.appdef import is_shell_name
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import RESTART_POLICY, JobSpec, running_replicas
@@ -80,7 +78,7 @@ class SlurmRay(Launcher):
     def launch(self, role: Role, site: Site) -> Role:
         role = replace(role, env={**role.env, **self._env()})
         role = self._as_driver(role, site) if site.scheduler == "ray" else self._as_cluster(role, site)
-        if setup := self._read("head_setup", structured.lines):
+        if setup := self._read("head_setup", collection_parsers.lines):
             site.files["head_setup"] = f"[[ $TORCHX_REPLICA_ID == 0 ]] || return 0; {setup}"
             site.files["torchx_setup.sh"] = launch.read_resource("replica/setup.sh").decode()
             wrapper = [f"{FILES}/torchx_setup.sh", "SlurmRay.head_setup", f"{FILES}/head_setup", ""]
@@ -88,8 +86,8 @@ class SlurmRay(Launcher):
         return role
 
     def _as_cluster(self, role: Role, site: Site) -> Role:
-        limits = [self._read(name, typed.seconds) or 600 for name in ("head_init_wait_time", "worker_init_wait_time")]
-        show_gpus = bool(self._read("display_nvidia_smi_output", typed.boolean))
+        limits = [self._read(name, parsers.seconds) or 600 for name in ("head_init_wait_time", "worker_init_wait_time")]
+        show_gpus = bool(self._read("display_nvidia_smi_output", parsers.boolean))
         own = [macros.replica_id, running_replicas(role), macros.rank0_env, *limits, show_gpus]
         options = [f"--{name}={value}" for name, value in {**self._ports(), **_resources(role)}.items()]
         wrapper = site.python("torchx_ray.py", "sitecustomize.py", "torchx_in_ray.py")
@@ -111,10 +109,10 @@ class SlurmRay(Launcher):
     def _env(self) -> dict[str, str]:
         """Read ``env_vars``. No error shows a value, which may be a secret."""
         option, env = "SlurmRay.env_vars", {}
-        for name, value in typed.parse(option, self.env_vars, structured.mapping, secret=True).items():
+        for name, value in parsers.parse(option, self.env_vars, collection_parsers.mapping, secret=True).items():
             if not is_shell_name(name):
                 raise InvalidJob(f"{option} has {name.partition('=')[0]!r}; use letters, digits and _ in a name")
-            env[name] = escape(typed.parse(f"{option}[{name!r}]", value, structured.argument, secret=True))
+            env[name] = escape(parsers.parse(f"{option}[{name!r}]", value, collection_parsers.argument, secret=True))
         return env
 
     def _ports(self) -> dict[str, int]:

@@ -1,13 +1,11 @@
 """The base of launchers and ``Nsys``, whose options are parsed only after Airflow has rendered them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from typing import ClassVar, TypeVar
 
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
@@ -20,7 +18,7 @@ class Settings:
     def _read(self, name: str, parser: Callable[[object], T]) -> T | None:
         """Return an option's value, or None if it is left out."""
         value = getattr(self, name)
-        return None if typed.is_blank(value) else typed.parse(f"{type(self).__name__}.{name}", value, parser)
+        return None if parsers.is_blank(value) else parsers.parse(f"{type(self).__name__}.{name}", value, parser)
 
 
 def templated(cls: type[S]) -> type[S]:
@@ -31,6 +29,6 @@ def templated(cls: type[S]) -> type[S]:
 
 def port(value: object) -> int:
     with suppress(ValueError):
-        if (number := typed.count(value)) <= 65535:
+        if (number := parsers.count(value)) <= 65535:
             return number
     raise ValueError("is not a port; write a number up to 65535, or leave it out for a free one")

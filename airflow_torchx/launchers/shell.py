@@ -1,7 +1,5 @@
 """Reading users' shell scripts."""
 
-from __future__ import annotations
-
 import re
 import textwrap
 from pathlib import Path

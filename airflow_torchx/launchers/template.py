@@ -1,7 +1,5 @@
 """The command inside a shell template."""
 
-from __future__ import annotations
-
 import logging
 import re
 import shlex
@@ -15,7 +13,7 @@ from torchx.specs import Role
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site, wrap_command
 from airflow_torchx.launchers.shell import DIRECTIVE, inline_script, read_script, runnable
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.runtime.macros import FILES
 
 log = logging.getLogger(__name__)
@@ -63,7 +61,7 @@ class SlurmTemplate(Launcher):
         return wrap_command([*site.shell("torchx_words.sh", shell), f"{FILES}/template"], role)
 
     def _source(self, folder: Path | None) -> str:
-        path, inline = self._read("template_path", typed.text), self._read("template_inline", typed.text)
+        path, inline = self._read("template_path", parsers.text), self._read("template_inline", parsers.text)
         if path and not inline:
             return read_script("SlurmTemplate.template_path", path, folder)
         if inline and not path:
@@ -75,7 +73,7 @@ class SlurmTemplate(Launcher):
 
 
 def _variables(value: object) -> Mapping[str, Any]:
-    variables = structured.mapping(value)
+    variables = collection_parsers.mapping(value)
     if "command" in variables:
         raise ValueError("sets command, which is the task's entrypoint and args; choose another name")
     return variables

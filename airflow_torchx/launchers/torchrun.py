@@ -1,7 +1,5 @@
 """torchrun, and NVIDIA's fault-tolerant variant of it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import ClassVar
@@ -11,7 +9,7 @@ from torchx.specs import Role, macros
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.launchers.base import Launcher, Site, wrap_command
 from airflow_torchx.launchers.settings import port, templated
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.models.job_spec import running_replicas
 from airflow_torchx.runtime.macros import escape
 
@@ -36,7 +34,7 @@ class Torchrun(Launcher):
 
     def launch(self, role: Role, site: Site) -> Role:
         options = [f"--{name}={value}" for name, value in self._options(role).items() if value is not None]
-        wrapper = site.python("torchx_ranks.py", "sitecustomize.py", "torchx_in_rank.py")
+        wrapper = site.python("torchx_torchrun.py", "sitecustomize.py", "torchx_in_rank.py")
         rendezvous = [macros.replica_id, macros.rank0_env, str(self._read("rdzv_port", port) or 0)]
         return wrap_command([*wrapper, *rendezvous, self._program, *options], role)
 
@@ -48,14 +46,14 @@ class Torchrun(Launcher):
             "nnodes": most if fewest == most else f"{fewest}:{most}",
             "nproc_per_node": self._read("nproc_per_node", _processes) or max(role.resource.gpu, 1),
             "rdzv_backend": escape(backend),
-            "rdzv_id": escape(self._read("rdzv_id", typed.text) or macros.app_id),
+            "rdzv_id": escape(self._read("rdzv_id", parsers.text) or macros.app_id),
             "node_rank": macros.replica_id if backend == "static" else None,
             # To the survivors, a lost host looks like a failure of their own ranks.
             "max_restarts": most - fewest,
         }
 
     def _backend(self, *, elastic: bool) -> str:
-        backend = self._read("rdzv_backend", typed.text) or ("c10d" if elastic else "static")
+        backend = self._read("rdzv_backend", parsers.text) or ("c10d" if elastic else "static")
         if elastic and backend == "static":
             raise InvalidJob(f"{type(self).__name__}.rdzv_backend='static' cannot honour min_replicas; use 'c10d'")
         return backend
@@ -105,23 +103,23 @@ class FaultTolerance(Torchrun):
     def _options(self, role: Role) -> dict[str, object]:
         ours = {
             "ft-cfg-path": self._read("cfg_path", _path),
-            "ft-workload-check-interval": self._read("workload_check_interval", typed.seconds),
-            "ft-initial-rank-heartbeat-timeout": self._read("initial_rank_heartbeat_timeout", typed.seconds),
-            "ft-rank-heartbeat-timeout": self._read("rank_heartbeat_timeout", typed.seconds),
-            "ft-rank-termination-signal": self._read("rank_termination_signal", typed.signal_name),
-            "ft-log-level": self._read("log_level", typed.choice("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")),
+            "ft-workload-check-interval": self._read("workload_check_interval", parsers.seconds),
+            "ft-initial-rank-heartbeat-timeout": self._read("initial_rank_heartbeat_timeout", parsers.seconds),
+            "ft-rank-heartbeat-timeout": self._read("rank_heartbeat_timeout", parsers.seconds),
+            "ft-rank-termination-signal": self._read("rank_termination_signal", parsers.signal_name),
+            "ft-log-level": self._read("log_level", parsers.choice("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")),
         }
         if not any(ours.values()):  # It refuses to start with no setting at all.
             ours["ft-log-level"] = "INFO"
-        restarts = self._read("max_restarts", typed.count)
+        restarts = self._read("max_restarts", parsers.count)
         return {**super()._options(role), **ours, **({} if restarts is None else {"max_restarts": restarts})}
 
     def _backend(self, *, elastic: bool) -> str:
-        return self._read("rdzv_backend", typed.choice("c10d")) or "c10d"
+        return self._read("rdzv_backend", parsers.choice("c10d")) or "c10d"
 
 
 def _path(value: object) -> str:
-    path = typed.text(value)
+    path = parsers.text(value)
     if path.startswith("~"):
         raise ValueError("starts with ~, which no shell expands here; write the whole path, or use ${checkpoint_dir}")
     return escape(path)

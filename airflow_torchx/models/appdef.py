@@ -1,7 +1,5 @@
 """Checks and adjusts every job before a scheduler sees it, be it from a task or from a TorchX ``Runner``."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections import Counter
@@ -10,7 +8,7 @@ from collections.abc import Mapping
 from torchx.specs import MISSING, AppDef, Role
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import limits, typed
+from airflow_torchx.models import limits, parsers
 from airflow_torchx.models.job_spec import JobSpec, restart_policy, spares
 from airflow_torchx.runtime.text import to_bytes
 
@@ -34,7 +32,7 @@ def check(spec: JobSpec) -> None:
         of_role = f" of role {role.name!r}" if len(roles) > 1 else ""
         if not role.name or _UNFIT_FOR_A_NAME.search(role.name) or len(role.name.encode()) > limits.ROLE_NAME_BYTES:
             raise InvalidJob(
-                f"the role name {typed.shown(role.name)} cannot name a log file; "
+                f"the role name {parsers.shown(role.name)} cannot name a log file; "
                 f"write 1 to {limits.ROLE_NAME_BYTES} characters, with no slash or line break"
             )
         _check_counts(role, of_role)
@@ -73,11 +71,11 @@ def with_free_port(app: AppDef) -> AppDef:
 
 
 def _check_counts(role: Role, of_role: str) -> None:
-    typed.parse(f"num_replicas{of_role}", role.num_replicas, typed.positive)
-    typed.parse(f"max_retries{of_role}", role.max_retries, typed.count)
+    parsers.parse(f"num_replicas{of_role}", role.num_replicas, parsers.positive)
+    parsers.parse(f"max_retries{of_role}", role.max_retries, parsers.count)
     if role.min_replicas is None:
         return
-    if typed.parse(f"min_replicas{of_role}", role.min_replicas, typed.positive) > role.num_replicas:
+    if parsers.parse(f"min_replicas{of_role}", role.min_replicas, parsers.positive) > role.num_replicas:
         raise InvalidJob(
             f"min_replicas={role.min_replicas}{of_role} is above num_replicas={role.num_replicas}; "
             "lower it, or ask for more replicas"
@@ -105,7 +103,7 @@ def _env_bytes(field: str, env: Mapping[str, str], of_role: str = "") -> int:
             # Whatever follows an equals sign was meant as the value.
             visible = re.sub(r"=.+", "=...", str(name), flags=re.DOTALL)
             raise InvalidJob(
-                f"{field}{of_role} has the name {typed.shown(visible)}; "
+                f"{field}{of_role} has the name {parsers.shown(visible)}; "
                 "write letters, digits and underscores, and start with no digit"
             )
     return sum(_word_bytes(f'{field}["{name}"]{of_role}', value, len(name) + 1) for name, value in env.items())
@@ -114,7 +112,7 @@ def _env_bytes(field: str, env: Mapping[str, str], of_role: str = "") -> int:
 def _word_bytes(field: str, word: object, prefix: int = 0) -> int:
     """Return what a word costs on a command line. It may be a secret, so no message shows it."""
     if not isinstance(word, str):
-        raise InvalidJob(f"{field} is {typed.kind_of(word)}; write a string")
+        raise InvalidJob(f"{field} is {parsers.kind_of(word)}; write a string")
     if "\0" in word:
         raise InvalidJob(f"{field} holds a NUL character, which no program can be given; encode it, in base64 say")
     try:

@@ -1,7 +1,5 @@
 """The cluster that a job goes to: its scheduler, how to reach it, and its defaults."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field

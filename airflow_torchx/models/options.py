@@ -1,7 +1,5 @@
 """The ``cfg`` keys that every scheduler takes. Each backend adds its own in a subclass."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -9,14 +7,14 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.validation import Boolean, Count, Names, Seconds, Text, parsed_by, secret, validate
 
 _Options = TypeVar("_Options", bound="Options")
 
-_TimeLimit = Annotated[timedelta, parsed_by(typed.time_limit)]
-_ShellLines = Annotated[str, parsed_by(secret(structured.lines))]
-_ContainerRuntime = Annotated[str, parsed_by(typed.choice("docker", "podman", "apptainer", "pyxis"))]
+_TimeLimit = Annotated[timedelta, parsed_by(parsers.time_limit)]
+_ShellLines = Annotated[str, parsed_by(secret(collection_parsers.lines))]
+_ContainerRuntime = Annotated[str, parsed_by(parsers.choice("docker", "podman", "apptainer", "pyxis"))]
 
 
 class Options(BaseModel):
@@ -58,8 +56,8 @@ class Options(BaseModel):
         for spelling, value in cfg.items():
             key = cls.key_for(spelling)
             if key is None:
-                raise InvalidJob(cls.refusal(spelling))
-            if typed.is_blank(value):
+                raise InvalidJob(cls.unknown_key_message(spelling))
+            if parsers.is_blank(value):
                 continue
             first = spellings.setdefault(key, spelling)
             if first != spelling and cls.parse({first: cfg[first]}) != cls.parse({spelling: value}):
@@ -68,12 +66,12 @@ class Options(BaseModel):
         return options
 
     @classmethod
-    def refusal(cls, spelling: str) -> str:
+    def unknown_key_message(cls, spelling: str) -> str:
         """Return the error message for a key that is no option."""
         key = plain_key(spelling)
         if key in cls.unsupported:
             return f'cfg["{spelling}"] cannot be honoured; {cls.unsupported[key]}'
-        return f'cfg["{spelling}"] is not an option; {typed.suggestion(key, cls.model_fields)}'
+        return f'cfg["{spelling}"] is not an option; {parsers.suggestion(key, cls.model_fields)}'
 
     def updated(self: _Options, cfg: Mapping[str, Any]) -> _Options:
         """Return these options with ``cfg`` laid over them, key by key."""

@@ -1,7 +1,5 @@
 """Finding and reading files on the Airflow worker."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,14 +1,12 @@
 """``Recovery``: which failures of the cluster a task answers with a new job, and the decisions that follow from it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated, get_type_hints
 
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.status import Attempt
 from airflow_torchx.models.validation import Boolean, Count, parsed_by, validate
 
@@ -17,16 +15,18 @@ _SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIG
 
 
 def _checkpoint_signal(value: object) -> str:
-    if typed.is_blank(value) or str(value).strip().lower() == "auto":
+    if parsers.is_blank(value) or str(value).strip().lower() == "auto":
         return "auto"
     with suppress(ValueError):
-        if (name := typed.signal_name(value)) in _SIGNALS:
+        if (name := parsers.signal_name(value)) in _SIGNALS:
             return name
     raise ValueError(f"is not a signal that a trainer can save on; use auto or one of {', '.join(_SIGNALS)}")
 
 
 _Signal = Annotated[str, parsed_by(_checkpoint_signal)]
-_Duration = Annotated[float | timedelta | None, parsed_by(lambda v: None if typed.is_blank(v) else typed.seconds(v))]
+_Duration = Annotated[
+    float | timedelta | None, parsed_by(lambda v: None if parsers.is_blank(v) else parsers.seconds(v))
+]
 
 
 @dataclass(frozen=True)
@@ -69,22 +69,24 @@ class Recovery:
         """Parse the fields one by one, as one that holds a template or an XComArg has no value until it is rendered."""
         for name, kind in get_type_hints(Recovery, include_extras=True).items():
             value = getattr(self, name)
-            needs_rendering = typed.is_template(value) if isinstance(value, str) else hasattr(value, "iter_references")
+            needs_rendering = (
+                parsers.is_template(value) if isinstance(value, str) else hasattr(value, "iter_references")
+            )
             if rendered or not needs_rendering:
                 object.__setattr__(self, name, validate(kind, value, f"Recovery.{name}"))
 
 
 def read_recovery(value: object) -> Recovery | None:
     """Validate a task's rendered ``recovery``. It may be a dict, which is all that a DAG made from YAML can hold."""
-    return None if typed.is_blank(value) else typed.parse("recovery", value, _recovery)
+    return None if parsers.is_blank(value) else parsers.parse("recovery", value, _recovery)
 
 
 def _recovery(value: object) -> Recovery:
     if not isinstance(value, (Recovery, Mapping, str)):
         raise ValueError("is not a Recovery; write Recovery(), with any budgets as keywords")
-    given = vars(value) if isinstance(value, Recovery) else structured.mapping(value)
+    given = vars(value) if isinstance(value, Recovery) else collection_parsers.mapping(value)
     for key in given.keys() - Recovery.__annotations__.keys():
-        raise ValueError(f"has the unknown key {key!r}; {typed.suggestion(key, Recovery.__annotations__)}")
+        raise ValueError(f"has the unknown key {key!r}; {parsers.suggestion(key, Recovery.__annotations__)}")
     recovery = Recovery(**given)
     recovery._validate(rendered=True)
     return recovery

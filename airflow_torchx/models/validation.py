@@ -1,7 +1,5 @@
 """Field types for pydantic that take input as people type it, and the message for a value that they refuse."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Annotated, Any, TypeVar
@@ -10,7 +8,7 @@ from pydantic import BeforeValidator, GetPydanticSchema, TypeAdapter, Validation
 from pydantic_core import core_schema
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import collection_parsers, parsers
 
 T = TypeVar("T")
 
@@ -42,7 +40,7 @@ def validate(kind: Any, value: object, name: str = "", spellings: Mapping[str, s
             name = f'{name}["{written}"]' if name else written
         elif key is not None:
             name += f"[{key}]"
-    quoted = "" if isinstance(cause, UnquotedError) else f"={typed.shown(problem['input'])}"
+    quoted = "" if isinstance(cause, UnquotedError) else f"={parsers.shown(problem['input'])}"
     raise InvalidJob(f"{name}{quoted} {cause or 'is not valid: ' + problem['msg']}")
 
 
@@ -68,14 +66,14 @@ def secret(parser: Callable[[Any], T]) -> Callable[[Any], T]:
     return parse
 
 
-Text = Annotated[str, parsed_by(typed.text)]
-Boolean = Annotated[bool, BeforeValidator(typed.boolean)]
-Count = Annotated[int, BeforeValidator(typed.count)]
-Positive = Annotated[int, BeforeValidator(typed.positive)]
-Megabytes = Annotated[int, BeforeValidator(typed.megabytes)]
+Text = Annotated[str, parsed_by(parsers.text)]
+Boolean = Annotated[bool, BeforeValidator(parsers.boolean)]
+Count = Annotated[int, BeforeValidator(parsers.count)]
+Positive = Annotated[int, BeforeValidator(parsers.positive)]
+Megabytes = Annotated[int, BeforeValidator(parsers.megabytes)]
 #: A number that is not negative, or a duration as its seconds.
-Seconds = Annotated[float, BeforeValidator(typed.number)]
-Names = Annotated[tuple[str, ...], parsed_by(structured.names)]
+Seconds = Annotated[float, BeforeValidator(parsers.number)]
+Names = Annotated[tuple[str, ...], parsed_by(collection_parsers.names)]
 #: Options for a command. One string is split as a shell would split it.
-Flags = Annotated[tuple[str, ...], parsed_by(structured.flags)]
-AnyDict = Annotated[dict[str, Any], parsed_by(secret(structured.mapping))]
+Flags = Annotated[tuple[str, ...], parsed_by(collection_parsers.flags)]
+AnyDict = Annotated[dict[str, Any], parsed_by(secret(collection_parsers.mapping))]

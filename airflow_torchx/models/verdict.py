@@ -1,7 +1,5 @@
 """Decides a job's status from the scheduler's state and the job's record. These functions are pure."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Takes a snapshot of a folder, which is named by its content."""
 
-from __future__ import annotations
-
 import gzip
 import heapq
 import io

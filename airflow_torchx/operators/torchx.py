@@ -14,7 +14,7 @@ from torchx.specs import AppDef
 
 from airflow_torchx.hooks.torchx import JOB_ARGUMENTS
 from airflow_torchx.launchers.base import Launcher
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.recovery import Recovery, read_recovery
@@ -153,7 +153,7 @@ class TorchXOperator(TorchXBaseOperator):
     def _settings(self) -> Settings:
         settings = super()._settings()
         return settings._replace(
-            dryrun=typed.parse("dryrun", self.dryrun, typed.boolean),
-            wait_for_completion=typed.parse("wait_for_completion", self.wait_for_completion, typed.boolean),
+            dryrun=parsers.parse("dryrun", self.dryrun, parsers.boolean),
+            wait_for_completion=parsers.parse("wait_for_completion", self.wait_for_completion, parsers.boolean),
             recovery=read_recovery(self.recovery),
         )

@@ -55,14 +55,14 @@ def descendants(root: int | None = None) -> list[Process]:
     return found
 
 
-def marked(name: str, value: str) -> list[Process]:
+def with_variable(name: str, value: str) -> list[Process]:
     """Return the processes that were started with this variable, and all below them, parents first. Linux only."""
     found = {each.pid: each for each in _all_processes() if f"{name}={value}" in environment(each)}
     tops = [each for each in found.values() if each.parent not in found]
     return list(dict.fromkeys(each for top in tops for each in (top, *descendants(top.pid))))
 
 
-def through_wrappers(family: list[Process], also: re.Pattern[str] | None = None) -> list[Process]:
+def topmost_unwrapped(family: list[Process], also: re.Pattern[str] | None = None) -> list[Process]:
     """Return the topmost processes and, below each wrapper among them, its children. ``also`` names more wrappers."""
     pids = {process.pid for process in family}
     reached: dict[int, Process] = {}
@@ -113,7 +113,7 @@ def kill_descendants() -> bool:
 def kill_marked(name: str, value: str) -> None:
     """Send SIGKILL to the other processes that ``marked`` finds, until there are none."""
     for _ in range(_KILL_ROUNDS):
-        left = [each for each in marked(name, value) if each.pid != os.getpid()]
+        left = [each for each in with_variable(name, value) if each.pid != os.getpid()]
         if not left:
             return
         send(left, signal.SIGKILL)

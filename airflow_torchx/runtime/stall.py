@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from airflow_torchx.runtime import processes, trainers
+from airflow_torchx.runtime import processes, trainer_processes
 from airflow_torchx.runtime.processes import Process
 
 _MAX_FILES = 20_000
@@ -30,7 +30,7 @@ def fingerprint(metrics_file: str, checkpoint_dir: str) -> int:
 def show_stacks(family: list[Process]) -> bytes:
     """Return the trainers' stacks as py-spy sees them. Failing that, abort each, so that Python prints its own."""
     dumps = b""
-    for process in filter(processes.is_python, trainers.find(family)):
+    for process in filter(processes.is_python, trainer_processes.find(family)):
         dump = _py_spy(process)
         dumps += dump
         if not dump and processes.catches(process, signal.SIGABRT):

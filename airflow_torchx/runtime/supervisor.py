@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any, cast
 
-from airflow_torchx.runtime import processes, record, trainers
+from airflow_torchx.runtime import processes, record, trainer_processes
 from airflow_torchx.runtime.event_loop import ENDING_SIGNALS, USER_SIGNALS, Loop
 from airflow_torchx.runtime.leader_socket import Link
 from airflow_torchx.runtime.record import JobFolder, Plan
@@ -91,7 +91,7 @@ class Supervisor:
                 self._start(cast(launch.Assignment, order))
             elif order["topic"] == "save":
                 family = self._run.program.family() if self._run else []
-                self._link.send("asked_to_save", signals=trainers.ask_to_save(family, order["signal"]))
+                self._link.send("asked_to_save", signals=trainer_processes.ask_to_save(family, order["signal"]))
             elif self._run:
                 self._handle_order(self._run, order)
 

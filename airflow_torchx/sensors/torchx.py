@@ -1,7 +1,5 @@
 """The sensor that waits for one job."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,7 +9,7 @@ from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
 from airflow_torchx.exceptions import JobFailed
 from airflow_torchx.hooks import TorchXHook
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.models.status import exception_for
 from airflow_torchx.task.interface import Settings, Timeout
 from airflow_torchx.task.runner import TaskRunner
@@ -52,7 +50,7 @@ class TorchXSensor(TorchXBaseOperator, BaseSensorOperator):
         **kwargs: Any,
     ) -> None:
         if poke_interval is None:
-            poke_interval = typed.parse("poll_interval", poll_interval, typed.seconds) if poll_interval else None
+            poke_interval = parsers.parse("poll_interval", poll_interval, parsers.seconds) if poll_interval else None
         super().__init__(
             poke_interval=60 if poke_interval is None else poke_interval, multiple_outputs=multiple_outputs, **kwargs
         )
@@ -60,7 +58,7 @@ class TorchXSensor(TorchXBaseOperator, BaseSensorOperator):
         self.torchx_conn_id, self.scheduler, self.cfg = torchx_conn_id, scheduler, cfg
         self.deferrable = False if deferrable is None and self.reschedule else deferrable
         self.poll_interval = (poke_interval or POLL_INTERVAL) if poll_interval is None else poll_interval
-        self.cancel_on_kill = typed.parse("cancel_on_kill", cancel_on_kill, typed.boolean)
+        self.cancel_on_kill = parsers.parse("cancel_on_kill", cancel_on_kill, parsers.boolean)
         self.xcom_log_lines = xcom_log_lines
 
     def execute(self, context: Context) -> Any:

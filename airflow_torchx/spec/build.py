@@ -1,7 +1,5 @@
 """Builds the ``JobSpec`` from a task's params."""
 
-from __future__ import annotations
-
 import logging
 import os
 import re
@@ -24,7 +22,7 @@ from airflow_torchx.models.paths import on_worker
 from airflow_torchx.models.recovery import read_recovery
 from airflow_torchx.models.workspace import snapshot
 from airflow_torchx.runtime.macros import escape
-from airflow_torchx.spec import fallback, roles
+from airflow_torchx.spec import local_fallback, roles
 from airflow_torchx.spec.components import call_component
 from airflow_torchx.spec.params import JobParams
 from airflow_torchx.spec.read_appdef import read_app
@@ -76,7 +74,7 @@ def build_spec(params: JobParams, cluster: Cluster, *, folder: Path | None, defa
             _apply_cluster_defaults(role, cluster)
     if cluster.scheduler in NATIVE_SCHEDULERS:
         spec = replace(spec, app=appdef.with_free_port(spec.app))
-    fallback.check_gpus(spec.app, cluster)
+    local_fallback.check_gpus(spec.app, cluster)
     appdef.check(spec)
     if cluster.options.setup:
         appdef.check_exportable(spec)

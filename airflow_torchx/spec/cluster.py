@@ -1,7 +1,5 @@
 """Chooses the scheduler, and merges its options: the task's win over the connection's and ``.torchxconfig``'s."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,11 +8,11 @@ from typing import Any
 
 from airflow_torchx.backends import NATIVE_SCHEDULERS, canonical_name, scheduler_client_type
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.models.cluster import DEFAULT_JOB_ROOT, Cluster
 from airflow_torchx.models.options import Options, plain_key
 from airflow_torchx.models.validation import AnyDict, Text, validate
-from airflow_torchx.spec import fallback
+from airflow_torchx.spec import local_fallback
 from airflow_torchx.spec.connection import ConnectionFields, ConnectionSettings, read_connection
 from airflow_torchx.spec.params import ROLE_FIELDS
 from airflow_torchx.spec.torchxconfig import TorchXConfig
@@ -53,10 +51,10 @@ def resolve_cluster(
     with _errors_from(source):
         # A connection's URI has no nesting, so its options stand beside its other extras.
         flat = {key: value for key, value in settings.endpoint.extra.items() if kind.key_for(key)}
-        filled = {key: value for key, value in settings.cfg.items() if not typed.is_blank(value)}
+        filled = {key: value for key, value in settings.cfg.items() if not parsers.is_blank(value)}
         connection_cfg = _checked(kind, flat, name) | _checked(kind, filled, name)
     task_cfg = validate(AnyDict, cfg, "cfg")
-    is_fallback = not connection and typed.is_blank(scheduler) and not config.run_default("scheduler")
+    is_fallback = not connection and parsers.is_blank(scheduler) and not config.run_default("scheduler")
     if is_fallback:
         _refuse_cluster_options(task_cfg, config)
     merged |= connection_cfg | _checked(kind, {key: each for key, each in task_cfg.items() if each is not None}, name)
@@ -77,18 +75,18 @@ def _refuse_cluster_options(cfg: Mapping[str, Any], config: TorchXConfig) -> Non
         if plain_key(key) in ("gpu_type", "exclusive"):  # Every scheduler takes these, but only a cluster honours them.
             for_cluster = getattr(Options.parse({key: value}), plain_key(key))
         else:
-            for_cluster = not typed.is_blank(value) and _scheduler_with(key) not in (None, "local")
+            for_cluster = not parsers.is_blank(value) and _scheduler_with(key) not in (None, "local")
         if for_cluster:
-            raise fallback.refusal(f'cfg["{key}"] is an option for a cluster')
+            raise local_fallback.needs_a_cluster(f'cfg["{key}"] is an option for a cluster')
     sections = {name: path for path, file in config.files.items() for name in file if name in NATIVE_SCHEDULERS}
     if sections and "local" not in sections:
         name, path = sections.popitem()
-        raise fallback.refusal(f"{path} has options for [{name}] and none for [local]")
+        raise local_fallback.needs_a_cluster(f"{path} has options for [{name}] and none for [local]")
 
 
 def _scheduler(asked: object, settings: ConnectionSettings, config: TorchXConfig, source: str) -> str:
     own = settings.scheduler and canonical_name(settings.scheduler)
-    if typed.is_blank(asked):
+    if parsers.is_blank(asked):
         name = own or config.run_default("scheduler")
         # To fall back would run a cluster's job on the worker, or on a login node.
         if not name and (settings.endpoint.remote_host or not all(map(_options_type("local").key_for, settings.cfg))):
@@ -117,21 +115,21 @@ def _checked(kind: type[Options], cfg: Mapping[str, Any], scheduler: str) -> dic
             raise InvalidJob(f'cfg["{key}"] is not an option; pass {argument}= to the task')
         owner = None if plain_key(key) in kind.unsupported else _scheduler_with(key)
         if owner is None:
-            raise InvalidJob(kind.refusal(key))
+            raise InvalidJob(kind.unknown_key_message(key))
         log.info('Skipping cfg["%s"]: it is an option of %s, and this job goes to %s', key, owner, scheduler)
     kind.parse(ours)
     # Of two spellings, one with a value wins.
-    ordered = sorted(ours.items(), key=lambda item: not typed.is_blank(item[1]))
+    ordered = sorted(ours.items(), key=lambda item: not parsers.is_blank(item[1]))
     return {kind.key_for(key) or key: value for key, value in ordered}
 
 
 def _known_keys(kind: type[Options], section: Mapping[str, str], path: Path) -> dict[str, str]:
     """Return a section's known keys. The others only get a warning, as with ``torchx run``, which shares the file."""
     for key, value in section.items():
-        if not kind.key_for(key) and not typed.is_blank(value):
+        if not kind.key_for(key) and not parsers.is_blank(value):
             if plain_key(key) in kind.unsupported:
-                raise InvalidJob(kind.refusal(key))
-            log.warning("Skipping a line of %s: %s", path, kind.refusal(key))
+                raise InvalidJob(kind.unknown_key_message(key))
+            log.warning("Skipping a line of %s: %s", path, kind.unknown_key_message(key))
     return {key: value for key, value in section.items() if kind.key_for(key)}
 
 

@@ -1,7 +1,5 @@
 """Parses a component's arguments: a command line as for ``torchx run``, or a dict of keywords."""
 
-from __future__ import annotations
-
 import argparse
 import inspect
 import logging
@@ -15,7 +13,7 @@ from typing import Annotated, Any, NoReturn, Union, get_args, get_origin
 from torchx.util.types import to_dict
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.options import plain_key
 from airflow_torchx.models.validation import AnyDict, validate
 from airflow_torchx.spec.roles import Arguments
@@ -44,10 +42,12 @@ def bind(function: Callable[..., object], given: object, defaults: Mapping[str, 
         if value is None and defaults.get(name):
             field, value = f"{name} in .torchxconfig", defaults[name]
         if parameter.kind == Parameter.VAR_POSITIONAL:
-            call.arguments[name] = typed.parse(field, () if value is None else value, structured.words, secret=True)
+            call.arguments[name] = parsers.parse(
+                field, () if value is None else value, collection_parsers.words, secret=True
+            )
         elif value is not None:
             parser = _parser(name, parameter.annotation)
-            call.arguments[name] = typed.parse(field, value, parser, secret=parser not in _NUMBERS)
+            call.arguments[name] = parsers.parse(field, value, parser, secret=parser not in _NUMBERS)
         elif parameter.default is Parameter.empty:
             raise InvalidJob(f"component_args lacks {name!r}, which {function.__name__} requires; add it")
     call.apply_defaults()
@@ -77,7 +77,7 @@ class _Parser(argparse.ArgumentParser):
 def _command_line(given: object, parameters: Mapping[str, Parameter]) -> dict[str, Any]:
     """Parse a command line by the rules of TorchX's own parser, which would exit the process on an error."""
     if isinstance(given, str):
-        given = typed.parse("component_args", given, structured.words, secret=True)
+        given = parsers.parse("component_args", given, collection_parsers.words, secret=True)
     parser, rest = _Parser(add_help=False), None
     for name, parameter in parameters.items():
         if parameter.kind == Parameter.VAR_POSITIONAL:
@@ -103,7 +103,7 @@ def _command_line(given: object, parameters: Mapping[str, Parameter]) -> dict[st
 
 
 def _remedy(name: str, parameters: Mapping[str, Parameter]) -> str:
-    return typed.suggestion(name.lstrip("-"), parameters) if parameters else "the component takes none"
+    return parsers.suggestion(name.lstrip("-"), parameters) if parameters else "the component takes none"
 
 
 def _parser(name: str, kind: Any) -> Callable[[object], object]:
@@ -127,17 +127,17 @@ def _dict(value: object) -> Mapping[Any, Any]:
     if isinstance(value, str) and not value.lstrip().startswith("{"):
         with suppress(ValueError):  # TorchX cannot read a value that holds an equals sign.
             return to_dict(value)
-    return structured.mapping(value)
+    return collection_parsers.mapping(value)
 
 
 def _list(value: object) -> list[Any]:
-    if (items := structured.sequence(value)) is not None:
+    if (items := collection_parsers.sequence(value)) is not None:
         return items
-    return [part.strip() for part in typed.text(value).split(",")] if value != "" else []
+    return [part.strip() for part in parsers.text(value).split(",")] if value != "" else []
 
 
 def _integer(value: object) -> int:
-    text = structured.argument(value).strip()
+    text = collection_parsers.argument(value).strip()
     try:
         return int(re.sub(r"\.0$", "", text))
     except ValueError:
@@ -146,19 +146,19 @@ def _integer(value: object) -> int:
 
 def _float(value: object) -> float:
     try:
-        return float(structured.argument(value))
+        return float(collection_parsers.argument(value))
     except ValueError:
         raise ValueError("is not a number; write one, such as 0.5") from None
 
 
 def _memory(value: object) -> int:
-    return int(str(value)) if str(value) in ("0", "-1") else typed.megabytes(value)
+    return int(str(value)) if str(value) in ("0", "-1") else parsers.megabytes(value)
 
 
-_NUMBERS = (_integer, _float, _memory, typed.boolean)
+_NUMBERS = (_integer, _float, _memory, parsers.boolean)
 _SCALARS: Mapping[object, Callable[[object], object]] = {
-    str: structured.argument,
-    bool: typed.boolean,
+    str: collection_parsers.argument,
+    bool: parsers.boolean,
     int: _integer,
     float: _float,
 }

@@ -1,7 +1,5 @@
 """Finds a TorchX component, and calls it with a command line or with keywords."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import os
@@ -17,7 +15,7 @@ from pathlib import Path
 from torchx.specs import AppDef
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.models.paths import on_worker
 from airflow_torchx.spec.component_args import bind
 
@@ -43,7 +41,7 @@ def call_component(name: str, arguments: object, defaults: Mapping[str, str], fo
             f"component={name!r} raised {type(error).__name__}: {error}{where}; correct it or its component_args"
         ) from error
     if not isinstance(app, AppDef):
-        raise InvalidJob(f"component={name!r} returned {typed.kind_of(app)}; have it return an AppDef")
+        raise InvalidJob(f"component={name!r} returned {parsers.kind_of(app)}; have it return an AppDef")
     return app
 
 
@@ -69,7 +67,7 @@ def _registered(name: str) -> Component:
     except finder.ComponentNotFoundException:
         remedy = f'name its function, as in "{name}:train"' if name.endswith(".py") else None
         raise InvalidJob(
-            f"component={name!r} is not known; {remedy or typed.suggestion(name, finder.get_components())}"
+            f"component={name!r} is not known; {remedy or parsers.suggestion(name, finder.get_components())}"
         ) from None
 
 
@@ -91,6 +89,6 @@ def _from_file(name: str, folder: Path | None) -> Component:
         return _registered(f"{module.__file__}:{function}")
     if not callable(found):
         functions = [key for key, each in vars(module).items() if inspect.isfunction(each)]
-        remedy = typed.suggestion(function, functions) if functions else "define it"
+        remedy = parsers.suggestion(function, functions) if functions else "define it"
         raise InvalidJob(f"component={name!r} names a function that {source} does not have; {remedy}")
     return found  # type: ignore[no-any-return]

@@ -1,7 +1,5 @@
 """Validates a connection, as people write it and as Airflow's form saves it."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.cluster import Endpoint
 from airflow_torchx.models.options import plain_key
 from airflow_torchx.models.validation import AnyDict, Count, Text, secret, validate
@@ -34,7 +32,7 @@ class ConnectionFields:
 
 
 def _without_nulls(value: object) -> dict[str, Any]:
-    return {name: item for name, item in structured.mapping(value).items() if item is not None}
+    return {name: item for name, item in collection_parsers.mapping(value).items() if item is not None}
 
 
 class ConnectionSettings(BaseModel, defer_build=True):
@@ -53,7 +51,7 @@ def read_connection(connection: ConnectionFields) -> ConnectionSettings:
     values = {key: extra.pop(key) for key in _SETTINGS if key in extra}
     texts = (connection.host, connection.login, connection.schema)
     host, login, schema = ((text or "").strip() or None for text in texts)
-    port = None if typed.is_blank(connection.port) else validate(Count, connection.port, "port")
+    port = None if parsers.is_blank(connection.port) else validate(Count, connection.port, "port")
     values["endpoint"] = Endpoint(host, port or None, login, schema, connection.password or None, extra)
     settings: ConnectionSettings = validate(ConnectionSettings, values)
     return settings
@@ -63,7 +61,7 @@ def _extras(text: object) -> dict[str, Any]:
     extras = {}
     for spelling, value in validate(AnyDict, text, "extra").items():
         key = spelling.strip().removeprefix("extra__torchx__")
-        if typed.is_blank(value):  # The form saves every field, filled in or not.
+        if parsers.is_blank(value):  # The form saves every field, filled in or not.
             continue
         if plain_key(key) in _SETTINGS:
             key = plain_key(key)

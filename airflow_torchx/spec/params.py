@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.validation import Count, Megabytes, Positive, Text, UnquotedError, parsed_by, validate
 from airflow_torchx.spec.roles import SIZES, AnyResource, Arguments, Environment, Mounts, Policy
 
@@ -17,9 +17,9 @@ _FORMS = {"entrypoint": ("args", *ROLE_FIELDS), "component": ("component_args",)
 
 
 def _entrypoint(value: object) -> str:
-    if structured.sequence(value) is not None:
+    if collection_parsers.sequence(value) is not None:
         raise UnquotedError("is a list; give its first item as entrypoint, and the rest as args")
-    return typed.text(value)
+    return parsers.text(value)
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,9 +62,9 @@ class JobParams:
 
     def has(self, name: str) -> bool:
         value = getattr(self, name)
-        return not typed.is_blank(value) and not (isinstance(value, (list, tuple)) and not value)
+        return not parsers.is_blank(value) and not (isinstance(value, (list, tuple)) and not value)
 
-    def insists_on(self, name: str) -> bool:
+    def set_explicitly(self, name: str) -> bool:
         """Return whether the task itself gave this argument, and not ``default_args``."""
         return self.has(name) and name not in self.defaulted
 
@@ -75,7 +75,7 @@ class JobParams:
         """
         form = self._run_argument(default_component)
         dropped = {name for other, names in _FORMS.items() for name in (other, *names)} - {form, *_FORMS[form]}
-        if self.insists_on("resource"):
+        if self.set_explicitly("resource"):
             dropped |= self.defaulted.intersection(SIZES)
         # A program's argument may well be a space, or the word None.
         values = {name: value for name, value in vars(self).items() if self.has(name) or name.endswith("args")}
@@ -85,7 +85,7 @@ class JobParams:
 
     def _run_argument(self, default_component: str | None) -> str:
         """Return the name of the argument that says what to run."""
-        given = list(filter(self.insists_on, _FORMS)) or list(filter(self.has, _FORMS))
+        given = list(filter(self.set_explicitly, _FORMS)) or list(filter(self.has, _FORMS))
         if len(given) > 1:
             raise InvalidJob(f"{' and '.join(given)} each say what to run; give one of them")
         # One that is there but empty came from a template or a task that gave nothing.
@@ -98,6 +98,6 @@ class JobParams:
         instead = {"component": "component_args", "app": "the app's roles", "script": "the script"}.get(form, "args")
         for other, names in _FORMS.items():
             for name in names:
-                if name not in _FORMS[form] and self.insists_on(name):
+                if name not in _FORMS[form] and self.set_explicitly(name):
                     raise InvalidJob(f"{name} goes with {other}, not with {form}; say it in {instead}")
         return form

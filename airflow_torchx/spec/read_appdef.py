@@ -1,7 +1,5 @@
 """Validates an ``AppDef``, or the same as plain dicts."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from dataclasses import fields
@@ -12,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 from torchx.specs import AppDef, Role
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import limits, structured, typed
+from airflow_torchx.models import collection_parsers, limits, parsers
 from airflow_torchx.models.job_spec import RESTART_POLICY
 from airflow_torchx.models.validation import AnyDict, Count, Positive, Text, UnquotedError, parsed_by, secret, validate
 from airflow_torchx.spec import roles
@@ -24,7 +22,7 @@ _OF_ONE_RELEASE = ("base_image", "workspace", "overrides")
 def read_app(value: object, default_name: str, field: str = "app") -> AppDef:
     """Return a validated copy of an app, which can be changed without touching the caller's."""
     if not isinstance(value, (AppDef, Mapping, str)):
-        raise InvalidJob(f"{field} is {typed.kind_of(value)}; pass an AppDef, or a dict with a name and roles")
+        raise InvalidJob(f"{field} is {parsers.kind_of(value)}; pass an AppDef, or a dict with a name and roles")
     app = validate(_App, value, field)
     return AppDef(app.name or default_name, app.roles, app.metadata)
 
@@ -42,7 +40,7 @@ class _RoleFields(BaseModel, defer_build=True):
     max_retries: Count | None = None
     retry_policy: roles.Policy = "APPLICATION"
     resource: roles.AnyResource = Field(default_factory=roles.unset_resource)
-    port_map: Annotated[dict[str, Count], BeforeValidator(structured.mapping)] | None = None
+    port_map: Annotated[dict[str, Count], BeforeValidator(collection_parsers.mapping)] | None = None
     metadata: AnyDict | None = None
     mounts: roles.Mounts | None = None
 
@@ -62,9 +60,9 @@ def _role(value: object) -> Role:
 
 
 def _role_list(value: object) -> list[Any]:
-    items = structured.sequence(value)
+    items = collection_parsers.sequence(value)
     if items is None:
-        raise ValueError(f"is {typed.kind_of(value)}; write a list of roles")
+        raise ValueError(f"is {parsers.kind_of(value)}; write a list of roles")
     if len(items) > limits.REPLICAS:
         raise ValueError(f"has {len(items):,} roles, over the limit of {limits.REPLICAS:,} replicas; split it")
     return items
@@ -79,13 +77,15 @@ class _AppFields(BaseModel, defer_build=True):
 def _given_fields(cls: type, value: object) -> dict[str, Any]:
     """Return the fields of one of TorchX's dataclasses that an instance of it, or a dict, fills in."""
     names = [each.name for each in fields(cls)]
-    given = {name: getattr(value, name) for name in names} if isinstance(value, cls) else structured.mapping(value)
+    given = (
+        {name: getattr(value, name) for name in names} if isinstance(value, cls) else collection_parsers.mapping(value)
+    )
     for key, item in given.items():
         if key not in names and (item or key not in _OF_ONE_RELEASE):
-            remedy = f'write "resource": {{"{key}": ...}}' if key in roles.SIZES else typed.suggestion(key, names)
+            remedy = f'write "resource": {{"{key}": ...}}' if key in roles.SIZES else parsers.suggestion(key, names)
             raise UnquotedError(f"is not a field of TorchX's {cls.__name__}; {remedy}", key)
-    structured.check_nesting(given)
-    return {key: item for key, item in given.items() if key in names and not typed.is_blank(item)}
+    collection_parsers.check_nesting(given)
+    return {key: item for key, item in given.items() if key in names and not parsers.is_blank(item)}
 
 
 _App = Annotated[_AppFields, BeforeValidator(secret(partial(_given_fields, AppDef)))]

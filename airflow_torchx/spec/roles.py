@@ -1,7 +1,5 @@
 """Field types for the parts of a role: its args, env, resource, mounts and restart policy."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Collection, Mapping
@@ -12,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, model_validator
 from torchx import specs
 from torchx.specs import BindMount, DeviceMount, Resource, RetryPolicy, Role, VolumeMount
 
-from airflow_torchx.models import limits, structured, typed
+from airflow_torchx.models import collection_parsers, limits, parsers
 from airflow_torchx.models.job_spec import RESTART_POLICY
 from airflow_torchx.models.validation import AnyDict, Count, Megabytes, Positive, UnquotedError, parsed_by, secret
 
@@ -31,7 +29,7 @@ _MOUNT_KEYS = {
 }
 _MOUNT_EXAMPLE = '"type=bind,src=/data,dst=/data,readonly"'
 
-parse_policy = typed.choice("APPLICATION", "REPLICA", "HOT_SPARE", "ROLE")
+parse_policy = parsers.choice("APPLICATION", "REPLICA", "HOT_SPARE", "ROLE")
 
 
 class Sizes(BaseModel, defer_build=True):
@@ -45,19 +43,19 @@ class Sizes(BaseModel, defer_build=True):
     @classmethod
     def _by_field_name(cls, value: object) -> dict[str, object]:
         names, given = {name.lower(): name for name in cls.model_fields}, {}
-        for key, item in secret(structured.mapping)(value).items():
+        for key, item in secret(collection_parsers.mapping)(value).items():
             name = names.get(key.strip().lower())
             if name is None:
-                raise UnquotedError(f"is not a size; {typed.suggestion(key, SIZES)}", key)
+                raise UnquotedError(f"is not a size; {parsers.suggestion(key, SIZES)}", key)
             # TorchX's own resources say 0 or -1 for a size that they do not ask for.
-            if not typed.is_blank(item) and item not in ((UNSET,) if name == "gpu" else (UNSET, 0)):
+            if not parsers.is_blank(item) and item not in ((UNSET,) if name == "gpu" else (UNSET, 0)):
                 given[name] = item
         return given
 
 
 class _ResourceFields(Sizes):
     capabilities: AnyDict = {}
-    devices: Annotated[dict[str, Count], BeforeValidator(structured.mapping)] = {}
+    devices: Annotated[dict[str, Count], BeforeValidator(collection_parsers.mapping)] = {}
     tags: AnyDict = {}
 
 
@@ -88,17 +86,17 @@ def _resource(value: object) -> Resource:
 
 def _argument_list(value: object) -> list[Any]:
     """Return a program's arguments. One string is never split, as its quotes and spaces may be meant."""
-    items = [] if value is None or value == "" else structured.sequence(value)
+    items = [] if value is None or value == "" else collection_parsers.sequence(value)
     if items is None:
         if isinstance(value, (Mapping, set, frozenset)) or (isinstance(value, str) and value.split(maxsplit=1)[1:]):
-            raise ValueError(f'is {typed.kind_of(value)}; write a list, such as ["--epochs", "10"]')
+            raise ValueError(f'is {parsers.kind_of(value)}; write a list, such as ["--epochs", "10"]')
         items = [value]
     _refuse_huge(items)
     return items
 
 
 def _variables(value: object) -> dict[str, Any]:
-    variables = structured.mapping(value)
+    variables = collection_parsers.mapping(value)
     _refuse_huge(variables.values())
     return variables
 
@@ -112,7 +110,7 @@ def _refuse_huge(words: Collection[object]) -> None:
 
 def _mounts(value: object) -> list[Mount]:
     """Parse TorchX's mounts, dicts or strings. A source's ``~`` is kept, as it means the home on the cluster."""
-    items = structured.sequence(value)
+    items = collection_parsers.sequence(value)
     described: list[dict[str, object]] = []
     for item in [value] if items is None else items:
         if isinstance(item, str):
@@ -123,7 +121,7 @@ def _mounts(value: object) -> list[Mount]:
             kind = "device" if "permissions" in given else "bind" if "src_path" in given else None
             described.append({"type": kind or ("volume" if "dst_path" in given else None), **_mount_options(given)})
         else:
-            raise ValueError(f"holds {typed.kind_of(item)}; write a BindMount, or {_MOUNT_EXAMPLE}")
+            raise ValueError(f"holds {parsers.kind_of(item)}; write a BindMount, or {_MOUNT_EXAMPLE}")
     return [_mount(options) for options in described]
 
 
@@ -149,11 +147,11 @@ def _mount_options(given: Mapping[str, object]) -> dict[str, object]:
 
 
 def _mount(options: Mapping[str, object]) -> Mount:
-    kind, source = (typed.text(options.get(key) or "") for key in ("type", "src"))
+    kind, source = (parsers.text(options.get(key) or "") for key in ("type", "src"))
     kind = kind.lower()
     if kind not in ("bind", "volume", "device"):
         raise ValueError(f"has a mount of type {kind!r}; use bind, volume or device, as in {_MOUNT_EXAMPLE}")
-    target = typed.text(options.get("dst") or (source if kind == "device" else ""))
+    target = parsers.text(options.get("dst") or (source if kind == "device" else ""))
     if not (source and target.startswith("/")):
         raise ValueError(f"has a mount without a src and an absolute dst; write {_MOUNT_EXAMPLE}")
     if ("readonly" if kind == "device" else "perm") in options:
@@ -163,11 +161,11 @@ def _mount(options: Mapping[str, object]) -> Mount:
         if not re.fullmatch("[rwm]{1,3}", permissions):
             raise ValueError(f"has the permissions {permissions!r}; write some of the letters r, w and m")
         return DeviceMount(source, target, permissions)
-    read_only = typed.boolean(options.get("readonly", False))
+    read_only = parsers.boolean(options.get("readonly", False))
     return BindMount(source, target, read_only) if kind == "bind" else VolumeMount(source, target, read_only)
 
 
-_Argument = Annotated[str, parsed_by(secret(structured.argument))]
+_Argument = Annotated[str, parsed_by(secret(collection_parsers.argument))]
 Arguments = Annotated[list[_Argument], BeforeValidator(secret(_argument_list))]
 Environment = Annotated[dict[str, _Argument], BeforeValidator(secret(_variables))]
 AnyResource = Annotated[Resource, parsed_by(_resource)]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from airflow_torchx.backends import canonical_name
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import limits, typed
+from airflow_torchx.models import limits, parsers
 from airflow_torchx.models.paths import read_text
 
 _NAME = ".torchxconfig"
@@ -39,7 +39,7 @@ class TorchXConfig:
     def run_default(self, key: str) -> str | None:
         """Return ``[cli:run]``'s scheduler, component or workspace."""
         value = {name.lower(): each for name, each in self._merged("cli:run").items()}.get(key)
-        return None if typed.is_blank(value) else value
+        return None if parsers.is_blank(value) else value
 
     def component_defaults(self, component: str) -> Section:
         return {key: value for key, value in self._merged(f"component:{component}").items() if value != "None"}

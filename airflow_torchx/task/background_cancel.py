@@ -5,8 +5,6 @@ Airflow's supervisor waits up to ``[workers] socket_cleanup_timeout`` for a task
 them open until the scheduler has the cancel, as a Kubernetes pod ends with that supervisor and takes all else along.
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 import subprocess

@@ -1,7 +1,5 @@
 """What happens to a job when its task fails or is killed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The life cycle's decisions, as pure functions."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from enum import Enum, auto
 

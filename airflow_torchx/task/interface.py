@@ -1,7 +1,5 @@
 """What the life cycle needs from Airflow. ``worker.airflow_task`` implements it on a worker."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from airflow_torchx.backends.client import ClusterClient

@@ -1,7 +1,5 @@
 """The steps that a try takes with its job. A crash between any two leaves a task state that the next try can trust."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -13,7 +11,7 @@ from typing import Any
 from torchx.specs import AppState
 
 from airflow_torchx.backends.client import TASK_LABEL, ClusterClient
-from airflow_torchx.backends.outage import OUTAGES, retry_during_outage
+from airflow_torchx.backends.outage_retry import OUTAGES, retry_during_outage
 from airflow_torchx.client.cancel import cancel
 from airflow_torchx.client.job import with_logs
 from airflow_torchx.client.watcher import Watch, follow, known_status
@@ -235,7 +233,11 @@ class JobManager:
         if is_new:
             key = new_key(spec.app.name)
             app_id = client.app_id_for(key)
-            where = {"host": app_id and client.pin(app_id), "endpoint": _endpoint(client), **self._origin(cluster)}
+            where = {
+                "host": app_id and client.local_host_for(app_id),
+                "endpoint": _endpoint(client),
+                **self._origin(cluster),
+            }
             job = SubmittedJob(key=key, handle=app_id and client.handle(app_id), **where)
             self._update(job=job, cursor=None)
         elif self.job.handle and self.job.host:
@@ -289,7 +291,7 @@ class JobManager:
         if self.job.handle and not self.job.end_state and self.job.lineage == self.state.lineage:
             client, watch = self.client, self._current_watch
             with suppress(*OUTAGES):
-                self._log_lines(watch.catch_up(client, end) if end else watch.break_off(client))
+                self._log_lines(watch.catch_up(client, end) if end else watch.remaining_lines(client))
 
     def _try_to_cancel(self, *, ended: bool = False, timeout: float | None = None) -> JobStatus | None:
         try:

@@ -1,7 +1,5 @@
 """A task's life cycle: submit or adopt a job, watch it or defer, resubmit it, and report how it ended."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +14,7 @@ from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import new_key
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import JobStatus, exception_for
-from airflow_torchx.spec.fallback import ConnectionNotFound, refusal
+from airflow_torchx.spec.local_fallback import ConnectionNotFound, needs_a_cluster
 from airflow_torchx.task import decisions
 from airflow_torchx.task.cleanup import Cleanup
 from airflow_torchx.task.interface import Task
@@ -102,7 +100,7 @@ class TaskRunner:
         cluster, client = self._task.find_cluster(has_job=False)
         self._jobs.recover(cluster, client)
         if self._event is not None and client.cluster.is_fallback and not self._jobs.has_saved_state:
-            raise refusal("The task was waiting for a job that this host does not have")
+            raise needs_a_cluster("The task was waiting for a job that this host does not have")
 
     def _accept_event(self) -> bool:
         """Return whether there is an event to resume from."""
@@ -115,7 +113,7 @@ class TaskRunner:
         jobs = self._jobs
         cluster, client = self._task.find_cluster(has_job=jobs.may_be_running)
         if client.cluster.is_fallback and jobs.state.job and jobs.job.cluster.conn_id:
-            raise refusal("The task's last job ran on a cluster")
+            raise needs_a_cluster("The task's last job ran on a cluster")
         if decisions.lost_default_connection(jobs.state, cluster):
             raise ConnectionNotFound(
                 "The task's last job went through the connection 'torchx_default', which was not found now. Check that "

@@ -1,7 +1,5 @@
 """SIGTERM as an exception. Airflow calls ``on_kill`` from its signal handler, and then lets ``execute`` run on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 

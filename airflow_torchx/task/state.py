@@ -1,7 +1,5 @@
 """What a task keeps in Airflow's database: the task state, which outlives its tries, and its trigger's event."""
 
-from __future__ import annotations
-
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict

@@ -1,7 +1,5 @@
 """How the worker reaches a cluster's commands and files. Nothing above this layer assumes a shared disk."""
 
-from __future__ import annotations
-
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.transport.base import LocalTransport, Transport
 

@@ -1,7 +1,5 @@
 """The interface of the transports, and the one for a worker that is on the cluster itself."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar

@@ -1,7 +1,5 @@
 """The runtime: all code that runs on the cluster, as one zip that Python can run or import."""
 
-from __future__ import annotations
-
 import functools
 import io
 import zipfile

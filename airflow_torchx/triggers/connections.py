@@ -4,8 +4,6 @@ With ``[core] multi_team``, Airflow 3.3 looks up a trigger's connections as if i
 gets the connection among its arguments. Airflow stores those as plain text, which is why we encrypt it.
 """
 
-from __future__ import annotations
-
 import json
 import time
 from dataclasses import asdict

@@ -4,8 +4,6 @@ XCom is the only store of a task instance that a trigger can reach. The triggere
 between its queries of the database, so the writes of a process are spaced out.
 """
 
-from __future__ import annotations
-
 import asyncio
 import time
 from contextlib import suppress

@@ -5,8 +5,6 @@ database. Once that is full, any line logged on the event loop blocks the loop. 
 trigger ends never reaches the task's log.
 """
 
-from __future__ import annotations
-
 import asyncio
 import fcntl
 import glob

@@ -1,7 +1,5 @@
 """The trigger that follows a deferred task's job."""
 
-from __future__ import annotations
-
 import asyncio
 import gc
 import time

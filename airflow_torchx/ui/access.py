@@ -1,7 +1,5 @@
 """The dependencies that authorize a request and find its job. Airflow checks no login for a plugin's routes."""
 
-from __future__ import annotations
-
 from asyncio import to_thread
 from collections.abc import Callable
 from typing import Annotated, NamedTuple

@@ -1,7 +1,5 @@
 """The tab's routes, under ``/torchx``. All of them are read-only."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import AsyncIterator
 from importlib.util import find_spec

@@ -1,7 +1,5 @@
 """Reads and searches a log of any size in windows. Positions are byte offsets, so no request reads it all."""
 
-from __future__ import annotations
-
 import time
 from typing import NamedTuple, TypedDict
 

@@ -1,7 +1,5 @@
 """Downsamples a metrics file of any length to curves of a bounded size. Each byte is read once."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Iterator

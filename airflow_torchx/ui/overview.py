@@ -1,7 +1,5 @@
 """Builds all that the tab shows except logs and metrics: from the cluster if it answers, or else from Airflow."""
 
-from __future__ import annotations
-
 from asyncio import to_thread
 from dataclasses import replace
 from typing import Any, NamedTuple

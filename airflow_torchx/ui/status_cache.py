@@ -1,7 +1,5 @@
 """Lets all open pages share the polls of a cluster, and a few threads."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The running task instance, behind the life cycle's ``Task`` protocol. That is where its methods are described."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +19,7 @@ from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.backends.commands import CommandMissing
 from airflow_torchx.hooks.torchx import TorchXHook, hook_for_cluster
 from airflow_torchx.models.cluster import Cluster
-from airflow_torchx.spec.fallback import ConnectionNotFound
+from airflow_torchx.spec.local_fallback import ConnectionNotFound
 from airflow_torchx.task.decisions import killed_on_purpose
 from airflow_torchx.task.interface import Settings
 from airflow_torchx.task.sigterm import KillSwitch
@@ -30,7 +28,7 @@ from airflow_torchx.transport.errors import LoginRefused
 from airflow_torchx.triggers import TorchXTrigger, stored_cursor
 from airflow_torchx.triggers.connections import encrypt_connection
 from airflow_torchx.triggers.task_log import set_aside_trigger_logs
-from airflow_torchx.worker import alarm
+from airflow_torchx.worker import timeout_alarm
 from airflow_torchx.worker.task_context import task_identity
 
 #: Seconds past the deadline at which Airflow's scheduler wakes a deferred task, if no triggerer has.
@@ -181,11 +179,11 @@ class AirflowTask:
             return stored_cursor.take_cursor(self._ti, read=read)
 
     def shorten_alarm(self, seconds: float) -> None:
-        alarm.bring_forward(seconds)
+        timeout_alarm.bring_forward(seconds)
 
     def cancel_alarm(self) -> None:
         if self.operator.execution_timeout:
-            alarm.switch_off()
+            timeout_alarm.switch_off()
 
     def to_airflow_error(self, error: BaseException, *, has_job: bool) -> BaseException:
         if isinstance(error, exceptions.JobCancelled):

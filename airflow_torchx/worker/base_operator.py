@@ -1,7 +1,5 @@
 """The base of the operator and the sensor, which renders their arguments and runs them through a ``TaskRunner``."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -19,11 +17,11 @@ from airflow_torchx._compat.operator import SelfRenderingOperator
 from airflow_torchx._compat.task import TRIGGER_FAILED
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.links import TorchXJobLink
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.task.interface import Settings, Timeout
 from airflow_torchx.task.runner import TaskRunner
 from airflow_torchx.task.sigterm import KillSwitch
-from airflow_torchx.worker import alarm
+from airflow_torchx.worker import timeout_alarm
 from airflow_torchx.worker.airflow_task import AirflowTask, InvalidJob
 from airflow_torchx.worker.masked_value import masked, unmasked
 from airflow_torchx.worker.templating import TooDeep, references, rendered
@@ -70,7 +68,7 @@ class TorchXBaseOperator(SelfRenderingOperator):
         """Do the task's work, from its start or from a trigger's event."""
 
     def _runner(self, context: Context, event: Mapping[str, Any] | None) -> TaskRunner:
-        alarm.install_silent_handler()
+        timeout_alarm.install_silent_handler()
         task = AirflowTask(
             self, context, self._kill_switch, self._hook, self._settings, self._owns_job, self._returns_outputs
         )
@@ -104,9 +102,9 @@ class TorchXBaseOperator(SelfRenderingOperator):
             seconds = self.execution_timeout.total_seconds()
             timeout = Timeout(seconds, AirflowTaskTimeout(f"The task ran past its execution_timeout of {seconds:g} s"))
         return Settings(
-            poll_interval=typed.parse("poll_interval", self.poll_interval, typed.seconds),
-            deferrable=typed.parse("deferrable", deferrable, typed.boolean),
-            log_lines=typed.parse("xcom_log_lines", self.xcom_log_lines, typed.count),
+            poll_interval=parsers.parse("poll_interval", self.poll_interval, parsers.seconds),
+            deferrable=parsers.parse("deferrable", deferrable, parsers.boolean),
+            log_lines=parsers.parse("xcom_log_lines", self.xcom_log_lines, parsers.count),
             timeout=timeout,
         )
 

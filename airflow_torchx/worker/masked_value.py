@@ -1,7 +1,5 @@
 """Keeping env values out of the rendered fields, which Airflow stores and shows by each value's ``serialize``."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import UserDict
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """What a job takes from its task's context: the task instance's identity, labels and variables."""
 
-from __future__ import annotations
-
 import json
 import time
 from dataclasses import replace

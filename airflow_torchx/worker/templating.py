@@ -1,7 +1,5 @@
 """Templates and XComArgs at any depth of a task's arguments, with all other text left exactly as it is."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import re
@@ -15,7 +13,7 @@ from airflow.sdk import Context
 from jinja2.nativetypes import NativeEnvironment
 
 from airflow_torchx._compat.operator import ResolveMixin
-from airflow_torchx.models import limits, typed
+from airflow_torchx.models import limits, parsers
 
 #: Jinja would turn a CR into LF, and take bash's ``${#list[@]}`` for a comment. Unicode's noncharacters stand in.
 _STAND_INS = {"\r": "\ufdd0", "${#": "\ufdd1"}
@@ -47,7 +45,7 @@ def rendered(value: object, context: Context, environment: jinja2.Environment) -
     def render(leaf: object) -> object:
         if isinstance(leaf, ResolveMixin):
             return _eager(leaf.resolve(context))
-        if isinstance(leaf, str | PurePath) and typed.is_template(str(leaf)):
+        if isinstance(leaf, str | PurePath) and parsers.is_template(str(leaf)):
             return _render_text(str(leaf), context, environment)
         return leaf
 

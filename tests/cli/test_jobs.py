@@ -101,12 +101,14 @@ def test_a_task_whose_state_cannot_be_read_is_reported_and_keeps_its_job(torchx,
     manifest = Path(submit("pass").wait(120).job_dir, "manifest.json")
     labels = {"dag_id": "nightly", "run_id": "monday", "task_id": "train", "map_index": "2"}
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "labels": labels}))
-    monkeypatch.setattr("airflow_torchx.cli.owners.look_up", lambda task: TaskRow("success", None, "Too\nnew"))
+    monkeypatch.setattr(
+        "airflow_torchx.cli.submitting_tasks.look_up", lambda task: TaskRow("success", None, "Too\nnew")
+    )
     listed = torchx("list")
     assert "train[2]" in listed.out
     assert listed.err == "Warning: the jobs of nightly.train[2] of monday count as needed. Too new\n"
     assert torchx("gc", "--older-than", "0.001s", "-o", "json").json == []
-    monkeypatch.setattr("airflow_torchx.cli.owners.look_up", lambda task: TaskRow("success", None))
+    monkeypatch.setattr("airflow_torchx.cli.submitting_tasks.look_up", lambda task: TaskRow("success", None))
     assert str(manifest.parent) in torchx("gc", "--older-than", "0.001s").out
 
 

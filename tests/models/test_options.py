@@ -6,7 +6,7 @@ import pytest
 from pydantic import Field
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.models.options import Options
 from airflow_torchx.models.validation import Count, Flags, Text, parsed_by
 
@@ -15,11 +15,11 @@ class SiteOptions(Options):
     aliases: ClassVar = {"q": "queue"}
     unsupported: ClassVar = {"cluster_file": "name the dashboard"}
 
-    time: Annotated[timedelta, parsed_by(partial(typed.time_limit, ambiguous_on="LSF"))] | None = None
+    time: Annotated[timedelta, parsed_by(partial(parsers.time_limit, ambiguous_on="LSF"))] | None = None
     queue: Text | None = None
     mail_user: Text | None = None
     per_host: Count | None = Field(None, ge=1)
-    unit: Annotated[str, parsed_by(typed.choice("KB", "MB"))] = "MB"
+    unit: Annotated[str, parsed_by(parsers.choice("KB", "MB"))] = "MB"
     submit_args: Flags = ()
 
 

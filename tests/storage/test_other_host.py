@@ -81,7 +81,7 @@ def test_with_a_disk_of_its_own_the_other_host_is_named(tmp_path, monkeypatch):
     app_id = app_id_of("key")
     with monkeypatch.context() as patch:
         patch.setattr(socket, "gethostname", lambda: "there")
-        host = local_in(tmp_path / "there").pin(app_id)
+        host = local_in(tmp_path / "there").local_host_for(app_id)
     assert Path(tmp_path, "there/jobs", app_id).is_dir()
     local_in(tmp_path / "there").check_host(app_id, host)
     with pytest.raises(JobOnAnotherHost, match="is on another host, there,"):

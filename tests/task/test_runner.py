@@ -7,7 +7,7 @@ import pytest
 
 from airflow_torchx.client.job import Job
 from airflow_torchx.exceptions import ApplicationFailed, ClusterUnreachable
-from airflow_torchx.spec.fallback import ConnectionNotFound
+from airflow_torchx.spec.local_fallback import ConnectionNotFound
 from airflow_torchx.task.interface import Settings
 from airflow_torchx.task.runner import TaskRunner
 from airflow_torchx.task.sigterm import KillSwitch

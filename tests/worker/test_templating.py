@@ -121,4 +121,4 @@ def test_xcoms_at_any_depth_set_dependencies_and_the_dag_serializes():
 def test_default_args_are_told_from_the_tasks_own_arguments():
     with DAG("dag", default_args={"cpu": 2, "gpu": 1}):
         params = TorchXOperator(task_id="job", component="utils.echo", gpu=4)._job_params({})
-    assert (params.insists_on("cpu"), params.insists_on("gpu")) == (False, True)
+    assert (params.set_explicitly("cpu"), params.set_explicitly("gpu")) == (False, True)

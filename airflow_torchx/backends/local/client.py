@@ -1,7 +1,5 @@
 """The client of the ``local`` scheduler."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import socket
@@ -15,12 +13,12 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob
 from airflow_torchx.backends.containers import ContainerOptions
-from airflow_torchx.backends.outage import retry_during_outage
+from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.exceptions import InvalidJob, JobOnAnotherHost
 from airflow_torchx.models.handle import handle_of
 from airflow_torchx.models.validation import Boolean
 from airflow_torchx.models.verdict import ABANDONED, Observation, SchedulerState
-from airflow_torchx.runtime import disk_usage, local, remote_ops
+from airflow_torchx.runtime import disk_usage, local_scheduler, remote_ops
 
 
 class LocalOptions(ContainerOptions):
@@ -30,16 +28,16 @@ class LocalOptions(ContainerOptions):
 
 class LocalClient(BatchClient):
     options_type = LocalOptions
-    leader_module = local.__name__
+    leader_module = local_scheduler.__name__
 
     def list_jobs(self, app_ids: Sequence[str]) -> Listing:
-        running = self.host.call(local.running, self.store.roots, list(app_ids), ABANDONED)
+        running = self.host.call(local_scheduler.running, self.store.roots, list(app_ids), ABANDONED)
         return {app_id: [SchedulerState(pid, AppState.RUNNING)] for app_id, pid in running.items()}
 
     def add_states(self, observations: Mapping[str, Observation], listed: Listing) -> None:
         super().add_states(observations, listed)
         for job in observations.values():
-            # `local.running` has made sure that an unlisted job is dead, and the record was read after that.
+            # `local_scheduler.running` has made sure that an unlisted job is dead, and the record was read after that.
             job.certain = bool(job.scheduler_id)
 
     def cancel(self, app_id: str) -> None:
@@ -55,7 +53,7 @@ class LocalClient(BatchClient):
         usages = self.host.call(disk_usage.measure, list(folders.values()))
         return {app_id for app_id, usage in zip(folders, usages, strict=True) if usage["idle"] > ABANDONED}
 
-    def pin(self, app_id: str) -> str | None:
+    def local_host_for(self, app_id: str) -> str | None:
         if self.host.transport.remote:
             return None
         # With the folder made now, a host that cannot see it is known to have a disk of its own.
@@ -85,7 +83,7 @@ class LocalClient(BatchClient):
     def _send(self, staged: StagedJob, script: str) -> str:
         # Airflow is often started by its full path, and the job should still find a `python`.
         more_path = None if self.host.transport.remote else os.path.dirname(sys.executable)
-        pid = self.host.call(local.detach, staged.leader, more_path)
+        pid = self.host.call(local_scheduler.detach, staged.leader, more_path)
         if not pid.isdecimal():
             raise InvalidJob(f'cfg["python"]={staged.leader[0]!r} did not start the job ({pid}); name a Python 3.8+')
         return pid

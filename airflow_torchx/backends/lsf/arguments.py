@@ -1,7 +1,5 @@
 """Parses bsub's options, from a script's ``#BSUB`` lines or from ``cfg["bsub_args"]``, and says which are refused."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from functools import partial

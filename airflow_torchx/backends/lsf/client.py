@@ -1,7 +1,5 @@
 """The client of LSF."""
 
-from __future__ import annotations
-
 import logging
 import math
 import re
@@ -101,7 +99,7 @@ class LsfClient(BatchClient):
         return request.parts(len(hosts)), avoid
 
     def _hosts(self, request: Request) -> dict[str, float]:
-        """Return the slots of each host that the job may use, be it down. It is empty if LSF does not tell."""
+        """Return the slots of each host that the job may use, even if it is down, or nothing if LSF does not say."""
         with suppress(CommandMissing):
             queue = (request.flags.get("-q") or "").split()[:1]
             names = re.findall(r"(?<!\S)[\w.-]+", request.flags.get("-m") or "")

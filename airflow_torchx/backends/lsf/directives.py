@@ -1,7 +1,5 @@
 """Parses the ``#BSUB`` lines of an existing script."""
 
-from __future__ import annotations
-
 import re
 
 from airflow_torchx.backends.directives import Header, assignments, pattern, refuse, words

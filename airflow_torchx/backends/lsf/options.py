@@ -1,7 +1,5 @@
 """LSF's ``cfg`` keys."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from datetime import timedelta
 from functools import partial
@@ -10,13 +8,13 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from airflow_torchx.backends.containers import ContainerOptions
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.models.validation import Count, Flags, Text, parsed_by
 
 # LSF's users read 1:30 as hours and minutes, and Slurm's as minutes and seconds.
-_TimeLimit = Annotated[timedelta, parsed_by(partial(typed.time_limit, ambiguous_on="LSF"))]
-_MemoryUnit = Annotated[str, parsed_by(typed.choice("KB", "MB", "GB", "TB"))]
-_MemoryScope = Annotated[str, parsed_by(typed.choice("host", "task"))]
+_TimeLimit = Annotated[timedelta, parsed_by(partial(parsers.time_limit, ambiguous_on="LSF"))]
+_MemoryUnit = Annotated[str, parsed_by(parsers.choice("KB", "MB", "GB", "TB"))]
+_MemoryScope = Annotated[str, parsed_by(parsers.choice("host", "task"))]
 
 
 class LsfOptions(ContainerOptions):

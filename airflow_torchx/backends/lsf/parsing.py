@@ -1,7 +1,5 @@
 """Parses the output of LSF's commands. Their exit codes vary from site to site, so only the text is read."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Writes the ``bsub`` command for a job. Options go on the command line, where no quoting can go wrong."""
 
-from __future__ import annotations
-
 import math
 import re
 import shlex
@@ -16,7 +14,7 @@ from airflow_torchx.backends.batch import StagedJob
 from airflow_torchx.backends.lsf.arguments import pair_up, read_bsub_args
 from airflow_torchx.backends.lsf.options import LsfOptions
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.models.job_spec import spares
 
 _SECTION = re.compile(r"(select|order|rusage|span|same|cu|affinity)\s*\[((?:[^\[\]]|\[[^\]]*\])*)\]")
@@ -58,7 +56,7 @@ class Request:
     @property
     def minutes(self) -> int | None:
         limit = self._options.time
-        return math.ceil(limit.total_seconds() / 60) if limit and limit != typed.UNLIMITED else None
+        return math.ceil(limit.total_seconds() / 60) if limit and limit != parsers.UNLIMITED else None
 
     @property
     def script(self) -> str:

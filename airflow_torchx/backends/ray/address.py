@@ -1,7 +1,5 @@
 """Reads the URL, headers and TLS settings of a Ray dashboard from a connection."""
 
-from __future__ import annotations
-
 import re
 import ssl
 from collections.abc import Mapping
@@ -11,7 +9,7 @@ from os.path import expanduser
 import httpx
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.cluster import Endpoint
 
 _DEFAULT_PORT = 8265
@@ -54,7 +52,7 @@ def _url(what: str, text: str, scheme: str | None = None, port: int | None = Non
 
 
 def _headers(endpoint: Endpoint) -> dict[str, str]:
-    extra = typed.parse('extra["headers"]', endpoint.extra.get("headers"), structured.mapping, secret=True)
+    extra = parsers.parse('extra["headers"]', endpoint.extra.get("headers"), collection_parsers.mapping, secret=True)
     token = {"Authorization": f"Bearer {endpoint.password.strip()}"} if endpoint.password else {}
     headers = {**token, **{str(name): str(value).strip() for name, value in extra.items()}}
     if not all(_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value) for name, value in headers.items()):
@@ -65,7 +63,7 @@ def _headers(endpoint: Endpoint) -> dict[str, str]:
 def _verify(extra: Mapping[str, object]) -> ssl.SSLContext | bool:
     authority = str(extra.get("ca_cert") or "")
     if not authority:
-        return typed.parse('extra["verify"]', extra.get("verify", True), typed.boolean)
+        return parsers.parse('extra["verify"]', extra.get("verify", True), parsers.boolean)
     try:
         if "-----BEGIN" in authority:
             return ssl.create_default_context(cadata=authority)

@@ -1,7 +1,5 @@
 """The client of Ray's job API."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """A client for the REST API of Ray's dashboard."""
 
-from __future__ import annotations
-
 import logging
 import ssl
 import threading

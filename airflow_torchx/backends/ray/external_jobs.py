@@ -1,7 +1,5 @@
 """Jobs that others submitted. Each shows as one replica, ``driver/0``, whose log is the one that Ray keeps."""
 
-from __future__ import annotations
-
 import threading
 
 from airflow_torchx.backends.client import LogChunk, LogRange

@@ -1,7 +1,5 @@
 """``gc`` on Ray: decides what to delete from the nodes' disks. Anything in doubt is kept."""
 
-from __future__ import annotations
-
 import json
 import posixpath
 import time

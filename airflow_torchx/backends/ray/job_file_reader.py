@@ -1,7 +1,5 @@
 """Reads the files that drivers publish (see ``runtime/ray/job_files.py``), and fetches only what has changed."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence

@@ -1,13 +1,11 @@
 """Ray's ``cfg`` keys."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import ClassVar
 
 from pydantic import Field, field_validator
 
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.options import Options
 from airflow_torchx.models.validation import Seconds, Text
 
@@ -33,12 +31,12 @@ class RayOptions(Options):
     @field_validator("requirements", mode="before")
     @classmethod
     def _as_lines(cls, value: object) -> list[str]:
-        return structured.lines(value).splitlines()
+        return collection_parsers.lines(value).splitlines()
 
     @field_validator("resources", mode="before")
     @classmethod
     def _as_amounts(cls, value: object) -> dict[str, float]:
-        amounts = structured.mapping(value)
+        amounts = collection_parsers.mapping(value)
         for name in amounts.keys() & {*_BUILT_IN, ""}:
             raise ValueError(f"names {name!r}, which is no custom resource; size a replica with cpu, gpu and memMB")
-        return {name: typed.number(amount) for name, amount in amounts.items()}
+        return {name: parsers.number(amount) for name, amount in amounts.items()}

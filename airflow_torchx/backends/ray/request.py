@@ -1,7 +1,5 @@
 """Builds what is sent to Ray for a job: a submission, which Ray lists, and packages, which it does not."""
 
-from __future__ import annotations
-
 import io
 import json
 import posixpath

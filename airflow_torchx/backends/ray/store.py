@@ -1,7 +1,5 @@
 """The job store on Ray, which has no shared disk: packages go in through the dashboard, and files come out."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Mapping, Sequence

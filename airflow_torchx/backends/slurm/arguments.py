@@ -3,8 +3,6 @@
 Once read, each option is one word with its full name, such as ``--nodes=2``.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial

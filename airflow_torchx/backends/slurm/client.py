@@ -1,7 +1,5 @@
 """The client of Slurm."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Parses the ``#SBATCH`` lines of an existing script."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Slurm's ``cfg`` keys."""
 
-from __future__ import annotations
-
 from pydantic import Field
 
 from airflow_torchx.backends.containers import ContainerOptions

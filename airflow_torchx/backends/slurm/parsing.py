@@ -1,7 +1,5 @@
 """Parses the output of Slurm's commands. Text formats are used, as ``--json`` is slow and changes shape."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Writes the batch script and the srun options for a job."""
 
-from __future__ import annotations
-
 import math
 import re
 import shlex
@@ -16,7 +14,7 @@ from airflow_torchx.backends.slurm import arguments
 from airflow_torchx.backends.slurm.options import SlurmOptions
 from airflow_torchx.backends.slurm.parsing import Placement
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import typed
+from airflow_torchx.models import parsers
 from airflow_torchx.models.job_spec import spares
 
 _PASSED_ON = ("partition", "account", "qos", "constraint", "reservation", "comment", "mail_user", "mail_type")
@@ -83,7 +81,7 @@ class Request:
     def _settings(self) -> list[str]:
         options = self._options
         settings = [f"--{key.replace('_', '-')}={getattr(options, key)}" for key in _PASSED_ON if getattr(options, key)]
-        if options.time == typed.UNLIMITED:
+        if options.time == parsers.UNLIMITED:
             settings.append("--time=UNLIMITED")
         elif options.time:
             settings.append(f"--time={math.ceil(options.time.total_seconds() / 60)}")

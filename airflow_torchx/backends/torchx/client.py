@@ -1,7 +1,5 @@
 """One of TorchX's schedulers as a ``ClusterClient``, with the guarantees that it can give."""
 
-from __future__ import annotations
-
 import inspect
 import logging
 import re
@@ -13,7 +11,7 @@ from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Stream
 from torchx.specs import AppState
 
 from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange, Submission
-from airflow_torchx.backends.outage import retry_during_outage
+from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.backends.planning import new_manifest
 from airflow_torchx.backends.torchx import errors, request
 from airflow_torchx.backends.torchx.options import TorchXOptions, get_scheduler

@@ -1,7 +1,5 @@
 """Each scheduler raises its own client's errors. Any that is not a clear answer counts as an outage."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, TorchXError

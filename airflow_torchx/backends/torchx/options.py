@@ -1,7 +1,5 @@
 """Finding one of TorchX's schedulers, and reading its ``cfg`` as people type it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,7 +12,7 @@ from torchx.schedulers.api import Scheduler
 
 from airflow_torchx.backends import NATIVE_SCHEDULERS, canonical_name
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.handle import SESSION
 from airflow_torchx.models.options import Options, plain_key
 from airflow_torchx.models.validation import Boolean, Names, Text, parsed_by
@@ -46,11 +44,11 @@ class TorchXOptions(Options):
         return key if key in _HONOURED or key in cls.spellings else None
 
     @classmethod
-    def refusal(cls, spelling: str) -> str:
+    def unknown_key_message(cls, spelling: str) -> str:
         if plain_key(spelling) in cls.unsupported:
-            return super().refusal(spelling)
+            return super().unknown_key_message(spelling)
         known = [*cls.spellings.values(), *_HONOURED]
-        return f'cfg["{spelling}"] is not an option; {typed.suggestion(spelling, known)}'
+        return f'cfg["{spelling}"] is not an option; {parsers.suggestion(spelling, known)}'
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle by the scheduler's name, as the class is made at run time and cannot be imported."""
@@ -73,7 +71,9 @@ def get_scheduler(name: str) -> Scheduler[Any]:
             "`pip uninstall --yes torchx torchx-nightly` and `pip install torchx==0.7.0`"
         )
     if name not in factories:
-        raise InvalidJob(f"scheduler={name!r} is not known; {typed.suggestion(name, [*NATIVE_SCHEDULERS, *factories])}")
+        raise InvalidJob(
+            f"scheduler={name!r} is not known; {parsers.suggestion(name, [*NATIVE_SCHEDULERS, *factories])}"
+        )
     try:
         return factories[name](SESSION)
     except ImportError as error:
@@ -121,5 +121,5 @@ def _field_type(declared: Any) -> Any:
 def _pairs(value: object) -> dict[str, str]:
     """Read a dict, also from ``A:1,B:2`` as TorchX writes one."""
     if isinstance(value, str) and re.match(r"\s*[\w./-]+:", value):
-        return {key.strip(): item for key, _, item in (pair.partition(":") for pair in structured.names(value))}
-    return {key: structured.argument(item) for key, item in structured.mapping(value).items()}
+        return {key.strip(): item for key, _, item in (pair.partition(":") for pair in collection_parsers.names(value))}
+    return {key: collection_parsers.argument(item) for key, item in collection_parsers.mapping(value).items()}

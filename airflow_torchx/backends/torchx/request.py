@@ -1,7 +1,5 @@
 """Builds the request for one of TorchX's schedulers. There is no supervisor, so what needs one is refused."""
 
-from __future__ import annotations
-
 import copy
 import io
 import re

@@ -1,7 +1,5 @@
 """Turns TorchX's description of a job into a ``JobStatus``."""
 
-from __future__ import annotations
-
 import json
 import time
 

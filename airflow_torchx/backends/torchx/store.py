@@ -1,7 +1,5 @@
 """The worker's own files on the jobs that it gave to one of TorchX's schedulers, which know nothing of keys."""
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os

@@ -100,4 +100,4 @@ class ContainerProgram(Program):
 
     def _container_processes(self) -> list[Process]:
         """Return the program and all that it started, parents first. The runtime's own processes are not marked."""
-        return processes.marked(_MARK, self._name)
+        return processes.with_variable(_MARK, self._name)

@@ -136,7 +136,7 @@ class Program:
         for each in family:
             if each.parent in spared:
                 spared.add(each.pid)
-        targets = processes.through_wrappers([each for each in family if each.pid not in spared])
+        targets = processes.topmost_unwrapped([each for each in family if each.pid not in spared])
         self._signalled.update(each.pid for each in targets)
         processes.send(targets, signal.SIGTERM)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from airflow_torchx.runtime import processes, trainers
+from airflow_torchx.runtime import processes, trainer_processes
 
 
 def main(arguments: list[str]) -> int:
@@ -15,6 +15,6 @@ def main(arguments: list[str]) -> int:
         env = processes.environment(process)
         if job in env and step not in env and any(each.startswith("SLURM_STEP_ID=") for each in env):
             family.append(process)
-    for name in trainers.ask_to_save(family, arguments[0]):
+    for name in trainer_processes.ask_to_save(family, arguments[0]):
         print(f"sent {name}")
     return 0

@@ -1,7 +1,5 @@
 """A channel through the built-in SSH client."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """A command that runs on the login node, with its input and output, whichever SSH client carries them."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple

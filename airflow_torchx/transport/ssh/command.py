@@ -1,7 +1,5 @@
 """A channel through the connection's ``ssh_command``, such as OpenSSH's client on a control socket."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import re

@@ -1,7 +1,5 @@
 """The keys and the password with which the built-in SSH client authenticates."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Sequence

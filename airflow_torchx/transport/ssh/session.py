@@ -1,7 +1,5 @@
 """An SSH connection and the Python server at its far end. All of it runs in one event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import itertools

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from airflow_torchx.exceptions import InvalidJob
-from airflow_torchx.models import structured, typed
+from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.cluster import Endpoint
 
 log = logging.getLogger(__name__)
@@ -52,11 +52,11 @@ class Host:
 _TEXTS = ("key_file", "private_key", "certificate", "private_key_passphrase", "host_key", "known_hosts")
 _PARSERS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(_TEXTS, str),
-    **dict.fromkeys(("look_for_keys", "no_host_key_check", "compress"), typed.boolean),
-    "conn_timeout": typed.seconds,
+    **dict.fromkeys(("look_for_keys", "no_host_key_check", "compress"), parsers.boolean),
+    "conn_timeout": parsers.seconds,
     # As in Airflow's SSH connection, 0 turns these off.
-    "cmd_timeout": lambda value: typed.number(value) or None,
-    "keepalive_interval": typed.number,
+    "cmd_timeout": lambda value: parsers.number(value) or None,
+    "keepalive_interval": parsers.number,
 }
 
 
@@ -79,7 +79,9 @@ def with_proxy_jump(host: Host, jumps: str) -> Host:
 
 def _behind_command(endpoint: Endpoint) -> Host:
     extra = {key: value for key, value in endpoint.extra.items() if value not in (None, "")}
-    command = typed.parse("the connection's ssh_command", extra.pop("ssh_command"), structured.words, secret=True)
+    command = parsers.parse(
+        "the connection's ssh_command", extra.pop("ssh_command"), collection_parsers.words, secret=True
+    )
     if not command or any("\0" in word for word in command):
         raise InvalidJob('the connection\'s ssh_command is no command; write, say, "ssh login.example.org"')
     limit = extra.pop("cmd_timeout", Host.cmd_timeout)
@@ -100,13 +102,13 @@ def _through(target: Host, jumps: object, defaults: Host) -> Host:
 
 def _read(fields: Mapping[str, Any], defaults: Host) -> Host:
     given = {key: value for key, value in fields.items() if value not in (None, "")}  # A form sends its empty fields.
-    name, port, login = typed.parse("the SSH host", given.pop("host", ""), _address)
+    name, port, login = parsers.parse("the SSH host", given.pop("host", ""), _address)
     values: dict[str, Any] = {"name": name, "login": str(given.pop("login", login or defaults.login or "")) or None}
-    values["port"] = typed.parse("the SSH port", given.pop("port"), _port) if "port" in given else port
+    values["port"] = parsers.parse("the SSH port", given.pop("port"), _port) if "port" in given else port
     values["password"] = str(given.pop("password", "")) or None
     for key, value in given.items():
         if key in _PARSERS:
-            values[key] = typed.parse(f"the connection's {key}", value, _PARSERS[key])
+            values[key] = parsers.parse(f"the connection's {key}", value, _PARSERS[key])
         else:
             guesses = difflib.get_close_matches(key, [*_PARSERS, "jump_hosts", "ssh_command"], n=1)
             log.warning("SSH does not use the extra %r%s", key, f"; did you mean {guesses[0]!r}?" if guesses else "")

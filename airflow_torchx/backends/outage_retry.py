@@ -1,7 +1,5 @@
 """Waiting for a cluster that does not answer: with back-off, and up to ``cfg["outage_limit"]``."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable

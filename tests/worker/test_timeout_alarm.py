@@ -11,7 +11,7 @@ import structlog
 from airflow.sdk.exceptions import AirflowTaskTimeout
 from airflow.sdk.execution_time.timeout import timeout
 
-from airflow_torchx.worker import alarm
+from airflow_torchx.worker import timeout_alarm
 
 faulthandler.dump_traceback_later(120, exit=True)
 unread = structlog.BytesLogger(open(os.pipe()[1], "wb", buffering=0))

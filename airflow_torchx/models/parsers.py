@@ -1,7 +1,5 @@
 """Parsers for single values as people type them. Each raises a ``ValueError`` that gives the remedy."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import numbers

@@ -4,8 +4,6 @@ Airflow reports a connection as not found while its secrets backend is failing. 
 proof that the job was meant for the worker.
 """
 
-from __future__ import annotations
-
 from torchx.specs import AppDef
 
 from airflow_torchx.exceptions import InvalidJob
@@ -16,7 +14,7 @@ class ConnectionNotFound(InvalidJob):
     """The job needs a connection that Airflow did not find. Airflow may find it later, so a task is retried."""
 
 
-def refusal(reason: str) -> ConnectionNotFound:
+def needs_a_cluster(reason: str) -> ConnectionNotFound:
     """Return the error for a job that would run on the worker, though ``reason`` shows that it is a cluster's."""
     return ConnectionNotFound(
         f"{reason}, but no scheduler is named and the connection 'torchx_default' was not found, so the job would run "
@@ -29,9 +27,9 @@ def check_gpus(app: AppDef, cluster: Cluster) -> None:
     """Refuse a job that falls back on the worker and asks for more GPUs than the worker has."""
     needed = sum(max(role.resource.gpu, 0) * role.num_replicas for role in app.roles)
     if cluster.is_fallback and needed:
-        from airflow_torchx.runtime.local import gpus
+        from airflow_torchx.runtime.local_scheduler import gpus
 
         try:
             gpus(needed)
         except OSError:
-            raise refusal(f"The job asks for more GPUs ({needed}) than this host has") from None
+            raise needs_a_cluster(f"The job asks for more GPUs ({needed}) than this host has") from None

@@ -1,7 +1,5 @@
 """Parsers for dicts and lists as people type them, and as forms and templates turn them into text."""
 
-from __future__ import annotations
-
 import ast
 import json
 import numbers
@@ -15,7 +13,7 @@ from enum import Enum
 from typing import Any
 from uuid import UUID
 
-from airflow_torchx.models import limits, typed
+from airflow_torchx.models import limits, parsers
 
 # A value may hold commas itself, as in `mail-type=END,FAIL,time=10`, so only one before the next `key=` separates.
 _NEXT_PAIR = re.compile(r"[,;\n](?=[ \t]*[A-Za-z_][\w.-]*[ \t]*=)")
@@ -31,7 +29,7 @@ def mapping(value: object) -> dict[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
-        raise ValueError(f'is {typed.kind_of(value)}; write a dict, such as {{"key": "value"}}')
+        raise ValueError(f'is {parsers.kind_of(value)}; write a dict, such as {{"key": "value"}}')
     return {str(key): item for key, item in value.items()}
 
 
@@ -50,7 +48,7 @@ def words(value: object) -> tuple[str, ...]:
     items = sequence(value)
     if items is not None:
         return tuple(map(argument, items))
-    line = typed.text(value)
+    line = parsers.text(value)
     try:
         return tuple(shlex.split(line))
     except ValueError:
@@ -65,14 +63,14 @@ def flags(value: object) -> tuple[str, ...]:
 def names(value: object) -> tuple[str, ...]:
     """Read a list of names, also from ``a,b`` or ``a;b``."""
     items = sorted(value) if isinstance(value, (set, frozenset)) else sequence(value)
-    parts = re.split(r"[,;\n]", typed.text(value)) if items is None else items
-    return tuple(filter(None, map(typed.text, parts)))
+    parts = re.split(r"[,;\n]", parsers.text(value)) if items is None else items
+    return tuple(filter(None, map(parsers.text, parts)))
 
 
 def lines(value: object) -> str:
     """Read shell lines: one string, or a list of them. A shell would take a carriage return for part of a word."""
     items = [value] if isinstance(value, str) else sequence(value) or [value]
-    return "\n".join(map(typed.text, items)).replace("\r\n", "\n")
+    return "\n".join(map(parsers.text, items)).replace("\r\n", "\n")
 
 
 def argument(value: object) -> str:
@@ -93,7 +91,7 @@ def argument(value: object) -> str:
             raise ValueError("has a key that JSON cannot hold; use strings as keys") from None
     if value is None:
         raise ValueError('has no value; pass "" for an empty one, or check the task or template that it comes from')
-    raise ValueError(f"is {typed.kind_of(value)}; pass a string, a number, a path, a dict or a list")
+    raise ValueError(f"is {parsers.kind_of(value)}; pass a string, a number, a path, a dict or a list")
 
 
 def check_nesting(value: object) -> None:
@@ -142,7 +140,7 @@ class _JsonWords(ast.NodeTransformer):
 
 
 def _pairs(text: str) -> dict[str, str]:
-    if typed.is_blank(text) or text == "null":
+    if parsers.is_blank(text) or text == "null":
         return {}
     pairs = [pair.partition("=") for pair in _NEXT_PAIR.split(text)]
     if not all(equals and re.fullmatch(r"[\w.-]+", key.strip()) for key, equals, _ in pairs):

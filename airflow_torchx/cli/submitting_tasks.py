@@ -1,7 +1,5 @@
 """Finds the task that submitted each job, and whether that task still needs the job."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from functools import cache

@@ -1,7 +1,5 @@
 """The SIGALRM by which Airflow enforces ``execution_timeout``."""
 
-from __future__ import annotations
-
 import signal
 from contextlib import suppress
 from typing import NoReturn

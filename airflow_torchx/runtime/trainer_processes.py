@@ -24,7 +24,7 @@ _HELPERS = re.compile(r"srun$|squashfuse|fuse")
 
 def find(family: list[Process]) -> list[Process]:
     """Return the processes that do the training: not their launcher, a shell around them, or their data loaders."""
-    reached = processes.through_wrappers(list(filter(_is_rank, family)) or family, also=_FORWARDERS)
+    reached = processes.topmost_unwrapped(list(filter(_is_rank, family)) or family, also=_FORWARDERS)
     reached = [each for each in reached if not _FORWARDERS.match(each.name)]
     found = [each for each in reached if not processes.is_wrapper(each)] or reached
     return [each for each in found if not (_HELPERS.match(each.name) or each.name in _REMOTE_SHELLS)]
