@@ -171,7 +171,7 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         return data.decode(errors="replace")
 
     def _latest_job_files(self, task: str) -> list[str]:
-        """Return the files that name a task's newest job. One is in the connection's root, as ``job_root`` may change."""
+        """Return the files that name a task's newest job. One is in the connection's root, which does not move."""
         return [root.task(app_id_of(task)).latest_job for root in self._expanded_roots]
 
     def _read_if_permitted(self, path: str) -> str | None:
