@@ -115,7 +115,9 @@ class SlurmClient(BatchClient):
                     job.scheduler_state = row._replace(exit_code=int(code[1]))
 
     def _down_nodes(self) -> set[str]:
-        return set(self._ask_if_able("sinfo", "--noheader", "--all", "--Node", "--states=down", "--format=%N").split())
+        # A dead node can be listed as allocated and not responding, where other jobs were running on it.
+        sinfo = ("sinfo", "--noheader", "--all", "--Node", "--states=down,no_respond", "--format=%N")
+        return set(self._ask_if_able(*sinfo).split())
 
     def _ask_if_able(self, *command: str) -> str:
         """Return the output of a command that only adds detail to an outcome, or nothing if it cannot be run."""
