@@ -18,8 +18,8 @@ unread = structlog.BytesLogger(open(os.pipe()[1], "wb", buffering=0))
 structlog.configure(processors=[lambda *_: b"x" * (1 << 20)], logger_factory=lambda *_: unread)
 try:
     with timeout(3600):
-        alarm.install_silent_handler()
-        alarm.bring_forward(0.2)
+        timeout_alarm.install_silent_handler()
+        timeout_alarm.bring_forward(0.2)
         while True:
             structlog.get_logger().info("a line")
 except AirflowTaskTimeout:
