@@ -17,6 +17,8 @@ SETTINGS = {
     "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).with_name("backends")), os.getenv("PYTHONPATH")])),
     "AIRFLOW__CORE__MULTI_TEAM": "True",
     "AIRFLOW__CORE__PARALLELISM": "1",
+    # The lab asks for the DAG before it exists, and the API server would remember that it has no team.
+    "AIRFLOW__CORE__TEAM_NAME_CACHE_TTL": "0",
     "AIRFLOW__CORE__XCOM_BACKEND": "file_backends.XCom",
     "AIRFLOW__STATE_STORE__BACKEND": "file_backends.ServerStore",
     "AIRFLOW__WORKERS__STATE_STORE_BACKEND": "file_backends.WorkerStore",
