@@ -1,7 +1,7 @@
 """The steps that a try takes with its job. A crash between any two leaves a task state that the next try can trust."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,21 +10,20 @@ from typing import Any
 
 from torchx.specs import AppState
 
-from airflow_torchx.backends.client import TASK_LABEL, ClusterClient
+from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.backends.outage_retry import OUTAGES, retry_during_outage
 from airflow_torchx.client.cancel import cancel
 from airflow_torchx.client.job import with_logs
 from airflow_torchx.client.watcher import Watch, follow, known_status
-from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob, TorchXError
+from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.models.handle import Handle, new_key
-from airflow_torchx.models.job_spec import JobSpec
-from airflow_torchx.models.recovery import Recovery, budget, hosts_to_avoid
+from airflow_torchx.models.recovery import Recovery, budget
 from airflow_torchx.models.status import JobStatus, exception_for, headline
 from airflow_torchx.runtime.record import Failure
 from airflow_torchx.task import decisions
 from airflow_torchx.task.decisions import Step
 from airflow_torchx.task.interface import Task
-from airflow_torchx.task.state import SUBMITTER_LABEL, ClusterRef, SubmittedJob, Submitter, TaskState, decode, encode
+from airflow_torchx.task.state import ClusterRef, SubmittedJob, TaskState, decode, encode
 
 ORPHAN_HINT = "If it runs on, the next try or `airflow torchx list --orphans` finds it"
 #: Seconds beyond its grace period for which a task that is giving up waits to see its job end.
@@ -32,7 +31,7 @@ _CANCEL_MARGIN = 30.0
 
 
 class JobManager:
-    """Submit, adopt, watch and cancel a task's jobs, and save each step. ``TaskRunner`` puts the steps in order."""
+    """Hold the task state, and watch and cancel the job that it names. ``TaskRunner`` puts the steps in order."""
 
     def __init__(self, task: Task, interval: float = 10) -> None:
         self._task, self._log, self._interval = task, task.log, interval
@@ -68,7 +67,9 @@ class JobManager:
             return client
         if job.host:
             client.check_host(self.app_id, job.host)
-        moved = job.submitted and job.lineage == self.state.lineage and job.endpoint not in (None, _endpoint(client))
+        moved = (
+            job.submitted and job.lineage == self.state.lineage and job.endpoint not in (None, endpoint_digest(client))
+        )
         if moved and not client.manifests([self.app_id]):
             raise ClusterUnreachable(
                 f"The connection {job.cluster.conn_id!r} now names another host, which does not know {job.name}. "
@@ -80,43 +81,15 @@ class JobManager:
     def may_be_running(self) -> bool:
         return bool(self.state.job and not self.job.end_state)
 
-    def recover(self, cluster: ClusterRef, client: ClusterClient) -> None:
-        """Rebuild a lost task state from the task's latest job, if the cluster has one."""
-        limit = client.cluster.options.outage_limit
-        manifest = retry_during_outage(partial(client.latest_job, self._task.identity), limit, first_contact=True)
-        if not manifest:
-            return
-        by = Submitter.model_validate_json(manifest["labels"][SUBMITTER_LABEL])
-        if not decisions.is_same_task(by.try_info, self._task.try_info):
-            return
-        # A manifest is written before its job is queued, so the job does not count as submitted yet.
-        handle, try_number = client.handle(manifest["app_id"]), by.try_info.try_number
-        job = SubmittedJob(key=by.key, cluster=cluster, lineage=by.lineage, try_number=try_number, handle=handle)
-        self._log(f"The task's state is gone, but the cluster has {job.name} from try {job.try_number}")
-        found = TaskState(try_info=by.try_info, started=by.started, lineage=by.lineage, job=job)
-        if decisions.is_retry(by.try_info, self._task.try_info):
-            status = _fetch_status(client, manifest["app_id"])
-            # Adopting a failed job would spend this try on reporting that failure again.
-            if status.error and status.state == AppState.FAILED and not decisions.may_still_run(status):
-                final = not self._task.will_retry(exception_for(status.error), by.try_info)
-                found = decisions.after_end(found.updated(job=job.updated(submitted=True, final=final)), status)
+    def restore(self, found: TaskState) -> None:
+        """Save a state that was rebuilt from a job's label, and start this try from it."""
         self._task.save_state(encode(found))
         self._begin(found)
 
-    def submit_or_adopt(self, cluster: ClusterRef, client: ClusterClient, build: Callable[[], JobSpec]) -> None:
-        """Submit the job, or adopt an earlier try's. ``build`` is only called if one may have to be submitted."""
-        if self.has_saved_state:  # A state with no job would keep the next try from looking on the cluster.
-            self._save(self.state)
-        while True:
-            step = decisions.next_step(self.state, cluster)
-            if step == Step.CANCEL_PREVIOUS:
-                self._cancel_previous_job(cluster)
-            elif step == Step.ADOPT:
-                self._adopt()
-                break
-            elif self._submit(cluster, client, build()):
-                break
-        self._task.push_handle(self._handle)
+    def forget_job(self, state: TaskState) -> None:
+        """Save this state without its job, which can no longer run."""
+        self.save(state.updated(job=None, cursor=None))
+        self.status = self._watch = self._logged_to = None
 
     def handle_previous_timeout(self, limit: float, timeout: BaseException) -> None:
         """If the previous try ran out of time, give up its job. Raise ``timeout`` if that error is not retried."""
@@ -141,8 +114,8 @@ class JobManager:
         """Watch a job that another task, or a person, submitted."""
         state = self.state
         if not (state.job and state.job.handle == handle and state.job.try_number == state.try_info.try_number):
-            job = SubmittedJob(key=None, handle=handle, submitted=True, **self._origin(cluster))
-            self._save(state.updated(job=job, attempts=(), inherited=0, cursor=None))
+            job = SubmittedJob(key=None, handle=handle, submitted=True, **self.origin(cluster))
+            self.save(state.updated(job=job, attempts=(), inherited=0, cursor=None))
             self._log(f"Watching {handle}")
         self._task.push_handle(handle)
 
@@ -165,18 +138,18 @@ class JobManager:
     def save_cursor(self, cancel_at: float | None = None) -> dict[str, Any]:
         """Save and return the log cursor, as this try is about to give up its worker."""
         cursor = self._current_watch.cursor
-        self._update(cursor=cursor, cancel_at=cancel_at)
+        self.update(cursor=cursor, cancel_at=cancel_at)
         return cursor
 
     def resume(self, cursor: Mapping[str, Any] | None) -> None:
         """Continue from a trigger's log cursor."""
         if self.state.cancel_at is not None and time.time() < self.state.cancel_at:
-            self._update(cancel_at=None)
+            self.update(cancel_at=None)
         self._watch, self._logged_to = None, cursor
 
     def confirm(self, state: AppState, error: Failure | None) -> JobStatus:
         """Fetch the whole outcome and the last lines of a job that a trigger saw end."""
-        self.status = status = decisions.with_confirmed_end(_fetch_status(self.client, self.app_id), state, error)
+        self.status = status = decisions.with_confirmed_end(fetch_status(self.client, self.app_id), state, error)
         limit = self.client.cluster.options.outage_limit
         self._log_lines(retry_during_outage(partial(self._current_watch.catch_up, self.client, status), limit))
         return status
@@ -191,9 +164,9 @@ class JobManager:
             final = by_a_person or not self._task.will_retry(exception_for(status.error, *state.history))
             state = state.updated(job=state.job.updated(final=final))
             if decisions.may_still_run(status):  # Nobody would be watching it.
-                self._update(job=self.job.updated(final=final, marked_for_cancel=True))
-                self._try_to_cancel(ended=True)
-        self._save(state)
+                self.update(job=self.job.updated(final=final, marked_for_cancel=True))
+                self.try_to_cancel(ended=True)
+        self.save(state)
         if again and status.error:
             kind = status.error["kind"]
             used = sum(attempt["kind"] == kind for attempt in state.attempts[state.inherited :])
@@ -214,86 +187,28 @@ class JobManager:
 
     def mark_for_cancel(self) -> None:
         """Keep later tries from adopting the job, in case this one dies before it has cancelled it."""
-        self._update(job=self.job.updated(marked_for_cancel=True))
+        self.update(job=self.job.updated(marked_for_cancel=True))
 
     def cancel(self, why: str, timeout: float | None = None) -> None:
         """Cancel the job as this try gives up. If it is not seen to end, log that and leave it to the next try."""
         self._log(f"Cancelling {self.job.name}: {why}")
-        status = self._try_to_cancel(timeout=timeout)
+        status = self.try_to_cancel(timeout=timeout)
         if status:
             self.status = status
             self._log(f"Saw {self.job.name} end")
         self._watch = None  # A signal may have come between its reading lines and their being shown.
-        self._log_last_lines(status)
+        self.log_last_lines(status)
         if status:
-            self._save(decisions.after_end(self.state, status))
+            self.save(decisions.after_end(self.state, status))
 
-    def _submit(self, cluster: ClusterRef, client: ClusterClient, spec: JobSpec) -> bool:
-        is_new = self.state.job is None
-        if is_new:
-            key = new_key(spec.app.name)
-            app_id = client.app_id_for(key)
-            where = {
-                "host": app_id and client.local_host_for(app_id),
-                "endpoint": _endpoint(client),
-                **self._origin(cluster),
-            }
-            job = SubmittedJob(key=key, handle=app_id and client.handle(app_id), **where)
-            self._update(job=job, cursor=None)
-        elif self.job.handle and self.job.host:
-            client.check_host(self.app_id, self.job.host)
-        state = self.state
-        by = Submitter(key=str(self.job.key), try_info=state.try_info, started=state.started, lineage=state.lineage)
-        labels = {**spec.labels, TASK_LABEL: self._task.identity, SUBMITTER_LABEL: by.model_dump_json(by_alias=True)}
-        avoid = hosts_to_avoid(spec.recovery, state.attempts)
-        try:
-            sent = client.start(replace(spec, lineage=state.lineage, avoid_hosts=avoid, labels=labels), by.key)
-        except (InvalidJob, DiskFull):
-            if is_new:  # Nothing was queued.
-                self._update(job=None)
-            raise
-        if sent.scheduler_id is None and not is_new:  # An earlier try withdrew the key before it had a job.
-            self.mark_for_cancel()
-            return False
-        job = self.job.updated(handle=client.handle(sent.app_id), scheduler_id=sent.scheduler_id, submitted=True)
-        self._update(job=job if sent.adopted else job.updated(try_number=state.try_info.try_number))
-        if sent.adopted and not is_new:
-            self._adopt()
-        else:
-            self._log(f"Submitted {job.name} as {job.handle}")
-        return True
-
-    def _adopt(self) -> None:
-        if self.job.try_number != self.state.try_info.try_number:
-            self._log(f"Adopted {self.job.name} from try {self.job.try_number}")
-
-    def _cancel_previous_job(self, new_cluster: ClusterRef) -> None:
-        job, state = self.job, self.state
-        if job.end_state:
-            self._log(f"The {job.name} of try {job.try_number} ended as {job.end_state}; a new one takes its place")
-        else:
-            why = "the task was cleared" if job.lineage != state.lineage else "a new one takes its place"
-            self._log(f"Cancelling {job.name} from try {job.try_number}: {why}")
-        if job.end_state and job.cluster != new_cluster:  # A task must be able to leave a cluster that is gone.
-            self._try_to_cancel(ended=True)
-        elif job.handle and job.end_state != AppState.SUCCEEDED.name:
-            status = cancel(self.client, self.app_id, ended=bool(job.end_state))
-            self._log_last_lines(status)
-            state = decisions.after_end(state, status)
-        if decisions.next_step(state, new_cluster) == Step.ADOPT:  # It succeeded before the cancel reached it.
-            self._save(state)
-            return
-        self._save(state.updated(job=None, cursor=None))
-        self.status = self._watch = self._logged_to = None
-
-    def _log_last_lines(self, end: JobStatus | None) -> None:
+    def log_last_lines(self, end: JobStatus | None) -> None:
         """Log the last lines of a cancelled job, which nothing watches any more."""
         if self.job.handle and not self.job.end_state and self.job.lineage == self.state.lineage:
             client, watch = self.client, self._current_watch
             with suppress(*OUTAGES):
                 self._log_lines(watch.catch_up(client, end) if end else watch.remaining_lines(client))
 
-    def _try_to_cancel(self, *, ended: bool = False, timeout: float | None = None) -> JobStatus | None:
+    def try_to_cancel(self, *, ended: bool = False, timeout: float | None = None) -> JobStatus | None:
         try:
             if not self.job.handle:
                 raise ClusterUnreachable("the scheduler has not told its id")
@@ -317,7 +232,7 @@ class JobManager:
         self._watch = self._watch or Watch(self.app_id, self._logged_to or self.state.cursor, interval=self._interval)
         return self._watch
 
-    def _origin(self, cluster: ClusterRef) -> dict[str, Any]:
+    def origin(self, cluster: ClusterRef) -> dict[str, Any]:
         return {"cluster": cluster, "lineage": self.state.lineage, "try_number": self.state.try_info.try_number}
 
     def _log_lines(self, lines: Iterable[str]) -> None:
@@ -325,10 +240,10 @@ class JobManager:
             self._log(line)
         self._logged_to = self._current_watch.cursor
 
-    def _update(self, **changes: Any) -> None:
-        self._save(self.state.updated(**changes))
+    def update(self, **changes: Any) -> None:
+        self.save(self.state.updated(**changes))
 
-    def _save(self, state: TaskState) -> None:
+    def save(self, state: TaskState) -> None:
         self.state = state
         if state != self._saved:
             self._task.save_state(encode(state))
@@ -340,11 +255,11 @@ def no_outputs() -> dict[str, Any]:
     return {**JobStatus("", AppState.UNSUBMITTED).to_dict(), "handle": None, "attempts": []}
 
 
-def _fetch_status(client: ClusterClient, app_id: str) -> JobStatus:
+def fetch_status(client: ClusterClient, app_id: str) -> JobStatus:
     return retry_during_outage(partial(client.statuses, [app_id]), client.cluster.options.outage_limit)[app_id]
 
 
-def _endpoint(client: ClusterClient) -> str:
+def endpoint_digest(client: ClusterClient) -> str:
     """Return a digest of how the connection names its host. The text itself may hold credentials."""
     endpoint = client.cluster.endpoint
     return sha256(f"{endpoint.host or ''}{endpoint.extra.get('ssh_command') or ''}".encode()).hexdigest()[:12]

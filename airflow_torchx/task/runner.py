@@ -21,6 +21,7 @@ from airflow_torchx.task.interface import Task
 from airflow_torchx.task.job_manager import JobManager, no_outputs
 from airflow_torchx.task.sigterm import Killed
 from airflow_torchx.task.state import Outcome
+from airflow_torchx.task.submitting import JobSubmitter
 
 BuildJob = Callable[[Cluster], JobSpec]
 
@@ -98,7 +99,7 @@ class TaskRunner:
 
     def _recover_state(self) -> None:
         cluster, client = self._task.find_cluster(has_job=False)
-        self._jobs.recover(cluster, client)
+        JobSubmitter(self._task, self._jobs).recover(cluster, client)
         if self._event is not None and client.cluster.is_fallback and not self._jobs.has_saved_state:
             raise needs_a_cluster("The task was waiting for a job that this host does not have")
 
@@ -119,7 +120,7 @@ class TaskRunner:
                 "The task's last job went through the connection 'torchx_default', which was not found now. Check that "
                 "connection and Airflow's secrets backend, or clear the task to submit from this host"
             )
-        jobs.submit_or_adopt(cluster, client, lambda: self._build(build, client.cluster))
+        JobSubmitter(self._task, jobs).submit_or_adopt(cluster, client, lambda: self._build(build, client.cluster))
 
     def _dry_run(self, build: BuildJob) -> dict[str, Any]:
         _, client = self._task.find_cluster(has_job=False)

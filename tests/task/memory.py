@@ -9,6 +9,7 @@ from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.spec import resolve_cluster
 from airflow_torchx.task.job_manager import JobManager
 from airflow_torchx.task.state import ClusterRef, TryInfo
+from airflow_torchx.task.submitting import JobSubmitter
 
 CLUSTER = ClusterRef(conn_id=None, scheduler="local", cfg={})
 
@@ -33,9 +34,10 @@ class MemoryTask:
     def next_try(self, command="true", recovery=None):
         self.try_info = self.try_info.updated(try_number=self.try_info.try_number + 1)
         manager = JobManager(self, interval=0.3)
+        submitter = JobSubmitter(self, manager)
         if not manager.has_saved_state and self.try_info.try_number > 1:
-            manager.recover(CLUSTER, self.cluster)
-        manager.submit_or_adopt(CLUSTER, self.cluster, lambda: self.spec(command, recovery))
+            submitter.recover(CLUSTER, self.cluster)
+        submitter.submit_or_adopt(CLUSTER, self.cluster, lambda: self.spec(command, recovery))
         return manager
 
     def clear(self):

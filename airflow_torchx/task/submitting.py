@@ -1,0 +1,126 @@
+"""How a try comes by its job: it submits one, or adopts an earlier try's. The key is saved before anything is sent."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from torchx.specs import AppState
+
+from airflow_torchx.backends.client import TASK_LABEL, ClusterClient
+from airflow_torchx.backends.outage_retry import retry_during_outage
+from airflow_torchx.client.cancel import cancel
+from airflow_torchx.exceptions import DiskFull, InvalidJob
+from airflow_torchx.models.handle import new_key
+from airflow_torchx.models.job_spec import JobSpec
+from airflow_torchx.models.recovery import hosts_to_avoid
+from airflow_torchx.models.status import exception_for
+from airflow_torchx.task import decisions
+from airflow_torchx.task.decisions import Step
+from airflow_torchx.task.interface import Task
+from airflow_torchx.task.job_manager import JobManager, endpoint_digest, fetch_status
+from airflow_torchx.task.state import SUBMITTER_LABEL, ClusterRef, SubmittedJob, Submitter, TaskState
+
+
+class JobSubmitter:
+    """Give a ``JobManager`` its job, after making sure that the one before it can no longer run."""
+
+    def __init__(self, task: Task, jobs: JobManager) -> None:
+        self._task, self._jobs, self._log = task, jobs, task.log
+
+    def recover(self, cluster: ClusterRef, client: ClusterClient) -> None:
+        """Rebuild a lost task state from the task's latest job, if the cluster has one."""
+        limit = client.cluster.options.outage_limit
+        manifest = retry_during_outage(partial(client.latest_job, self._task.identity), limit, first_contact=True)
+        if not manifest:
+            return
+        by = Submitter.model_validate_json(manifest["labels"][SUBMITTER_LABEL])
+        if not decisions.is_same_task(by.try_info, self._task.try_info):
+            return
+        # A manifest is written before its job is queued, so the job does not count as submitted yet.
+        handle, try_number = client.handle(manifest["app_id"]), by.try_info.try_number
+        job = SubmittedJob(key=by.key, cluster=cluster, lineage=by.lineage, try_number=try_number, handle=handle)
+        self._log(f"The task's state is gone, but the cluster has {job.name} from try {job.try_number}")
+        found = TaskState(try_info=by.try_info, started=by.started, lineage=by.lineage, job=job)
+        if decisions.is_retry(by.try_info, self._task.try_info):
+            status = fetch_status(client, manifest["app_id"])
+            # Adopting a failed job would spend this try on reporting that failure again.
+            if status.error and status.state == AppState.FAILED and not decisions.may_still_run(status):
+                final = not self._task.will_retry(exception_for(status.error), by.try_info)
+                found = decisions.after_end(found.updated(job=job.updated(submitted=True, final=final)), status)
+        self._jobs.restore(found)
+
+    def submit_or_adopt(self, cluster: ClusterRef, client: ClusterClient, build: Callable[[], JobSpec]) -> None:
+        """Submit the job, or adopt an earlier try's. ``build`` is only called if one may have to be submitted."""
+        jobs = self._jobs
+        if jobs.has_saved_state:  # A state with no job would keep the next try from looking on the cluster.
+            jobs.save(jobs.state)
+        while True:
+            step = decisions.next_step(jobs.state, cluster)
+            if step == Step.CANCEL_PREVIOUS:
+                self._cancel_previous_job(cluster)
+            elif step == Step.ADOPT:
+                self._adopt()
+                break
+            elif self._submit(cluster, client, build()):
+                break
+        self._task.push_handle(str(jobs.job.handle))
+
+    def _submit(self, cluster: ClusterRef, client: ClusterClient, spec: JobSpec) -> bool:
+        jobs = self._jobs
+        is_new = jobs.state.job is None
+        if is_new:
+            key = new_key(spec.app.name)
+            app_id = client.app_id_for(key)
+            where = {
+                "host": app_id and client.local_host_for(app_id),
+                "endpoint": endpoint_digest(client),
+                **jobs.origin(cluster),
+            }
+            job = SubmittedJob(key=key, handle=app_id and client.handle(app_id), **where)
+            jobs.update(job=job, cursor=None)
+        elif jobs.job.handle and jobs.job.host:
+            client.check_host(jobs.app_id, jobs.job.host)
+        state = jobs.state
+        by = Submitter(key=str(jobs.job.key), try_info=state.try_info, started=state.started, lineage=state.lineage)
+        labels = {**spec.labels, TASK_LABEL: self._task.identity, SUBMITTER_LABEL: by.model_dump_json(by_alias=True)}
+        avoid = hosts_to_avoid(spec.recovery, state.attempts)
+        try:
+            sent = client.start(replace(spec, lineage=state.lineage, avoid_hosts=avoid, labels=labels), by.key)
+        except (InvalidJob, DiskFull):
+            if is_new:  # Nothing was queued.
+                jobs.update(job=None)
+            raise
+        if sent.scheduler_id is None and not is_new:  # An earlier try withdrew the key before it had a job.
+            jobs.mark_for_cancel()
+            return False
+        job = jobs.job.updated(handle=client.handle(sent.app_id), scheduler_id=sent.scheduler_id, submitted=True)
+        jobs.update(job=job if sent.adopted else job.updated(try_number=state.try_info.try_number))
+        if sent.adopted and not is_new:
+            self._adopt()
+        else:
+            self._log(f"Submitted {job.name} as {job.handle}")
+        return True
+
+    def _adopt(self) -> None:
+        jobs = self._jobs
+        if jobs.job.try_number != jobs.state.try_info.try_number:
+            self._log(f"Adopted {jobs.job.name} from try {jobs.job.try_number}")
+
+    def _cancel_previous_job(self, new_cluster: ClusterRef) -> None:
+        jobs = self._jobs
+        job, state = jobs.job, jobs.state
+        if job.end_state:
+            self._log(f"The {job.name} of try {job.try_number} ended as {job.end_state}; a new one takes its place")
+        else:
+            why = "the task was cleared" if job.lineage != state.lineage else "a new one takes its place"
+            self._log(f"Cancelling {job.name} from try {job.try_number}: {why}")
+        if job.end_state and job.cluster != new_cluster:  # A task must be able to leave a cluster that is gone.
+            jobs.try_to_cancel(ended=True)
+        elif job.handle and job.end_state != AppState.SUCCEEDED.name:
+            status = cancel(jobs.client, jobs.app_id, ended=bool(job.end_state))
+            jobs.log_last_lines(status)
+            state = decisions.after_end(state, status)
+        if decisions.next_step(state, new_cluster) == Step.ADOPT:  # It succeeded before the cancel reached it.
+            jobs.save(state)
+            return
+        jobs.forget_job(state)
