@@ -13,7 +13,11 @@ def get_provider_info() -> dict[str, Any]:
         "ui-field-behaviour": {
             "hidden-fields": ["schema"],
             "relabeling": {"host": "Login node, or Ray's dashboard", "password": "SSH password, or Ray's token"},
-            "placeholders": {"host": "Leave empty to run the scheduler's commands on the worker"},
+            "placeholders": {
+                "host": "Leave empty to run the scheduler's commands on the worker",
+                # Airflow 3.3's button posts a missing port as 0, and its server refuses that before it calls the hook.
+                "port": "Enter 0 for the default. Airflow's Test button fails if this is empty",
+            },
         },
         "conn-fields": {
             "scheduler": _field("Scheduler", "local, slurm, lsf, ray, or the name of one of TorchX's own"),

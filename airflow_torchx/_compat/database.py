@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -52,6 +52,10 @@ class TaskRow(NamedTuple):
     error: str | None = None
     #: The team that owns its DAG, if Airflow has teams.
     team: str | None = None
+    #: The name of the operator's class.
+    operator: str | None = None
+    #: The fields of ``TryInfo`` that Airflow has for the task instance now. They show a clear before the next try.
+    counters: Mapping[str, Any] = {}
 
     @property
     def finished(self) -> bool:
@@ -62,17 +66,17 @@ def look_up(task: TaskKey) -> TaskRow | None:
     """Return the task instance's row, or None if there is no such task instance."""
     if not (found := _find_task(task)):
         return None
-    state, scope = found
+    row, scope = found
     try:
         task_state = decode(_task_state(scope))
     except SQLAlchemyError:
         raise
     except TorchXError as error:
-        return TaskRow(state, None, str(error))
+        return row._replace(error=str(error))
     except Exception as error:  # A custom backend may raise anything.
-        return TaskRow(state, None, f"The task state {STORE_KEY!r} cannot be read: {error}")
+        return row._replace(error=f"The task state {STORE_KEY!r} cannot be read: {error}")
     team = DagModel.get_team_name(task.dag_id) if conf.getboolean("core", "multi_team") else None
-    return TaskRow(state, task_state, team=team)
+    return row._replace(task_state=task_state, team=team)
 
 
 def read_xcoms(task: TaskKey, keys: Iterable[str]) -> dict[str, Any]:
@@ -87,13 +91,14 @@ def read_xcoms(task: TaskKey, keys: Iterable[str]) -> dict[str, Any]:
         return {}
 
 
-def _find_task(task: TaskKey) -> tuple[str | None, TaskScope] | None:
-    """Return a task instance's state, and the address of its stored values. In a loop, the latest iteration counts."""
+def _find_task(task: TaskKey) -> tuple[TaskRow, TaskScope] | None:
+    """Return a task instance's row, and the address of its stored values. In a loop, the latest iteration counts."""
     dag_id, run_id, task_id, map_index = task
     index = public_map_index_expression(TaskInstance) if _HAS_REGIONS else TaskInstance.map_index
     names = ("region_index", "region_id") if _HAS_REGIONS else ("map_index",)
+    columns = ("state", "operator", "try_number", "max_tries", "context_carrier", *names)
     query = (
-        select(TaskInstance.state, *(getattr(TaskInstance, name) for name in names))
+        select(*(getattr(TaskInstance, name) for name in columns))
         .where(TaskInstance.dag_id == dag_id, TaskInstance.run_id == run_id, TaskInstance.task_id == task_id)
         .where(index == map_index)
         .order_by(TaskInstance.id.desc())  # The ids rise with time.
@@ -101,7 +106,11 @@ def _find_task(task: TaskKey) -> tuple[str | None, TaskScope] | None:
     )
     with create_session(scoped=False) as session:
         row = session.execute(query).first()
-    return (row[0], TaskScope(dag_id, run_id, task_id, *row[1:])) if row else None
+    if not row:
+        return None
+    state, operator, try_number, max_tries, carrier, *address = row
+    counters = {"try_number": try_number, "max_tries": max_tries, "trace": (carrier or {}).get("traceparent")}
+    return TaskRow(state, None, operator=operator, counters=counters), TaskScope(dag_id, run_id, task_id, *address)
 
 
 def _task_state(scope: TaskScope) -> Any:
@@ -145,3 +154,16 @@ def team_connection(conn_id: str, team: str) -> Connection | None:
 def stored_connection(conn_id: str) -> Connection | None:
     """Return a connection from the database, which the Task SDK does not ask in a plain script."""
     return MetastoreBackend().get_connection(conn_id)
+
+
+def connections_like(uri: str) -> list[str]:
+    """Return the ids of the stored connections that have the same content as a URI."""
+
+    def content(connection: Connection) -> object:
+        return connection.host, connection.port, connection.login, connection.password, connection.extra_dejson
+
+    wanted = Connection(uri=uri)
+    with create_session(scoped=False) as session:
+        stored = session.scalars(select(Connection).where(Connection.conn_type == wanted.conn_type))
+        # A URI does not keep the difference between a blank field and a missing one.
+        return sorted(each.conn_id for each in stored if content(Connection(uri=each.get_uri())) == content(wanted))

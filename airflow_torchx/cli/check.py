@@ -1,15 +1,14 @@
 """The ``check`` command. It tests what a job needs step by step, so that the first failure is also the cause."""
 
-import posixpath
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from uuid import uuid4
 
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.cli.cluster import get_client
 from airflow_torchx.cli.output import plain, print_json
+from airflow_torchx.client.checks import check_job_root, check_login, check_scheduler
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.client.native import disk_store_of
@@ -18,7 +17,6 @@ from airflow_torchx.models import parsers
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import new_key
 from airflow_torchx.models.status import JobStatus, headline
-from airflow_torchx.runtime import remote_ops
 from airflow_torchx.runtime.supervisor import UNREACHABLE
 from airflow_torchx.spec import JobParams, build_spec
 
@@ -26,6 +24,11 @@ _NAME = "airflow-check"
 _GREETING = "Hello from Airflow"
 #: Seconds for which an unreachable cluster is retried.
 _OUTAGE_LIMIT = 30
+_ACCESS_STEPS = (
+    ("login", check_login, "Check the host, port, login, key or password, and the known host key."),
+    ("scheduler", check_scheduler, "Check that the scheduler is up, and that this user can reach it there."),
+    ("job folder", check_job_root, 'Set cfg["job_root"] to a writable folder that all nodes share.'),
+)
 
 
 class _Report:
@@ -73,23 +76,11 @@ def _check_access(report: _Report, args: Namespace, nodes: int) -> ClusterClient
             client = get_client(args, outage_limit=_OUTAGE_LIMIT, time="5m")  # Short jobs start sooner.
         if nodes > 1:
             client = client_for(_one_replica_per_host(client.cluster, nodes))
-        cluster, store = client.cluster, disk_store_of(client)
-        report.add(f"{cluster.scheduler} on {cluster.endpoint.remote_host or 'this host'}")
-    with report.step("login", "Check the host, port, login, key or password, and the known host key."):
-        if store and store.host.transport.remote:
-            home = store.host.call(remote_ops.expand, "~")
-            report.add(f"{store.host.transport.location} answers; its home is {home}")
-    with report.step("scheduler", "Check that the scheduler is up, and that this user can reach it there."):
-        if app_id := client.app_id_for(new_key(_NAME)):
-            client.statuses([app_id])
-            report.add(f"{cluster.scheduler} answers")
-    with report.step("job folder", 'Set cfg["job_root"] to a writable folder that all nodes share.'):
-        if store:
-            root = store.host.call(remote_ops.expand, cluster.job_root)
-            probe = posixpath.join(root, f"check-{uuid4().hex}")
-            store.host.call(remote_ops.write, {probe: b""})
-            store.host.call(remote_ops.remove, [probe])
-            report.add(f"{root} is writable")
+        report.add(f"{client.cluster.scheduler} on {client.cluster.endpoint.remote_host or 'this host'}")
+    for name, run_check, remedy in _ACCESS_STEPS:
+        with report.step(name, remedy):
+            if found := run_check(client):
+                report.add(found)
     return client
 
 

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -53,6 +55,20 @@ def not_found(conn_id: str) -> ConnectionNotFound:
             f"or if the variable AIRFLOW_CONN_{conn_id.upper()} holds the connection as JSON"
         )
     return ConnectionNotFound(f"torchx_conn_id={conn_id!r} was not found; {remedy}")
+
+
+def saved_name(conn_id: str) -> str:
+    """Return the name by which people know a connection. Airflow's Test button tests a copy under a random id."""
+    copy = re.fullmatch("[A-Za-z0-9]{8}", conn_id) and os.environ.get(f"AIRFLOW_CONN_{conn_id.upper()}")
+    if not copy:
+        return conn_id
+    from airflow_torchx._compat.database import connections_like
+
+    try:
+        return " or ".join(connections_like(copy)) or conn_id
+    except Exception as error:  # A script needs no database.
+        log.debug("Airflow's database cannot be asked for the name of %r: %r", conn_id, error)
+        return conn_id
 
 
 def _from_database(conn_id: str) -> Any:

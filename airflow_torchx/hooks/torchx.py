@@ -14,10 +14,11 @@ from airflow.sdk import BaseHook
 
 from airflow_torchx.backends import NATIVE_SCHEDULERS, canonical_name
 from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.client.checks import check_job_root, check_login, check_python, check_scheduler
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job, statuses
 from airflow_torchx.exceptions import InvalidJob, TorchXError
-from airflow_torchx.hooks.connections import find_connection, not_found, read_endpoint
+from airflow_torchx.hooks.connections import find_connection, not_found, read_endpoint, saved_name
 from airflow_torchx.hooks.masking import with_airflow_secrets
 from airflow_torchx.models import parsers
 from airflow_torchx.models.cluster import Cluster
@@ -139,16 +140,17 @@ class TorchXHook(BaseHook):
         return self.get_runner()
 
     def test_connection(self) -> tuple[bool, str]:
-        """Return whether the cluster answers, and a message. The connection form's Test button calls this."""
+        """Return whether the cluster can take a job, and a message. The connection form's Test button calls this."""
+        conn_id = self.torchx_conn_id or self.default_conn_name
+        name = saved_name(conn_id)
         try:
-            # Looking up a job that does not exist exercises the login, the scheduler and the job root.
-            scheduler, app_id = self.cluster.scheduler, self.client.app_id_for(new_key("test"))
-            if scheduler not in NATIVE_SCHEDULERS or not app_id:
+            client, scheduler = self.client, self.cluster.scheduler
+            if scheduler not in NATIVE_SCHEDULERS:
                 return True, f"TorchX has the scheduler {scheduler}; only a job can show whether its cluster answers"
-            self.client.statuses([app_id])
+            found = [check(client) for check in (check_login, check_job_root, check_python, check_scheduler)]
         except TorchXError as error:
-            return False, str(error)
-        return True, f"The {scheduler} scheduler on {self.cluster.endpoint.remote_host or 'this host'} answered"
+            return False, f"{name}: {str(error).replace(conn_id, name)}"
+        return True, f"{name}: {'; '.join(filter(None, found))}"
 
     @cached_property
     def cluster(self) -> Cluster:

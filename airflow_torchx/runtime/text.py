@@ -32,7 +32,7 @@ _LONG = _STRIDE + _WORD - 1
 
 # PostgreSQL refuses NUL and lone surrogates in JSON.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
-_TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
+TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 _CONTROL = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]")
 
 
@@ -43,7 +43,7 @@ def storable(text: str) -> str:
 
 def readable(data: bytes) -> str:
     """Decode output, without colour codes and control characters."""
-    return _CONTROL.sub("\ufffd", _TERMINAL_CODES.sub("", data.decode(errors="replace")))
+    return _CONTROL.sub("\ufffd", TERMINAL_CODES.sub("", data.decode(errors="replace")))
 
 
 def last_redraw(line: bytes) -> str:

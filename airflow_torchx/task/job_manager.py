@@ -199,7 +199,8 @@ class JobManager:
         self._watch = None  # A signal may have come between its reading lines and their being shown.
         self.log_last_lines(status)
         if status:
-            self.save(decisions.after_end(self.state, status))
+            reasons = {**self.state.cancel_reasons, status.handle: why}
+            self.save(decisions.after_end(self.state, status).updated(cancel_reasons=reasons))
 
     def log_last_lines(self, end: JobStatus | None) -> None:
         """Log the last lines of a cancelled job, which nothing watches any more."""

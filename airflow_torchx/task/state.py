@@ -94,6 +94,8 @@ class TaskState(Stored):
     cursor: dict[str, Any] | None = None
     #: When the trigger that has the job is to cancel it. It is saved beforehand, as a trigger cannot write here.
     cancel_at: float | None = None
+    #: Why the task itself cancelled a job, by handle. The scheduler cannot tell that from a person's cancel.
+    cancel_reasons: dict[str, str] = {}
 
     @property
     def history(self) -> list[str]:
