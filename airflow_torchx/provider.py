@@ -24,6 +24,7 @@ def get_provider_info() -> dict[str, Any]:
             "cfg": _field("Scheduler options", 'For example {"partition": "h100", "time": "04:00:00"}', "object"),
             "env": _field("Environment", "Variables for every job on this cluster", "object"),
             "default_resource": _field("Default size", 'For example {"cpu": 8, "gpu": 1, "memMB": "32G"}', "object"),
+            "prices": _field("Prices", 'For example {"cpu_hour": 0.04, "gpu_hour": 2.5}', "object"),
             "key_file": _field("SSH key file", "The path of a private key on the workers and triggerers"),
             "private_key": _field("SSH private key", "The text of a private key", format="password"),
             "certificate": _field("SSH certificate", "The text of the private key's certificate, if it has one"),

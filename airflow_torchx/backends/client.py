@@ -35,7 +35,7 @@ class Submission(NamedTuple):
 
 
 class LogRange(NamedTuple):
-    """A part of a replica's ``combined``, ``stdout``, ``stderr`` or ``metrics`` stream."""
+    """A part of a replica's ``combined``, ``stdout``, ``stderr``, ``metrics`` or ``usage`` stream."""
 
     app_id: str
     #: As in ``worker/0``.

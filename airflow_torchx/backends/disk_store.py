@@ -209,7 +209,7 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
 
     def _parse(self, app_id: str, files: remote_ops.Files) -> Observation:
         job = Observation(job_dir=files["path"], withdrawn=files["withdrawn"], fault=files["fault"])
-        job.certain, job.has_plan = files["idle"] > ABANDONED, files["has_plan"]
+        job.certain, job.has_plan, job.waited = files["idle"] > ABANDONED, files["has_plan"], files["waited"]
         if not files["path"]:  # The folder was deleted, if it ever existed.
             self._cache.pop(app_id, None)
         try:

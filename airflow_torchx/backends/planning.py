@@ -60,6 +60,7 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         checkpoint_signal=saves.checkpoint_signal if saves else None,
         checkpoint_lead=lead,
         stall_timeout=_seconds(recovery.stall_timeout) if recovery else None,
+        idle_gpu_timeout=_seconds(recovery.idle_gpu_timeout) if recovery else None,
         scheduler={},
     )
 
@@ -131,7 +132,9 @@ def _role_plan(role: Role) -> RolePlan:
         seats=role.num_replicas,
         replicas=replicas,
         quorum=role.min_replicas or replicas,
+        cpus=max(role.resource.cpu, 0),
         gpus=max(role.resource.gpu, 0),
+        memory_mb=max(role.resource.memMB, 0),
         policy=restart_policy(role),
         max_restarts=role.max_retries,
         container=None,

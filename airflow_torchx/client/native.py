@@ -15,7 +15,7 @@ from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob
 from airflow_torchx.models.handle import app_id_of, is_ours
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import JobStatus, headline
-from airflow_torchx.models.verdict import Observation, judge
+from airflow_torchx.models.verdict import Observation, judge, with_usage
 from airflow_torchx.runtime.record import CANCELLED, REVOKED, Manifest
 
 
@@ -130,6 +130,7 @@ class NativeClient(ClusterClient):
     def _confirmed_status(self, app_id: str, job: Observation) -> JobStatus:
         """Return the job's status. An ending that may yet change is UNKNOWN until it has lasted long enough."""
         status, wait = judge(self.handle(app_id), job)
+        status = with_usage(status, job, self.cluster.prices)
         if not wait:
             self._unconfirmed.pop(app_id, None)
             return status

@@ -20,7 +20,7 @@ class Endpoint:
     login: str | None = None
     schema: str | None = None
     password: str | None = field(default=None, repr=False)
-    #: The connection's extras other than ``scheduler``, ``cfg``, ``env`` and ``default_resource``.
+    #: The connection's extras other than ``scheduler``, ``cfg``, ``env``, ``default_resource`` and ``prices``.
     extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -42,6 +42,8 @@ class Cluster:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     #: ``cpu``, ``gpu`` and ``memMB``, where the connection gives them.
     default_resource: Mapping[str, int] = field(default_factory=dict)
+    #: ``cpu_hour`` and ``gpu_hour``, where the connection gives them.
+    prices: Mapping[str, float] = field(default_factory=dict)
     #: True if the scheduler is ``local`` only because no connection was found and nothing names a scheduler.
     is_fallback: bool = False
     #: Reads the connection again, for credentials that expire. It is None if there is no connection.
@@ -54,5 +56,5 @@ class Cluster:
     @property
     def identity(self) -> str:
         """A hash that is equal for clusters whose jobs can be polled together."""
-        parts = [self.scheduler, asdict(self.endpoint), self.index_root, self.options.lookup_cfg()]
+        parts = [self.scheduler, asdict(self.endpoint), self.index_root, self.options.lookup_cfg(), self.prices]
         return sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

@@ -42,7 +42,7 @@ class Recovery:
     :param lost: How many times to resubmit a job that vanished with no record of how it ended.
     :param time_limit: How many times to resubmit a job that reached its time limit. If it is above 0, the trainers
         get ``checkpoint_signal`` before the limit.
-    :param stalled: How many times to resubmit a job that was ended by ``stall_timeout``.
+    :param stalled: How many times to resubmit a job that was ended by ``stall_timeout`` or ``idle_gpu_timeout``.
     :param checkpoint_signal: The name or number of the signal that asks the trainers to save a checkpoint. With
         ``"auto"``, each gets SIGUSR1 if it catches that, else SIGTERM if it catches that, else none.
     :param checkpoint_lead: How long before the time limit that signal is sent, as seconds, a timedelta or text such
@@ -50,6 +50,8 @@ class Recovery:
     :param stall_timeout: End the job when no replica has written output, a metric or a checkpoint for this long. It
         is written like ``checkpoint_lead``. By default, a silent job is left to run.
     :param avoid_failed_nodes: Whether to keep the task's later jobs off a host that failed, where they still fit.
+    :param idle_gpu_timeout: End the job as stalled when all its GPUs have been at 0% for this long. It is written like
+        ``checkpoint_lead``. By default, the task log only gets a warning, after 30 minutes.
     """
 
     preempted: Count = 10
@@ -61,6 +63,7 @@ class Recovery:
     checkpoint_lead: _Duration = None
     stall_timeout: _Duration = None
     avoid_failed_nodes: Boolean = True
+    idle_gpu_timeout: _Duration = None
 
     def __post_init__(self) -> None:
         self._validate(rendered=False)

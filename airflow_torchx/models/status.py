@@ -9,7 +9,8 @@ from typing import Any, TypedDict
 from torchx.specs import AppState
 
 from airflow_torchx.exceptions import JobFailed
-from airflow_torchx.runtime.record import Event, Failure, ReplicaRecord, replica_name
+from airflow_torchx.models.usage import Usage, unmeasured
+from airflow_torchx.runtime.record import Event, Failure, ReplicaRecord, RunUsage, replica_name
 
 ENDED = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
 
@@ -23,6 +24,9 @@ class Attempt(TypedDict):
     kind: str | None
     message: str | None
     host: str | None
+    #: The attempts that release 0.1.0 stored have neither of these.
+    usage: Usage
+    ended_at: float | None
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,9 @@ class JobStatus:
     :param restarts: How often its replicas were restarted.
     :param exists: False if neither the scheduler nor the job store knows this handle.
     :param unreadable: True if the job's folder cannot be read just now, so that the job may exist after all.
+    :param usage: What the job has used so far, at its connection's prices.
+    :param runs: The figures behind ``usage``, for each time that the scheduler started the job.
+    :param ended_at: When the job ended, in seconds since the epoch, if that is known.
     """
 
     handle: str
@@ -57,6 +64,9 @@ class JobStatus:
     restarts: int = 0
     exists: bool = True
     unreadable: bool = False
+    usage: Usage = field(default_factory=unmeasured)
+    runs: Sequence[RunUsage] = ()
+    ended_at: float | None = None
     #: Fetches that many last lines of each replica. Logs are large, so only ``to_dict`` asks for them.
     _tails: Callable[[JobStatus, int], dict[str, str]] | None = field(default=None, repr=False, compare=False)
 
@@ -73,6 +83,8 @@ class JobStatus:
             kind=error["kind"] if error else None,
             message=error["message"] if error else None,
             host=error["host"] if error else None,
+            usage=self.usage,
+            ended_at=self.ended_at,
         )
 
     def to_dict(self, log_lines: int = 100) -> dict[str, Any]:
@@ -88,6 +100,7 @@ class JobStatus:
             "job_dir": self.job_dir,
             "checkpoint_dir": self.checkpoint_dir,
             "attempts": [self.attempt()],
+            "usage": self.usage,
         }
 
 

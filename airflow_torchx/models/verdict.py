@@ -1,12 +1,13 @@
 """Decides a job's status from the scheduler's state and the job's record. These functions are pure."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torchx.specs import AppState
 
 from airflow_torchx.models.status import ENDED, JobStatus
+from airflow_torchx.models.usage import never_started, usage_of
 from airflow_torchx.runtime.record import (
     CANCELLED,
     FENCE_SECONDS,
@@ -76,6 +77,8 @@ class Observation:
     has_plan: bool = False
     #: Seconds for which the replicas of a job that the scheduler has forgotten may run on.
     may_run_for: float = 0.0
+    #: For a job that ended before it had started, the seconds for which it had waited.
+    waited: float | None = None
 
     @property
     def has_outcome(self) -> bool:
@@ -129,6 +132,16 @@ def judge(handle: str, job: Observation) -> Verdict:
     # Under a withdrawn key a requeue would run nothing, so there is none to wait for.
     settle = row.settle if row and status.ended and not job.withdrawn else 0.0
     return Verdict(status, max(outcome.confirm_for, settle))
+
+
+def with_usage(status: JobStatus, job: Observation, prices: Mapping[str, float]) -> JobStatus:
+    """Return the status with what the job has used, if that is known."""
+    if runs := job.record.get("usage") if job.record else None:
+        usage = usage_of(runs, status.error["kind"] if status.error else None, prices)
+        return replace(status, usage=usage, runs=runs, ended_at=runs[-1]["until"] if status.ended else None)
+    if status.ended and job.waited is not None:
+        return replace(status, usage=never_started(job.waited, prices))
+    return status
 
 
 def _outcome(job: Observation) -> _Outcome:

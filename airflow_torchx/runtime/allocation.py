@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 from airflow_torchx.runtime import processes, remote_ops
 from airflow_torchx.runtime.record import Failure, JobFolder, Plan, slot_roles
 from airflow_torchx.runtime.text import readable
+from airflow_torchx.runtime.usage.meter import Allocated
 
 if TYPE_CHECKING:
     from airflow_torchx.runtime.replica_group import ReplicaGroup
@@ -52,6 +54,20 @@ class Allocation:
         A supervisor tries them in turn, and reads ``$NAME`` from its own environment.
         """
         return [LOOPBACK]
+
+    def allocated(self) -> Allocated:
+        """Return what the job was given and how long it waited, as it starts. By default it got what it asked for."""
+        roles, queued = slot_roles(self.plan), None
+        with contextlib.suppress(OSError):
+            if not os.path.exists(self.folder.record):  # Nothing tells when a job was requeued.
+                # One file server has dated both files, whatever the clocks of the submitter and of this host say.
+                queued = round(max(os.path.getmtime(self.folder.claim) - os.path.getmtime(self.folder.manifest), 0), 2)
+        return Allocated(
+            cpus=sum(role["cpus"] or 1 for role in roles),
+            gpus=sum(role["gpus"] for role in roles),
+            memory_mb=max(role["memory_mb"] for role in roles) or None,
+            queued_seconds=queued,
+        )
 
     def node_timeout(self) -> float:
         """Return the seconds for which the scheduler lets a host be silent before it calls it dead."""

@@ -22,6 +22,7 @@ from airflow_torchx.runtime.replica_group import ReplicaGroup
 from airflow_torchx.runtime.supervisor import CONNECT_SECONDS, UNREACHABLE, activity_interval, host_name
 from airflow_torchx.runtime.supervisor_sockets import Connections
 from airflow_torchx.runtime.time_limit import TimeLimit
+from airflow_torchx.runtime.usage.tracker import UsageTracker
 
 #: Seconds for all supervisors to join, for a stalled program to print its stacks, and for supervisors to exit.
 _JOIN_SECONDS, _STACKS_SECONDS, _EXIT_SECONDS = 600, 2, 5
@@ -59,6 +60,7 @@ class Leader:
         self._connections = Connections(self._loop, allocation, self._group, self._on_message)
         self._time_limit = TimeLimit(allocation, self._group)
         self._fence = Fence(allocation)
+        self._usage = UsageTracker(allocation, self._group)
         self._writer = RecordWriter(self._folder)
         self._events: list[Event] = []
         #: Names a host that is cut off. It is saved at once, as the scheduler may kill us before the job has ended.
@@ -97,7 +99,7 @@ class Leader:
         text = record.read(self._folder.record)
         earlier = record.decode(text) if text else None
         if earlier:
-            self._events = earlier["events"]
+            self._events, self._usage.earlier = earlier["events"], earlier.get("usage", [])
             self._group.notes.append("The scheduler requeued the job, and it runs again")
             self._fence.announce_requeue()
         self._allocation.read_log(consume=True)
@@ -141,10 +143,17 @@ class Leader:
         elif message["topic"] == "asked_to_save":
             self._time_limit.on_signals_sent(slot, message["signals"])
         elif message["topic"] == "output":
-            with contextlib.suppress(OSError):
-                if message["replica"] not in self._relayed_logs:
-                    self._relayed_logs[message["replica"]] = LogFiles(self._folder, message["replica"])
-                self._relayed_logs[message["replica"]].write(message["stream"], message["data"])
+            self._write_relayed(message["replica"], message["stream"], message["data"])
+        elif message["topic"] == "usage":
+            self._usage.add(slot, message["totals"], message["sample"])
+            if message["data"]:
+                self._write_relayed(message["replica"], "usage", message["data"])
+
+    def _write_relayed(self, replica: str, stream: str, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            if replica not in self._relayed_logs:
+                self._relayed_logs[replica] = LogFiles(self._folder, replica)
+            self._relayed_logs[replica].write(stream, data)
 
     def _on_signal(self, name: str, slot: int | None = None) -> None:
         """Handle a signal that reached the leader itself, or the supervisor in ``slot``."""
@@ -203,6 +212,7 @@ class Leader:
         if now >= self._next_link_check:
             self._next_link_check = now + 0.9
             self._check_links()
+            self._usage.check_gpus()
             for logs in self._relayed_logs.values():
                 logs.flush()
         self._time_limit.tick(now)
@@ -265,6 +275,7 @@ class Leader:
             replicas=[replica.record() for replica in group.replicas],
             restarts=group.restarts,
             events=self._events,
+            usage=self._usage.runs(None),
         )
         self._writer.save(current)
 

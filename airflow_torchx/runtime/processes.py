@@ -19,6 +19,9 @@ _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh"})
 # Programs that only start another, and would die of a signal that is meant for it.
 _WRAPPERS = _SHELLS | {"env", "time", "timeout", "nohup", "uv", "conda", "pixi", "poetry", "nsys", "appinit", "tini"}
 
+#: Children that work for this process itself, and are no part of the program that it runs.
+helpers: set[int] = set()
+
 
 class Process(NamedTuple):
     pid: int
@@ -136,15 +139,20 @@ def read_proc(pid: int, name: str) -> bytes:
         return b""
 
 
+def pids() -> Iterable[int]:
+    """Return the ids of the host's processes. Linux only."""
+    return map(int, filter(str.isdigit, os.listdir("/proc")))
+
+
 def _all_processes() -> Iterable[Process]:
     """Yield the live processes that this user can see."""
     if sys.platform != "linux":
         yield from _from_ps()
         return
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+    for pid in pids():
         head, _, tail = read_proc(pid, "stat").rpartition(b") ")
         fields = tail.split()
-        if fields and fields[0] != b"Z":
+        if fields and fields[0] != b"Z" and pid not in helpers:
             yield Process(pid, int(fields[1]), head.partition(b"(")[2].decode(errors="replace"))
 
 

@@ -35,7 +35,7 @@ OUTCOME_ROOM = 64 * 1024
 
 RECORD = "status.json"
 LOGS = ("combined", "stdout", "stderr")
-STREAMS = {**{name: f"{name}.log" for name in LOGS}, "metrics": "metrics.jsonl"}
+STREAMS = {**{name: f"{name}.log" for name in LOGS}, "metrics": "metrics.jsonl", "usage": "usage.jsonl"}
 
 
 class Failure(TypedDict):
@@ -61,6 +61,25 @@ class Event(TypedDict):
     text: str
 
 
+class RunUsage(TypedDict):
+    """What a job used between one start and its end or requeue. None was not measured."""
+
+    queued_seconds: float | None
+    seconds: float
+    #: Those of them since the checkpoint folder last changed.
+    unsaved_seconds: float
+    #: When these figures were taken, by the leader's clock.
+    until: float
+    #: What was allocated: in all, and the memory of the largest replica.
+    cpus: int
+    gpus: int
+    memory_mb: int | None
+    cpu_seconds: float | None
+    peak_memory_mb: int | None
+    gpu_utilization: float | None
+    peak_gpu_memory_mb: int | None
+
+
 class Manifest(TypedDict):
     """What was submitted. It holds no secret."""
 
@@ -84,7 +103,9 @@ class RolePlan(TypedDict):
     seats: int
     replicas: int
     quorum: int
+    cpus: int
     gpus: int
+    memory_mb: int
     policy: str
     max_restarts: int
     container: Container | None
@@ -123,6 +144,7 @@ class Plan(TypedDict):
     checkpoint_signal: str | None
     checkpoint_lead: float | None
     stall_timeout: float | None
+    idle_gpu_timeout: float | None
     #: For the scheduler's own ``Allocation``.
     scheduler: dict[str, Any]
 
@@ -141,6 +163,8 @@ class Record(TypedDict):
     replicas: list[ReplicaRecord]
     restarts: int
     events: list[Event]
+    #: One for each time that the job started. The records of release 0.1.0 lack it.
+    usage: list[RunUsage]
 
 
 class JobFolder:

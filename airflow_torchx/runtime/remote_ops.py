@@ -56,6 +56,8 @@ class Files(TypedDict):
     receipt: str | None
     withdrawn: str | None
     idle: float
+    #: The seconds from its submission until it was withdrawn, for a job that never started.
+    waited: float | None
     #: Whether the plan, with the job's secrets, is still there.
     has_plan: bool
     #: It changes when the record does. None if that is unknown.
@@ -274,6 +276,7 @@ def _survey(roots: list[str], app_id: str, known: str | None) -> Files:
         receipt=None,
         withdrawn=None,
         idle=0,
+        waited=None,
         has_plan=False,
         stamp=None,
     )
@@ -307,3 +310,5 @@ def _read_folder(folder: JobFolder, files: Files, *, with_manifest: bool) -> Non
         files["idle"] = time.time() - os.stat(folder.record).st_mtime
     else:
         files["claim"], files["receipt"] = text(folder.claim) or None, text(folder.receipt)
+        if files["withdrawn"] and not files["claim"] and folder.manifest in present:
+            files["waited"] = os.path.getmtime(folder.withdrawn) - os.path.getmtime(folder.manifest)

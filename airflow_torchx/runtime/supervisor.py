@@ -19,6 +19,7 @@ from airflow_torchx.runtime.replica.output import LogFiles
 from airflow_torchx.runtime.replica.program import CannotStart
 from airflow_torchx.runtime.replica.run import Exit, Run
 from airflow_torchx.runtime.text import Redactor, storable
+from airflow_torchx.runtime.usage.sampler import Sampler, as_line
 
 #: For how long a supervisor tries to reach the leader, and the words by which the leader learns that it could not.
 CONNECT_SECONDS = 60
@@ -36,6 +37,7 @@ class Supervisor:
         self._loop = Loop((*ENDING_SIGNALS, *USER_SIGNALS, *_PAUSES), self._on_signal)
         self._run: Run | None = None
         self._logs: LogFiles | None = None
+        self._sampler = Sampler(plan, self._role)
         self._disconnected = False
         self._active = False
         self._next_flush = self._next_activity_check = self._next_marker_check = 0.0
@@ -57,6 +59,8 @@ class Supervisor:
             if self._run:
                 self._stop_if_replaced(self._run, welcome["run"])
                 self._poll(self._run)
+            self._send_samples()
+        self._sampler.close()
 
     def _stop_if_replaced(self, run: Run, job_run: int) -> None:
         """While the leader is silent, read the job's markers: the scheduler may give up this host before we do."""
@@ -120,6 +124,7 @@ class Supervisor:
             self._logs = None if self._plan["relay"] else LogFiles(self._folder, self._replica)
             prepared = launch.prepare(self._folder, self._plan, self._role, assignment)
             self._run = Run(self._loop, prepared, self._plan, self._role, self._write)
+            self._sampler.follow(prepared.folder)
         except (CannotStart, OSError) as error:
             exit_code = error.exit_code if isinstance(error, CannotStart) else 1
             message = storable(Redactor(self._plan["secrets"]).text(str(error)))
@@ -147,6 +152,7 @@ class Supervisor:
         logs, self._logs = self._logs, None
         if logs and (lost_output := logs.close()):
             ended["notes"].insert(0, lost_output)
+        self._link.send("usage", totals=self._sampler.totals(), sample=None)
         self._link.send("exit", exit=ended, port=_free_port())
 
     def _write(self, stream: str, data: bytes) -> None:
@@ -155,6 +161,15 @@ class Supervisor:
             self._link.send("output", data, replica=self._replica, stream=stream)
         elif self._logs:
             self._logs.write(stream, data)
+
+    def _send_samples(self) -> None:
+        while self._sampler.samples:
+            sample = self._sampler.samples.popleft()
+            if self._run:
+                relayed = as_line(sample) if self._plan["relay"] else b""
+                self._link.send("usage", relayed, replica=self._replica, totals=self._sampler.totals(), sample=sample)
+                if self._logs:
+                    self._logs.write("usage", as_line(sample))
 
     def _relay_metrics(self, path: str) -> None:
         with contextlib.suppress(OSError), open(path, "rb") as file:

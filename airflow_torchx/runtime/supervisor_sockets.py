@@ -88,7 +88,8 @@ class Connections:
     def _receive(self, link: Link) -> None:
         messages = link.receive()
         for message in messages or ():
-            self.last_message_at = self._loop.now
+            if message["topic"] != "usage":  # A program that hangs is sampled too.
+                self.last_message_at = self._loop.now
             if link in self._slots:
                 self._on_message(self._slots[link], message)
             elif not self._admit(link, message):

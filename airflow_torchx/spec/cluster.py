@@ -65,6 +65,7 @@ def resolve_cluster(
         index_root=kind.parse(connection_cfg).job_root or DEFAULT_JOB_ROOT,
         env=settings.env,
         default_resource=settings.default_resource.model_dump(exclude_unset=True),
+        prices=settings.prices,
         is_fallback=is_fallback,
     )
 

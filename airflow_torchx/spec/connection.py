@@ -11,11 +11,12 @@ from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.cluster import Endpoint
 from airflow_torchx.models.options import plain_key
-from airflow_torchx.models.validation import AnyDict, Count, Text, secret, validate
+from airflow_torchx.models.validation import AnyDict, Count, Text, parsed_by, secret, validate
 from airflow_torchx.spec.roles import Environment, Sizes
 
 #: The extras that describe the cluster. The others belong to the transport.
-_SETTINGS = ("scheduler", "cfg", "env", "default_resource")
+_SETTINGS = ("scheduler", "cfg", "env", "default_resource", "prices")
+_PRICES = ("cpu_hour", "gpu_hour")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,13 @@ def _without_nulls(value: object) -> dict[str, Any]:
     return {name: item for name, item in collection_parsers.mapping(value).items() if item is not None}
 
 
+def _prices(value: object) -> dict[str, float]:
+    prices = {plain_key(name): price for name, price in _without_nulls(value).items()}
+    for name in prices.keys() - set(_PRICES):
+        raise ValueError(f"has the unknown key {name!r}; {parsers.suggestion(name, _PRICES)}")
+    return {name: parsers.parse(f'prices["{name}"]', price, parsers.number) for name, price in prices.items()}
+
+
 class ConnectionSettings(BaseModel, defer_build=True):
     """A connection's validated content."""
 
@@ -43,6 +51,7 @@ class ConnectionSettings(BaseModel, defer_build=True):
     cfg: AnyDict = Field({}, repr=False)
     env: Annotated[Environment, BeforeValidator(secret(_without_nulls))] = Field({}, repr=False)
     default_resource: Sizes = Field(default_factory=Sizes)
+    prices: Annotated[dict[str, float], parsed_by(_prices)] = {}
 
 
 def read_connection(connection: ConnectionFields) -> ConnectionSettings:

@@ -38,6 +38,7 @@ class RayJob(NamedTuple):
     metadata: Mapping[str, str]
     #: In seconds since the epoch, by the head node's clock.
     ended_at: float | None
+    submitted_at: float | None = None
 
     @property
     def ended(self) -> bool:
@@ -212,4 +213,5 @@ def _job(entry: Mapping[str, Any]) -> RayJob:
         node=entry.get("driver_node_id"),
         metadata=entry.get("metadata") or {},
         ended_at=entry["end_time"] / 1000 if entry.get("end_time") else None,
+        submitted_at=entry["start_time"] / 1000 if entry.get("start_time") else None,
     )

@@ -5,7 +5,7 @@ import threading
 from airflow_torchx.backends.client import LogChunk, LogRange
 from airflow_torchx.backends.planning import new_manifest
 from airflow_torchx.backends.ray.dashboard import Dashboard, RayJob
-from airflow_torchx.runtime.record import Manifest, ReplicaRecord
+from airflow_torchx.runtime.record import LOGS, Manifest, ReplicaRecord
 
 #: The number of bytes already read that are searched for in the newly fetched lines.
 _ANCHOR = 512
@@ -28,7 +28,7 @@ class DriverLog:
         self._start, self._buffer = 0, b""
 
     def read(self, part: LogRange) -> LogChunk:
-        if part.stream == "metrics":
+        if part.stream not in LOGS:
             return LogChunk(part.offset, b"", 0)
         with self._lock:
             if part.offset < self._start or not self._buffer:

@@ -75,7 +75,7 @@ def refresh(dashboard: Dashboard, jobs: Iterable[CachedJob], *, unless_fresh: bo
 
 def missing(part: LogRange) -> LogChunk:
     """Return a notice in place of a lost log. A reader that is past the start gets it from the job's events."""
-    notice = f"[{MISSING}]\n".encode() if not part.offset and part.stream != "metrics" else b""
+    notice = f"[{MISSING}]\n".encode() if not part.offset and part.stream in record.LOGS else b""
     return LogChunk(part.offset, notice, part.offset + len(notice))
 
 

@@ -130,6 +130,9 @@ class RayJobStore(JobStore[RayJob]):
             if state := cached.state:
                 cached.manifest["checkpoint_dir"] = state["checkpoint_dir"]
                 observed.job_dir, observed.record = state["job_dir"], _with_notice(state["record"], cached.gone)
+            never_started = not cached.gone and (not observed.record or observed.record.get("usage") == [])
+            if never_started and job and job.ended_at and job.submitted_at and (state or not job.node):
+                observed.waited = job.ended_at - job.submitted_at
         if not job or observed.withdrawn:
             self._driver_logs.pop(app_id, None)
         elif not cached:

@@ -21,7 +21,7 @@ from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import ENDED, JobStatus
-from airflow_torchx.runtime.record import VERSION, Manifest
+from airflow_torchx.runtime.record import LOGS, VERSION, Manifest
 from airflow_torchx.runtime.text import Redactor
 
 log = logging.getLogger(__name__)
@@ -160,7 +160,7 @@ class TorchXClient(ClusterClient):
         return LogChunk(size - len(window) if part.newest else part.offset, bytes(window), size)
 
     def _log(self, part: LogRange) -> Iterator[bytes]:
-        if part.stream == "metrics":
+        if part.stream not in LOGS:
             return
         receipt = self._receipts.of_job(part.app_id)
         redactor = Redactor(receipt["secrets"] if receipt else ())

@@ -14,6 +14,7 @@ from airflow_torchx.runtime import record, remote_ops
 from airflow_torchx.runtime.allocation import Allocation, module_command, own_names
 from airflow_torchx.runtime.leader import lead
 from airflow_torchx.runtime.record import JobFolder
+from airflow_torchx.runtime.usage.meter import Allocated
 
 
 class LsfAllocation(Allocation):
@@ -28,6 +29,14 @@ class LsfAllocation(Allocation):
         with contextlib.suppress(OSError):  # LSF has a host file of its own, so other hosts may not resolve our names.
             names += [address for address in socket.gethostbyname_ex(names[-1])[2] if not address.startswith("127.")]
         return names
+
+    def allocated(self) -> Allocated:
+        allocated = super().allocated()._replace(cpus=len(slot_hosts()))
+        if self.plan["scheduler"]["slots"]:
+            return allocated
+        # A batch script. LSF counts GPUs by the host, and names only this host's.
+        hosts, gpus = len(set(slot_hosts())), os.environ.get("CUDA_VISIBLE_DEVICES")
+        return allocated._replace(gpus=hosts * len(gpus.split(",")) if gpus else 0, is_sampled=hosts == 1)
 
     def start_supervisors(self, port: int) -> None:
         if not self.plan["scheduler"]["slots"]:  # A batch script, which runs here and calls blaunch itself.

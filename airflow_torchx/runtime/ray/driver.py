@@ -209,6 +209,7 @@ def run_job(config_uri: str, config: DriverConfig, files: JobFiles) -> int:
             replicas=config["manifest"]["replicas"],
             restarts=0,
             events=[],
+            usage=[],
         )
         return 1
     return lead(allocation)

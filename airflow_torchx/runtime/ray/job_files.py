@@ -55,6 +55,13 @@ def stream_name(replica: int, stream: str) -> str:
     return f"{replica}/{stream}"
 
 
+def _news(state: State) -> dict[str, object]:
+    """Return the part of the state whose change makes readers fetch it. The usage counts once a minute."""
+    current = state["record"]
+    minutes = [run["seconds"] // 60 for run in current["usage"]] if current else None
+    return {**state, "sizes": None, "record": current and {**current, "usage": minutes}}
+
+
 class PagedLog:
     """Publishes one growing log as pages, and as a file for each recent size."""
 
@@ -157,8 +164,7 @@ class JobFiles:
         )
         if last or state != self._published:
             self.put("state.json", json.dumps(state).encode())
-            before = self._published and {**self._published, "sizes": state["sizes"]}
-            self._revision += last or before != state
+            self._revision += last or not self._published or _news(self._published) != _news(state)
             self._published = state
         sizes = {} if last else state["sizes"]
         growing = {f"{name.partition('/')[0]}@{size}" for name, size in sizes.items() if name.endswith("/combined")}

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable
 
-from airflow_torchx.runtime.record import STREAMS, JobFolder
+from airflow_torchx.runtime.record import LOGS, STREAMS, JobFolder
 from airflow_torchx.runtime.text import Redactor, readable
 
 _TAIL = 128 * 1024
@@ -27,7 +27,7 @@ class LogFiles:
     def __init__(self, folder: JobFolder, replica: str) -> None:
         self._replica = replica
         os.makedirs(folder.replica(replica), exist_ok=True)
-        self._files = {name: _File(folder.stream(replica, name), is_text=name != "metrics") for name in STREAMS}
+        self._files = {name: _File(folder.stream(replica, name), is_text=name in LOGS) for name in STREAMS}
         # For a batch script, a link of this name leads to the file that its own directives name.
         self._copies = {
             name: _File(f"{folder.replica(replica)}/{name}.copy", only_if_present=True) for name in ("stdout", "stderr")

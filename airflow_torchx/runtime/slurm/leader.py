@@ -13,6 +13,8 @@ import time
 from airflow_torchx.runtime import processes, record, remote_ops
 from airflow_torchx.runtime.allocation import NODE_TIMEOUT, Allocation, JobState, SentSignals, module_command, own_names
 from airflow_torchx.runtime.record import Failure, JobFolder, Plan
+from airflow_torchx.runtime.slurm.allocated import ask_slurm, seconds_in
+from airflow_torchx.runtime.usage.meter import Allocated
 
 # The leader decides what a replica's exit means for the others, whatever the site's defaults for srun are.
 _SRUN = ["srun", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL"]
@@ -51,6 +53,9 @@ class SlurmAllocation(Allocation):
     def addresses(self) -> list[str]:
         """Start with the address by which srun's tasks reach srun, which works where no name resolves."""
         return ["$SLURM_LAUNCH_NODE_IPADDR"] * bool(self._steps) + own_names(os.environ.get("SLURMD_NODENAME"))[::-1]
+
+    def allocated(self) -> Allocated:
+        return ask_slurm(self.scheduler_id, super().allocated(), is_script=not self._steps)
 
     def node_timeout(self) -> float:
         setting = re.search(r"^SlurmdTimeout *= *([1-9]\d*)", self._config, re.MULTILINE)
@@ -180,10 +185,7 @@ class SlurmAllocation(Allocation):
 
     def current_seconds_left(self, elapsed: float) -> float | None:
         listed = self._squeue("%L")
-        left = re.match(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", listed)
-        if not left:
-            return math.inf if listed == "UNLIMITED" else None
-        return sum(int(part or 0) * unit for part, unit in zip(left.groups(), (86400, 3600, 60, 1)))
+        return math.inf if listed == "UNLIMITED" else seconds_in(listed)
 
     @functools.cached_property
     def _config(self) -> str:
