@@ -27,8 +27,8 @@ from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.task.state import STORE_KEY, TaskState, decode
 
 #: Since Airflow 3.4, the tables address a mapped or looped task instance by region, and have no map index column.
-_HAS_REGIONS = hasattr(TaskInstance, "region_id")
-if _HAS_REGIONS:
+HAS_REGIONS = hasattr(TaskInstance, "region_id")
+if HAS_REGIONS:
     from airflow.models.task_coordinates import (  # type: ignore[import-not-found, unused-ignore]
         public_map_index_expression,
     )
@@ -94,8 +94,8 @@ def read_xcoms(task: TaskKey, keys: Iterable[str]) -> dict[str, Any]:
 def _find_task(task: TaskKey) -> tuple[TaskRow, TaskScope] | None:
     """Return a task instance's row, and the address of its stored values. In a loop, the latest iteration counts."""
     dag_id, run_id, task_id, map_index = task
-    index = public_map_index_expression(TaskInstance) if _HAS_REGIONS else TaskInstance.map_index
-    names = ("region_index", "region_id") if _HAS_REGIONS else ("map_index",)
+    index = public_map_index_expression(TaskInstance) if HAS_REGIONS else TaskInstance.map_index
+    names = ("region_index", "region_id") if HAS_REGIONS else ("map_index",)
     columns = ("state", "operator", "try_number", "max_tries", "context_carrier", *names)
     query = (
         select(*(getattr(TaskInstance, name) for name in columns))
@@ -117,7 +117,11 @@ def _task_state(scope: TaskScope) -> Any:
     """Return the stored task state as the task itself would get it, or None if there is none."""
     with create_session(scoped=False) as session:
         text = get_state_backend().get(scope, STORE_KEY, session=session)
-    value = json.loads(text) if text else None
+    return resolved_task_state(json.loads(text) if text else None)
+
+
+def resolved_task_state(value: Any) -> Any:
+    """Return the task state that a stored value is, or refers to."""
     reference = _unwrap_external_ref(value) if isinstance(value, dict) else None
     if not reference:
         return value
@@ -130,11 +134,16 @@ def _task_state(scope: TaskScope) -> Any:
 def _xcom(scope: TaskScope, key: str) -> Any:
     """Return an XCom's value, or None. Only a custom backend deserializes it, as that may import what a value names."""
     where: dict[str, Any] = {"map_indexes": scope.map_index}
-    if _HAS_REGIONS:
+    if HAS_REGIONS:
         where["region_id"] = vars(scope)["region_id"]
     query = XComModel.get_many(run_id=scope.run_id, key=key, task_ids=scope.task_id, dag_ids=scope.dag_id, **where)
     with create_session(scoped=False) as session:
         value = getattr(session.scalars(query.limit(1)).first(), "value", None)
+    return resolved_xcom(key, value)
+
+
+def resolved_xcom(key: str, value: Any) -> Any:
+    """Return the XCom that a stored value is, or refers to."""
     if isinstance(value, str) and value[:1] in '"[{n':  # Some of Airflow's writers encode a value twice.
         with suppress(ValueError):
             value = json.loads(value)
@@ -142,6 +151,11 @@ def _xcom(scope: TaskScope, key: str) -> Any:
     if value is None or backend is BaseXCom:
         return value
     return backend.deserialize_value(XComResult(key=key, value=value))
+
+
+def unreadable_database(error: SQLAlchemyError) -> TorchXError:
+    cause = str(error).partition("\n")[0]
+    return TorchXError(f"Airflow's database cannot be read ({cause}); run this beside the scheduler")
 
 
 def team_connection(conn_id: str, team: str) -> Connection | None:

@@ -1,6 +1,5 @@
 """The ``gc`` command."""
 
-import re
 from argparse import Namespace
 from typing import Any
 
@@ -8,18 +7,14 @@ from airflow_torchx.cli.cluster import get_client
 from airflow_torchx.cli.output import format_age, print_json, print_table
 from airflow_torchx.cli.submitting_tasks import owners_of
 from airflow_torchx.client.garbage import collector_for
-from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.models import parsers
 from airflow_torchx.models.limits import size_text
 from airflow_torchx.runtime.record import Manifest
 
 
 def collect(args: Namespace) -> None:
-    if args.older_than.strip().replace(".", "").isdecimal():
-        raise InvalidJob(f"--older-than={args.older_than!r} has no unit; write, say, 12h or 30d")
-    if re.search(r"\d\s*m\b", args.older_than, re.IGNORECASE):
-        raise InvalidJob(f"--older-than={args.older_than!r} could mean minutes or months; write, say, 6min or 180d")
-    age = parsers.parse("--older-than", args.older_than, parsers.seconds)
+    age = parsers.parse("--older-than", args.older_than, parsers.age)
     collector: Any = collector_for(get_client(args))  # It deletes the kind of garbage that it finds.
     garbage = collector.find(age, checkpoints=args.checkpoints, needed=_needed)
     if args.output == "table" and garbage:

@@ -41,6 +41,11 @@ _CHECK = (
     Arg(("--image",), help="Run the test job in this container image"),
     Arg(("--nodes",), default="1", metavar="N", help="Run it on this many hosts, which must reach each other"),
 )
+_REPORT = (
+    Arg(("--since",), default="7d", metavar="WHEN", help="An age such as 12h, or a date in UTC (default: 7d)"),
+    Arg(("--dag-id",), action="append", help="Only this DAG; may be repeated"),
+    Arg(("-o", "--output"), choices=("table", "json", "csv"), default="table", help="The format (default: table)"),
+)
 
 
 def commands() -> list[CLICommand]:
@@ -52,6 +57,7 @@ def commands() -> list[CLICommand]:
         _action("list", "listing.list_jobs", "List the jobs, with their DAG, task and run", _ORPHANS, _OUTPUT),
         _action("gc", "gc.collect", "List old job folders and workspaces; with --delete, delete them", *_GC, _OUTPUT),
         _action("check", "check.check", "Test a connection step by step, ending with a tiny job", *_CHECK, _OUTPUT),
+        ActionCommand("report", "Show what each task's jobs used and cost", partial(_run, "report.report"), _REPORT),
     ]
     return [GroupCommand(name="torchx", help="Manage TorchX jobs and their clusters", subcommands=actions)]
 

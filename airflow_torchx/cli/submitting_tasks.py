@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from airflow_torchx._compat.database import TaskKey, TaskRow, look_up
+from airflow_torchx._compat.database import TaskKey, TaskRow, look_up, unreadable_database
 from airflow_torchx.cli.output import one_line, task_name
-from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.runtime.record import Manifest
 
 
@@ -33,8 +32,7 @@ def owners_of(manifests: Iterable[Manifest]) -> dict[str, Owner]:
                 needs_job = bool(row and (row.error or not row.finished))
                 owners[manifest["app_id"]] = Owner(task, needs_job, _orphan_reason(manifest, row))
     except SQLAlchemyError as error:
-        cause = str(error).partition("\n")[0]
-        raise TorchXError(f"Airflow's database cannot be read ({cause}); run this beside the scheduler") from None
+        raise unreadable_database(error) from None
     return owners
 
 

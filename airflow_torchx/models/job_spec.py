@@ -1,5 +1,6 @@
 """The description of a job that every scheduler takes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -38,6 +39,16 @@ class JobSpec:
     avoid_hosts: tuple[str, ...] = ()
     #: Who asked: ``dag_id``, ``task_id``, ``run_id``, ``map_index`` and ``try_number``.
     labels: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def comment(self) -> str | None:
+        """Tells the site's accounting which task the job is of. None if no task submits it."""
+        labels = {name: self.labels.get(name) for name in ("dag_id", "task_id", "run_id", "map_index")}
+        if labels["map_index"] == "-1":
+            del labels["map_index"]
+        # sacct separates its columns with |, and a site's scripts may not expect quotes or spaces in a name.
+        pairs = [name + "=" + re.sub(r"[^\w.:+~@/-]", "_", value) for name, value in labels.items() if value]
+        return " ".join(["airflow", *pairs]) if pairs else None
 
     @property
     def all_secrets(self) -> list[str]:

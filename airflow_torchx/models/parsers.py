@@ -155,6 +155,17 @@ def seconds(value: object) -> float:
     raise ValueError("is not a duration; write a positive number of seconds, or pass a timedelta")
 
 
+def age(value: object) -> float:
+    """Read how long ago something was, in seconds. It needs a unit."""
+    if str(value).strip().replace(".", "").isdecimal():
+        raise ValueError("has no unit; write, say, 12h or 30d")
+    if re.search(r"\d\s*m\b", str(value), re.IGNORECASE):
+        raise ValueError("could mean minutes or months; write, say, 6min or 180d")
+    with suppress(ValueError):
+        return seconds(value)
+    raise ValueError("is not a duration; write, say, 12h or 30d")
+
+
 def time_limit(value: object, *, ambiguous_on: str | None = None) -> timedelta:
     """Read a timedelta, one of Slurm's spellings, or text such as ``"4h"``. A bare number is minutes.
 

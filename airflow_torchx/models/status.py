@@ -24,8 +24,10 @@ class Attempt(TypedDict):
     kind: str | None
     message: str | None
     host: str | None
-    #: The attempts that release 0.1.0 stored have neither of these.
+    #: The attempts that release 0.1.0 stored have none of these three.
     usage: Usage
+    #: Of the largest replica.
+    allocated_memory_mb: int | None
     ended_at: float | None
 
 
@@ -84,6 +86,7 @@ class JobStatus:
             message=error["message"] if error else None,
             host=error["host"] if error else None,
             usage=self.usage,
+            allocated_memory_mb=self.runs[-1]["memory_mb"] if self.runs else None,
             ended_at=self.ended_at,
         )
 

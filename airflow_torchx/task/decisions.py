@@ -6,12 +6,14 @@ from enum import Enum, auto
 from torchx.specs import AppState
 
 from airflow_torchx.models.recovery import Recovery, may_resubmit
-from airflow_torchx.models.status import JobStatus
+from airflow_torchx.models.status import Attempt, JobStatus
 from airflow_torchx.runtime.record import Failure
 from airflow_torchx.task.state import ClusterRef, TaskState, TryInfo
 
 WAITING_FOR_WORKER = ("scheduled", "queued")
 _LONGEST_MESSAGE = 500
+#: Airflow wants a task state to stay under 64 KB.
+_MOST_CLEARED = 50
 
 
 class Step(Enum):
@@ -56,7 +58,8 @@ def begin(state: TaskState | None, try_info: TryInfo, now: float, new_lineage: s
     if is_same_try(state.try_info, try_info):
         return state
     if was_cleared(state.try_info, try_info):
-        return TaskState(try_info=try_info, started=now, lineage=new_lineage, job=state.job)
+        cleared = _with_cleared(state, *state.attempts)
+        return TaskState(try_info=try_info, started=now, lineage=new_lineage, job=state.job, cleared=cleared)
     return state.updated(try_info=try_info, started=now, inherited=len(state.attempts), cursor=None, cancel_at=None)
 
 
@@ -111,10 +114,12 @@ def after_end(state: TaskState, status: JobStatus) -> TaskState:
         return state
     attempt = status.attempt()
     attempt["message"] = attempt["message"] and attempt["message"][:_LONGEST_MESSAGE]
-    counts = job.lineage == state.lineage and (job.submitted or status.exists)
-    return state.updated(
-        job=job.updated(end_state=status.state.name), attempts=(*state.attempts, attempt) if counts else state.attempts
-    )
+    state = state.updated(job=job.updated(end_state=status.state.name))
+    if not (job.submitted or status.exists):
+        return state
+    if job.lineage != state.lineage:
+        return state.updated(cleared=_with_cleared(state, attempt))
+    return state.updated(attempts=(*state.attempts, attempt))
 
 
 def wants_resubmit(state: TaskState, recovery: Recovery | None) -> bool:
@@ -160,6 +165,10 @@ def with_confirmed_end(fresh: JobStatus, state: AppState, error: Failure | None)
     if in_doubt and not fresh.unreadable and (error or not fresh.exists):
         return replace(fresh, state=state, error=error, reason="")
     return fresh
+
+
+def _with_cleared(state: TaskState, *attempts: Attempt) -> tuple[Attempt, ...]:
+    return (*state.cleared, *({**each, "message": None} for each in attempts))[-_MOST_CLEARED:]
 
 
 def _is_lost(status: JobStatus) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.recovery import Recovery
+from airflow_torchx.models.status import Attempt
 from airflow_torchx.task.sigterm import KillSwitch
 from airflow_torchx.task.state import ClusterRef, SubmittedJob, TryInfo
 
@@ -62,6 +63,11 @@ class Task(Protocol):
     def push_handle(self, handle: str) -> None: ...
 
     def push_outputs(self, outputs: dict[str, Any], *, failed: bool) -> None: ...
+
+    def count_ended_job(self, attempt: Attempt, cluster: ClusterRef) -> None:
+        """Send the job's figures to Airflow's metrics."""
+
+    def count_resubmit(self, kind: str, cluster: ClusterRef) -> None: ...
 
     def find_cluster(self, *, has_job: bool) -> tuple[ClusterRef, ClusterClient]:
         """Return the cluster that the task's arguments name now."""

@@ -1,7 +1,7 @@
 """The steps that a try takes with its job. A crash between any two leaves a task state that the next try can trust."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,12 +18,13 @@ from airflow_torchx.client.watcher import Watch, follow, known_status
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.models.handle import Handle, new_key
 from airflow_torchx.models.recovery import Recovery, budget
-from airflow_torchx.models.status import JobStatus, exception_for, headline
+from airflow_torchx.models.status import Attempt, JobStatus, exception_for, headline
+from airflow_torchx.models.usage import total
 from airflow_torchx.runtime.record import Failure
 from airflow_torchx.task import decisions
 from airflow_torchx.task.decisions import Step
 from airflow_torchx.task.interface import Task
-from airflow_torchx.task.state import ClusterRef, SubmittedJob, TaskState, decode, encode
+from airflow_torchx.task.state import SUBMITTER_LABEL, ClusterRef, SubmittedJob, TaskState, decode, encode
 
 ORPHAN_HINT = "If it runs on, the next try or `airflow torchx list --orphans` finds it"
 #: Seconds beyond its grace period for which a task that is giving up waits to see its job end.
@@ -44,6 +45,8 @@ class JobManager:
 
     def _begin(self, stored: TaskState | None) -> None:
         self._saved = stored
+        #: The handles of the ended jobs that the metrics have heard of.
+        self._counted = {each["handle"] for each in (*stored.cleared, *stored.attempts)} if stored else set()
         self.state = decisions.begin(stored, self._task.try_info, time.time(), new_key(self._task.name))
         #: Whether the saved state is this very try's, which has been on a worker before.
         self.is_same_try = bool(stored and decisions.is_same_try(stored.try_info, self._task.try_info))
@@ -170,6 +173,7 @@ class JobManager:
         if again and status.error:
             kind = status.error["kind"]
             used = sum(attempt["kind"] == kind for attempt in state.attempts[state.inherited :])
+            self._task.count_resubmit(kind, self.job.cluster)
             self._log(f"Resubmitting ({kind}, {used} of {budget(recovery, kind)}): {headline(status.error)}")
         return again
 
@@ -177,13 +181,13 @@ class JobManager:
         """Return every output, from the job's last known status."""
         state, job = self.state, self.state.job
         if not (job and job.handle and job.lineage == state.lineage):
-            return {**no_outputs(), "attempts": list(state.attempts)}
+            return {**no_outputs(), **_over_all(state.attempts)}
         if self.status:
             status = with_logs(self.client, job.handle, self.status)
         else:
             status = JobStatus(job.handle, AppState[job.end_state or "UNKNOWN"], scheduler_id=job.scheduler_id)
         unfinished = [] if job.end_state else [status.attempt()]
-        return {**status.to_dict(log_lines), "attempts": [*state.attempts, *unfinished]}
+        return {**status.to_dict(log_lines), **_over_all([*state.attempts, *unfinished])}
 
     def mark_for_cancel(self) -> None:
         """Keep later tries from adopting the job, in case this one dies before it has cancelled it."""
@@ -248,7 +252,26 @@ class JobManager:
         self.state = state
         if state != self._saved:
             self._task.save_state(encode(state))
-            self._saved = state
+            before, self._saved = self._saved, state
+            if job := (before and before.job) or state.job:
+                self._count_ended_jobs(job)
+
+    def _count_ended_jobs(self, job: SubmittedJob) -> None:
+        for attempt in (*self.state.cleared, *self.state.attempts):
+            if attempt["handle"] not in self._counted:
+                self._counted.add(attempt["handle"])
+                if job.key or not self._is_watched_by_its_submitter():
+                    self._task.count_ended_job(attempt, job.cluster)
+
+    def _is_watched_by_its_submitter(self) -> bool:
+        with suppress(TorchXError):
+            labels = (manifest["labels"] for manifest in self.client.manifests([self.app_id]))
+            return any(SUBMITTER_LABEL in each and "detached" not in each for each in labels)
+        return False
+
+
+def _over_all(attempts: Sequence[Attempt]) -> dict[str, Any]:
+    return {"attempts": list(attempts), "usage": total(attempt.get("usage") for attempt in attempts)}
 
 
 def no_outputs() -> dict[str, Any]:

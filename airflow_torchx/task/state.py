@@ -90,6 +90,8 @@ class TaskState(Stored):
     #: An ``Attempt`` for each ended job of the lineage, oldest first, and how many are of earlier tries.
     attempts: tuple[Any, ...] = ()
     inherited: int = 0
+    #: The latest attempts of earlier lineages. The report counts what they used.
+    cleared: tuple[Any, ...] = ()
     #: How far this try has shown the job's log, as of the last time that it gave up its worker.
     cursor: dict[str, Any] | None = None
     #: When the trigger that has the job is to cancel it. It is saved beforehand, as a trigger cannot write here.

@@ -19,6 +19,8 @@ from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.backends.commands import CommandMissing
 from airflow_torchx.hooks.torchx import TorchXHook, hook_for_cluster
 from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.status import Attempt
+from airflow_torchx.models.usage_line import usage_line_of
 from airflow_torchx.spec.local_fallback import ConnectionNotFound
 from airflow_torchx.task.decisions import killed_on_purpose
 from airflow_torchx.task.interface import Settings
@@ -29,6 +31,7 @@ from airflow_torchx.triggers import TorchXTrigger, stored_cursor
 from airflow_torchx.triggers.connections import encrypt_connection
 from airflow_torchx.triggers.task_log import set_aside_trigger_logs
 from airflow_torchx.worker import timeout_alarm
+from airflow_torchx.worker.job_metrics import JobMetrics
 from airflow_torchx.worker.task_context import task_identity
 
 #: Seconds past the deadline at which Airflow's scheduler wakes a deferred task, if no triggerer has.
@@ -113,11 +116,19 @@ class AirflowTask:
         self._push({"handle": handle, **urls})
 
     def push_outputs(self, outputs: dict[str, Any], *, failed: bool) -> None:
+        if line := usage_line_of(outputs):
+            self.log(line)
         # Only on success does Airflow push the return value, and with `multiple_outputs` each of its keys.
         if failed and self.returns_outputs:
             self._push({**outputs, "return_value": outputs})
         elif not (self.returns_outputs and self.operator.multiple_outputs):
             self._push(outputs)
+
+    def count_ended_job(self, attempt: Attempt, cluster: ClusterRef) -> None:
+        JobMetrics(self._ti, cluster.conn_id).job_ended(attempt)
+
+    def count_resubmit(self, kind: str, cluster: ClusterRef) -> None:
+        JobMetrics(self._ti, cluster.conn_id).job_resubmitted(kind)
 
     def find_cluster(self, *, has_job: bool) -> tuple[ClusterRef, ClusterClient]:
         hook = self.make_hook()

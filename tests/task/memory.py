@@ -25,6 +25,7 @@ class MemoryTask:
         self.marks = folder / "marks"
         self.cluster = client_for(replace(resolve_cluster(None, scheduler="local"), index_root=str(folder)))
         self.try_info = TryInfo(try_number=0, max_tries=5, retries=5, trace="first")
+        self.counted = []
         self.stored, self.lines, self.saves_left = None, [], -1
 
     def spec(self, command, recovery=None):
@@ -57,6 +58,12 @@ class MemoryTask:
 
     def log(self, line):
         self.lines.append(line)
+
+    def count_ended_job(self, attempt, cluster):
+        self.counted.append(attempt)
+
+    def count_resubmit(self, kind, cluster):
+        pass
 
     def push_handle(self, handle):
         self.handle = handle

@@ -87,6 +87,8 @@ class Request:
 
     def command(self, parts: Sequence[Part], avoid: Sequence[str] = ()) -> list[str]:
         flags = {**self.flags, "-J": self._staged.app_id, "-o": f"{self._staged.folder.path}/lsf-report.log"}
+        if comment := self._staged.job.comment:
+            flags.setdefault("-Jd", comment)
         if self._options.exclusive:
             flags["-x"] = None
         if self._is_script:

@@ -59,6 +59,9 @@ class Request:
         own = [f"--job-name={staged.app_id}", *self._no_kill]
         sizes = [self._size(group) for group in groups] or [list(staged.job.directives or ())]
         parts = [[*arguments.overlay([*size, *self._settings()], self._sbatch_args), *own] for size in sizes]
+        for part in parts:
+            if staged.job.comment and arguments.value_of("comment", part) is None:
+                part.append(f"--comment={staged.job.comment}")
         parts[0] += [f"--chdir={folder.path}", f"--output={folder.scheduler_log.replace('%', '%%')}"]
         parts[0].append("--open-mode=append")
         directives = "\n#SBATCH hetjob\n".join(_directives(part) for part in parts)

@@ -126,6 +126,12 @@ class Try:
     def log(self, line):
         self.ti.log.append(line)
 
+    def count_ended_job(self, attempt, cluster):
+        pass
+
+    def count_resubmit(self, kind, cluster):
+        pass
+
     def push_handle(self, handle):
         pass
 

@@ -1,0 +1,84 @@
+"""Tells a task's usage in one line, as ``seff`` does, with advice where it is plain."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torchx.specs import AppState
+
+from airflow_torchx.models.status import ENDED
+from airflow_torchx.models.usage import Usage
+
+#: A shorter run is mostly start-up, and says little about what the job needs.
+_ADVICE_SECONDS = 300
+#: Below this share of an allocation, it is plainly too large.
+_LITTLE = 0.25
+
+
+def usage_line_of(outputs: Mapping[str, Any]) -> str | None:
+    """Return the line for a task with these outputs, or None if its job may still be running."""
+    if AppState[outputs["state"]] not in ENDED:
+        return None
+    limits = [attempt.get("allocated_memory_mb") or 0 for attempt in outputs["attempts"]]
+    return usage_line(outputs["usage"], max(limits, default=None))
+
+
+def usage_line(usage: Usage, memory_limit_mb: int | None = None) -> str | None:
+    """Return the line, or None if nothing was measured. ``memory_limit_mb`` is that of the largest replica."""
+    if usage["run_seconds"] is None:
+        return None
+    advice = _advice(usage, memory_limit_mb) if usage["run_seconds"] >= _ADVICE_SECONDS else ()
+    return ". ".join([f"Usage: {'; '.join(_facts(usage, memory_limit_mb))}", *advice])
+
+
+def _facts(usage: Usage, limit: int | None) -> Iterator[str]:
+    times = {"queued": usage["queued_seconds"], "ran": usage["run_seconds"], "lost": usage["lost_seconds"] or None}
+    yield ", ".join(f"{name} {_duration(seconds)}" for name, seconds in times.items() if seconds is not None)
+    for name, hours, share in (
+        ("CPU", usage["cpu_hours"], usage["cpu_utilization"]),
+        ("GPU", usage["gpu_hours"], usage["gpu_utilization"]),
+    ):
+        if hours:
+            yield f"{_amount(hours)} {name} hours" + ("" if share is None else f" at {share:.0%}")
+    if peak := usage["peak_memory_mb"]:
+        yield f"used {_gigabytes(peak)}{f' of {_gigabytes(limit)}' if limit else ''} GB of memory"
+    if peak := usage["peak_gpu_memory_mb"]:
+        yield f"{_gigabytes(peak)} GB of GPU memory"
+    if usage["cost"] is not None:
+        yield f"cost {usage['cost']:,.2f}"
+
+
+def _advice(usage: Usage, limit: int | None) -> Iterator[str]:
+    seconds, peak, cpu, gpu = (
+        usage["run_seconds"],
+        usage["peak_memory_mb"],
+        usage["cpu_utilization"],
+        usage["gpu_utilization"],
+    )
+    assert seconds
+    if peak and limit and limit > 2048 and peak < limit * _LITTLE:
+        yield "Ask for less memory, and the job may start sooner"
+    if peak and limit and peak > limit * 0.95:
+        yield "Ask for more memory, as it nearly ran out"
+    if gpu is not None and gpu < _LITTLE:
+        yield "The GPUs were mostly idle; check the data loading, or ask for fewer"
+    # A job's cores often come with its GPUs, and one core is the least that it can ask for.
+    if cpu is not None and cpu < _LITTLE and not usage["gpu_hours"] and (usage["cpu_hours"] or 0) * 3600 > 2 * seconds:
+        yield "The CPUs were mostly idle; ask for fewer"
+    if (usage["lost_seconds"] or 0) > seconds * _LITTLE:
+        yield "Save checkpoints more often, to lose less to an interruption"
+
+
+def _duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def _gigabytes(megabytes: int) -> str:
+    return _amount(megabytes / 1024)
+
+
+def _amount(value: float) -> str:
+    """Return two digits or all whole ones, and never an exponent."""
+    return f"{value:,.0f}" if value >= 10 else f"{float(f'{value:.2g}'):f}".rstrip("0").rstrip(".")
