@@ -52,7 +52,7 @@ class TaskRow(NamedTuple):
     error: str | None = None
     #: The team that owns its DAG, if Airflow has teams.
     team: str | None = None
-    #: The name of the operator's class.
+    #: The operator's name, as Airflow shows it.
     operator: str | None = None
     #: The fields of ``TryInfo`` that Airflow has for the task instance now. They show a clear before the next try.
     counters: Mapping[str, Any] = {}
