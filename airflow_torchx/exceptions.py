@@ -21,6 +21,10 @@ class DiskFull(TorchXError):
     """The disk or the quota of ``cfg["job_root"]`` has no room. Nothing was queued, and a later try may succeed."""
 
 
+class BuildInterrupted(TorchXError):
+    """The build of ``requirements`` was killed, or an index did not answer. Nothing was queued; a retry may succeed."""
+
+
 class JobOnAnotherHost(TorchXError):
     """A ``local`` job was started on a host whose disk this one cannot see. The job may still be running."""
 

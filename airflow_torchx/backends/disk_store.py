@@ -17,9 +17,11 @@ from airflow_torchx.backends.client import TASK_LABEL, LogChunk, LogRange, newes
 from airflow_torchx.backends.outage_retry import OUTAGES
 from airflow_torchx.backends.planning import make_manifest
 from airflow_torchx.backends.submit_host import SubmitHost
+from airflow_torchx.backends.venvs import build_and_stage
 from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob
 from airflow_torchx.models.handle import app_id_of, is_ours
 from airflow_torchx.models.job_spec import JobSpec
+from airflow_torchx.models.requirements import uv_program
 from airflow_torchx.models.status import ENDED
 from airflow_torchx.models.verdict import ABANDONED, Observation, SchedulerState
 from airflow_torchx.runtime import record, remote_ops, secret_files
@@ -101,6 +103,8 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         shared: dict[str, Callable[[], bytes]] = {root.runtime(runtime().digest): lambda: runtime().data}
         if job.workspace:
             shared[root.workspace(job.workspace.digest)] = job.workspace.archive
+        if requirements := plan["requirements"]:
+            shared[requirements["uv"]] = uv_program
         files = {path: shared[path]() for path in self.host.call(remote_ops.missing_paths, list(shared))}
         files[folder.request] = to_bytes(request)
         manifest = make_manifest(job, plan, root)
@@ -109,7 +113,10 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         files[folder.manifest] = json.dumps(manifest).encode()
         files |= dict.fromkeys(indexes[:1], plan["app_id"].encode())
         try:
-            self.host.call(remote_ops.stage, folder.path, plan, files)
+            if role := record.role_to_build_for(plan):
+                build_and_stage(self.host, folder, plan, role, files)
+            else:
+                self.host.call(remote_ops.stage, folder.path, plan, files)
             for index in indexes[1:]:
                 with suppress(ClusterUnreachable, DiskFull):  # The connection's own root may be read-only, or full.
                     self.host.call(remote_ops.write, {index: plan["app_id"].encode()})

@@ -14,13 +14,17 @@ from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.handle import Handle, app_id_of
 from airflow_torchx.models.job_spec import JobSpec, restart_policy, running_replicas
 from airflow_torchx.models.options import Options
+from airflow_torchx.models.requirements import uv_digest
 from airflow_torchx.runtime import macros, record
 from airflow_torchx.runtime.job_root import JobRoot
-from airflow_torchx.runtime.record import Manifest, Plan, ReplicaRecord, RolePlan, WorkspacePlan
+from airflow_torchx.runtime.record import Manifest, Plan, ReplicaRecord, RequirementsPlan, RolePlan, WorkspacePlan
 from airflow_torchx.runtime.text import MASK, Redactor, storable
+from airflow_torchx.runtime.venvs.indexes import without_credentials
 from airflow_torchx.transport.runtime_zip import runtime
 
 _OUR_FILES = re.compile(r"torchx_|sitecustomize\.py$")
+#: A setup that reads one of these must not run outside a job, where `rm -r $SLURM_TMPDIR/*` would mean `rm -r /*`.
+_JOB_VARIABLE = re.compile(r"\$\{?(SLURMD?|LSB|TORCHX)_")
 
 
 def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Options) -> Plan:
@@ -50,6 +54,7 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         files=dict(job.files),
         workdir=workdir,
         workspace=workspace,
+        requirements=_requirements_plan(job, root, options),
         dag_folder=job.dag_folder,
         private_dir=task.work,
         checkpoint_dir=_anchored(job.checkpoint_dir, beside) if job.checkpoint_dir else task.checkpoints,
@@ -72,6 +77,8 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
     manifest = new_manifest(plan["app_id"], Handle.parse(plan["handle"]).scheduler, job.app.name, job.labels, counts)
     manifest["checkpoint_dir"] = plan["checkpoint_dir"]
     manifest["uses"] = [*code, posixpath.dirname(plan["private_dir"]), *workspace]
+    if requirements := plan["requirements"]:
+        manifest["uses"] += [requirements["folder"], requirements["cache"], requirements["uv"]]
     return manifest
 
 
@@ -106,6 +113,10 @@ def show(request: str, plan: Plan) -> str:
     shown = {key: value for key, value in plan.items() if value and key not in hidden}
     shown["roles"] = [{**role, "env": dict.fromkeys(role["env"], MASK)} for role in plan["roles"]]
     shown["files"] = {name: "..." if _OUR_FILES.match(name) else text for name, text in plan["files"].items()}
+    if requirements := plan["requirements"]:
+        texts = requirements["files"].items()
+        files = {name: "..." if name.endswith(".lock") else without_credentials(text) for name, text in texts}
+        shown["requirements"] = {**requirements, "files": files}
     shown["secret_env"] = dict.fromkeys(plan["secret_env"], MASK)
     text = f"{request.rstrip()}\n\n# The plan that the job reads\n{json.dumps(shown, indent=2, ensure_ascii=False)}\n"
     # In a command, a secret has its dollars doubled. Here, JSON leaves its other letters as they are.
@@ -138,6 +149,25 @@ def _role_plan(role: Role) -> RolePlan:
         policy=restart_policy(role),
         max_restarts=role.max_retries,
         container=None,
+    )
+
+
+def _requirements_plan(job: JobSpec, root: JobRoot, options: Options) -> RequirementsPlan | None:
+    if not (requirements := job.requirements):
+        return None
+    needs_job = bool(_JOB_VARIABLE.search(options.setup or ""))
+    return RequirementsPlan(
+        file=requirements.file,
+        files=dict(requirements.files),
+        workspace=root.workspace(job.workspace.digest) if job.workspace and requirements.uses_workspace else None,
+        folder=root.environments(requirements.digest),
+        cache=root.package_cache,
+        uv=root.uv(uv_digest()),
+        runtime=root.runtime(runtime().digest),
+        python=requirements.python,
+        leader_python=options.python or "python3",
+        in_job=needs_job if options.build_in_job is None else options.build_in_job,
+        on_ray=False,
     )
 
 

@@ -26,7 +26,7 @@ _CONTEXT = ("ds", "ds_nodash", "ts", "run_id", "logical_date", "data_interval_st
 class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
     """Run a function as the job, on every replica, and return what it returns.
 
-    :param python: The interpreter on the node.
+    :param python: The interpreter on the node. With ``requirements``, the environment is made from it.
     """
 
     custom_operator_name = "@task.torchx"
@@ -52,10 +52,13 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
                 raise InvalidJob(f"{name} does not go with @task.torchx, whose function is what runs; remove it")
         self._call = Call(self.python_callable, unmasked(self.op_args), self._keywords(context), params.launcher)
         unset: dict[str, Any] = dict.fromkeys(_PROGRAM_ARGUMENTS)
-        return replace(params, **{**unset, "entrypoint": self.python, "launcher": self._call})
+        python = "python3" if params.has("requirements") else self.python
+        return replace(params, **{**unset, "entrypoint": python, "launcher": self._call})
 
     def _build(self, context: Context, cluster: Cluster) -> JobSpec:
         spec = super()._build(context, cluster)
+        if spec.requirements and self.python != "python3":
+            spec = replace(spec, requirements=replace(spec.requirements, python=str(self.python)))
         # In the job's files the arguments are JSON, where a secret that holds a quote would pass unseen.
         as_given = replace(spec, files={"arguments": "\n".join(self._call.strings)})
         return replace(spec, secrets=with_airflow_secrets(as_given).secrets)

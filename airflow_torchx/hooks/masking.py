@@ -25,3 +25,5 @@ def _texts(job: JobSpec) -> Iterator[tuple[str, str]]:
         for name, text in (*role.env.items(), *(("", arg) for arg in (role.entrypoint, *role.args))):
             yield name, macros.unescape(text)
     yield from (("", text) for text in (*job.files.values(), *job.secret_env.values()))
+    if job.requirements:
+        yield from (("", text) for text in job.requirements.files.values())

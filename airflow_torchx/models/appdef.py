@@ -48,10 +48,11 @@ def check(spec: JobSpec) -> None:
 
 
 def check_exportable(spec: JobSpec) -> None:
-    """Refuse the variables that bash, which runs ``cfg["setup"]``, cannot set after it."""
+    """Refuse the variables that bash, which runs ``cfg["setup"]`` and activates ``requirements``, cannot set."""
     for name in (*spec.secret_env, *(name for role in spec.app.roles for name in role.env)):
         if not is_shell_name(name):
-            raise InvalidJob(f'env has the name {name!r}, which bash cannot set after cfg["setup"]; use underscores')
+            when = "for requirements" if spec.requirements else 'after cfg["setup"]'
+            raise InvalidJob(f"env has the name {name!r}, which bash cannot set {when}; use underscores")
 
 
 def is_shell_name(name: str) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torchx.specs import AppDef, Role
 
 from airflow_torchx.models.recovery import Recovery
+from airflow_torchx.models.requirements import Requirements
 from airflow_torchx.models.workspace import Snapshot
 
 #: The key of ``Role.metadata`` that overrides ``retry_policy``, whose members differ between TorchX's releases.
@@ -24,6 +25,7 @@ class JobSpec:
     #: Further values to redact: those in the args and env that Airflow masks.
     secrets: tuple[str, ...] = field(default=(), repr=False)
     workspace: Snapshot | None = None
+    requirements: Requirements | None = None
     workdir: str | None = None
     #: Where the job starts if it has neither of the above, and the node can see it.
     dag_folder: str | None = None

@@ -33,6 +33,7 @@ class Options(BaseModel):
     time: _TimeLimit | None = Field(None, description="The job's time limit")
     setup: _ShellLines | None = Field(None, description="Bash lines to run before each replica, such as `module load`")
     python: Text | None = Field(None, description="The Python 3.8+ that runs the supervisor")
+    build_in_job: Boolean | None = Field(None, description="Build `requirements` in the job, not on the login node")
     inherit_env: Names = Field((), description="More of the worker's variables for the job to inherit")
     container_runtime: _ContainerRuntime | None = Field(None, description="What runs a role's `image`")
     exclusive: Boolean = Field(False, description="Give each replica a host of its own")

@@ -57,6 +57,7 @@ class TorchXOperator(TorchXBaseOperator):
     :param env: Variables, laid over the connection's.
     :param secret_env: Variables whose values are redacted from every log.
     :param workspace: A folder of which the job gets a snapshot to start in.
+    :param requirements: Packages to install: a list, or a requirements.txt, pyproject.toml or uv.lock.
     :param workdir: A folder on the cluster to start in.
     :param checkpoint_dir: By default a folder that is kept across resubmits and retries, and new after a clear.
     :param max_restarts: Restarts within the allocation.
@@ -106,6 +107,7 @@ class TorchXOperator(TorchXBaseOperator):
         env: Mapping[str, Any] | Late = None,
         secret_env: Mapping[str, Any] | Late = None,
         workspace: PathLike[str] | Late = None,
+        requirements: Sequence[Any] | PathLike[str] | Late = None,
         workdir: PathLike[str] | Late = None,
         checkpoint_dir: PathLike[str] | Late = None,
         max_restarts: int | Late = None,

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TypedDict
 
 from airflow_torchx.runtime import record, remote_ops
-from airflow_torchx.runtime.job_root import JobRoot, TaskFolder
+from airflow_torchx.runtime.job_root import BUILT_KINDS, JobRoot, TaskFolder, shared_kind
 from airflow_torchx.runtime.record import JobFolder, Manifest
 
 
@@ -75,6 +75,11 @@ def discard(path: str, links: list[str], idle: float) -> bool:
     """Delete a path and the links to it, unless it was used in the last ``idle`` seconds. Return whether it did."""
     if measure([path])[0]["idle"] < idle:
         return False
+    if shared_kind(path) in BUILT_KINDS and not path.endswith(".deleted"):
+        remote_ops.remove([f"{path}.deleted"])
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(path, f"{path}.deleted")
+        path += ".deleted"
     remote_ops.remove([path, *links])
     parent = os.path.dirname(path)
     if os.path.dirname(parent) == JobRoot.of(parent).tasks:

@@ -11,10 +11,15 @@ _SHARED_KINDS = {
     "workspace": r".*/store/[0-9a-f]+\.tar\.gz",
     "runtime": r".*/store/[0-9a-f]+\.pyz",
     "bytecode": r".*/store/[0-9a-f]+\.pyz\.cache",
+    "environment": r".*/store/[0-9a-f]+\.venv(\.deleted)?",
+    "package cache": r".*/store/uv-cache(\.deleted)?",
+    "uv": r".*/store/[0-9a-f]+\.uv",
     "working folder": rf"{_TASK}/(work|workspace-[0-9a-f]+(\.\w+)*)",
     "job index": rf"{_TASK}/latest-job",
     "checkpoints": rf"{_TASK}/checkpoints",
 }
+#: The kinds that a job would take for whole while they are half deleted.
+BUILT_KINDS = ("environment", "package cache")
 
 
 class JobRoot(NamedTuple):
@@ -52,6 +57,17 @@ class JobRoot(NamedTuple):
 
     def runtime(self, digest: str) -> str:
         return f"{self.store}/{digest}.pyz"
+
+    def environments(self, digest: str) -> str:
+        """Return the folder that holds some requirements' environment for each platform and Python."""
+        return f"{self.store}/{digest}.venv"
+
+    def uv(self, digest: str) -> str:
+        return f"{self.store}/{digest}.uv"
+
+    @property
+    def package_cache(self) -> str:
+        return f"{self.store}/uv-cache"
 
     def bytecode(self, digest: str) -> str:
         """Return the folder in which a runtime's ``__main__`` keeps what it has compiled."""

@@ -116,6 +116,25 @@ class WorkspacePlan(TypedDict):
     copy: str
 
 
+class RequirementsPlan(TypedDict):
+    #: The file to install, and the texts of that file and of those that it needs, by relative path.
+    file: str
+    files: dict[str, str]
+    #: The workspace's archive, if the files name something in it.
+    workspace: str | None
+    #: Paths in the store: the environments of these requirements, uv's cache, uv, and the runtime.
+    folder: str
+    cache: str
+    uv: str
+    runtime: str
+    #: The Python that the task names, and the one to use if the task neither names nor loads one.
+    python: str | None
+    leader_python: str
+    #: Whether the build is left to the replicas.
+    in_job: bool
+    on_ray: bool
+
+
 class Plan(TypedDict):
     """What the leader and the supervisors are to do. Only its owner may read it."""
 
@@ -132,6 +151,7 @@ class Plan(TypedDict):
     files: dict[str, str]
     workdir: str | None
     workspace: WorkspacePlan | None
+    requirements: RequirementsPlan | None
     dag_folder: str | None
     #: Where the job starts when nothing else applies.
     private_dir: str
@@ -225,6 +245,12 @@ def _file_name(replica: str) -> str:
 def slot_roles(plan: Plan) -> list[RolePlan]:
     """Return the role of each slot, in order."""
     return [role for role in plan["roles"] for _ in range(role["seats"])]
+
+
+def role_to_build_for(plan: Plan) -> RolePlan | None:
+    """Return the role whose environment is built before the job starts. One in a container builds its own."""
+    ahead = plan["requirements"] and not plan["requirements"]["in_job"]
+    return next((role for role in plan["roles"] if ahead and not role["container"]), None)
 
 
 def replica_name(role: str, replica: int) -> str:

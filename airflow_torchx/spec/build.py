@@ -19,6 +19,7 @@ from airflow_torchx.models import appdef, limits
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec, restart_policy, spares
 from airflow_torchx.models.paths import on_worker
+from airflow_torchx.models.read_requirements import with_requirements
 from airflow_torchx.models.recovery import read_recovery
 from airflow_torchx.models.workspace import snapshot
 from airflow_torchx.runtime.macros import escape
@@ -76,11 +77,13 @@ def build_spec(params: JobParams, cluster: Cluster, *, folder: Path | None, defa
         spec = replace(spec, app=appdef.with_free_port(spec.app))
     local_fallback.check_gpus(spec.app, cluster)
     appdef.check(spec)
-    if cluster.options.setup:
-        appdef.check_exportable(spec)
 
     if workspace := workspace or _roles_workspace(spec.app, folder):
         spec = replace(spec, workspace=snapshot(workspace))
+    if params.has("requirements"):
+        spec = with_requirements(spec, params.requirements, folder)
+    if cluster.options.setup or spec.requirements:
+        appdef.check_exportable(spec)
     if params.has("launcher"):
         spec = launchers.apply(params.launcher, spec, cluster, folder)
     return spec

@@ -51,6 +51,7 @@ class JobParams:
     env: Environment | None = None
     secret_env: Environment | None = None
     workspace: Text | None = None
+    requirements: Any = None
     workdir: Text | None = None
     checkpoint_dir: Text | None = None
     max_restarts: Count | None = None

@@ -9,6 +9,7 @@ from airflow_torchx.runtime import remote_ops
 from airflow_torchx.runtime.containers.command import ENGINES, Container, Instance, Mount, is_file
 from airflow_torchx.runtime.record import Plan, RolePlan, slot_roles
 from airflow_torchx.runtime.replica.launch import Launch
+from airflow_torchx.runtime.venvs.host import paths_to_mount
 
 #: The variables that go inside. None holds a path, as the host's paths would be wrong in an image.
 _INHERITED = ["USER", "LOGNAME", "TZ", "SLURM_*", "SLURMD_NODENAME", "LSB_*", "PET_SIGNALS_TO_HANDLE"]
@@ -34,6 +35,8 @@ def localize(container: Container, launch: Launch, plan: Plan) -> Container:
     job_folders = [launch.job_folder, launch.checkpoint_dir]
     if plan["workspace"]:
         job_folders.append(plan["workspace"]["copy"])
+    if plan["requirements"]:
+        job_folders += paths_to_mount(plan["requirements"])
     in_image = container["workdir"] or (plan["workdir"] and _IN_EVERY_IMAGE.match(absolute(launch.cwd)))
     if os.path.isdir(launch.cwd) and not in_image and not _is_below(launch.cwd, [each["target"] for each in mounts]):
         job_folders.append(launch.cwd)

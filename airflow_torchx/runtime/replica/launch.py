@@ -83,8 +83,8 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
     requested = {name: macros.expand(value, values) for name, value in role["env"].items()}
     command = [macros.expand(part, values) for part in role["command"]]
     env = {**provided, **requested, **plan["secret_env"]}
-    if plan["setup"]:
-        command = _wrap_in_setup(plan["setup"], command, env, replica_folder)
+    if plan["setup"] or plan["requirements"]:
+        command = wrap_in_setup(plan["setup"], command, exports(env) + _activation(plan, role), replica_folder)
         env = provided
     return Launch(command, env, cwd, replica_folder, result_file, metrics_file, folder.path, checkpoints)
 
@@ -135,9 +135,18 @@ def read_resource(name: str) -> bytes:
     return pkgutil.get_data("airflow_torchx.runtime", name) or b""
 
 
-def _wrap_in_setup(setup: str, command: list[str], env: dict[str, str], replica_folder: str) -> list[str]:
+def _activation(plan: Plan, role: RolePlan) -> bytes:
+    if not plan["requirements"]:
+        return b""
+    from airflow_torchx.runtime.venvs.host import activation
+
+    return activation(plan, role)
+
+
+def wrap_in_setup(setup: str | None, command: list[str], after: bytes, replica_folder: str) -> list[str]:
+    """Return a command that runs the user's bash lines, then ours in ``after``, and then ``command``."""
     start, lines, variables = f"{replica_folder}/start.sh", f"{replica_folder}/setup.sh", f"{replica_folder}/env.sh"
     record.write(start, read_resource("replica/setup.sh"))
-    record.write(lines, to_bytes(setup))
-    record.write(variables, exports(env))
+    record.write(lines, to_bytes(setup or ""))
+    record.write(variables, after)
     return ["bash", start, 'cfg["setup"]', lines, variables, *command]

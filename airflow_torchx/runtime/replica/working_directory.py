@@ -11,7 +11,7 @@ def starting_folder(plan: Plan) -> tuple[str, str]:
     """Prepare the folder on this host. Return its path, and a description for the task log."""
     workspace = plan["workspace"]
     if workspace:
-        _unpack(workspace)
+        unpack(workspace)
     if plan["workdir"]:
         return os.path.expanduser(plan["workdir"]), "workdir"
     if workspace:
@@ -22,7 +22,8 @@ def starting_folder(plan: Plan) -> tuple[str, str]:
     return plan["private_dir"], "a private folder"
 
 
-def _unpack(workspace: WorkspacePlan) -> None:
+def unpack(workspace: WorkspacePlan) -> None:
+    """Make the copy of the workspace, unless it is there."""
     copy = workspace["copy"]
     if os.path.isdir(copy):
         return

@@ -1,0 +1,1 @@
+"""The virtual environments that hold a job's ``requirements``."""
