@@ -91,16 +91,20 @@ def read_xcoms(task: TaskKey, keys: Iterable[str]) -> dict[str, Any]:
         return {}
 
 
+def map_index_column() -> Any:
+    """Return a task instance's map index, for a query."""
+    return public_map_index_expression(TaskInstance) if HAS_REGIONS else TaskInstance.map_index
+
+
 def _find_task(task: TaskKey) -> tuple[TaskRow, TaskScope] | None:
     """Return a task instance's row, and the address of its stored values. In a loop, the latest iteration counts."""
     dag_id, run_id, task_id, map_index = task
-    index = public_map_index_expression(TaskInstance) if HAS_REGIONS else TaskInstance.map_index
     names = ("region_index", "region_id") if HAS_REGIONS else ("map_index",)
-    columns = ("state", "operator", "try_number", "max_tries", "context_carrier", *names)
+    columns = ("state", "operator", "custom_operator_name", "try_number", "max_tries", "context_carrier", *names)
     query = (
         select(*(getattr(TaskInstance, name) for name in columns))
         .where(TaskInstance.dag_id == dag_id, TaskInstance.run_id == run_id, TaskInstance.task_id == task_id)
-        .where(index == map_index)
+        .where(map_index_column() == map_index)
         .order_by(TaskInstance.id.desc())  # The ids rise with time.
         .limit(1)
     )
@@ -108,9 +112,10 @@ def _find_task(task: TaskKey) -> tuple[TaskRow, TaskScope] | None:
         row = session.execute(query).first()
     if not row:
         return None
-    state, operator, try_number, max_tries, carrier, *address = row
+    state, class_name, shown_name, try_number, max_tries, carrier, *address = row
     counters = {"try_number": try_number, "max_tries": max_tries, "trace": (carrier or {}).get("traceparent")}
-    return TaskRow(state, None, operator=operator, counters=counters), TaskScope(dag_id, run_id, task_id, *address)
+    found = TaskRow(state, None, operator=shown_name or class_name, counters=counters)
+    return found, TaskScope(dag_id, run_id, task_id, *address)
 
 
 def _task_state(scope: TaskScope) -> Any:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.task.background_cancel import BackgroundCancel
-from airflow_torchx.task.decisions import continues_elsewhere, killed_on_purpose, why_killed
+from airflow_torchx.task.decisions import OUT_OF_TIME, continues_elsewhere, killed_on_purpose, why_killed
 from airflow_torchx.task.interface import Task
 from airflow_torchx.task.job_manager import JobManager, no_outputs
 
@@ -50,7 +50,7 @@ class Cleanup:
         if isinstance(error, self._task.timeout_error):
             with suppress(Exception):
                 jobs.mark_for_cancel()
-            jobs.cancel("the task has run out of time")
+            jobs.cancel(OUT_OF_TIME)
         # A scheduler that restarts gives another try even after the last.
         elif self._task.will_retry(error) or continues_elsewhere(self._airflow_state()):
             self._leave(jobs)

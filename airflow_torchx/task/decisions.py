@@ -11,6 +11,8 @@ from airflow_torchx.runtime.record import Failure
 from airflow_torchx.task.state import ClusterRef, TaskState, TryInfo
 
 WAITING_FOR_WORKER = ("scheduled", "queued")
+#: Why a task cancels its job at its ``execution_timeout``.
+OUT_OF_TIME = "the task has run out of time"
 _LONGEST_MESSAGE = 500
 #: Airflow wants a task state to stay under 64 KB.
 _MOST_CLEARED = 50
