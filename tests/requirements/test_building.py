@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def test_jobs_that_ask_at_once_share_one_build_and_a_later_one_makes_no_extra_ca
 def test_a_requirement_that_does_not_resolve_is_refused_in_the_resolvers_words_until_it_does(site, index):
     with pytest.raises(InvalidJob, match=r"^the requirements cannot be installed: No solution.*greeting>=3"):
         site.submit(["greeting>=3"])
-    assert not site.hook().client.manifests()
+    assert not list(site.root.glob("jobs/*/*.json"))
     index.add("greeting", "3.0")
     assert site.run(["greeting>=3"]) == ["greeting 3.0"]
 
@@ -125,7 +126,8 @@ def test_a_project_gets_the_newest_versions_and_a_lock_its_own_also_from_the_sit
 
 def test_a_lock_for_another_python_is_refused(site, index):
     (site.dags / "pyproject.toml").write_text(PROJECT.replace(">=3.8", "<3.8"))
-    (site.dags / "uv.lock").write_text('version = 1\nrequires-python = "<3.8"\n')
+    package = '[[package]]\nname = "trainer"\nversion = "1"\nsource = { virtual = "." }\n'
+    (site.dags / "uv.lock").write_text(f'version = 1\nrequires-python = "<3.8"\n{package}')
     with pytest.raises(InvalidJob, match=r"incompatible.*<3\.8"):
         site.submit("uv.lock")
 
@@ -183,16 +185,15 @@ def test_a_build_in_the_job_is_shared_by_its_replicas_and_its_failure_is_the_job
 
 
 def test_pip_fetches_uv_for_a_host_that_cannot_run_the_workers(site, index, tmp_path, monkeypatch):
-    import zipfile
 
     monkeypatch.setattr("airflow_torchx.backends.disk_store.uv_program", lambda: b"\x7fELF for another CPU")
-    monkeypatch.setenv("PATH", os.defpath)
     with zipfile.ZipFile(wheel(tmp_path / "wheels", "uv"), "w") as archive:
         archive.writestr("uv-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: uv\nVersion: 1.0\n")
         archive.writestr("uv-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         archive.writestr("uv-1.0.dist-info/RECORD", "")
         archive.write(find_uv_bin(), "uv-1.0.data/scripts/uv")
-    assert site.run(["greeting"], env={"PIP_FIND_LINKS": str(tmp_path / "wheels")}) == ["greeting 2.0"]
+    env = {"PIP_FIND_LINKS": str(tmp_path / "wheels"), "PATH": "/no/uv"}
+    assert not site.hook().submit(entrypoint="greeting", requirements=["greeting"], env=env).wait(timeout=120).error
     assert "pip fetches one" in site.builds[0].with_suffix(".log").read_text()
 
 

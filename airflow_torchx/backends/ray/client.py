@@ -48,9 +48,7 @@ class RayClient(SchedulerClient[RayJob]):
 
     def preview(self, job: JobSpec, key: str) -> str:
         request = self._request(job, key)
-        warn_of_unused(
-            job.app.roles, self._options, remedy='run Ray in that image, or use cfg["requirements"]', devices=False
-        )
+        warn_of_unused(job.app.roles, self._options, remedy="run Ray in that image, or use requirements", devices=False)
         if self._options.inherit_env:
             log.warning('cfg["inherit_env"] is not used: on Ray, a job inherits from its nodes; pass values in env')
         return request.driver_config["request"]

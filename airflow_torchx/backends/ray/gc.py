@@ -13,7 +13,7 @@ from uuid import uuid4
 from airflow_torchx.backends.ray.dashboard import Dashboard, package_uri
 from airflow_torchx.backends.ray.request import MANIFEST, driver_command, home_relative, manifest_in
 from airflow_torchx.exceptions import ClusterUnreachable
-from airflow_torchx.runtime.job_root import JobRoot, shared_kind
+from airflow_torchx.runtime.job_root import BUILT_KINDS, JobRoot, shared_kind
 from airflow_torchx.runtime.ray import gc_driver
 from airflow_torchx.runtime.ray.gc_driver import JOB_PREFIX, RESULT_PREFIX, Entry, NodeInventory
 from airflow_torchx.runtime.record import Manifest
@@ -54,7 +54,7 @@ class Collector:
             if job.id.startswith(JOB_PREFIX) and job.ended_at and time.time() - job.ended_at > _TIMEOUT:
                 self._dashboard.delete(job.id)
         listed = [manifest_in(job.metadata) for job in before if MANIFEST in job.metadata]
-        roots = {JobRoot.of(task).path for each in listed for task in _task_folders(each)}
+        roots = {JobRoot.of(task).path for each in listed for task in _used_folders(each)}
         roots.update(map(home_relative, self._roots))
         folders = list({each["checkpoint_dir"] for each in listed})
         nodes: dict[str, NodeInventory] = self._on_nodes(gc_driver.take_node_inventory, {"*": [sorted(roots), folders]})
@@ -131,30 +131,30 @@ def choose(
     def is_unused(entry: Entry) -> bool:
         return entry["idle"] >= age and entry["identity"] not in protected
 
-    of_jobs = [entry for _, entry in found.values() if not entry["in_task"]]
+    of_jobs = [entry for _, entry in found.values() if not entry["shared"]]
     deletable = ended - kept - {entry["owner"] for entry in of_jobs if not is_unused(entry)}
-    used = [_task_folders(manifest) for app_id, manifest in manifests.items() if app_id not in deletable]
+    used = [_used_folders(manifest) for app_id, manifest in manifests.items() if app_id not in deletable]
     # A job that we do not know, such as another scheduler's on the same root, may use any task's folder.
     unknown_jobs = {entry["owner"] for entry in of_jobs if "/jobs/" in entry["path"]} - manifests.keys()
     in_use = {posixpath.basename(task) for tasks in used for task in tasks}
 
     def kind_of(entry: Entry) -> str | None:
-        if not entry["in_task"]:
+        if not entry["shared"]:
             return "job" if entry["owner"] in deletable else None
         if unknown_jobs or not all(used) or entry["owner"] in in_use or not is_unused(entry):
             return None
         kind = shared_kind(entry["path"])
-        return kind if kind == "working folder" or (checkpoints and kind == "checkpoints") else None
+        return kind if kind in ("working folder", *BUILT_KINDS) or (checkpoints and kind == "checkpoints") else None
 
     garbage = []
     for node, entry in found.values():
         if kind := kind_of(entry):
-            host, owner = nodes[node]["host"], None if entry["in_task"] else entry["owner"]
+            host, owner = nodes[node]["host"], None if entry["shared"] else entry["owner"]
             garbage.append(RayGarbage(kind, host, node, entry["path"], entry["size"], entry["idle"], owner))
     return garbage
 
 
-def _task_folders(manifest: Manifest) -> list[str]:
-    """Return the folder of the job's task. The list is empty if that is not known, so that it may be any."""
+def _used_folders(manifest: Manifest) -> list[str]:
+    """Return the folders of the job's task and requirements. An empty list means that they may be any."""
     default = manifest["checkpoint_dir"] or ""
     return manifest["uses"] or ([posixpath.dirname(default)] if shared_kind(default) == "checkpoints" else [])

@@ -21,7 +21,7 @@ class RayOptions(Options):
     }
 
     dashboard_address: Text | None = Field(None, description="The dashboard's URL, in place of the connection's host")
-    requirements: list[str] = Field([], description="Packages for pip to install, or a requirements.txt")
+    requirements: list[str] = Field([], description="The `requirements` of a task that gives none")
     resources: dict[str, float] = Field({}, description="Ray's custom resources that each replica reserves")
     placement_timeout: Seconds = Field(
         1800, description="Seconds for which a job waits for too small a cluster to grow"

@@ -16,8 +16,10 @@ from airflow_torchx.backends.planning import make_manifest, make_plan, pending_r
 from airflow_torchx.backends.ray.dashboard import package_uri
 from airflow_torchx.backends.ray.options import RayOptions
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models import appdef
 from airflow_torchx.models.job_spec import JobSpec, running_replicas
-from airflow_torchx.models.paths import on_worker, read_text
+from airflow_torchx.models.read_requirements import with_requirements
+from airflow_torchx.models.requirements import uv_digest, uv_program
 from airflow_torchx.runtime import record
 from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.ray.driver_config import DriverConfig, Reservation
@@ -45,9 +47,13 @@ def make_request(job: JobSpec, key: str, handle: str, job_root: str, options: Ra
     if job.directives is not None:
         raise InvalidJob("script is for sbatch and bsub scripts; on Ray, name the program as entrypoint")
     if options.container_runtime and any(role.image for role in job.app.roles):
-        raise InvalidJob('a container cannot be started on Ray; run Ray in that image, or use cfg["requirements"]')
+        raise InvalidJob("a container cannot be started on Ray; run Ray in that image, or use requirements")
     if any(role.mounts for role in job.app.roles):
         raise InvalidJob("mounts cannot be honoured on Ray; mount the storage on Ray's nodes, and use its path")
+    if options.requirements and not job.requirements:
+        folder = Path(job.dag_folder) if job.dag_folder else None
+        job = with_requirements(job, options.requirements, folder, 'cfg["requirements"]')
+        appdef.check_exportable(job)
     root = JobRoot(home_relative(job_root))
     plan = make_plan(job, key, handle, root, options)
     plan["relay"], plan["scheduler"] = True, dict(_reservation(job, options))
@@ -57,6 +63,9 @@ def make_request(job: JobSpec, key: str, handle: str, job_root: str, options: Ra
         # Zipped as it is, a workspace would lose its links and execute permissions.
         name = posixpath.basename(root.workspace(snapshot.digest))
         packages[package_uri(snapshot.digest)] = lambda: _zipped(name, snapshot.archive())
+    if requirements := plan["requirements"]:
+        requirements["on_ray"] = True
+        packages[package_uri(uv_digest())] = lambda: _zipped(f"{uv_digest()}.uv", uv_program(), zipfile.ZIP_DEFLATED)
     config_uri = package_uri(f"plan_{uuid4().hex}")
     submission: dict[str, Any] = {
         "submission_id": plan["app_id"],
@@ -98,7 +107,9 @@ def manifest_in(metadata: Mapping[str, str]) -> Manifest:
 def _compact(manifest: Manifest, plan: Plan) -> str:
     """Return the manifest as JSON with the replicas only counted, because every poll lists every job's metadata."""
     counts = {each["role"]: each["replica"] + 1 for each in manifest["replicas"]}
-    uses = [posixpath.dirname(plan["private_dir"])]  # Ray keeps the runtime and the workspace's archive itself.
+    uses = [posixpath.dirname(plan["private_dir"])]  # Ray keeps the runtime, uv and the workspace's archive itself.
+    if requirements := plan["requirements"]:
+        uses += [requirements["folder"], requirements["cache"]]
     return json.dumps({**manifest, "replicas": counts, "uses": uses}, separators=(",", ":"))
 
 
@@ -111,7 +122,6 @@ def _reservation(job: JobSpec, options: RayOptions) -> Reservation:
         strategy="STRICT_SPREAD" if options.exclusive else "SPREAD" if has_spares else "PACK",
         avoid=list(job.avoid_hosts),
         timeout=options.placement_timeout,
-        requirements=[line for entry in options.requirements for line in _requirements(entry, job.dag_folder)],
         python=options.python,
     )
 
@@ -126,19 +136,8 @@ def _bundle(role: Role, options: RayOptions) -> dict[str, float]:
     return {name: amount for name, amount in bundle.items() if amount > 0}
 
 
-def _requirements(entry: str, folder: str | None) -> list[str]:
-    if entry.endswith(".txt") and not entry.startswith("-"):
-        path = on_worker(entry, Path(folder) if folder else None)
-        try:
-            entry = read_text(path)
-        except (OSError, ValueError) as error:
-            remedy = "name a file beside the DAG, or list the packages"
-            raise InvalidJob(f'cfg["requirements"]={entry!r} cannot be read ({error}); {remedy}') from None
-    return [line for line in map(str.strip, entry.splitlines()) if line and not line.startswith("#")]
-
-
-def _zipped(name: str, data: bytes) -> bytes:
+def _zipped(name: str, data: bytes, compression: int = zipfile.ZIP_STORED) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr(zipfile.ZipInfo(name), data)
+        archive.writestr(zipfile.ZipInfo(name), data, compression, compresslevel=1)
     return buffer.getvalue()

@@ -58,17 +58,13 @@ class PlacementGroupAllocation(Allocation):
         self._group, avoided = reserve(self._reservation, self.scheduler_id, lambda why: setattr(files, "waiting", why))
         self._notes += [f"Keeping off {host}, which failed earlier" for host in avoided]
         self._nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
-        requirements = self._reservation["requirements"]
-        files.waiting = "installing the requirements" if requirements else "the replicas are starting"
-        # By default, Ray gives up on an installation after 600 s.
-        self._pip = {"pip": requirements, "config": {"setup_timeout_seconds": -1}} if requirements else {}
+        files.waiting = "installing the requirements" if self.plan["requirements"] else "the replicas are starting"
         actor = ray.remote(Slot)
         self._actors = [
             actor.options(
                 num_cpus=bundle.get("CPU", 0),
                 num_gpus=bundle.get("GPU", 0),
                 resources={name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")},
-                runtime_env=self._pip,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, slot),
             ).remote()
             for slot, bundle in enumerate(self._reservation["bundles"])
@@ -99,7 +95,7 @@ class PlacementGroupAllocation(Allocation):
         # Ray stops a job with SIGTERM to its driver. The leader then finds the key withdrawn.
         signal.signal(signal.SIGTERM, lambda *_: record.write(self.folder.withdrawn, record.CANCELLED.encode()))
         job_config = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])
-        job_config["runtime_env"] = {"py_modules": job_config["runtime_env"]["py_modules"], **self._pip}
+        job_config["runtime_env"] = {"py_modules": job_config["runtime_env"]["py_modules"]}
         leader = ",".join(self.addresses())
         self._running = {actor.supervise.remote(leader, port, job_config): n for n, actor in enumerate(self._actors)}
 

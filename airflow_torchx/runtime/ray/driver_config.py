@@ -19,7 +19,6 @@ class Reservation(TypedDict):
     strategy: str
     avoid: list[str]
     timeout: float
-    requirements: list[str]
     #: The supervisors' Python, if not Ray's.
     python: str | None
 
@@ -51,10 +50,25 @@ def fetch_config(uri: str) -> DriverConfig:
     plan["checkpoint_dir"] = config["manifest"]["checkpoint_dir"] = os.path.expanduser(plan["checkpoint_dir"])
     if workspace:
         workspace["copy"] = os.path.expanduser(workspace["copy"])
-        # Ray has brought the archive here as if it were a module.
-        candidates = (os.path.join(folder, os.path.basename(workspace["archive"])) for folder in sys.path)
-        workspace["archive"] = next(filter(os.path.isfile, candidates), workspace["archive"])
+        workspace["archive"] = _brought_by_ray(workspace["archive"])
+    if requirements := plan["requirements"]:
+        requirements["folder"] = os.path.expanduser(requirements["folder"])
+        requirements["cache"] = os.path.expanduser(requirements["cache"])
+        requirements["uv"], requirements["runtime"] = _brought_by_ray(requirements["uv"]), runtime_folder()
+        requirements["workspace"] = requirements["workspace"] and _brought_by_ray(requirements["workspace"])
+        requirements["leader_python"] = plan["scheduler"]["python"] or sys.executable
     return config
+
+
+def _brought_by_ray(path: str) -> str:
+    """Return where a file of the store is on this node. Ray has brought it here as if it were a module."""
+    candidates = (os.path.join(folder, os.path.basename(path)) for folder in sys.path)
+    return next(filter(os.path.isfile, candidates), path)
+
+
+def runtime_folder() -> str:
+    """Return the folder into which Ray has unpacked the runtime."""
+    return os.path.abspath(__file__).rsplit(os.sep, __name__.count(".") + 1)[0]
 
 
 def delete_package(uri: str) -> None:

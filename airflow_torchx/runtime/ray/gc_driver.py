@@ -12,7 +12,7 @@ import time
 from typing import TypedDict
 
 from airflow_torchx.runtime import disk_usage, record, remote_ops
-from airflow_torchx.runtime.job_root import JobRoot
+from airflow_torchx.runtime.job_root import BUILT_KINDS, JobRoot, shared_kind
 from airflow_torchx.runtime.ray.driver_config import delete_package, fetch_package, logs_folder, manifest_file
 from airflow_torchx.runtime.ray.job_files import MARKERS, job_file
 from airflow_torchx.runtime.record import JobFolder, Manifest
@@ -24,12 +24,13 @@ _LOG_RETENTION = 3600
 
 
 class Entry(TypedDict):
-    """A job's folder or logs, or something in a task's folder. Its path has no symbolic link."""
+    """A job's folder or logs, or something that jobs share. Its path has no symbolic link."""
 
     path: str
-    #: The name of the job, or of the task's folder.
+    #: The name of the job, of the task's folder, or of the folder in the store.
     owner: str
-    in_task: bool
+    #: Whether it is in a task's folder or in the store, and so not one job's.
+    shared: bool
     #: Equal on all nodes that see the same file on a shared disk.
     identity: str
     size: int
@@ -50,6 +51,7 @@ def take_node_inventory(roots: list[str], checkpoint_dirs: list[str]) -> NodeInv
     real_roots = sorted({JobRoot(os.path.realpath(remote_ops.expand(root))) for root in roots})
     # Tasks first: a job that arrives in between is then seen to use its own.
     in_tasks = [path for root in real_roots for path in _matching(root.tasks, "*/*")]
+    built = [path for root in real_roots for path in _matching(root.store, "*") if shared_kind(path) in BUILT_KINDS]
     jobs = [path for root in real_roots for path in _matching(root.jobs, "*")]
     manifests, ended = [], []
     for path in jobs:
@@ -57,14 +59,15 @@ def take_node_inventory(roots: list[str], checkpoint_dirs: list[str]) -> NodeInv
             manifests.append(record.decode(record.read(manifest_file(path)) or ""))
             if record.decode(record.read(JobFolder(path).record) or "")["ended"]:
                 ended.append(os.path.basename(path))
-    paths = [*in_tasks, *jobs, *_matching(logs_folder(), job_file("*", "").rstrip("/"))]
+    paths = [*in_tasks, *built, *jobs, *_matching(logs_folder(), job_file("*", "").rstrip("/"))]
     entries = []
     for number, (path, usage) in enumerate(zip(paths, disk_usage.measure(paths))):
-        in_task = number < len(in_tasks)
+        owner = os.path.basename(os.path.dirname(path) if number < len(in_tasks) else path)
+        shared = number < len(in_tasks) + len(built)
         with contextlib.suppress(FileNotFoundError):
-            status, owner = os.lstat(path), os.path.basename(os.path.dirname(path) if in_task else path)
+            status = os.lstat(path)
             identity = f"{path}@{status.st_ino}@{status.st_ctime_ns}"
-            entries.append(Entry(path=path, owner=owner, in_task=in_task, identity=identity, **usage))
+            entries.append(Entry(path=path, owner=owner, shared=shared, identity=identity, **usage))
     folders = [*checkpoint_dirs, *(manifest["checkpoint_dir"] for manifest in manifests)]
     real_paths = {folder: os.path.realpath(os.path.expanduser(folder)) for folder in folders if folder}
     host = socket.gethostname()

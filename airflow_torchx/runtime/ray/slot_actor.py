@@ -15,12 +15,13 @@ import tempfile
 from typing import Any, cast
 
 from airflow_torchx.runtime import processes, record
-from airflow_torchx.runtime.ray.driver_config import fetch_config, open_folder
+from airflow_torchx.runtime.ray.driver_config import fetch_config, open_folder, runtime_folder
 from airflow_torchx.runtime.ray.memory import RaySupervisor
 from airflow_torchx.runtime.record import JobFolder, Plan
 from airflow_torchx.runtime.replica import launch
 from airflow_torchx.runtime.replica.working_directory import starting_folder
 from airflow_torchx.runtime.secret_files import remove_secrets
+from airflow_torchx.runtime.venvs import host as venvs
 
 _CONFIG_URI, _SLOT = "TORCHX_RAY_CONFIG", "TORCHX_RAY_SLOT"
 #: The prefixes of the variables that the program's own workers do not get.
@@ -31,10 +32,13 @@ _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 class Slot:
     def prepare(self, config_uri: str, number: int) -> str:
-        """Put the workspace on this node, and return the node's host name."""
+        """Put the workspace and the requirements on this node, and return the node's host name."""
         self._config_uri, self._number, self._config = config_uri, number, fetch_config(config_uri)
         open_folder(self._config)
-        starting_folder(self._config["plan"])
+        plan = self._config["plan"]
+        starting_folder(plan)
+        if record.role_to_build_for(plan):
+            venvs.build(plan, record.slot_roles(plan)[number])
         return socket.gethostname()
 
     def touch(self, name: str) -> None:
@@ -50,7 +54,7 @@ class Slot:
 
     def supervise(self, leader: str, port: int, job_config: dict[str, Any]) -> str:
         """Run the supervisor to its end, and return what it printed."""
-        runtime = os.path.abspath(__file__).rsplit(os.sep, __name__.count(".") + 1)[0]
+        runtime = runtime_folder()
         python = self._config["plan"]["scheduler"]["python"] or sys.executable
         command = [python, "-IS", runtime, __name__, self._config["job_dir"], leader, str(port), str(self._number)]
         try:
@@ -88,13 +92,17 @@ class Slot:
 
 
 def set_up_worker() -> None:
-    """Give a worker that the program started the job's env and workspace. Ray would list them in a ``runtime_env``."""
+    """Give a worker that the program started the job's env, workspace and requirements, which Ray would list."""
     try:
         plan = fetch_config(os.environ[_CONFIG_URI])["plan"]
     except SystemExit:  # A detached actor, restarted after its job ended.
         return
     role = record.slot_roles(plan)[int(os.environ[_SLOT])]
     plan["setup"] = None
+    if plan["requirements"]:
+        plan["requirements"]["python"] = sys.executable
+        venvs.enter(venvs.build(plan, role))
+        plan["requirements"] = None
     with tempfile.TemporaryDirectory() as scratch:
         placeholder = launch.Assignment(replica=0, rank0_host="", rank0_port=0, restarts=0)
         prepared = launch.prepare(JobFolder(scratch), plan, role, placeholder)

@@ -60,8 +60,12 @@ def start(plan: Plan, role: RolePlan) -> Started:
 
 
 def build(plan: Plan, role: RolePlan) -> str:
-    """Return the environment's folder once it is ready, or raise ``BuildError``."""
-    return waiting.wait(lambda: start(plan, role), waiting.progress, lambda _: None)
+    """Return the environment's folder once it is ready on this Ray node, or raise ``BuildError``."""
+    try:
+        return waiting.wait(lambda: start(plan, role), waiting.progress, lambda _: None)
+    except BuildError as error:  # Ray reports an error by its last line.
+        cause, _, output = str(error).partition("\n")
+        raise BuildError(f"{output}\n{cause}") from None
 
 
 def stage(path: str, plan: Plan, role: RolePlan, files: dict[str, bytes]) -> Started | str:
@@ -105,7 +109,7 @@ def _builder_function(plan: Plan, role: RolePlan, path: str | None) -> str:
     choice = f"local python={python}"
     if not (requirements["python"] or container):  # A python3 that the job has loaded comes before the leader's.
         before, default = shutil.which("python3", path=path) or "", os.path.expanduser(requirements["leader_python"])
-        choice += f"; [[ $(type -P python3) != {shlex.quote(before)} ]] || python={shlex.quote(default)}"
+        choice += f"; case $(type -P python3) in '' | {shlex.quote(before)}) python={shlex.quote(default)} ;; esac"
     # printf is built in, so the order's secrets are on no command line.
     run = f'printf %s {shlex.quote(json.dumps(order))} | "$python" -I {shlex.quote(requirements["runtime"])} {_BUILDER}'
     return f'__torchx_builder() {{ {choice}; {run} "$1"; }}\n'

@@ -9,6 +9,7 @@ from airflow_torchx.models.handle import app_id_of, new_key
 from tests.backends.ray.harness import app_id, shell, wait_for_line
 
 TASK = f"/root/tasks/{app_id_of('task')}"
+VENV = "/root/store/a.venv"
 
 
 def test_gc_deletes_an_ended_jobs_files_on_every_node_and_nothing_that_is_in_use(ray):
@@ -45,8 +46,8 @@ def test_gc_deletes_an_ended_jobs_files_on_every_node_and_nothing_that_is_in_use
 
 
 def entry(path, idle=100):
-    in_task = "/tasks/" in path
-    return {"path": path, "owner": path.split("/")[3], "in_task": in_task, "identity": path, "size": 1, "idle": idle}
+    shared = "/tasks/" in path or "/store/" in path
+    return {"path": path, "owner": path.split("/")[3], "shared": shared, "identity": path, "size": 1, "idle": idle}
 
 
 def manifest(checkpoint_dir=f"{TASK}/checkpoints", uses=(TASK,)):
@@ -61,11 +62,12 @@ def manifest(checkpoint_dir=f"{TASK}/checkpoints", uses=(TASK,)):
         (None, [entry("/logs/torchx/a", idle=1)], True, []),
         (None, [entry("/root/jobs/of-slurm")], True, ["a"]),
         (manifest(), [], True, ["a"]),
+        (manifest(uses=[TASK, VENV]), [entry(VENV), entry("/root/store/b.venv")], True, ["a", "b.venv"]),
         (manifest("/data", uses=()), [], True, ["a"]),
         (manifest(f"{TASK}/work/saved", uses=["/root/tasks/other"]), [], False, ["a"]),
         (manifest("/root/jobs/a", uses=["/root/tasks/other"]), [], True, []),
     ],
-    ids=["plain", "checkpoints", "new log", "stranger", "same task", "unknown task", "named in task", "named in job"],
+    ids=["plain", "checkpoints", "new log", "stranger", "same task", "venv", "unknown", "in task", "in job"],
 )
 def test_what_a_job_that_stays_may_use_is_kept(other, extra, checkpoints, going):
     entries = [*map(entry, ["/root/jobs/a", f"{TASK}/work", f"{TASK}/checkpoints", f"{TASK}/mine"]), *extra]

@@ -1,7 +1,5 @@
 """What a job gets on real Ray, beyond what the conformance suite asks of every scheduler."""
 
-import json
-import zipfile
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +14,7 @@ from airflow_torchx.models.handle import app_id_of, new_key
 from airflow_torchx.models.workspace import snapshot
 from tests.backends.ray.harness import PROGRAMS, app_id, events, recorded, shell, spec, wait_for_line
 from tests.labs import wait_until
+from tests.requirements.wheels import wheel
 
 SECRET, PLAIN = "s3cret-of-the-job", "plain-value-of-the-job"
 
@@ -157,21 +156,23 @@ def test_a_followed_log_is_moved_once_and_a_quiet_poll_takes_two_requests(ray, g
     assert (error["exit_code"], error["replica"], error["host"][:4]) == (42, 0, "ray-")
 
 
-def test_requirements_are_installed_for_the_job_and_a_missing_one_is_named(ray, tmp_path):
-    with zipfile.ZipFile(tmp_path / "greeting-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("greeting.py", "print('hello from the wheel')")
-        wheel.writestr("greeting-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n")
-        wheel.writestr("greeting-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("greeting-1.0.dist-info/RECORD", "")
+def test_requirements_are_installed_for_the_job_and_its_actors_and_collected_and_a_missing_one_is_named(ray, tmp_path):
+    wheel(tmp_path, "greeting")
     (tmp_path / "requirements.txt").write_text(f"# Offline\n--no-index\n--find-links {tmp_path}\ngreeting>=1,<2\n")
-    role = shell("python3 -m greeting")
-    good = ray.submit(role, cfg={"requirements": "requirements.txt"}, dag_folder=str(tmp_path))
+    task = "ray.remote(num_gpus=1)(lambda: __import__('greeting').VERSION)"  # Only the other node has GPUs.
+    role = shell(f'greeting; python3 -c "import ray; print(ray.get({task}.remote()))" 2>/dev/null')
+    cfg = {"job_root": ray.lab.own_disk / "venvs", "requirements": "requirements.txt"}
+    good = ray.submit(role, cfg=cfg, dag_folder=str(tmp_path))
     bad = ray.run(role, cfg={"requirements": ["--no-index", "absent-package"]})
     assert "absent-package" in bad.error["message"]
-    assert good.wait(timeout=300).to_dict()["logs"] == {"worker/0": "hello from the wheel"}
-    actors = ray.lab.api("/api/v0/actors?detail=1&limit=10000").json()["data"]["result"]["result"]
-    (installed,) = (env for actor in actors if "greeting" in (env := actor["serialized_runtime_env"]))
-    assert json.loads(installed)["config"]["setup_timeout_seconds"] == -1
+    assert good.wait(timeout=300).to_dict()["logs"] == {"worker/0": "greeting 1.0\n1.0"}
+
+    collector = ray.client().store.collector()
+    garbage = collector.find(0.001, checkpoints=False, needed=lambda _: ())
+    ours = [each for each in garbage if "/venvs/store/" in each.path]
+    assert {each.kind for each in ours} == {"environment", "package cache"}
+    assert collector.delete(ours, 0.001) == (ours, [])
+    assert not list(ray.lab.state.glob("*/venvs/store/*"))
 
 
 def test_a_programs_own_actors_get_its_env_and_workspace_and_end_with_it(ray):
