@@ -13,6 +13,7 @@ from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.options import Options
 from airflow_torchx.models.verdict import Observation
+from airflow_torchx.runtime.event_files import Events, Positions
 from airflow_torchx.runtime.record import Manifest
 
 #: What a scheduler lists under one app id.
@@ -33,6 +34,10 @@ class JobStore(ABC, Generic[Listed]):
     @abstractmethod
     def read_logs(self, ranges: Sequence[LogRange]) -> list[LogChunk]:
         """Read parts of logs, as ``ClusterClient.read`` describes."""
+
+    @abstractmethod
+    def read_events(self, app_id: str, positions: Positions, *, search: bool, ended: bool) -> Events:
+        """See ``ClusterClient.read_events``."""
 
     @abstractmethod
     def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:

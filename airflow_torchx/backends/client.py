@@ -13,6 +13,7 @@ from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import handle_of
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import JobStatus
+from airflow_torchx.runtime.event_files import Events, Positions
 from airflow_torchx.runtime.record import Manifest
 from airflow_torchx.runtime.text import readable
 
@@ -115,6 +116,10 @@ class ClusterClient(ABC):
     def latest_job(self, task: str) -> Manifest | None:
         """Return the manifest of the newest job whose ``TASK_LABEL`` is ``task``."""
         return newest_job(self.manifests(), task)
+
+    def read_events(self, app_id: str, positions: Positions, *, search: bool, ended: bool) -> Events:
+        """Read on in the job's TensorBoard files. With ``search``, first look for new ones."""
+        return Events(data=b"", positions=positions, behind=False)
 
     def local_host_for(self, app_id: str) -> str | None:
         """Return this host's name if a new job would run on it. The caller stores the name with the job's key."""

@@ -25,6 +25,7 @@ from airflow_torchx.models.requirements import uv_program
 from airflow_torchx.models.status import ENDED
 from airflow_torchx.models.verdict import ABANDONED, Observation, SchedulerState
 from airflow_torchx.runtime import record, remote_ops, secret_files
+from airflow_torchx.runtime.event_files import Events, Positions, read_job
 from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.record import JobFolder, Manifest, Plan, Record
 from airflow_torchx.runtime.text import to_bytes
@@ -159,6 +160,11 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         ]
         budget = _MAX_BATCH_BYTES if len(jobs) > 1 else sys.maxsize
         return [LogChunk(*chunk) for chunk in self.host.call(remote_ops.read, wanted, budget)] if wanted else []
+
+    def read_events(self, app_id: str, positions: Positions, *, search: bool, ended: bool) -> Events:
+        if job := self._find([app_id]).get(app_id):
+            return self.host.call(read_job, job.folder.path, positions, search, ended)
+        return Events(data=b"", positions=positions, behind=False)
 
     def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
         app_ids = self.host.call(remote_ops.list_jobs, self.roots) if app_ids is None else app_ids

@@ -15,7 +15,7 @@ from airflow_torchx.models.handle import Handle, app_id_of
 from airflow_torchx.models.job_spec import JobSpec, restart_policy, running_replicas
 from airflow_torchx.models.options import Options
 from airflow_torchx.models.requirements import uv_digest
-from airflow_torchx.runtime import macros, record
+from airflow_torchx.runtime import event_files, macros, record
 from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.record import Manifest, Plan, ReplicaRecord, RequirementsPlan, RolePlan, WorkspacePlan
 from airflow_torchx.runtime.text import MASK, Redactor, storable
@@ -47,7 +47,7 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         handle=handle,
         token=secrets.token_hex(16),
         leader_port=options.leader_port,
-        roles=[_role_plan(role) for role in job.app.roles],
+        roles=[_role_plan(role, helper=role.name in job.helper_roles) for role in job.app.roles],
         secret_env=dict(job.secret_env),
         secrets=job.all_secrets,
         setup=options.setup,
@@ -58,6 +58,7 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         dag_folder=job.dag_folder,
         private_dir=task.work,
         checkpoint_dir=_anchored(job.checkpoint_dir, beside) if job.checkpoint_dir else task.checkpoints,
+        metrics_dir=job.metrics_dir,
         prepend_cwd=False,
         relay=False,
         grace=options.grace_period,
@@ -75,7 +76,7 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
     code = [root.runtime(runtime().digest), root.bytecode(runtime().digest)]
     counts = {role["name"]: role["replicas"] for role in plan["roles"]}
     manifest = new_manifest(plan["app_id"], Handle.parse(plan["handle"]).scheduler, job.app.name, job.labels, counts)
-    manifest["checkpoint_dir"] = plan["checkpoint_dir"]
+    manifest["checkpoint_dir"], manifest["metrics_dirs"] = plan["checkpoint_dir"], event_files.folders_of(plan)
     manifest["uses"] = [*code, posixpath.dirname(plan["private_dir"]), *workspace]
     if requirements := plan["requirements"]:
         manifest["uses"] += [requirements["folder"], requirements["cache"], requirements["uv"]]
@@ -95,6 +96,7 @@ def new_manifest(
         replicas=pending_replicas(counts),
         checkpoint_dir=None,
         uses=[],
+        metrics_dirs={},
     )
 
 
@@ -134,7 +136,7 @@ def _anchored(path: str, start: str) -> str:
     return posixpath.join(start, path) if _is_relative(path) else path
 
 
-def _role_plan(role: Role) -> RolePlan:
+def _role_plan(role: Role, *, helper: bool) -> RolePlan:
     replicas = running_replicas(role)
     return RolePlan(
         name=role.name,
@@ -148,6 +150,7 @@ def _role_plan(role: Role) -> RolePlan:
         memory_mb=max(role.resource.memMB, 0),
         policy=restart_policy(role),
         max_restarts=role.max_retries,
+        helper=helper,
         container=None,
     )
 

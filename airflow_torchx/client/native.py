@@ -16,6 +16,7 @@ from airflow_torchx.models.handle import app_id_of, is_ours
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import JobStatus, headline
 from airflow_torchx.models.verdict import Observation, judge, with_usage
+from airflow_torchx.runtime.event_files import Events, Positions
 from airflow_torchx.runtime.record import CANCELLED, REVOKED, Manifest
 
 
@@ -112,6 +113,9 @@ class NativeClient(ClusterClient):
 
     def read(self, ranges: Sequence[LogRange]) -> list[LogChunk]:
         return self.store.read_logs(ranges)
+
+    def read_events(self, app_id: str, positions: Positions, *, search: bool, ended: bool) -> Events:
+        return self.store.read_events(app_id, positions, search=search, ended=ended)
 
     def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
         return self.store.manifests(app_ids)

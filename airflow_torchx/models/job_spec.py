@@ -30,6 +30,10 @@ class JobSpec:
     #: Where the job starts if it has neither of the above, and the node can see it.
     dag_folder: str | None = None
     checkpoint_dir: str | None = None
+    #: Where the job writes TensorBoard files, if not in its checkpoint or working folder.
+    metrics_dir: str | None = None
+    #: The roles that serve the others, and are stopped when those have ended.
+    helper_roles: tuple[str, ...] = ()
     #: Text files by name, which each replica finds, runnable, in the folder ``runtime.macros.FILES``.
     files: Mapping[str, str] = field(default_factory=dict, repr=False)
     #: For an existing batch script, its options for the scheduler. They size the allocation, and its role runs once.

@@ -60,6 +60,8 @@ class TorchXOperator(TorchXBaseOperator):
     :param requirements: Packages to install: a list, or a requirements.txt, pyproject.toml or uv.lock.
     :param workdir: A folder on the cluster to start in.
     :param checkpoint_dir: By default a folder that is kept across resubmits and retries, and new after a clear.
+    :param metrics_dir: Where the job writes TensorBoard files, if not in its checkpoint or working folder.
+    :param helper_roles: Roles that serve the others, and are stopped when those have ended.
     :param max_restarts: Restarts within the allocation.
     :param restart_policy: ``APPLICATION``, ``REPLICA`` or ``HOT_SPARE``.
     :param recovery: Which of the cluster's faults lead to a new job within the same try.
@@ -110,6 +112,8 @@ class TorchXOperator(TorchXBaseOperator):
         requirements: Sequence[Any] | PathLike[str] | Late = None,
         workdir: PathLike[str] | Late = None,
         checkpoint_dir: PathLike[str] | Late = None,
+        metrics_dir: PathLike[str] | Late = None,
+        helper_roles: Sequence[str] | Late = None,
         max_restarts: int | Late = None,
         restart_policy: Late = None,
         recovery: Recovery | Mapping[str, Any] | Late = None,

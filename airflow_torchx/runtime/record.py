@@ -35,7 +35,12 @@ OUTCOME_ROOM = 64 * 1024
 
 RECORD = "status.json"
 LOGS = ("combined", "stdout", "stderr")
-STREAMS = {**{name: f"{name}.log" for name in LOGS}, "metrics": "metrics.jsonl", "usage": "usage.jsonl"}
+STREAMS = {
+    **{name: f"{name}.log" for name in LOGS},
+    "metrics": "metrics.jsonl",
+    "usage": "usage.jsonl",
+    "events": "events.jsonl",
+}
 
 
 class Failure(TypedDict):
@@ -93,6 +98,8 @@ class Manifest(TypedDict):
     checkpoint_dir: str | None
     #: The shared files and folders that the job uses, which must stay while it does.
     uses: list[str]
+    #: Where TensorBoard files may be, and whether other jobs may write there too. Release 0.1.0 stored none.
+    metrics_dirs: dict[str, bool]
 
 
 class RolePlan(TypedDict):
@@ -108,6 +115,8 @@ class RolePlan(TypedDict):
     memory_mb: int
     policy: str
     max_restarts: int
+    #: It serves the other roles, and is stopped when they have ended.
+    helper: bool
     container: Container | None
 
 
@@ -156,6 +165,7 @@ class Plan(TypedDict):
     #: Where the job starts when nothing else applies.
     private_dir: str
     checkpoint_dir: str
+    metrics_dir: str | None
     prepend_cwd: bool
     #: The hosts share no disk, so supervisors send their output to the leader, who writes it.
     relay: bool

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_torchx.runtime.record import Failure, ReplicaRecord, RolePlan, failure, replica_name
 from airflow_torchx.runtime.replica import cause
+from airflow_torchx.runtime.role_hosts import host_variables
 
 if TYPE_CHECKING:
     from airflow_torchx.runtime.replica.result import Result
@@ -77,6 +78,8 @@ class ReplicaGroup:
         self._restarts_used = {role["name"]: 0 for role in roles}
         self._joined = 0
         self._running: dict[Replica, None] = {}
+        #: How many of those are not helpers, and whether the last of them has ended, which settles the outcome.
+        self._working, self._settled = 0, False
         #: By role, how many replicas run or have succeeded, and the idle slots, longest idle first.
         self._healthy: Counter[str] = Counter()
         self._spares: dict[str, dict[Slot, None]] = {role["name"]: {} for role in roles}
@@ -94,11 +97,13 @@ class ReplicaGroup:
 
     @property
     def result(self) -> Result | None:
-        return next((replica.result for replica in self.replicas if replica.result), None)
+        return next(
+            (replica.result for replica in self.replicas if replica.result and not replica.role["helper"]), None
+        )
 
     @property
     def winding_down(self) -> bool:
-        return bool(self._halted or self.interrupted or self._failures)
+        return bool(self._halted or self.interrupted or self._failures or self._settled)
 
     def joined(self, number: int, host: str, address: str, port: int) -> None:
         slot = self.slots[number]
@@ -114,7 +119,7 @@ class ReplicaGroup:
         self.notes += ended.get("notes", [])
         if replica:
             replica.exit_code, replica.result = ended["exit_code"], ended["result"]
-            was_stopped = replica.stopping and not ended["error"]
+            was_stopped = replica.stopping and (self._settled or not ended["error"])
             self._set_state(replica, "CANCELLED" if was_stopped else "FAILED" if ended["exit_code"] else "SUCCEEDED")
             if replica.state == "FAILED":
                 error = ended["error"] or failure("application", "was terminated", exit_code=ended["exit_code"])
@@ -151,13 +156,16 @@ class ReplicaGroup:
             self.broadcast(topic, **fields)
         self._advance()
 
-    def broadcast(self, topic: str, **fields: Any) -> None:
-        """Give an order to each replica that runs."""
-        self.orders += [Order(replica.slot.number, topic, fields) for replica in self._running]
+    def broadcast(self, topic: str, *, helpers: bool = True, **fields: Any) -> None:
+        """Give an order to each replica that runs. Without ``helpers``, those of helper roles are left out."""
+        chosen = (replica for replica in self._running if helpers or not replica.role["helper"])
+        self.orders += [Order(replica.slot.number, topic, fields) for replica in chosen]
 
     def _set_state(self, replica: Replica, state: str) -> None:
         healthy = ("RUNNING", "SUCCEEDED")
         self._healthy[replica.role["name"]] += (state in healthy) - (replica.state in healthy)
+        if not replica.role["helper"]:
+            self._working += (state == "RUNNING") - (replica.state == "RUNNING")
         replica.state = state
         if state == "RUNNING":
             self._running[replica] = None
@@ -166,7 +174,7 @@ class ReplicaGroup:
             self._stopping -= replica in self._affected
 
     def _failed(self, replica: Replica, error: Failure) -> None:
-        if self._halted or (self.interrupted and not self._failures):
+        if self._halted or self._settled or (self.interrupted and not self._failures):
             return
         self._failures.append((replica, replica.blamed_for(error)))
         self._affected.add(replica)
@@ -192,8 +200,12 @@ class ReplicaGroup:
             return
         if self._failures and not self._stopping and not self._restart():
             self._affect(self._restarts_used)
+        if self._running and not (self._working or self._failures or self._halted or self._settled):
+            self._settled, self.error = True, self._outcome()
+            self.notes.append("Stopping the helper roles, as the others have ended")
+            self._stop(self.replicas)
         if (self.started or self.winding_down) and not self._running:
-            self.ended, self.error = True, self._outcome()
+            self.ended, self.error = True, self.error if self._settled else self._outcome()
 
     def _restart(self) -> bool:
         affected = sorted(self._affected, key=lambda replica: replica.position)
@@ -252,7 +264,7 @@ class ReplicaGroup:
         if self._halted:
             return self._halted
         for replica in self.replicas:
-            if replica.result:  # Only the first result counts.
+            if replica.result and not replica.role["helper"]:  # Only the first result counts.
                 problem = replica.result["problem"]
                 return replica.blamed_for(failure("application", problem, exit_code=0)) if problem else None
         return None
@@ -261,12 +273,15 @@ class ReplicaGroup:
         rank0 = self.replicas[0].slot
         if replicas == self.replicas:  # Peers that run on keep the port that they know.
             self._port = rank0.port
+        hosts = host_variables((replica.role["name"], replica.slot.address) for replica in self.replicas)
+        assignment = {"rank0_host": rank0.address, "rank0_port": self._port, "restarts": self.restarts}
         for replica in replicas:
             self._set_state(replica, "RUNNING")
             replica.stopping, replica.generation = False, self.restarts
             replica.exit_code = replica.result = None
-            assignment = {"rank0_host": rank0.address, "rank0_port": self._port, "restarts": self.restarts}
-            self.orders.append(Order(replica.slot.number, "start", {"replica": replica.number, **assignment}))
+            self.orders.append(
+                Order(replica.slot.number, "start", {"replica": replica.number, "role_hosts": hosts, **assignment})
+            )
 
     def _stop(self, replicas: list[Replica]) -> None:
         for replica in replicas:

@@ -15,6 +15,7 @@ from airflow_torchx.runtime.event_loop import ENDING_SIGNALS, USER_SIGNALS, Loop
 from airflow_torchx.runtime.leader_socket import Link
 from airflow_torchx.runtime.record import JobFolder, Plan
 from airflow_torchx.runtime.replica import launch
+from airflow_torchx.runtime.replica.event_relay import EventRelay
 from airflow_torchx.runtime.replica.output import LogFiles
 from airflow_torchx.runtime.replica.program import CannotStart
 from airflow_torchx.runtime.replica.run import Exit, Run
@@ -43,6 +44,7 @@ class Supervisor:
         self._next_flush = self._next_activity_check = self._next_marker_check = 0.0
         self._fingerprint: int | None = None
         self._metrics_sent = 0
+        self._event_relay: EventRelay | None = None
 
     def serve(self, addresses: list[str], port: int) -> None:
         """Connect to the leader, and carry out its orders until it hangs up and the program has ended."""
@@ -120,6 +122,8 @@ class Supervisor:
 
     def _start(self, assignment: launch.Assignment) -> None:
         self._replica = record.replica_name(self._role["name"], assignment["replica"])
+        if self._plan["relay"] and assignment["replica"] == 0 and not self._role["helper"]:
+            self._event_relay = self._event_relay or EventRelay(self._plan)
         try:
             self._logs = None if self._plan["relay"] else LogFiles(self._folder, self._replica)
             prepared = launch.prepare(self._folder, self._plan, self._role, assignment)
@@ -141,6 +145,8 @@ class Supervisor:
                 self._logs.flush()
             if self._plan["relay"]:
                 self._relay_metrics(run.launch.metrics_file)
+            for events in self._event_relay.new_events(last=bool(ended)) if self._event_relay else ():
+                self._write("events", events)
             if self._plan["stall_timeout"]:
                 self._report_activity(run, self._plan["stall_timeout"])
         if ended:

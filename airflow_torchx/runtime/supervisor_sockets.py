@@ -87,8 +87,9 @@ class Connections:
 
     def _receive(self, link: Link) -> None:
         messages = link.receive()
+        is_helper = link in self._slots and self._group.slots[self._slots[link]].role["helper"]
         for message in messages or ():
-            if message["topic"] != "usage":  # A program that hangs is sampled too.
+            if message["topic"] != "usage" and not is_helper:  # Both go on while the training hangs.
                 self.last_message_at = self._loop.now
             if link in self._slots:
                 self._on_message(self._slots[link], message)

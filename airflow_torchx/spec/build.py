@@ -25,6 +25,7 @@ from airflow_torchx.models.workspace import snapshot
 from airflow_torchx.runtime.macros import escape
 from airflow_torchx.spec import local_fallback, roles
 from airflow_torchx.spec.components import call_component
+from airflow_torchx.spec.helper_roles import check_helper_roles
 from airflow_torchx.spec.params import JobParams
 from airflow_torchx.spec.read_appdef import read_app
 from airflow_torchx.spec.torchxconfig import TorchXConfig
@@ -49,6 +50,8 @@ def build_spec(params: JobParams, cluster: Cluster, *, folder: Path | None, defa
         workdir=params.workdir,
         dag_folder=str(folder) if folder else None,
         checkpoint_dir=params.checkpoint_dir,
+        metrics_dir=params.metrics_dir,
+        helper_roles=params.helper_roles or (),
         recovery=read_recovery(params.recovery),
     )
     if params.entrypoint:
@@ -77,6 +80,7 @@ def build_spec(params: JobParams, cluster: Cluster, *, folder: Path | None, defa
         spec = replace(spec, app=appdef.with_free_port(spec.app))
     local_fallback.check_gpus(spec.app, cluster)
     appdef.check(spec)
+    check_helper_roles(spec.app, spec.helper_roles)
 
     if workspace := workspace or _roles_workspace(spec.app, folder):
         spec = replace(spec, workspace=snapshot(workspace))

@@ -7,13 +7,18 @@ from typing import Annotated, Any
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import collection_parsers, parsers
-from airflow_torchx.models.validation import Count, Megabytes, Positive, Text, UnquotedError, parsed_by, validate
+from airflow_torchx.models.validation import Count, Megabytes, Names, Positive, Text, UnquotedError, parsed_by, validate
 from airflow_torchx.spec.roles import SIZES, AnyResource, Arguments, Environment, Mounts, Policy
 
 #: The arguments that describe the one role of an ``entrypoint``.
 ROLE_FIELDS = ("image", "num_replicas", "min_replicas", "cpu", "gpu", "memMB", "resource", "mounts", "launcher")
 #: The four ways to say what to run, each with the arguments that go with it.
-_FORMS = {"entrypoint": ("args", *ROLE_FIELDS), "component": ("component_args",), "app": (), "script": ("args",)}
+_FORMS = {
+    "entrypoint": ("args", *ROLE_FIELDS),
+    "component": ("component_args", "helper_roles"),
+    "app": ("helper_roles",),
+    "script": ("args",),
+}
 
 
 def _entrypoint(value: object) -> str:
@@ -54,6 +59,8 @@ class JobParams:
     requirements: Any = None
     workdir: Text | None = None
     checkpoint_dir: Text | None = None
+    metrics_dir: Text | None = None
+    helper_roles: Names | None = None
     max_restarts: Count | None = None
     restart_policy: Policy | None = None
     recovery: Any = None
@@ -96,6 +103,8 @@ class JobParams:
         if not given and not default_component:
             raise InvalidJob("there is nothing to run; give one of entrypoint, component, app and script")
         form = given[0] if given else "component"
+        if self.set_explicitly("helper_roles") and "helper_roles" not in _FORMS[form]:
+            raise InvalidJob(f"helper_roles needs several roles, and {form} makes one; describe the job with app")
         instead = {"component": "component_args", "app": "the app's roles", "script": "the script"}.get(form, "args")
         for other, names in _FORMS.items():
             for name in names:

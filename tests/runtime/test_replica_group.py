@@ -11,10 +11,10 @@ BUG, ECHO = "ValueError: bad batch", "RuntimeError: Connection closed by peer"
 RESULT = {"value": 1, "problem": None, "notices": []}
 
 
-def role(name="worker", slots=2, replicas=None, quorum=None, policy="APPLICATION", max_restarts=0):
+def role(name="worker", slots=2, replicas=None, quorum=None, policy="APPLICATION", max_restarts=0, helper=False):
     replicas = replicas or slots
     sizes = {"seats": slots, "replicas": replicas, "quorum": quorum or replicas}
-    return {"name": name, "policy": policy, "max_restarts": max_restarts, **sizes}
+    return {"name": name, "policy": policy, "max_restarts": max_restarts, "helper": helper, **sizes}
 
 
 def started(*roles):
@@ -44,9 +44,8 @@ def test_nothing_starts_before_every_slot_has_joined():
     group.joined(1, "n1", "a1", 101)
     assert orders(group) == []
     group.joined(0, "n0", "a0", 100)
-    assert [order.fields for order in group.orders] == [
-        {"replica": n, "rank0_host": "a0", "rank0_port": 100, "restarts": 0} for n in range(2)
-    ]
+    same = {"rank0_host": "a0", "rank0_port": 100, "restarts": 0, "role_hosts": {"TORCHX_HOSTS_WORKER": "a0,a1"}}
+    assert [order.fields for order in group.orders] == [{"replica": n, **same} for n in range(2)]
 
 
 def test_a_failure_stops_the_others_and_is_not_hidden_by_their_exit():

@@ -110,7 +110,7 @@ def _compact(manifest: Manifest, plan: Plan) -> str:
     uses = [posixpath.dirname(plan["private_dir"])]  # Ray keeps the runtime, uv and the workspace's archive itself.
     if requirements := plan["requirements"]:
         uses += [requirements["folder"], requirements["cache"]]
-    return json.dumps({**manifest, "replicas": counts, "uses": uses}, separators=(",", ":"))
+    return json.dumps({**manifest, "replicas": counts, "uses": uses, "metrics_dirs": {}}, separators=(",", ":"))
 
 
 def _reservation(job: JobSpec, options: RayOptions) -> Reservation:

@@ -19,11 +19,13 @@ from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.verdict import Observation
+from airflow_torchx.runtime.event_files import Events, Position, Positions
 from airflow_torchx.runtime.ray.job_files import job_file
-from airflow_torchx.runtime.record import Event, Manifest, Record
+from airflow_torchx.runtime.record import Event, Manifest, Record, replica_name
 
 #: Seconds for which a job that nobody asks about stays cached. A triggerer keeps one store for months.
 _REMEMBER = 3600
+_EVENTS_PAGE = 1 << 20
 
 
 class RayJobStore(JobStore[RayJob]):
@@ -97,6 +99,20 @@ class RayJobStore(JobStore[RayJob]):
                 jobs[part.app_id].outdated = True
         job_file_reader.refresh(self.dashboard, jobs.values(), unless_fresh=True)
         return job_file_reader.in_parallel(self._read, ranges)
+
+    def read_events(self, app_id: str, positions: Positions, *, search: bool, ended: bool) -> Events:
+        """Read the events that each role's first replica has relayed. The positions are those replicas'."""
+        if not positions:
+            roles = {each["role"] for manifest in self.manifests([app_id]) for each in manifest["replicas"]}
+            positions = {replica_name(role, 0): Position(run="", offset=0) for role in sorted(roles)}
+        ranges = [LogRange(app_id, name, at["offset"], _EVENTS_PAGE, "events") for name, at in positions.items()]
+        events = Events(data=b"", positions={}, behind=False)
+        for name, chunk in zip(positions, self.read_logs(ranges), strict=True):
+            lines = chunk.data[: chunk.data.rfind(b"\n") + 1]
+            events["data"] += lines
+            events["positions"][name] = Position(run="", offset=chunk.start + len(lines))
+            events["behind"] |= bool(lines) and chunk.end < chunk.size
+        return events
 
     def manifests(self, app_ids: Sequence[str] | None = None) -> list[Manifest]:
         jobs = self.dashboard.jobs(app_ids).values()

@@ -104,7 +104,7 @@ def set_up_worker() -> None:
         venvs.enter(venvs.build(plan, role))
         plan["requirements"] = None
     with tempfile.TemporaryDirectory() as scratch:
-        placeholder = launch.Assignment(replica=0, rank0_host="", rank0_port=0, restarts=0)
+        placeholder = launch.Assignment(replica=0, rank0_host="", rank0_port=0, restarts=0, role_hosts={})
         prepared = launch.prepare(JobFolder(scratch), plan, role, placeholder)
     os.environ.update({name: value for name, value in prepared.env.items() if not name.startswith(_REPLICA_ONLY)})
     # The program may have chosen a working_dir. Only the path tells: Ray crashes if asked before the first task.

@@ -23,6 +23,8 @@ class Assignment(TypedDict):
     rank0_host: str
     rank0_port: int
     restarts: int
+    #: The variables that name each role's hosts.
+    role_hosts: dict[str, str]
 
 
 class Launch(NamedTuple):
@@ -72,6 +74,7 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
         "TORCHX_NUM_REPLICAS": str(role["replicas"]),
         "TORCHX_RANK0_HOST": "127.0.0.1" if isolated else assignment["rank0_host"],
         "TORCHX_RANK0_PORT": str(assignment["rank0_port"]),
+        **assignment["role_hosts"],
         "TORCHX_RESTART_COUNT": str(assignment["restarts"]),
         "TORCHX_RESULT_FILE": result_file,
         "TORCHX_METRICS_FILE": metrics_file,
