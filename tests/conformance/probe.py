@@ -119,4 +119,23 @@ def diverge():
     raise ValueError("the loss diverged")
 
 
+def serve(port):
+    lock = (FOLDER / "alive").open("a")
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    with socket.create_server(("", int(port))) as server:
+        while True:
+            server.accept()[0].sendall(b'"served"')
+
+
+def ask_server(port):
+    events = Path(os.environ["TORCHX_CHECKPOINT_DIR"], f"events.out.tfevents.{int(time.time())}")
+    events.write_bytes(next((FOLDER / "events").iterdir()).read_bytes())
+    while True:
+        try:
+            with socket.create_connection((os.environ["TORCHX_HOSTS_SERVER"], int(port))) as line:
+                return write_result(line.recv(100).decode())
+        except ConnectionRefusedError:
+            time.sleep(0.05)
+
+
 globals()[sys.argv[1]](*sys.argv[3:])
