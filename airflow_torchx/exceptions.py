@@ -17,6 +17,10 @@ class ClusterUnreachable(TorchXError):
     """The cluster did not answer. This says nothing about its jobs."""
 
 
+class QueueFull(TorchXError):
+    """The scheduler takes no more jobs until some of those that it has are over. Tasks and hooks wait for that."""
+
+
 class DiskFull(TorchXError):
     """The disk or the quota of ``cfg["job_root"]`` has no room. Nothing was queued, and a later try may succeed."""
 
@@ -80,6 +84,12 @@ class JobLost(JobFailed):
     """The job is gone, and nothing says how it ended."""
 
     kind = "lost"
+
+
+class QueueTimeout(JobFailed):
+    """The job did not start within ``queue_timeout``, nor did that of any of the ``fallbacks``."""
+
+    kind = "queue_timeout"
 
 
 class JobCancelled(JobFailed):

@@ -51,6 +51,10 @@ class JobStore(ABC, Generic[Listed]):
     def withdraw(self, app_id: str, why: str) -> None:
         """Write the ``withdrawn`` marker, so that a job that starts late exits at once. An existing marker is kept."""
 
+    @abstractmethod
+    def bar_start(self, app_id: str) -> bool:
+        """See ``ClusterClient.bar_start``."""
+
     def latest_job(self, task: str) -> Manifest | None:
         """Return the manifest of the newest job whose ``TASK_LABEL`` is ``task``."""
         return newest_job(self.manifests(), task)
@@ -86,6 +90,7 @@ class SchedulerClient(ABC, Generic[Listed]):
         """Put the job's files in the store, queue the job, and return the scheduler's id for it.
 
         Raise ``InvalidJob`` or ``DiskFull`` only if nothing was queued, and ``ClusterUnreachable`` if it may have been.
+        After ``QueueFull``, the same key is submitted again.
         """
 
     @abstractmethod
@@ -99,6 +104,10 @@ class SchedulerClient(ABC, Generic[Listed]):
     @abstractmethod
     def cancel(self, app_id: str) -> None:
         """Have the scheduler end every job of this name. It is no error if there is none."""
+
+    def counted_jobs(self) -> dict[str, bool]:
+        """See ``ClusterClient.counted_jobs``."""
+        return {}
 
     def cannot_run_again(self, ended: Observation) -> bool:
         """Return whether an ended job is over for good. One that is only lost may be in another cluster's queue."""

@@ -85,7 +85,7 @@ class ClusterClient(ABC):
 
     @abstractmethod
     def start(self, job: JobSpec, key: str) -> Submission:
-        """Submit the job, unless the key has one already."""
+        """Submit the job, unless the key has one already. After ``QueueFull``, call this again with the same key."""
 
     @abstractmethod
     def statuses(self, app_ids: Sequence[str]) -> dict[str, JobStatus]:
@@ -112,6 +112,14 @@ class ClusterClient(ABC):
     @abstractmethod
     def request(self, app_id: str) -> str | None:
         """Return what the scheduler was sent, secrets masked."""
+
+    def bar_start(self, app_id: str) -> bool:
+        """Return whether the job has yet to start. Where it can be done, this also keeps its program from running."""
+        return not self.statuses([app_id])[app_id].started
+
+    def counted_jobs(self) -> dict[str, bool]:
+        """Return the ids of all this user's recent jobs, each with whether it counts towards a limit on queued jobs."""
+        return {}
 
     def latest_job(self, task: str) -> Manifest | None:
         """Return the manifest of the newest job whose ``TASK_LABEL`` is ``task``."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.submit_host import SubmitHost
-from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, QueueFull
 from airflow_torchx.models.handle import app_ids_in
 from airflow_torchx.runtime import remote_ops
 
@@ -34,6 +34,8 @@ class Commands:
     #: Patterns of the variables that would change what the commands do or print.
     unsets: Sequence[str] = ()
     sets: Mapping[str, str] = field(default_factory=dict)
+    #: What the command that queues a job says of a full queue. It may go on trying until its timeout.
+    queue_full: re.Pattern[str] | None = None
 
     def run(self, *command: str, timeout: float = _TIMEOUT) -> remote_ops.Completed:
         """Run a command, whatever its exit code. A timeout is ``ClusterUnreachable``."""
@@ -54,13 +56,17 @@ class Commands:
     def submit(self, *command: str, script: str) -> remote_ops.Completed:
         """Run the command that queues a job, which passes its own variables on to that job."""
         if self.host.transport.remote:
-            return self._run(command, script, _TIMEOUT, ["*"])
+            return self._run(command, script, _TIMEOUT, ["*"], self.queue_full)
         inherited = [*INHERITED, *_lmod_variables(), *self.needs, *self.host.cluster.options.inherit_env]
-        return self._run(command, script, _TIMEOUT, inherited)
+        return self._run(command, script, _TIMEOUT, inherited, self.queue_full)
 
-    def _run(self, command: Sequence[str], stdin: str, timeout: float, keep: list[str]) -> remote_ops.Completed:
+    def _run(
+        self, command: Sequence[str], stdin: str, timeout: float, keep: list[str], full: re.Pattern[str] | None = None
+    ) -> remote_ops.Completed:
         environment = remote_ops.Environment(keep=keep, drop=list(self.unsets), set=dict(self.sets))
         done = self.host.call(remote_ops.run, list(command), stdin, timeout, environment)
+        if full and done["code"] != 0 and full.search(output_of(done)):
+            raise QueueFull(output_of(done))
         if done["code"] is None:
             raise ClusterUnreachable(done["stderr"])
         if done["code"] == 127:

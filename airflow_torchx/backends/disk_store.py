@@ -135,6 +135,12 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         folder = JobFolder(self.host.call(remote_ops.open_job, self.roots, app_id))
         self.host.call(remote_ops.write, {folder.withdrawn: why.encode()}, replace=False)
 
+    def bar_start(self, app_id: str) -> bool:
+        # Only the first to write the claim gets it, so either the job's leader has it or no leader ever will.
+        claim = JobFolder(self.host.call(remote_ops.open_job, self.roots, app_id)).claim
+        self.host.call(remote_ops.write, {claim: record.UNCLAIMABLE.encode()}, replace=False)
+        return self.host.call(record.read, claim) == record.UNCLAIMABLE
+
     def remove_secrets(self, finished: Sequence[Observation]) -> None:
         if paths := [job.job_dir for job in finished if job.job_dir and job.has_plan]:
             with suppress(*OUTAGES):

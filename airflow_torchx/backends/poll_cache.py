@@ -6,10 +6,10 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from hashlib import sha256
-from typing import IO, TypeVar, cast
+from typing import IO, Any, TypeVar, cast
 
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.models.cluster import Cluster
@@ -64,6 +64,20 @@ def shared(cluster: Cluster, question: str, ask: Callable[[], T], suits: Callabl
             raise
         _save(file, answer=answer)
         return answer
+
+
+@contextmanager
+def shared_state(cluster: Cluster, name: str) -> Iterator[dict[str, Any] | None]:
+    """Yield a dict of JSON values that one process at a time may change, or None if this host can keep none."""
+    with _open(cluster, name) or nullcontext() as file:
+        if not (file and _lock(file)):
+            yield None
+            return
+        state = {}
+        with suppress(ValueError, LookupError):
+            state = json.load(file)["answer"]
+        yield state
+        _save(file, answer=state)
 
 
 def _lock(file: IO[bytes]) -> bool:

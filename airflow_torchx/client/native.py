@@ -99,6 +99,12 @@ class NativeClient(ClusterClient):
             raise
         self.scheduler.cancel(app_id)
 
+    def bar_start(self, app_id: str) -> bool:
+        return self.store.bar_start(app_id)
+
+    def counted_jobs(self) -> dict[str, bool]:
+        return self.scheduler.counted_jobs()
+
     def app_id_for(self, key: str) -> str:
         return app_id_of(key)
 

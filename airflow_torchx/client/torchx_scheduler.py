@@ -14,6 +14,7 @@ from torchx.workspace.api import WorkspaceMixin
 
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.factory import client_for, shared_client
+from airflow_torchx.client.room import start_when_there_is_room
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import SESSION, new_key
@@ -77,7 +78,7 @@ class TorchXScheduler(WorkspaceMixin[None], Scheduler):  # type: ignore[type-arg
 
     def schedule(self, dryrun_info: AppDryRunInfo[_Request]) -> str:
         client, job, key = dryrun_info.request
-        app_id = client.start(job, key).app_id
+        app_id = start_when_there_is_room(client, job, key).app_id
         if client.cluster.identity != self.client.cluster.identity:
             self._elsewhere[app_id] = client.cluster
         return app_id

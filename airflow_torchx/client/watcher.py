@@ -20,6 +20,8 @@ P = ParamSpec("P")
 
 CURSOR_VERSION = 1
 _MIN_PAUSE = 0.25
+#: The least seconds until an estimated start that is logged, and by which it must move to be logged again.
+_NEAR, _MOVED = 30, 600
 _PENDING = AppState.PENDING.name
 
 
@@ -46,13 +48,15 @@ class Watch:
         self._reader = LogReader(app_id, dict(cursor.get("offsets", {}))) if logs else None
         self._events: int = cursor.get("events", 0)
         self._last_logged: str = cursor.get("told", "")
+        self._estimate: float = cursor.get("estimate", 0)
         self._changed = time.monotonic()
         self._outage: Outage | None = None
 
     @property
     def cursor(self) -> dict[str, Any]:
         offsets = dict(self._reader.offsets) if self._reader else {}
-        return {"version": CURSOR_VERSION, "offsets": offsets, "events": self._events, "told": self._last_logged}
+        cursor = {"version": CURSOR_VERSION, "offsets": offsets, "events": self._events, "told": self._last_logged}
+        return {**cursor, "estimate": self._estimate} if self._estimate else cursor
 
     def log_ranges(self, status: JobStatus) -> list[LogRange]:
         started = [replica_name(each["role"], each["replica"]) for each in status.replicas if each["state"] != _PENDING]
@@ -70,6 +74,7 @@ class Watch:
         if summary != self._last_logged:
             self._last_logged, self._changed = summary, time.monotonic()
             lines.insert(len(lines) if ended else 0, f"The job is {summary}")
+        lines += self._new_estimate(status.estimated_start)
         # Polls start quick, and slow down for as long as the job stays as it is.
         self.pause = min(self.interval, max(_MIN_PAUSE, (time.monotonic() - self._changed) / 4))
         if status.state == AppState.UNKNOWN:
@@ -78,6 +83,14 @@ class Watch:
         else:
             self._outage = None
         return Update(status, lines)
+
+    def _new_estimate(self, start: float | None) -> list[str]:
+        """Return a line for the estimated start, unless it is near, or has not moved by much. It moves all the time."""
+        wait = (start or 0) - time.time()
+        if not start or wait < _NEAR or abs(start - self._estimate) < max(_MOVED, wait / 4):
+            return []
+        self._estimate = start
+        return [f"The scheduler expects the job to start at {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(start))}"]
 
     def on_outage(self, problem: TorchXError, outage_limit: float) -> Update:
         """Return the update for a poll that failed, or raise once the outage has passed its limit."""

@@ -17,6 +17,7 @@ from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.checks import check_job_root, check_login, check_python, check_scheduler
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job, statuses
+from airflow_torchx.client.room import start_when_there_is_room
 from airflow_torchx.exceptions import InvalidJob, TorchXError
 from airflow_torchx.hooks.connections import find_connection, not_found, read_endpoint, saved_name
 from airflow_torchx.hooks.masking import with_airflow_secrets
@@ -76,7 +77,7 @@ class TorchXHook(BaseHook):
         return self.client.preview(job, new_key(job.app.name))
 
     def submit(self, app: AppDef | Mapping[str, Any] | None = None, key: str | None = None, **params: Any) -> Job:
-        """Submit a job, and return it without waiting for it to start.
+        """Submit a job, and return it without waiting for it to start. At a limit on queued jobs, wait for room.
 
         :param app: An ``AppDef``, or a dict of its fields. Leave it out to describe the job in ``params``.
         :param key: An idempotency key. Calls with the same key return the same job, even from several processes at
@@ -87,7 +88,7 @@ class TorchXHook(BaseHook):
         if key is not None and not (isinstance(key, str) and key):
             raise InvalidJob(f"key={key!r} is not a key; pass some text, or None for a new job each time")
         job = self._build_job(app, self.cluster, **params)
-        submission = self.client.start(job, key or new_key(job.app.name))
+        submission = start_when_there_is_room(self.client, job, key or new_key(job.app.name))
         return Job(self.client, self.client.handle(submission.app_id))
 
     def job(self, handle: str) -> Job:

@@ -51,6 +51,7 @@ class JobStatus:
     :param usage: What the job has used so far, at its connection's prices.
     :param runs: The figures behind ``usage``, for each time that the scheduler started the job.
     :param ended_at: When the job ended, in seconds since the epoch, if that is known.
+    :param estimated_start: When the scheduler expects a pending job to start, in seconds since the epoch, if it says.
     """
 
     handle: str
@@ -69,12 +70,18 @@ class JobStatus:
     usage: Usage = field(default_factory=unmeasured)
     runs: Sequence[RunUsage] = ()
     ended_at: float | None = None
+    estimated_start: float | None = None
     #: Fetches that many last lines of each replica. Logs are large, so only ``to_dict`` asks for them.
     _tails: Callable[[JobStatus, int], dict[str, str]] | None = field(default=None, repr=False, compare=False)
 
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    @property
+    def started(self) -> bool:
+        """Whether the job is known to have started, even if it has been requeued since."""
+        return self.state in (AppState.RUNNING, AppState.SUCCEEDED) or any(each["host"] for each in self.replicas)
 
     def attempt(self) -> Attempt:
         error = self.error

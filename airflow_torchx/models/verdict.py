@@ -45,6 +45,8 @@ class SchedulerState(NamedTuple):
     host: str | None = None
     #: Seconds for which this ending may still turn into a requeue.
     settle: float = 0.0
+    #: When the scheduler expects a pending job to start, in seconds since the epoch.
+    estimated_start: float | None = None
 
     @property
     def is_plain_failure(self) -> bool:
@@ -128,6 +130,7 @@ def judge(handle: str, job: Observation) -> Verdict:
         restarts=record["restarts"] if record else 0,
         exists=bool(row or job.manifest or record),
         unreadable=bool(job.fault),
+        estimated_start=row.estimated_start if row else None,
     )
     # Under a withdrawn key a requeue would run nothing, so there is none to wait for.
     settle = row.settle if row and status.ended and not job.withdrawn else 0.0

@@ -21,6 +21,8 @@ VERSION = 1
 
 #: Why a key was withdrawn: someone stopped the job, or it had ended and must not come back.
 CANCELLED, REVOKED = "cancelled", "revoked"
+#: The claim on a key whose job was too late to start. No job has this id.
+UNCLAIMABLE = "nobody"
 #: The other reason for a run to stop: the scheduler has started the job again elsewhere.
 REQUEUED = "requeued"
 #: The reasons for which a run is killed with no grace period, as another is about to take its place.

@@ -76,8 +76,10 @@ def run(command: list[str], stdin: str, timeout: float, environment: Environment
     with process:
         try:
             out, err = process.communicate(to_bytes(stdin), timeout)
-        except subprocess.TimeoutExpired:
-            return Completed(code=None, stdout="", stderr=f"{command[0]} did not answer in {timeout:g} s")
+        except subprocess.TimeoutExpired as late:
+            said = (late.stderr or b"").decode(errors="replace").strip().rpartition("\n")[2]
+            problem = f"{command[0]} did not answer in {timeout:g} s" + (f" ({said})" if said else "")
+            return Completed(code=None, stdout="", stderr=problem)
         finally:
             if process.returncode is None:  # Also when the task is killed, which must not wait for the command.
                 with contextlib.suppress(ProcessLookupError):
@@ -310,5 +312,7 @@ def _read_folder(folder: JobFolder, files: Files, *, with_manifest: bool) -> Non
         files["idle"] = time.time() - os.stat(folder.record).st_mtime
     else:
         files["claim"], files["receipt"] = text(folder.claim) or None, text(folder.receipt)
-        if files["withdrawn"] and not files["claim"] and folder.manifest in present:
+        if files["claim"] == record.UNCLAIMABLE:
+            files["claim"], files["withdrawn"] = None, files["withdrawn"] or record.CANCELLED
+        if not files["claim"] and {folder.withdrawn, folder.manifest} <= present:
             files["waited"] = os.path.getmtime(folder.withdrawn) - os.path.getmtime(folder.manifest)

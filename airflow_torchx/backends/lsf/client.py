@@ -49,7 +49,8 @@ class LsfClient(BatchClient):
     @cached_property
     def _commands(self) -> Commands:
         # Without LSB_NTRIES, a command waits for ever on a daemon that is down.
-        return Commands(self.host, needs=("LSF_*", "LSB_*", "EGO_*"), unsets=_UNSET, sets={"LSB_NTRIES": "1"})
+        needs, sets = ("LSF_*", "LSB_*", "EGO_*"), {"LSB_NTRIES": "1"}
+        return Commands(self.host, needs=needs, unsets=_UNSET, sets=sets, queue_full=parsing.QUEUE_FULL)
 
     def _request(self, staged: StagedJob) -> Request:
         return Request(staged, cast(LsfOptions, self.cluster.options), self.host.shebang)
@@ -120,6 +121,11 @@ class LsfClient(BatchClient):
             waits = row.state == AppState.PENDING and not row.reason
             rows[name].append(row._replace(reason=self._reasons.get(row.scheduler_id, "")) if waits else row)
         return rows
+
+    def counted_jobs(self) -> dict[str, bool]:
+        rows = [row for _, row in parsing.bjobs(self._commands.listing(*_BJOBS, "-a", names=(), check=_listed))]
+        pending = {row.scheduler_id for row in rows if row.state == AppState.PENDING}
+        return {row.scheduler_id: row.scheduler_id in pending for row in rows}
 
     def _jobs(self, app_ids: Sequence[str]) -> list[tuple[str, SchedulerState]]:
         """Return the app id and the state of each job that bjobs lists. There may be more than were asked for."""

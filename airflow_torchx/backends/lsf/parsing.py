@@ -9,6 +9,8 @@ from torchx.specs import AppState
 from airflow_torchx.models.verdict import SchedulerState
 
 BJOBS_FIELDS = "jobid stat job_name"
+#: What bsub says at MAX_PEND_JOBS or MAX_PEND_SLOTS, be it the user's, a group's or the cluster's.
+QUEUE_FULL = re.compile(r"pending (job )?(job|slot)s? threshold reached", re.IGNORECASE)
 
 #: Seconds for which EXIT may still turn into PEND: in general, and once someone has asked for a requeue.
 _SETTLE, _REQUEUE = 5.0, 60.0

@@ -25,6 +25,8 @@ from airflow_torchx.runtime.record import Event, Manifest, Record, replica_name
 
 #: Seconds for which a job that nobody asks about stays cached. A triggerer keeps one store for months.
 _REMEMBER = 3600
+#: How the driver's reasons for waiting begin once the job has its resources.
+_RESERVED = ("installing the requirements", "the replicas are starting")
 _EVENTS_PAGE = 1 << 20
 
 
@@ -61,6 +63,12 @@ class RayJobStore(JobStore[RayJob]):
             self.dashboard.submit(tombstone(app_id, why))
         elif DRIVER_CONFIG in job.metadata:
             self.let_expire(job.metadata)
+
+    def bar_start(self, app_id: str) -> bool:
+        # Ray cannot stop a job on a condition. To narrow the race, one that has its resources counts as started.
+        self.read_records([app_id], self.dashboard.jobs([app_id]))
+        state = self.cache[app_id].state if app_id in self.cache else None
+        return not (state and (state["record"] or state["waiting"].startswith(_RESERVED)))
 
     def look_up(self, app_id: str) -> Observation:
         try:

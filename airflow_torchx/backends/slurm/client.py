@@ -5,17 +5,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import cast
 
 from torchx.specs import AppState
 
+from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob
 from airflow_torchx.backends.commands import CommandMissing, Commands, output_of
-from airflow_torchx.backends.slurm import parsing
+from airflow_torchx.backends.slurm import limits, parsing
 from airflow_torchx.backends.slurm.options import SlurmOptions
 from airflow_torchx.backends.slurm.request import Group, Request, excluding, fit_to_site
-from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, QueueFull
 from airflow_torchx.models.handle import is_ours
 from airflow_torchx.models.status import ENDED
 from airflow_torchx.models.verdict import Observation, SchedulerState
@@ -42,6 +44,8 @@ _UNSET = (
 _SQUEUE = ("squeue", "--noheader", "--all", "--sibling", "--states=all", f"--Format={parsing.SQUEUE_FIELDS}")
 _SACCT = ("sacct", "-nXP", "--federation", f"--format={parsing.SACCT_FORMAT}")
 _NO_ACCOUNTING = "accounting storage is disabled"
+#: Seconds for which tasks that meet a limit share what the controller says of its limits.
+_LIMITS_MAX_AGE = 60.0
 
 
 class SlurmClient(BatchClient):
@@ -52,7 +56,12 @@ class SlurmClient(BatchClient):
 
     @cached_property
     def _commands(self) -> Commands:
-        return Commands(self.host, needs=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"), unsets=_UNSET)
+        needs = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
+        return Commands(self.host, needs=needs, unsets=_UNSET, queue_full=limits.FULL_TABLE)
+
+    @cached_property
+    def _queries(self) -> Commands:
+        return replace(self._commands, sets={"SLURM_TIME_FORMAT": "%s"})
 
     def _request(self, staged: StagedJob) -> Request:
         return Request(staged, cast(SlurmOptions, self.cluster.options), self.host.shebang)
@@ -68,7 +77,7 @@ class SlurmClient(BatchClient):
         if groups != request.groups:
             log.info("This job's number of CPUs is up to the site, so its memory is not asked for by the CPU")
         while True:
-            done = self._commands.submit("sbatch", "--parsable", script=excluding(request.script(groups), avoid))
+            done = self._sbatch("--parsable", excluding(request.script(groups), avoid))
             if job_id := parsing.job_id(done["stdout"]):
                 if avoid:
                     log.info("Keeping the job off %s, which failed before", ", ".join(avoid))
@@ -85,17 +94,41 @@ class SlurmClient(BatchClient):
 
     def _test_only(self, request: Request, group: Group) -> parsing.Placement | None:
         """Return what Slurm would give one group of the job, or None if it would refuse it. Nothing is queued."""
-        done = self._commands.submit("sbatch", "--test-only", script=request.script([group]))
+        done = self._sbatch("--test-only", request.script([group]))
         if done["code"] and leader.is_outage(output_of(done)):
             raise ClusterUnreachable(f"sbatch: {output_of(done)}")
         return parsing.placement(done["stderr"])
 
+    def _sbatch(self, mode: str, script: str) -> remote_ops.Completed:
+        """Run sbatch. At a limit on the number of jobs raise ``QueueFull``, or ``InvalidJob`` if no wait can help."""
+        for _ in range(2):  # The count may have fallen to nothing between a refusal and our look at it.
+            done = self._commands.submit("sbatch", mode, script=script)
+            if not (reason := done["code"] and limits.named_in(done["stderr"])):
+                return done
+            if not (problem := self._never_fits(reason, script)):
+                raise QueueFull(f"Slurm's limit on submitted jobs is reached ({reason})")
+        raise InvalidJob(f"sbatch refused the job: {problem}")
+
+    def _never_fits(self, reason: str, script: str) -> str | None:
+        def ask() -> str:
+            user = self._ask_if_able("id", "-un").strip()
+            flags = f"flags={limits.records_for(reason)}"
+            return user and self._ask_if_able("scontrol", "show", "assoc_mgr", flags, f"users={user}")
+
+        problem = partial(limits.never_fits, reason, script)
+        with poll_cache.answers_up_to(_LIMITS_MAX_AGE):
+            return problem(poll_cache.shared(self.cluster, reason, ask, suits=lambda records: not problem(records)))
+
+    def counted_jobs(self) -> dict[str, bool]:
+        listing = self._queries.listing(*_SQUEUE, "--me", names=(), check=_listed)
+        return {row.scheduler_id: row.state not in ENDED for _, row in parsing.squeue(listing)}
+
     def list_jobs(self, app_ids: Sequence[str]) -> Listing:
         ours, foreign = list(filter(is_ours, app_ids)), list(filter(_JOB_ID.fullmatch, app_ids))
-        listing = self._commands.listing(*_SQUEUE, "--me", names=ours, check=_listed) if ours else ""
+        listing = self._queries.listing(*_SQUEUE, "--me", names=ours, check=_listed) if ours else ""
         states = _by_name(parsing.squeue(listing))
         if foreign:
-            listing = _listed(self._commands.run(*_SQUEUE, f"--jobs={','.join(foreign)}"))
+            listing = _listed(self._queries.run(*_SQUEUE, f"--jobs={','.join(foreign)}"))
             states.update(_by_id(parsing.squeue(listing)))
         return states
 

@@ -12,7 +12,7 @@ from airflow_torchx.models.verdict import SchedulerState
 from airflow_torchx.runtime.record import JobFolder
 
 # The name and the path come last, as they may hold anything. Only squeue's --Format can show the output file.
-SQUEUE_FIELDS = "JobArrayID:|,State:|,BatchHost:|,Reason:|,Name:|,StdOut:"
+SQUEUE_FIELDS = "JobArrayID:|,State:|,BatchHost:|,Reason:@,StartTime:|,Name:|,StdOut:"
 SACCT_FORMAT = "JobID,State,NodeList,ExitCode,JobName,WorkDir"
 
 _RUNNING = {"RUNNING", "COMPLETING", "STAGE_OUT", "SIGNALING", "RESIZING", "UPDATE_DB"}
@@ -46,8 +46,13 @@ def squeue(text: str) -> Iterator[tuple[str, SchedulerState]]:
     for row in _rows(text, JobFolder("").scheduler_log):
         if row[0] not in jobs or row[1] != "REVOKED":
             jobs[row[0]] = row
-    for job_id, state, host, reason, name in jobs.values():
-        yield name, _scheduler_state(job_id, state, reason, host if host != "n/a" else None, None)
+    for job_id, state, host, reason_and_start, name in jobs.values():
+        reason, _, start = reason_and_start.rpartition("@") if "@" in reason_and_start else (reason_and_start, "", "")
+        listed = _scheduler_state(job_id, state, reason, host if host != "n/a" else None, None)
+        yield (
+            name,
+            listed._replace(estimated_start=float(start)) if state == "PENDING" and start.isdecimal() else listed,
+        )
 
 
 def sacct(text: str) -> Iterator[tuple[str, SchedulerState]]:
