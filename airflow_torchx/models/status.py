@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -51,6 +51,8 @@ class JobStatus:
     :param usage: What the job has used so far, at its connection's prices.
     :param runs: The figures behind ``usage``, for each time that the scheduler started the job.
     :param ended_at: When the job ended, in seconds since the epoch, if that is known.
+    :param made_progress: Whether the job changed its checkpoint folder, or None if it is unused or that is not known.
+    :param failed_hosts: Why each host that failed under the job did so, also if a spare took its place.
     :param estimated_start: When the scheduler expects a pending job to start, in seconds since the epoch, if it says.
     """
 
@@ -70,6 +72,8 @@ class JobStatus:
     usage: Usage = field(default_factory=unmeasured)
     runs: Sequence[RunUsage] = ()
     ended_at: float | None = None
+    made_progress: bool | None = None
+    failed_hosts: Mapping[str, str] = field(default_factory=dict)
     estimated_start: float | None = None
     #: Fetches that many last lines of each replica. Logs are large, so only ``to_dict`` asks for them.
     _tails: Callable[[JobStatus, int], dict[str, str]] | None = field(default=None, repr=False, compare=False)

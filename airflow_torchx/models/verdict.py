@@ -128,6 +128,8 @@ def judge(handle: str, job: Observation) -> Verdict:
         checkpoint_dir=job.manifest["checkpoint_dir"] if job.manifest else None,
         events=record["events"] if record else (),
         restarts=record["restarts"] if record else 0,
+        made_progress=record.get("made_progress") if record else None,
+        failed_hosts=record.get("failed_hosts", {}) if record else {},
         exists=bool(row or job.manifest or record),
         unreadable=bool(job.fault),
         estimated_start=row.estimated_start if row else None,
@@ -186,7 +188,8 @@ def _ended_by_scheduler(row: SchedulerState, kind: str, record: Record | None) -
     if own and own["kind"] == kind and own["host"] and row.host in (None, own["host"]):
         return own
     if own and kind == "out_of_memory":
-        return Failure(**{**own, "kind": kind, "message": f"out of memory: {own['message']}"})
+        memory = own.get("memory") or "host"
+        return Failure(**{**own, "kind": kind, "message": f"out of memory: {own['message']}", "memory": memory})
     if own and own["role"] and own["traceback"] and not is_secondary(own) and kind in ("preempted", "time_limit"):
         return own  # The program had raised, and its peers were still being stopped. A bug is never resubmitted.
     return failure(kind, row.reason or kind, host=row.host, exit_code=row.exit_code)

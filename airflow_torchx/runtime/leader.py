@@ -12,6 +12,7 @@ from typing import Any
 
 from airflow_torchx.runtime import processes, record, secret_files
 from airflow_torchx.runtime.allocation import Allocation
+from airflow_torchx.runtime.checkpoint_watch import CheckpointWatch
 from airflow_torchx.runtime.event_loop import ENDING_SIGNALS, USER_SIGNALS, Loop
 from airflow_torchx.runtime.fence import POLL_SECONDS, Fence
 from airflow_torchx.runtime.record import Event, Failure, Record, failure
@@ -61,6 +62,7 @@ class Leader:
         self._time_limit = TimeLimit(allocation, self._group)
         self._fence = Fence(allocation)
         self._usage = UsageTracker(allocation, self._group)
+        self._checkpoints = CheckpointWatch(self._plan["checkpoint_dir"])
         self._writer = RecordWriter(self._folder)
         self._events: list[Event] = []
         #: Names a host that is cut off. It is saved at once, as the scheduler may kill us before the job has ended.
@@ -90,6 +92,7 @@ class Leader:
         if group.error and group.error["kind"] == "node_failure":
             self._stop_supervisors()
             group.error = self._allocation.node_failure_cause(group.error)
+        self._checkpoints.finish()
         self._fence.check_markers()
         self._save(now=True)
         self._stop_supervisors()
@@ -100,6 +103,7 @@ class Leader:
         earlier = record.decode(text) if text else None
         if earlier:
             self._events, self._usage.earlier = earlier["events"], earlier.get("usage", [])
+            self._checkpoints.progressed_earlier = bool(earlier.get("made_progress"))
             self._group.notes.append("The scheduler requeued the job, and it runs again")
             self._fence.announce_requeue()
         self._allocation.read_log(consume=True)
@@ -119,6 +123,7 @@ class Leader:
         else:
             processes.adopt_orphans()
         self._allocation.start_supervisors(port)
+        self._checkpoints.start()
         self._connections.raise_file_limit()  # Only now, so that the replicas keep the site's limit.
 
     def _listen(self, after: float) -> int | None:
@@ -209,6 +214,7 @@ class Leader:
             self._next_marker_check = now + (POLL_SECONDS if self._allocation.enforces_limits else 0)
             self._halt_if_withdrawn()
         self._allocation.update_group(group)
+        self._checkpoints.is_ending = group.winding_down
         if now >= self._next_link_check:
             self._next_link_check = now + 0.9
             self._check_links()
@@ -275,7 +281,9 @@ class Leader:
             replicas=[replica.record() for replica in group.replicas],
             restarts=group.restarts,
             events=self._events,
-            usage=self._usage.runs(None),
+            usage=self._usage.runs(self._checkpoints.changed_at),
+            made_progress=self._checkpoints.made_progress,
+            failed_hosts={},
         )
         self._writer.save(current)
 

@@ -53,6 +53,8 @@ class Failure(TypedDict):
     host: str | None
     exit_code: int | None
     traceback: str | None
+    #: Which memory ran out, ``host`` or ``gpu``. It is None for the other kinds, and the records of 0.1.0 lack it.
+    memory: str | None
 
 
 class ReplicaRecord(TypedDict):
@@ -197,6 +199,10 @@ class Record(TypedDict):
     events: list[Event]
     #: One for each time that the job started. The records of release 0.1.0 lack it.
     usage: list[RunUsage]
+    #: Whether the job changed its checkpoint folder. It is None if the folder is unused, or that is not known.
+    made_progress: bool | None
+    #: Why each host that failed did so, also if a spare took over. The records of release 0.1.0 lack this and the last.
+    failed_hosts: dict[str, str]
 
 
 class JobFolder:
@@ -270,10 +276,23 @@ def replica_name(role: str, replica: int) -> str:
 
 
 def failure(
-    kind: str, message: str, *, host: str | None = None, exit_code: int | None = None, traceback: str | None = None
+    kind: str,
+    message: str,
+    *,
+    host: str | None = None,
+    exit_code: int | None = None,
+    traceback: str | None = None,
+    memory: str | None = "host",
 ) -> Failure:
     return Failure(
-        kind=kind, message=message, role=None, replica=None, host=host, exit_code=exit_code, traceback=traceback
+        kind=kind,
+        message=message,
+        role=None,
+        replica=None,
+        host=host,
+        exit_code=exit_code,
+        traceback=traceback,
+        memory=memory if kind == "out_of_memory" else None,
     )
 
 

@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
 
-from airflow_torchx.runtime import processes, trainer_processes
+from airflow_torchx.runtime import checkpoint_watch, processes, trainer_processes
 from airflow_torchx.runtime.processes import Process
-
-_MAX_FILES = 20_000
 
 
 def fingerprint(metrics_file: str, checkpoint_dir: str) -> int:
     """Return a number that changes when a metric or a checkpoint is written. It compares no clocks."""
-    marks = []
-    for path in itertools.islice(itertools.chain([metrics_file], _walk(checkpoint_dir)), _MAX_FILES):
-        with contextlib.suppress(OSError):
-            status = os.stat(path)
-            marks.append((status.st_mtime_ns, status.st_size))
-    return hash(tuple(marks))
+    metrics = None
+    with contextlib.suppress(OSError):
+        status = os.stat(metrics_file)
+        metrics = status.st_mtime_ns, status.st_size
+    return hash((metrics, checkpoint_watch.scan(checkpoint_dir).digest))
 
 
 def show_stacks(family: list[Process]) -> bytes:
@@ -39,13 +34,6 @@ def show_stacks(family: list[Process]) -> bytes:
                     resource.prlimit(process.pid, resource.RLIMIT_CORE, (0, 0))
             processes.send([process], signal.SIGABRT)
     return dumps
-
-
-def _walk(folder: str) -> Iterator[str]:
-    for parent, folders, files in os.walk(folder):
-        folders.sort(reverse=True)  # In a tree too large to walk, the latest step's folder tends to sort last.
-        yield parent
-        yield from (os.path.join(parent, name) for name in files)
 
 
 def _py_spy(process: Process) -> bytes:

@@ -206,6 +206,8 @@ def run_job(config_uri: str, config: DriverConfig, files: JobFiles) -> int:
             restarts=0,
             events=[],
             usage=[],
+            made_progress=None,
+            failed_hosts={},
         )
         return 1
     return lead(allocation)

@@ -118,6 +118,7 @@ class Run:
         error = cause.explain(exit_code, self._streams["stderr"].tail, self._streams["stdout"].tail)
         if error["exit_code"] == 137 and _oom_kills() > self._oom_kills:
             error["kind"], error["message"] = "out_of_memory", "killed by the kernel for using too much memory"
+            error["memory"] = "host"
         return error
 
     def _read(self, pipe: int) -> None:

@@ -166,6 +166,7 @@ class SlurmAllocation(Allocation):
         if _OUT_OF_MEMORY.search(self.read_log()):
             error = error.copy()
             error["kind"], error["message"] = "out_of_memory", "Slurm killed the replica for using too much memory"
+            error["memory"] = "host"
         return error
 
     def signals_programs(self) -> bool:
