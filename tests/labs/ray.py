@@ -114,7 +114,7 @@ def thin_venv(folder: Path) -> Path:
     """An environment with pip that borrows our packages. Ray copies its whole environment to install requirements."""
     run(sys.executable, "-m", "virtualenv", "--no-download", "--no-periodic-update", folder)
     (packages,) = folder.glob("lib/python*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "borrowed.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
     return folder
 
 
