@@ -33,6 +33,14 @@ class JobOnAnotherHost(TorchXError):
     """A ``local`` job was started on a host whose disk this one cannot see. The job may still be running."""
 
 
+class TransferFailed(TorchXError):
+    """An input or an output could not be copied. A retry continues the copy, and does not run a finished job again."""
+
+
+class OutputMissing(TorchXError):
+    """The job succeeded, but did not write one of its outputs. Trying again will not help."""
+
+
 class JobFailed(TorchXError):
     """The job ended without success. The message's first line is the cause."""
 

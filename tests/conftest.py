@@ -12,7 +12,7 @@ from tests.labs import LABS, search_path, state_dir
 
 pytest_plugins = [
     f"tests.labs.{name}"
-    for name in ("slurm", "needs", "dagtest", "services", "ray", "lsf")
+    for name in ("slurm", "dagtest", "services", "ray", "lsf", "s3", "needs")
     if (LABS / f"{name}.py").exists()
 ]
 
@@ -24,6 +24,8 @@ MARKERS_OF_FIXTURES = {
     "airflow_lab": ("services", "slow"),
     "cached_disk": ("mounts",),
     "small_disk": ("mounts",),
+    "s3_lab": ("s3", "slow"),
+    "dag_test_with_providers": ("s3", "slow"),
     "dag_test": ("slow",),
 }
 

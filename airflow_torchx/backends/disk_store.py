@@ -14,6 +14,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends.base import JobStore
 from airflow_torchx.backends.client import TASK_LABEL, LogChunk, LogRange, newest_job
+from airflow_torchx.backends.input_store import InputUpload
 from airflow_torchx.backends.outage_retry import OUTAGES
 from airflow_torchx.backends.planning import make_manifest
 from airflow_torchx.backends.submit_host import SubmitHost
@@ -100,6 +101,8 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
     @contextmanager
     def staged(self, job: JobSpec, plan: Plan, folder: JobFolder, request: str) -> Iterator[None]:
         """Write the files that a job needs in order to start. They are deleted again if the block refuses the job."""
+        for name, listed in job.inputs.items():
+            InputUpload(self.host, folder, name, listed).send()
         root = JobRoot.of(folder.path)
         shared: dict[str, Callable[[], bytes]] = {root.runtime(runtime().digest): lambda: runtime().data}
         if job.workspace:

@@ -15,9 +15,18 @@ from airflow_torchx.models.handle import Handle, app_id_of
 from airflow_torchx.models.job_spec import JobSpec, restart_policy, running_replicas
 from airflow_torchx.models.options import Options
 from airflow_torchx.models.requirements import uv_digest
+from airflow_torchx.models.staging import basename
 from airflow_torchx.runtime import event_files, macros, record
 from airflow_torchx.runtime.job_root import JobRoot
-from airflow_torchx.runtime.record import Manifest, Plan, ReplicaRecord, RequirementsPlan, RolePlan, WorkspacePlan
+from airflow_torchx.runtime.record import (
+    JobFolder,
+    Manifest,
+    Plan,
+    ReplicaRecord,
+    RequirementsPlan,
+    RolePlan,
+    WorkspacePlan,
+)
 from airflow_torchx.runtime.text import MASK, Redactor, storable
 from airflow_torchx.runtime.venvs.indexes import without_credentials
 from airflow_torchx.transport.runtime_zip import runtime
@@ -59,6 +68,8 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         private_dir=task.work,
         checkpoint_dir=_anchored(job.checkpoint_dir, beside) if job.checkpoint_dir else task.checkpoints,
         metrics_dir=job.metrics_dir,
+        inputs={name: root.input(each.digest).content(each.basename) for name, each in job.inputs.items()},
+        outputs={name: f"{JobFolder(root.job(app_id_of(key))).outputs}/{path}" for name, path in _outputs(job).items()},
         prepend_cwd=False,
         relay=False,
         grace=options.grace_period,
@@ -80,6 +91,8 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
     manifest["uses"] = [*code, posixpath.dirname(plan["private_dir"]), *workspace]
     if requirements := plan["requirements"]:
         manifest["uses"] += [requirements["folder"], requirements["cache"], requirements["uv"]]
+    manifest["uses"] += [root.input(each.digest).path for each in job.inputs.values()]
+    manifest["starts_in"], manifest["outputs"] = _starting_folders(plan), _outputs(job)
     return manifest
 
 
@@ -95,6 +108,8 @@ def new_manifest(
         labels=dict(labels),
         replicas=pending_replicas(counts),
         checkpoint_dir=None,
+        starts_in=[],
+        outputs={},
         uses=[],
         metrics_dirs={},
     )
@@ -125,6 +140,18 @@ def show(request: str, plan: Plan) -> str:
     spellings = [form for secret in plan["secrets"] for form in (secret, macros.escape(secret))]
     redactor = Redactor([*spellings, *(json.dumps(form, ensure_ascii=False)[1:-1] for form in spellings)])
     return storable(redactor.text(text))
+
+
+def _outputs(job: JobSpec) -> dict[str, str]:
+    """Return where the program is to write each output whose path it does not choose, within the job's outputs."""
+    addresses = {name: output.address for name, output in job.outputs.items() if not output.path}
+    return {name: f"{name}/{'' if to.endswith('/') else basename(to)}" for name, to in addresses.items()}
+
+
+def _starting_folders(plan: Plan) -> list[str]:
+    if chosen := plan["workdir"] or (plan["workspace"] and plan["workspace"]["copy"]):
+        return [chosen]
+    return [plan["private_dir"], *filter(None, [plan["dag_folder"]])]  # The first is only made if it is used.
 
 
 def _is_relative(path: str) -> bool:

@@ -8,6 +8,7 @@ from torchx.specs import AppDef, Role
 
 from airflow_torchx.models.recovery import Recovery
 from airflow_torchx.models.requirements import Requirements
+from airflow_torchx.models.staging import Input, Output
 from airflow_torchx.models.workspace import Snapshot
 
 #: The key of ``Role.metadata`` that overrides ``retry_policy``, whose members differ between TorchX's releases.
@@ -30,6 +31,8 @@ class JobSpec:
     #: Where the job starts if it has neither of the above, and the node can see it.
     dag_folder: str | None = None
     checkpoint_dir: str | None = None
+    inputs: Mapping[str, Input] = field(default_factory=dict, repr=False)
+    outputs: Mapping[str, Output] = field(default_factory=dict)
     #: Where the job writes TensorBoard files, if not in its checkpoint or working folder.
     metrics_dir: str | None = None
     #: The roles that serve the others, and are stopped when those have ended.

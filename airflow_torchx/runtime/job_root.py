@@ -10,6 +10,7 @@ _TASK = r".*/tasks/[^/]+-tx[0-9a-f]+"
 _SHARED_KINDS = {
     "workspace": r".*/store/[0-9a-f]+\.tar\.gz",
     "runtime": r".*/store/[0-9a-f]+\.pyz",
+    "input": r".*/store/[0-9a-f]+\.input",
     "bytecode": r".*/store/[0-9a-f]+\.pyz\.cache",
     "environment": r".*/store/[0-9a-f]+\.venv(\.deleted)?",
     "package cache": r".*/store/uv-cache(\.deleted)?",
@@ -55,6 +56,9 @@ class JobRoot(NamedTuple):
     def workspace(self, digest: str) -> str:
         return f"{self.store}/{digest}.tar.gz"
 
+    def input(self, digest: str) -> InputFolder:
+        return InputFolder(f"{self.store}/{digest}.input")
+
     def runtime(self, digest: str) -> str:
         return f"{self.store}/{digest}.pyz"
 
@@ -72,6 +76,21 @@ class JobRoot(NamedTuple):
     def bytecode(self, digest: str) -> str:
         """Return the folder in which a runtime's ``__main__`` keeps what it has compiled."""
         return f"{self.runtime(digest)}.cache"
+
+
+class InputFolder(NamedTuple):
+    """The folder that holds one version of an input."""
+
+    path: str
+
+    @property
+    def lock(self) -> str:
+        """The file that is locked while someone sends the input."""
+        return f"{self.path}/lock"
+
+    def content(self, name: str) -> str:
+        """Return the path of the input itself, which keeps the name that it has at its source."""
+        return f"{self.path}/files/{name}"
 
 
 class TaskFolder(NamedTuple):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-#: TorchX's four, and our two.
-_PUBLIC = "app_id|replica_id|img_root|rank0_env|checkpoint_dir|result_file"
+#: The name of an input or an output.
+DATA_NAME = r"[A-Za-z0-9_-]{1,128}"
+#: TorchX's four, and ours.
+_PUBLIC = rf"app_id|replica_id|img_root|rank0_env|checkpoint_dir|result_file|(?:in|out)puts\.{DATA_NAME}"
 #: The folder of ``JobSpec.files``, which is for launchers alone.
 FILES = "${torchx_files}"
 
@@ -25,4 +27,10 @@ def unescape(text: str) -> str:
 
 
 def expand(text: str, values: Mapping[str, str]) -> str:
-    return _MACRO.sub(lambda match: values[match[1]] if match[1] else "$", text)
+    return _MACRO.sub(lambda match: values.get(match[1], match[0]) if match[1] else "$", text)
+
+
+def variable_of(macro: str) -> str:
+    """Return the variable with the value of an input's or an output's macro: ``TORCHX_INPUT_DATA``."""
+    kind, _, name = macro.partition(".")
+    return f"TORCHX_{kind[:-1]}_{name}".upper().replace("-", "_")

@@ -100,6 +100,10 @@ class Manifest(TypedDict):
     labels: dict[str, str]
     replicas: list[ReplicaRecord]
     checkpoint_dir: str | None
+    #: The job starts in the first of these folders that exists. Release 0.1.0 stored neither this nor the next.
+    starts_in: list[str]
+    #: The path of each ``${outputs.NAME}`` within ``JobFolder.outputs``.
+    outputs: dict[str, str]
     #: The shared files and folders that the job uses, which must stay while it does.
     uses: list[str]
     #: Where TensorBoard files may be, and whether other jobs may write there too. Release 0.1.0 stored none.
@@ -169,6 +173,9 @@ class Plan(TypedDict):
     #: Where the job starts when nothing else applies.
     private_dir: str
     checkpoint_dir: str
+    #: The paths of ``${inputs.NAME}`` and ``${outputs.NAME}``. That of a folder to create ends with a slash.
+    inputs: dict[str, str]
+    outputs: dict[str, str]
     metrics_dir: str | None
     prepend_cwd: bool
     #: The hosts share no disk, so supervisors send their output to the leader, who writes it.
@@ -223,6 +230,9 @@ class JobFolder:
         self.withdrawn = f"{path}/withdrawn"
         #: What the leader and the scheduler themselves print.
         self.scheduler_log = f"{path}/scheduler.log"
+        #: Where the program writes its outputs, and the start of the names under which the files of inputs arrive.
+        self.outputs = f"{path}/outputs"
+        self.input_draft = f"{path}/arriving."
 
     def is_withdrawn(self) -> bool:
         """Return whether the key is withdrawn, also if this host has cached that it is not."""

@@ -88,6 +88,8 @@ class DagTester:
     """Call it to run a DAG in a process and a database of its own. Calls from several threads overlap."""
 
     state: Path
+    #: Variables for every run.
+    env: Mapping[str, str]
 
     def __call__(
         self,
@@ -114,6 +116,7 @@ class DagTester:
             "AIRFLOW_HOME": str(home),
             "AIRFLOW__CORE__DAGS_FOLDER": str(dag.resolve().parent),
             "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{home}/airflow.db",
+            **self.env,
             **connection_env(connections or {}),
             **(env or {}),
         }
@@ -140,20 +143,20 @@ class DagTester:
 
 
 @contextmanager
-def start_dag_tester() -> Iterator[DagTester]:
+def start_dag_tester(env: Mapping[str, str] | None = None) -> Iterator[DagTester]:
     with state_dir("dags") as state:
-        env = {**os.environ, **SETTINGS, "AIRFLOW_HOME": str(state), "PATH": search_path()}
+        own = {**os.environ, **SETTINGS, "AIRFLOW_HOME": str(state), "PATH": search_path(), **(env or {})}
         command = [sys.executable, "-m", "tests.labs.dagtest_server", str(state)]
         with (
             (state / "server.log").open("w") as log,
-            subprocess.Popen(command, env=env, cwd=ROOT, stdin=subprocess.PIPE, stdout=log, stderr=log) as server,
+            subprocess.Popen(command, env=own, cwd=ROOT, stdin=subprocess.PIPE, stdout=log, stderr=log) as server,
         ):
             migrated_database()
             wait_until(lambda: (state / "ready").exists() or server.poll() is not None, "Airflow", timeout=600)
             if server.returncode is not None:
                 raise RuntimeError((state / "server.log").read_text())
             try:
-                yield DagTester(state)
+                yield DagTester(state, env or {})
             finally:
                 server.kill()
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.labs import run, search_path
+from tests.labs.s3 import PROVIDERS
 from tests.labs.slurm import VERSIONS
 
 
@@ -52,6 +53,7 @@ def missing():
         "lmod": programs("/usr/share/lmod/lmod/libexec/lmod"),
         "mpi": programs("mpirun.mpich", "mpirun.openmpi"),
         "mounts": programs("bindfs", "strace") or namespaces(),
+        "s3": programs("weed", "setpriv") or (not PROVIDERS.exists() and f"{PROVIDERS} is not installed"),
         "torch": package("torch"),
         "browser": programs("chromium"),
         "apptainer": programs("apptainer", "/usr/bin/python3") or namespaces(),

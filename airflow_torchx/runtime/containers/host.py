@@ -32,7 +32,7 @@ def localize(container: Container, launch: Launch, plan: Plan) -> Container:
     mounts = [mount.copy() for mount in container["mounts"]]
     for mount in mounts:
         mount["source"] = mount["source"] if mount["kind"] == "volume" else absolute(mount["source"])
-    job_folders = [launch.job_folder, launch.checkpoint_dir]
+    job_folders = [launch.job_folder, launch.checkpoint_dir, *plan["inputs"].values()]
     if plan["workspace"]:
         job_folders.append(plan["workspace"]["copy"])
     if plan["requirements"]:

@@ -58,6 +58,7 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
 
     cwd, _ = starting_folder(plan)
     code = plan["workspace"]["copy"] if plan["workspace"] else cwd
+    data = _inputs_and_outputs(plan)
     values = {
         "app_id": plan["app_id"],
         "replica_id": str(assignment["replica"]),
@@ -66,6 +67,7 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
         "checkpoint_dir": checkpoints,
         "result_file": result_file,
         "torchx_files": f"{replica_folder}/files",
+        **data,
     }
     isolated = role["container"] and not role["container"]["host_network"]
     provided = {
@@ -79,6 +81,7 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
         "TORCHX_RESULT_FILE": result_file,
         "TORCHX_METRICS_FILE": metrics_file,
         "TORCHX_CHECKPOINT_DIR": checkpoints,
+        **{macros.variable_of(macro): path for macro, path in data.items()},
         "PYTHONUNBUFFERED": "1",
     }
     if plan["stall_timeout"]:
@@ -153,3 +156,12 @@ def wrap_in_setup(setup: str | None, command: list[str], after: bytes, replica_f
     record.write(lines, to_bytes(setup or ""))
     record.write(variables, after)
     return ["bash", start, 'cfg["setup"]', lines, variables, *command]
+
+
+def _inputs_and_outputs(plan: Plan) -> dict[str, str]:
+    """Make the outputs' folders, and return the paths of the inputs and the outputs by macro."""
+    paths = {f"inputs.{name}": path for name, path in plan["inputs"].items()}
+    for name, path in plan["outputs"].items():
+        os.makedirs(os.path.dirname(os.path.expanduser(path)), exist_ok=True)
+        paths[f"outputs.{name}"] = os.path.expanduser(path).rstrip("/")
+    return paths
