@@ -3,15 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from os import PathLike
 
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.cancel import cancel
+from airflow_torchx.client.download import Download
 from airflow_torchx.client.logs import tails
 from airflow_torchx.client.watcher import Watch, follow
-from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.exceptions import InvalidJob, OutputMissing
 from airflow_torchx.models.handle import Handle
+from airflow_torchx.models.staging import read_address
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.runtime.record import LOGS, replica_name
+from airflow_torchx.staging.locations import OpenAddress, open_with_fsspec
 
 
 class Job:
@@ -19,11 +23,12 @@ class Job:
 
     :param client: The client of the job's cluster.
     :param handle: The job's handle, as in ``slurm://airflow/APP_ID``. It finds the job again from any process.
+    :param open_address: Opens the address that ``download`` copies to.
     """
 
-    def __init__(self, client: ClusterClient, handle: str) -> None:
+    def __init__(self, client: ClusterClient, handle: str, open_address: OpenAddress = open_with_fsspec) -> None:
         self.handle = handle
-        self._client = client
+        self._client, self._open_address = client, open_address
         self._app_id = Handle.parse(handle).app_id
 
     def __repr__(self) -> str:
@@ -46,6 +51,19 @@ class Job:
     def cancel(self) -> None:
         """Cancel the job, and return once it is seen to have ended. A job that has ended keeps its outcome."""
         cancel(self._client, self._app_id)
+
+    def download(self, path: str | PathLike[str], to: object) -> str:
+        """Copy a file or a folder from the cluster, and return the copy's address.
+
+        :param path: It may start with ``${checkpoint_dir}`` or ``${outputs.NAME}``. A relative one starts where the
+            job did.
+        :param to: A path on this host, a URL or an ``ObjectStoragePath``. A file goes into one that is a folder.
+        """
+        location = self._open_address(read_address("to", to, None))
+        download = Download(self._client, self._app_id, str(path), repr(str(path)))
+        if not download.exists:
+            raise OutputMissing(f"{self.handle} has no file at {download.path}")
+        return download.copy_to(location)
 
     def logs(
         self,

@@ -14,6 +14,7 @@ from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks.masking import with_airflow_secrets
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
+from airflow_torchx.models.staging import check_macros
 from airflow_torchx.operators import TorchXOperator
 from airflow_torchx.spec import JobParams
 from airflow_torchx.worker.masked_value import unmasked
@@ -59,6 +60,7 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
         spec = super()._build(context, cluster)
         if spec.requirements and self.python != "python3":
             spec = replace(spec, requirements=replace(spec.requirements, python=str(self.python)))
+        check_macros(self._call.strings, spec.inputs, spec.outputs)
         # In the job's files the arguments are JSON, where a secret that holds a quote would pass unseen.
         as_given = replace(spec, files={"arguments": "\n".join(self._call.strings)})
         return replace(spec, secrets=with_airflow_secrets(as_given).secrets)

@@ -21,6 +21,7 @@ from airflow_torchx.client.room import start_when_there_is_room
 from airflow_torchx.exceptions import InvalidJob, TorchXError
 from airflow_torchx.hooks.connections import find_connection, not_found, read_endpoint, saved_name
 from airflow_torchx.hooks.masking import with_airflow_secrets
+from airflow_torchx.hooks.storage import open_address
 from airflow_torchx.models import parsers
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import SESSION, Handle, new_key
@@ -89,14 +90,14 @@ class TorchXHook(BaseHook):
             raise InvalidJob(f"key={key!r} is not a key; pass some text, or None for a new job each time")
         job = self._build_job(app, self.cluster, **params)
         submission = start_when_there_is_room(self.client, job, key or new_key(job.app.name))
-        return Job(self.client, self.client.handle(submission.app_id))
+        return Job(self.client, self.client.handle(submission.app_id), open_address)
 
     def job(self, handle: str) -> Job:
         """Return a job that was submitted earlier, without contacting the cluster.
 
         :param handle: The job's handle, such as ``slurm://airflow/APP_ID``.
         """
-        return Job(self.for_handle(handle).client, handle)
+        return Job(self.for_handle(handle).client, handle, open_address)
 
     def for_handle(self, handle: str) -> TorchXHook:
         """Return a hook on the same connection for the scheduler that a handle names.
@@ -180,7 +181,11 @@ class TorchXHook(BaseHook):
     def _build_job(self, app: AppDef | Mapping[str, Any] | None, cluster: Cluster, /, **params: Any) -> JobSpec:
         for name in params.keys() - set(JOB_ARGUMENTS):
             raise InvalidJob(f"{name} is not an argument of a job; {parsers.suggestion(name, JOB_ARGUMENTS)}")
-        job = build_spec(JobParams(app=app, **params), cluster, folder=self.folder, default_name="job")
+        if params.get("outputs"):
+            raise InvalidJob("outputs are copied by a task; with the hook, wait for the job and call its download()")
+        job = build_spec(
+            JobParams(app=app, **params), cluster, folder=self.folder, default_name="job", open_address=open_address
+        )
         return with_airflow_secrets(job, cluster)
 
     def _for_scheduler(self, scheduler: str) -> TorchXHook:

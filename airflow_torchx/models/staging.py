@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -122,9 +122,10 @@ def split_job_path(path: str, field: str) -> tuple[str, str]:
     return macro, rest
 
 
-def check_macros(texts: Iterable[str], inputs: Iterable[str], outputs: Iterable[str]) -> None:
+def check_macros(texts: Iterable[str], inputs: Iterable[str], outputs: Mapping[str, Output]) -> None:
     """Refuse a macro that names no input or output. A job that has neither may use similar text for its own ends."""
-    known = [*(f"${{inputs.{name}}}" for name in inputs), *(f"${{outputs.{name}}}" for name in outputs)]
+    known = [f"${{inputs.{name}}}" for name in inputs]
+    known += [f"${{outputs.{name}}}" for name, output in outputs.items() if not output.path]
     for macro in (found for text in texts for found in _DATA_MACRO.findall(text)):
         if macro not in known and (known or macros.escape(macro) == macro):
             remedy = parsers.suggestion(macro, known) if known else "add it to the task's inputs or outputs"

@@ -113,6 +113,7 @@ class JobStatus:
             "scheduler_id": self.scheduler_id,
             "job_dir": self.job_dir,
             "checkpoint_dir": self.checkpoint_dir,
+            "outputs": {},
             "attempts": [self.attempt()],
             "usage": self.usage,
         }

@@ -12,15 +12,18 @@ from typing import Any, TypeAlias
 from airflow.sdk import Context, XComArg
 from torchx.specs import AppDef
 
+from airflow_torchx.hooks.storage import open_address
 from airflow_torchx.hooks.torchx import JOB_ARGUMENTS
 from airflow_torchx.launchers.base import Launcher
 from airflow_torchx.models import parsers
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.recovery import Recovery, read_recovery
+from airflow_torchx.models.staging import read_inputs, read_outputs
 from airflow_torchx.spec import JobParams, build_spec
 from airflow_torchx.task.interface import Settings
 from airflow_torchx.worker.base_operator import POLL_INTERVAL, TorchXBaseOperator
+from airflow_torchx.worker.lineage import operator_lineage
 from airflow_torchx.worker.masked_value import unmasked
 from airflow_torchx.worker.task_context import with_task_context
 
@@ -62,6 +65,8 @@ class TorchXOperator(TorchXBaseOperator):
     :param checkpoint_dir: By default a folder that is kept across resubmits and retries, and new after a clear.
     :param metrics_dir: Where the job writes TensorBoard files, if not in its checkpoint or working folder.
     :param helper_roles: Roles that serve the others, and are stopped when those have ended.
+    :param inputs: Files or folders to bring to the cluster, as ``{name: address}``. Each is at ``${inputs.NAME}``.
+    :param outputs: Where to copy each ``${outputs.NAME}`` after success, as ``{name: address}``.
     :param max_restarts: Restarts within the allocation.
     :param restart_policy: ``APPLICATION``, ``REPLICA`` or ``HOT_SPARE``.
     :param recovery: Which of the cluster's faults lead to a new job within the same try.
@@ -75,6 +80,8 @@ class TorchXOperator(TorchXBaseOperator):
     template_fields: Sequence[str] = (*JOB_ARGUMENTS, *TorchXBaseOperator.template_fields, "dryrun")
 
     recovery: Recovery | Mapping[str, Any] | Late
+    inputs: Mapping[str, Any] | Late
+    outputs: Mapping[str, Any] | Late
 
     _given: frozenset[str]
 
@@ -114,6 +121,8 @@ class TorchXOperator(TorchXBaseOperator):
         checkpoint_dir: PathLike[str] | Late = None,
         metrics_dir: PathLike[str] | Late = None,
         helper_roles: Sequence[str] | Late = None,
+        inputs: Mapping[str, Any] | Late = None,
+        outputs: Mapping[str, Any] | Late = None,
         max_restarts: int | Late = None,
         restart_policy: Late = None,
         recovery: Recovery | Mapping[str, Any] | Late = None,
@@ -142,11 +151,23 @@ class TorchXOperator(TorchXBaseOperator):
             self.log.warning(_RESOURCES)
         return self._run(context)
 
+    def get_openlineage_facets_on_start(self) -> Any:
+        """Return the inputs and the outputs as datasets. The OpenLineage provider calls this, also at the end."""
+        inputs = read_inputs(unmasked(self.inputs), self._folder).values()
+        outputs = read_outputs(unmasked(self.outputs), self._folder).values()
+        return operator_lineage(self, inputs, [output.address for output in outputs])
+
     def _run(self, context: Context, event: Mapping[str, Any] | None = None) -> Any:
         return self._runner(context, event).run(partial(self._build, context))
 
     def _build(self, context: Context, cluster: Cluster) -> JobSpec:
-        spec = build_spec(self._job_params(context), cluster, folder=self._folder, default_name=self.task_id)
+        spec = build_spec(
+            self._job_params(context),
+            cluster,
+            folder=self._folder,
+            default_name=self.task_id,
+            open_address=open_address,
+        )
         return with_task_context(spec, context, cluster)
 
     def _job_params(self, context: Context) -> JobParams:
@@ -162,4 +183,5 @@ class TorchXOperator(TorchXBaseOperator):
             dryrun=parsers.parse("dryrun", self.dryrun, parsers.boolean),
             wait_for_completion=parsers.parse("wait_for_completion", self.wait_for_completion, parsers.boolean),
             recovery=read_recovery(self.recovery),
+            outputs=read_outputs(unmasked(self.outputs), self._folder),
         )

@@ -28,16 +28,26 @@ from airflow_torchx.spec.components import call_component
 from airflow_torchx.spec.helper_roles import check_helper_roles
 from airflow_torchx.spec.params import JobParams
 from airflow_torchx.spec.read_appdef import read_app
+from airflow_torchx.spec.staging import with_inputs_and_outputs
 from airflow_torchx.spec.torchxconfig import TorchXConfig
+from airflow_torchx.staging.locations import OpenAddress, open_with_fsspec
 
 log = logging.getLogger(__name__)
 
 
-def build_spec(params: JobParams, cluster: Cluster, *, folder: Path | None, default_name: str) -> JobSpec:
+def build_spec(
+    params: JobParams,
+    cluster: Cluster,
+    *,
+    folder: Path | None,
+    default_name: str,
+    open_address: OpenAddress = open_with_fsspec,
+) -> JobSpec:
     """Validate the params and return the job that they describe, or raise ``InvalidJob``.
 
     :param folder: The DAG file's folder, where relative paths start.
     :param default_name: The job's name if neither the params nor the app give one.
+    :param open_address: Opens the address of an input.
     """
     config = TorchXConfig.find(folder)
     # An empty workspace switches off that of .torchxconfig, as it does for `torchx run`.
@@ -90,7 +100,7 @@ def build_spec(params: JobParams, cluster: Cluster, *, folder: Path | None, defa
         appdef.check_exportable(spec)
     if params.has("launcher"):
         spec = launchers.apply(params.launcher, spec, cluster, folder)
-    return spec
+    return with_inputs_and_outputs(spec, params, cluster, folder, open_address)
 
 
 def entrypoint_role(params: JobParams, source: Path | None) -> Role:

@@ -59,6 +59,8 @@ class JobParams:
     requirements: Any = None
     workdir: Text | None = None
     checkpoint_dir: Text | None = None
+    inputs: Any = None
+    outputs: Any = None
     metrics_dir: Text | None = None
     helper_roles: Names | None = None
     max_restarts: Count | None = None

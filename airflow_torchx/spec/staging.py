@@ -25,6 +25,6 @@ def with_inputs_and_outputs(
         )
     texts = [text for role in spec.app.roles for text in (role.entrypoint, *role.args, *role.env.values())]
     texts += [output.path for output in outputs.values() if output.path]
-    check_macros(texts, inputs, [name for name, output in outputs.items() if not output.path])
+    check_macros(texts, inputs, outputs)
     listed = {name: list_input(name, open_address(address)) for name, address in inputs.items()}
     return replace(spec, inputs=listed, outputs=outputs)

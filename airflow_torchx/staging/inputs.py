@@ -35,7 +35,8 @@ def list_input(name: str, location: Location) -> Input:
         if {"", ".", ".."} & set(path.split("/")):
             raise InvalidJob(f"{field} holds the object {path!r}, whose name no file can have; rename it")
     # Some tools mark a folder with an empty object of the same name.
-    for path in files.keys() & {str(folder) for path in files for folder in PurePosixPath(path).parents}:
+    folders = {str(folder) for path in files for folder in PurePosixPath(path).parents}
+    for path in folders & files.keys():
         if files.pop(path)["size"]:
             raise InvalidJob(f"{field} holds {path!r} both as a file and as a folder; rename one")
     versions = [(path, info["size"], _version(info)) for path, info in files.items()]

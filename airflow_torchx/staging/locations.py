@@ -46,7 +46,7 @@ def list_files(location: Location, path: str) -> dict[str, dict[str, Any]]:
     # Consoles and Hadoop make an empty object for each folder.
     files = {name: info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
     inside = {name[len(path) + 1 :]: info for name, info in files.items() if name.startswith(f"{path}/")}
-    return inside or {"": info for name, info in files.items() if name == path}
+    return inside or ({"": files[path]} if path in files else {})
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """What the life cycle needs from Airflow. ``worker.airflow_task`` implements it on a worker."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.recovery import Recovery
+from airflow_torchx.models.staging import Location, Output
 from airflow_torchx.models.status import Attempt
 from airflow_torchx.task.sigterm import KillSwitch
 from airflow_torchx.task.state import ClusterRef, SubmittedJob, TryInfo
@@ -27,6 +29,7 @@ class Settings(NamedTuple):
     dryrun: bool = False
     wait_for_completion: bool = True
     recovery: Recovery | None = None
+    outputs: Mapping[str, Output] = {}
 
 
 class Task(Protocol):
@@ -74,6 +77,9 @@ class Task(Protocol):
 
     def client(self, cluster: ClusterRef) -> ClusterClient:
         """Return the client of the cluster that a job went to."""
+
+    def open_address(self, address: str) -> Location:
+        """Open an output's address, with the connection that it names."""
 
     def triggerer_can_follow(self, cluster: Cluster) -> bool: ...
 

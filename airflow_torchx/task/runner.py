@@ -19,6 +19,7 @@ from airflow_torchx.task import decisions
 from airflow_torchx.task.cleanup import Cleanup
 from airflow_torchx.task.interface import Task
 from airflow_torchx.task.job_manager import JobManager, no_outputs
+from airflow_torchx.task.outputs import check_destinations, copy_outputs
 from airflow_torchx.task.sigterm import Killed
 from airflow_torchx.task.state import Outcome
 from airflow_torchx.task.submitting import JobSubmitter
@@ -133,9 +134,12 @@ class TaskRunner:
         with self._task.kill_switch.held():  # The user's own code may call Airflow.
             spec = build(cluster)
         if self._task.settings.wait_for_completion:
+            check_destinations(self._task)
             return spec
         if spec.recovery:
             raise InvalidJob("recovery needs a task that watches its job; drop it, or drop wait_for_completion=False")
+        if spec.outputs:
+            raise InvalidJob("outputs need a task that waits for its job; drop them, or drop wait_for_completion=False")
         return replace(spec, labels={**spec.labels, "detached": "true"})
 
     def _wait(self) -> JobStatus:
@@ -205,7 +209,10 @@ class TaskRunner:
         jobs = self._jobs
         if jobs.status and jobs.status.error:
             raise exception_for(jobs.status.error, *jobs.state.history)
-        return self._succeed(jobs.outputs(self._task.settings.log_lines))
+        values = jobs.outputs(self._task.settings.log_lines)
+        if self._task.settings.outputs:
+            values["outputs"] = copy_outputs(self._task, jobs.client, jobs.app_id)
+        return self._succeed(values)
 
     def _succeed(self, values: dict[str, Any]) -> dict[str, Any]:
         self._task.push_outputs(values, failed=False)

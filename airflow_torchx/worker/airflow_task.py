@@ -17,8 +17,10 @@ from airflow_torchx._compat.task import state_of, trace_of
 from airflow_torchx.backends import NATIVE_SCHEDULERS
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.backends.commands import CommandMissing
+from airflow_torchx.hooks.storage import open_address
 from airflow_torchx.hooks.torchx import TorchXHook, hook_for_cluster
 from airflow_torchx.models.cluster import Cluster
+from airflow_torchx.models.staging import Location
 from airflow_torchx.models.status import Attempt
 from airflow_torchx.models.usage_line import usage_line_of
 from airflow_torchx.spec.local_fallback import ConnectionNotFound
@@ -32,6 +34,7 @@ from airflow_torchx.triggers.connections import encrypt_connection
 from airflow_torchx.triggers.task_log import set_aside_trigger_logs
 from airflow_torchx.worker import timeout_alarm
 from airflow_torchx.worker.job_metrics import JobMetrics
+from airflow_torchx.worker.lineage import fill_asset_events
 from airflow_torchx.worker.task_context import task_identity
 
 #: Seconds past the deadline at which Airflow's scheduler wakes a deferred task, if no triggerer has.
@@ -47,6 +50,10 @@ class InvalidJob(exceptions.InvalidJob, airflow.AirflowFailException):
 
 class JobCancelled(exceptions.JobCancelled, airflow.AirflowFailException):
     """A person cancelled the job. Airflow does not retry the task."""
+
+
+class OutputMissing(exceptions.OutputMissing, airflow.AirflowFailException):
+    """The job did not write an output. Airflow does not retry the task."""
 
 
 def _store_key(operator: BaseOperator, ti: Any) -> str:
@@ -118,6 +125,8 @@ class AirflowTask:
     def push_outputs(self, outputs: dict[str, Any], *, failed: bool) -> None:
         if line := usage_line_of(outputs):
             self.log(line)
+        if not failed:
+            fill_asset_events(self.operator.outlets, self.context, outputs)
         # Only on success does Airflow push the return value, and with `multiple_outputs` each of its keys.
         if failed and self.returns_outputs:
             self._push({**outputs, "return_value": outputs})
@@ -144,6 +153,10 @@ class AirflowTask:
     def client(self, cluster: ClusterRef) -> ClusterClient:
         with self._reading_connection(has_job=True):
             return self._hook(cluster).client
+
+    def open_address(self, address: str) -> Location:
+        with self.kill_switch.held():
+            return open_address(address)
 
     def triggerer_can_follow(self, cluster: Cluster) -> bool:
         """The triggerer and the tab run as Airflow's own user, who has another home, queue and credentials."""
@@ -199,6 +212,8 @@ class AirflowTask:
     def to_airflow_error(self, error: BaseException, *, has_job: bool) -> BaseException:
         if isinstance(error, exceptions.JobCancelled):
             return JobCancelled(*error.args)
+        if isinstance(error, exceptions.OutputMissing):
+            return OutputMissing(*error.args)
         # A secrets backend that is down hides connections, and a login that has worked before may work again.
         if isinstance(error, ConnectionNotFound) or (has_job and isinstance(error, LoginRefused | CommandMissing)):
             return exceptions.ClusterUnreachable(*error.args)

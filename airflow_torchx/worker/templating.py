@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 import jinja2
-from airflow.sdk import Context
+from airflow.sdk import Context, ObjectStoragePath
 from jinja2.nativetypes import NativeEnvironment
 
 from airflow_torchx._compat.operator import ResolveMixin
@@ -45,7 +45,7 @@ def rendered(value: object, context: Context, environment: jinja2.Environment) -
     def render(leaf: object) -> object:
         if isinstance(leaf, ResolveMixin):
             return _eager(leaf.resolve(context))
-        if isinstance(leaf, str | PurePath) and parsers.is_template(str(leaf)):
+        if isinstance(leaf, str | PurePath | ObjectStoragePath) and parsers.is_template(str(leaf)):
             return _render_text(str(leaf), context, environment)
         return leaf
 

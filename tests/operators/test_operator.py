@@ -15,6 +15,7 @@ KEYS = {
     "job_dir",
     "checkpoint_dir",
     "attempts",
+    "outputs",
     "usage",
 }
 

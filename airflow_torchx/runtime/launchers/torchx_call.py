@@ -8,6 +8,7 @@ import base64
 import json
 import linecache
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from types import CoroutineType, FunctionType, ModuleType
 from typing import Any
 from uuid import UUID
 
+_DATA_MACRO = re.compile(r"\$\{(input|output)s\.([\w-]+)\}")
 _TYPES: dict[str, Callable[[Any], object]] = {
     "bytes": base64.b64decode,
     "date": date.fromisoformat,
@@ -83,7 +85,13 @@ def _unpack(value: Any) -> Any:
     if isinstance(value, dict):
         ((kind, content),) = value.items()
         return _TYPES[kind](_unpack(content))
+    if isinstance(value, str):
+        return _DATA_MACRO.sub(_path_of, value)
     return [_unpack(item) for item in value] if isinstance(value, list) else value
+
+
+def _path_of(macro: re.Match[str]) -> str:
+    return os.environ.get(f"TORCHX_{macro[1]}_{macro[2]}".upper().replace("-", "_"), macro[0])
 
 
 def _unpack_each(values: dict[str, Any]) -> dict[str, Any]:
