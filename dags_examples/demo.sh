@@ -13,4 +13,4 @@ export AIRFLOW__LOGGING__LOG_FORMAT="%(message)s"
 
 echo "Starting Airflow in $AIRFLOW_HOME"
 airflow db migrate >"$AIRFLOW_HOME/migrate.log" 2>&1 || { cat "$AIRFLOW_HOME/migrate.log"; exit 1; }
-airflow dags test torchx_demo
+airflow dags test torchx_demo --conf '{"quick": true}'

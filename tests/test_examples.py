@@ -18,7 +18,7 @@ def example(dag_test):
 
 
 def test_the_demo_shows_each_replicas_log_and_each_stages_result(example):
-    run = example("demo")
+    run = example("demo", conf={"quick": True})
     assert all(f"[worker/{replica}] step=300 loss=" in run["train"].log for replica in (0, 1))
     assert run["evaluate"].xcom["result"]["models"] == 2
     assert run["evaluate"].xcom["result"]["accuracy"] > 0.9
