@@ -60,6 +60,7 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         secret_env=dict(job.secret_env),
         secrets=job.all_secrets,
         setup=options.setup,
+        node_check=options.node_check,
         files=dict(job.files),
         workdir=workdir,
         workspace=workspace,

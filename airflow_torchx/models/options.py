@@ -23,7 +23,7 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     #: The keys that it takes to find and follow a job, as opposed to submitting one. They hold no secret.
-    lookup_keys: ClassVar[frozenset[str]] = frozenset({"job_root", "python", "outage_limit"})
+    lookup_keys: ClassVar[frozenset[str]] = frozenset({"job_root", "python", "outage_limit", "quarantine"})
     #: Other names for keys. A subclass's add to these.
     aliases: ClassVar[Mapping[str, str]] = dict.fromkeys(("log_dir", "job_dir", "jobdir"), "job_root")
     #: Keys of TorchX's own scheduler that ours does not take, each with what to do instead.
@@ -32,6 +32,10 @@ class Options(BaseModel):
     job_root: Text | None = Field(None, description="Folder on the cluster for job records, logs and checkpoints")
     time: _TimeLimit | None = Field(None, description="The job's time limit")
     setup: _ShellLines | None = Field(None, description="Bash lines to run before each replica, such as `module load`")
+    node_check: _ShellLines | None = Field(
+        None, description="Bash lines that each host must pass before the job starts"
+    )
+    quarantine: Seconds = Field(86400, description="Seconds for which tasks keep off a host that failed; 0 is off")
     python: Text | None = Field(None, description="The Python 3.8+ that runs the supervisor")
     build_in_job: Boolean | None = Field(None, description="Build `requirements` in the job, not on the login node")
     inherit_env: Names = Field((), description="More of the worker's variables for the job to inherit")

@@ -88,6 +88,14 @@ class Allocation:
         ended = next((launcher for launcher in self._launchers if launcher.poll() is not None), None)
         return f"the command that starts them exited with code {ended.returncode}" if ended else None
 
+    def is_script(self) -> bool:
+        """Return whether the job is a batch script, which has one supervisor however many hosts it has."""
+        return False
+
+    def node_check_commands(self) -> list[tuple[list[str], remote_ops.Environment]]:
+        """Return the commands that run the node check on all of a batch script's hosts, if it has several."""
+        return []
+
     def update_group(self, group: ReplicaGroup) -> None:
         """Pass on to the group what only the scheduler knows, as notes or reasons to end. It runs twice a second."""
 

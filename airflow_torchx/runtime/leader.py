@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import math
 import signal
 import sys
 import time
 from typing import Any
 
-from airflow_torchx.runtime import processes, record, secret_files
+from airflow_torchx.runtime import node_check, processes, record, secret_files
 from airflow_torchx.runtime.allocation import Allocation
 from airflow_torchx.runtime.checkpoint_watch import CheckpointWatch
 from airflow_torchx.runtime.event_loop import ENDING_SIGNALS, USER_SIGNALS, Loop
@@ -56,7 +57,8 @@ class Leader:
 
     def __init__(self, allocation: Allocation) -> None:
         self._allocation, self._folder, self._plan = allocation, allocation.folder, allocation.plan
-        self._group = ReplicaGroup(self._plan["roles"], self._plan["grace"])
+        checks = functools.partial(node_check.orders, allocation)
+        self._group = ReplicaGroup(self._plan["roles"], self._plan["grace"], checks)
         self._loop = Loop(ENDING_SIGNALS + USER_SIGNALS, lambda n: self._on_signal(signal.Signals(n).name))
         self._connections = Connections(self._loop, allocation, self._group, self._on_message)
         self._time_limit = TimeLimit(allocation, self._group)
@@ -143,6 +145,8 @@ class Leader:
         if message["topic"] == "exit":
             self._time_limit.before_exit()
             self._group.exited(slot, message["exit"], message["port"])
+        elif message["topic"] == "checked":
+            self._group.checked(slot, message["reports"])
         elif message["topic"] == "signalled":
             self._on_signal(message["signal"], slot)
         elif message["topic"] == "asked_to_save":
@@ -224,7 +228,7 @@ class Leader:
         self._time_limit.tick(now)
         if not group.started:
             self._check_joining()
-        elif self._plan["stall_timeout"]:
+        elif self._plan["stall_timeout"] and not group.checking:
             self._check_stall(self._plan["stall_timeout"])
 
     def _check_links(self) -> None:
@@ -283,7 +287,7 @@ class Leader:
             events=self._events,
             usage=self._usage.runs(self._checkpoints.changed_at),
             made_progress=self._checkpoints.made_progress,
-            failed_hosts={},
+            failed_hosts=group.failed_hosts,
         )
         self._writer.save(current)
 

@@ -165,6 +165,7 @@ class Plan(TypedDict):
     secret_env: dict[str, str]
     secrets: list[str]
     setup: str | None
+    node_check: str | None
     files: dict[str, str]
     workdir: str | None
     workspace: WorkspacePlan | None

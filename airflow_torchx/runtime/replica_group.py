@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_torchx.runtime.record import Failure, ReplicaRecord, RolePlan, failure, replica_name
@@ -11,8 +11,12 @@ from airflow_torchx.runtime.replica import cause
 from airflow_torchx.runtime.role_hosts import host_variables
 
 if TYPE_CHECKING:
+    from airflow_torchx.runtime.node_check import Report
     from airflow_torchx.runtime.replica.result import Result
     from airflow_torchx.runtime.replica.run import Exit
+
+#: Characters of a failed host's cause that the record keeps. A whole cluster may fail a check.
+_MAX_CAUSE = 300
 
 
 class Order(NamedTuple):
@@ -28,6 +32,7 @@ class Slot:
         self.number, self.role = number, role
         self.host: str | None = None
         self.address, self.port = "", 0
+        #: Nothing may start here any more, as the slot was lost or its host is at fault.
         self.gone = False
         self.replica: Replica | None = None
 
@@ -60,7 +65,13 @@ class Replica:
 class ReplicaGroup:
     """The state of all replicas. Only the first event of a failure scans them all."""
 
-    def __init__(self, roles: list[RolePlan], grace: float) -> None:
+    def __init__(
+        self,
+        roles: list[RolePlan],
+        grace: float,
+        checks: Callable[[Sequence[Slot]], dict[int, dict[str, Any]]] = lambda _: {},
+    ) -> None:
+        """``checks`` returns the node checks to order, by slot, once all slots have their hosts."""
         self.slots: list[Slot] = []
         self.replicas: list[Replica] = []
         for role in roles:
@@ -73,6 +84,12 @@ class ReplicaGroup:
         self.started = self.ended = False
         self.error: Failure | None = None
         self.restarts = 0
+        #: The cause for each host that was found at fault, or that the job went on without.
+        self.failed_hosts: dict[str, str] = {}
+        #: The slots whose node checks are still running.
+        self.checking: set[int] = set()
+        self._checks = checks
+        self._failed_checks: dict[str | None, Failure] = {}
         self._grace = grace
         self._port = 0
         self._restarts_used = {role["name"]: 0 for role in roles}
@@ -111,6 +128,31 @@ class ReplicaGroup:
         self._joined += 1
         if self._joined == len(self.slots) and not self.ended:
             self.started = True
+            checks = self._checks(self.slots)
+            self.checking = set(checks)
+            self.orders += [Order(each, "check", fields) for each, fields in checks.items()]
+            if not checks:
+                self._start(self.replicas)
+
+    def checked(self, number: int, reports: Sequence[Report]) -> None:
+        """Take a slot's reports. After the last, start the replicas on hosts that have passed, or end the job."""
+        self.notes += [report["note"] for report in reports if report["note"]]
+        for error in filter(None, (report["error"] for report in reports)):
+            self._failed_checks.setdefault(error["host"], error)
+        self.checking.discard(number)
+        if self.checking or self.ended:
+            return
+        for host, error in self._failed_checks.items():
+            self.notes.append(f"{host} cannot be used: {error['message']}")
+            self._give_up_host(host, error)
+        moves = self._find_slots(self.replicas, None)
+        # A batch script has no slot on its other hosts, and so no spare for them.
+        without_slots = self._failed_checks.keys() - {slot.host for slot in self.slots}
+        if moves is None or without_slots:
+            needed = without_slots | {replica.slot.host for replica in self.replicas}
+            self.halt(next(error for host, error in self._failed_checks.items() if host in needed))
+        else:
+            self._move(moves)
             self._start(self.replicas)
 
     def exited(self, number: int, ended: Exit, port: int) -> None:
@@ -123,7 +165,11 @@ class ReplicaGroup:
             self._set_state(replica, "CANCELLED" if was_stopped else "FAILED" if ended["exit_code"] else "SUCCEEDED")
             if replica.state == "FAILED":
                 error = ended["error"] or failure("application", "was terminated", exit_code=ended["exit_code"])
-                self._failed(replica, error)
+                if error["kind"] == "node_failure":
+                    self._give_up_host(slot.host, error)
+                    self._lose(replica, error)
+                else:
+                    self._failed(replica, error)
         self._advance()
 
     def slot_lost(self, number: int, why: str = "the host went down, or its supervisor was killed") -> None:
@@ -132,14 +178,11 @@ class ReplicaGroup:
         slot.gone, replica = True, slot.replica
         self._spares[slot.role["name"]].pop(slot, None)
         error = failure("node_failure", why, host=slot.host)
-        if not self.started:
+        if not self.started or self.checking:
             self.halt(error)
         elif replica and replica.state == "RUNNING":
             self._set_state(replica, "FAILED")
-            if self._healthy[replica.role["name"]] >= replica.role["quorum"]:
-                self.notes.append(f"Lost {replica.name} with its host {slot.host}; the others are a quorum, and go on")
-            else:
-                self._failed(replica, error)
+            self._lose(replica, error)
         self._advance()
 
     def halt(self, error: Failure) -> None:
@@ -173,6 +216,27 @@ class ReplicaGroup:
             del self._running[replica]
             self._stopping -= replica in self._affected
 
+    def _give_up_host(self, host: str | None, error: Failure) -> None:
+        """Start nothing more on a host that is at fault. What still runs there runs on."""
+        self._note_failed_host(host, error)
+        for slot in self.slots:
+            if slot.host == host:
+                slot.gone = True
+                self._spares[slot.role["name"]].pop(slot, None)
+
+    def _note_failed_host(self, host: str | None, error: Failure) -> None:
+        if host and error["kind"] == "node_failure":
+            self.failed_hosts.setdefault(host, error["message"][:_MAX_CAUSE])
+
+    def _lose(self, replica: Replica, error: Failure) -> None:
+        """Go on without a replica whose host has failed, if the others are a quorum."""
+        host = replica.slot.host
+        if self._healthy[replica.role["name"]] >= replica.role["quorum"]:
+            self.notes.append(f"Lost {replica.name} with its host {host}; the others are a quorum, and go on")
+            self._note_failed_host(host, error)
+        else:
+            self._failed(replica, error)
+
     def _failed(self, replica: Replica, error: Failure) -> None:
         if self._halted or self._settled or (self.interrupted and not self._failures):
             return
@@ -204,7 +268,7 @@ class ReplicaGroup:
             self._settled, self.error = True, self._outcome()
             self.notes.append("Stopping the helper roles, as the others have ended")
             self._stop(self.replicas)
-        if (self.started or self.winding_down) and not self._running:
+        if ((self.started and not self.checking) or self.winding_down) and not self._running:
             self.ended, self.error = True, self.error if self._settled else self._outcome()
 
     def _restart(self) -> bool:
@@ -221,6 +285,13 @@ class ReplicaGroup:
         self.restarts += 1
         what = replica.name if affected == [replica] else "all replicas" if affected == self.replicas else "its role"
         self.notes.append(f"Restarting {what}, as {replica.name} on {error['host']} failed: {error['message']}")
+        self._note_failed_host(error["host"], error)
+        self._move(moves)
+        self._failures, self._affected, self._affected_roles = [], set(), set()
+        self._start(affected)
+        return True
+
+    def _move(self, moves: dict[Replica, Slot]) -> None:
         for moved, slot in moves.items():
             self.notes.append(f"The spare on {slot.host} takes over {moved.name}")
             spares = self._spares[slot.role["name"]]
@@ -228,15 +299,12 @@ class ReplicaGroup:
             if not moved.slot.gone:
                 spares[moved.slot] = None
             moved.slot.replica, moved.slot, slot.replica = None, slot, moved
-        self._failures, self._affected, self._affected_roles = [], set(), set()
-        self._start(affected)
-        return True
 
     def _culprit(self) -> tuple[Replica, Failure]:
         """Return the first failure that is not secondary. They are in order of arrival, as hosts' clocks may differ."""
         return next((pair for pair in self._failures if not cause.is_secondary(pair[1])), self._failures[0])
 
-    def _find_slots(self, affected: list[Replica], culprit: Replica) -> dict[Replica, Slot] | None:
+    def _find_slots(self, affected: list[Replica], culprit: Replica | None) -> dict[Replica, Slot] | None:
         """Give spares to replicas that lost their slots, then to the culprit. Return None if there are too few."""
         spares = {role: iter(slots) for role, slots in self._spares.items()}
         moves = {}

@@ -13,6 +13,7 @@ from typing import Any, cast
 from airflow_torchx.runtime import processes, record, trainer_processes
 from airflow_torchx.runtime.event_loop import ENDING_SIGNALS, USER_SIGNALS, Loop
 from airflow_torchx.runtime.leader_socket import Link
+from airflow_torchx.runtime.node_check import Checks
 from airflow_torchx.runtime.record import JobFolder, Plan
 from airflow_torchx.runtime.replica import launch
 from airflow_torchx.runtime.replica.event_relay import EventRelay
@@ -37,6 +38,7 @@ class Supervisor:
         self._role = record.slot_roles(plan)[slot]
         self._loop = Loop((*ENDING_SIGNALS, *USER_SIGNALS, *_PAUSES), self._on_signal)
         self._run: Run | None = None
+        self._checks: Checks | None = None
         self._logs: LogFiles | None = None
         self._sampler = Sampler(plan, self._role)
         self._disconnected = False
@@ -57,12 +59,17 @@ class Supervisor:
         here = self._link.socket.getsockname()[0]
         self._link.send("hello", slot=self._slot, host=host_name(), address=here, port=_free_port())
         while self._run or not self._disconnected:
-            self._loop.run_once(0.1 if self._run and self._run.ending else 0.5)
+            self._loop.run_once(0.1 if self._checks or (self._run and self._run.ending) else 0.5)
+            if self._checks and self._checks.done:
+                self._link.send("checked", reports=self._checks.reports)
+                self._checks = None
             if self._run:
                 self._stop_if_replaced(self._run, welcome["run"])
                 self._poll(self._run)
             self._send_samples()
         self._sampler.close()
+        if self._checks:
+            processes.kill_descendants()
 
     def _stop_if_replaced(self, run: Run, job_run: int) -> None:
         """While the leader is silent, read the job's markers: the scheduler may give up this host before we do."""
@@ -95,6 +102,8 @@ class Supervisor:
         for order in orders:
             if order["topic"] == "start":
                 self._start(cast(launch.Assignment, order))
+            elif order["topic"] == "check":
+                self._checks = Checks(self._plan, self._role, host_name(), order)
             elif order["topic"] == "save":
                 family = self._run.program.family() if self._run else []
                 self._link.send("asked_to_save", signals=trainer_processes.ask_to_save(family, order["signal"]))

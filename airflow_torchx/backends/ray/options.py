@@ -13,7 +13,7 @@ _BUILT_IN = ("CPU", "GPU", "memory", "object_store_memory", "bundle")
 
 
 class RayOptions(Options):
-    lookup_keys = frozenset({"dashboard_address", "outage_limit"})
+    lookup_keys = frozenset({"dashboard_address", "outage_limit", "quarantine"})
     unsupported: ClassVar[Mapping[str, str]] = {
         "cluster_config_file": "give the dashboard's URL as the connection's host",
         "cluster_name": "give the dashboard's URL as the connection's host",

@@ -193,7 +193,7 @@ def _with_notice(record: Record | None, gone: bool) -> Record | None:
     if not record or not (record["ended"] or gone):  # Readers count the events, so ours must come after the last.
         return record
     error, notices = record["error"], []
-    if error and error["kind"] == "node_failure":
+    if error and error["kind"] == "node_failure" and not error["exit_code"]:
         notices.append(f"Any output that {error['host']} had not sent yet is missing")
     if gone:
         notices.append(job_file_reader.MISSING)

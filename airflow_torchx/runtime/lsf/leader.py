@@ -57,6 +57,14 @@ class LsfAllocation(Allocation):
             first += width
             taken[host] += gpus[slot]
 
+    def is_script(self) -> bool:
+        return not self.plan["scheduler"]["slots"]
+
+    def node_check_commands(self) -> list[tuple[list[str], remote_ops.Environment]]:
+        hosts = list(dict.fromkeys(slot_hosts()))
+        check = module_command("airflow_torchx.runtime.node_check", self.folder.path)
+        return [(["blaunch", "-z", host, "-no-shell", *check, host], {}) for host in hosts] if hosts[1:] else []
+
     def grace_after(self, name: str) -> float | None:
         """Keep the grace period at the run limit, where LSF would let the job hold its hosts for ten more minutes."""
         return self.plan["grace"] if name == "SIGUSR2" else None

@@ -94,11 +94,20 @@ class SlurmAllocation(Allocation):
                 self._launchers[number] = self._launchers.pop()
         return None
 
+    def is_script(self) -> bool:
+        return not self._steps
+
+    def node_check_commands(self) -> list[tuple[list[str], remote_ops.Environment]]:
+        if os.environ["SLURM_JOB_NUM_NODES"] == "1":
+            return []
+        step = ["--job-name=torchx-check", "--overlap", "--mem=0", *_on_every_host()]
+        check = module_command("airflow_torchx.runtime.node_check", self.folder.path)
+        return [([*_SRUN, *step, *check], _env_without_resources())]
+
     def ask_to_save(self, name: str) -> SentSignals:
         if self._steps:
             return SentSignals()
-        hosts = os.environ["SLURM_JOB_NUM_NODES"]
-        everywhere = ["--job-name=torchx-save", f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
+        everywhere = ["--job-name=torchx-save", *_on_every_host()]
         command = [*_SRUN, *_OVERLAP, *everywhere, *module_command(f"{__package__}.checkpoint_signal", name)]
         done = remote_ops.run(command, "", _STEP_TIMEOUT, _env_without_resources())
         fault = None if done["code"] == 0 else done["stderr"].strip()[:500] or f"srun exited with code {done['code']}"
@@ -159,7 +168,7 @@ class SlurmAllocation(Allocation):
         processes.kill_marked("SLURM_JOB_ID", self.scheduler_id)
 
     def is_batch_shell(self) -> bool:
-        return not self._steps
+        return self.is_script()
 
     def node_failure_cause(self, error: Failure) -> Failure:
         """Read srun's output, which alone shows that a supervisor was killed for its program's use of memory."""
@@ -202,6 +211,11 @@ def _version() -> tuple[int, ...]:
     """Return Slurm's release, such as ``(24, 11)``."""
     output = remote_ops.run(["srun", "--version"], "", 30, {})["stdout"]
     return tuple(map(int, re.findall(r"\d+", output)[:2]))
+
+
+def _on_every_host() -> list[str]:
+    hosts = os.environ["SLURM_JOB_NUM_NODES"]
+    return [f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
 
 
 def _env_without_resources() -> remote_ops.Environment:
