@@ -25,6 +25,7 @@ from airflow_torchx.runtime.record import (
     ReplicaRecord,
     RequirementsPlan,
     RolePlan,
+    SweepPlan,
     WorkspacePlan,
 )
 from airflow_torchx.runtime.text import MASK, Redactor, storable
@@ -57,6 +58,7 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         token=secrets.token_hex(16),
         leader_port=options.leader_port,
         roles=[_role_plan(role, helper=role.name in job.helper_roles) for role in job.app.roles],
+        each=SweepPlan(items="\n".join(job.each.items), allow_failures=job.each.allow_failures) if job.each else None,
         secret_env=dict(job.secret_env),
         secrets=job.all_secrets,
         setup=options.setup,
@@ -89,6 +91,7 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
     counts = {role["name"]: role["replicas"] for role in plan["roles"]}
     manifest = new_manifest(plan["app_id"], Handle.parse(plan["handle"]).scheduler, job.app.name, job.labels, counts)
     manifest["checkpoint_dir"], manifest["metrics_dirs"] = plan["checkpoint_dir"], event_files.folders_of(plan)
+    manifest["items"] = len(job.each.items) if job.each else None
     manifest["uses"] = [*code, posixpath.dirname(plan["private_dir"]), *workspace]
     if requirements := plan["requirements"]:
         manifest["uses"] += [requirements["folder"], requirements["cache"], requirements["uv"]]
@@ -112,6 +115,7 @@ def new_manifest(
         starts_in=[],
         outputs={},
         uses=[],
+        items=None,
         metrics_dirs={},
     )
 
@@ -135,6 +139,8 @@ def show(request: str, plan: Plan) -> str:
         texts = requirements["files"].items()
         files = {name: "..." if name.endswith(".lock") else without_credentials(text) for name, text in texts}
         shown["requirements"] = {**requirements, "files": files}
+    if each := plan["each"]:
+        shown["each"] = {**each, "items": each["items"].count("\n") + 1}
     shown["secret_env"] = dict.fromkeys(plan["secret_env"], MASK)
     text = f"{request.rstrip()}\n\n# The plan that the job reads\n{json.dumps(shown, indent=2, ensure_ascii=False)}\n"
     # In a command, a secret has its dollars doubled. Here, JSON leaves its other letters as they are.

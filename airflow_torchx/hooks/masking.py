@@ -1,5 +1,7 @@
 """Keeps the values that Airflow masks in its own logs out of a job's logs too."""
 
+import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -7,6 +9,8 @@ from airflow_torchx._compat.secrets import is_sensitive_name, masked_parts, shor
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.runtime import macros
+
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
 def with_airflow_secrets(job: JobSpec, cluster: Cluster | None = None) -> JobSpec:
@@ -25,5 +29,9 @@ def _texts(job: JobSpec) -> Iterator[tuple[str, str]]:
         for name, text in (*role.env.items(), *(("", arg) for arg in (role.entrypoint, *role.args))):
             yield name, macros.unescape(text)
     yield from (("", text) for text in (*job.files.values(), *job.secret_env.values()))
+    for item in job.each.items if job.each else ():
+        yield "", item
+        if "\\" in item:  # JSON has escaped something, which may be part of a secret.
+            yield from (("", json.loads(string)) for string in _JSON_STRING.findall(item))
     if job.requirements:
         yield from (("", text) for text in job.requirements.files.values())

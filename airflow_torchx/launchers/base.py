@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from torchx.specs import Role
 
@@ -54,6 +54,9 @@ class Launcher(Settings, ABC):
     :param nsys: Profile each process that runs the command.
     """
 
+    #: Whether it joins the replicas into one program.
+    _spans_replicas: ClassVar[bool] = True
+
     nsys: Nsys | None = field(default=None, kw_only=True)
 
     def __new__(cls, *_: object, **options: object) -> Self:
@@ -75,6 +78,11 @@ class Launcher(Settings, ABC):
     def apply(self, job: JobSpec, cluster: Cluster, folder: Path | None) -> JobSpec:
         """Return the job with its one role launched, and profiled if ``nsys`` is set."""
         (role,) = job.app.roles
+        if job.each and self._spans_replicas and role.num_replicas > 1:
+            raise InvalidJob(
+                f"launcher={type(self).__name__} spans all {role.num_replicas} replicas, and each gives an item only "
+                "one; set num_replicas=1, or make the launcher's own command the entrypoint"
+            )
         site = Site(cluster.scheduler, folder, dict(job.files))
         if self.nsys is not None:
             if not isinstance(self.nsys, Nsys):

@@ -33,6 +33,7 @@ class SlurmTemplate(Launcher):
     """
 
     template_fields: ClassVar[Sequence[str]] = ("nsys", "template_path", "template_vars")
+    _spans_replicas: ClassVar[bool] = False
 
     template_path: str | Path | None = None
     template_inline: str | None = None

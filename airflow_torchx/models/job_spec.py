@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torchx.specs import AppDef, Role
 
+from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.recovery import Recovery
 from airflow_torchx.models.requirements import Requirements
 from airflow_torchx.models.staging import Input, Output
@@ -13,6 +14,19 @@ from airflow_torchx.models.workspace import Snapshot
 
 #: The key of ``Role.metadata`` that overrides ``retry_policy``, whose members differ between TorchX's releases.
 RESTART_POLICY = "airflow_torchx.restart_policy"
+
+
+class NoItems(InvalidJob):
+    """``each`` is empty. There is no job to submit, and a task has nothing left to do."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The items for which a job's one role runs its command."""
+
+    #: Each as one line of JSON.
+    items: tuple[str, ...] = field(repr=False)
+    allow_failures: int = 0
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,7 @@ class JobSpec:
     secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)
     #: Further values to redact: those in the args and env that Airflow masks.
     secrets: tuple[str, ...] = field(default=(), repr=False)
+    each: Sweep | None = None
     workspace: Snapshot | None = None
     requirements: Requirements | None = None
     workdir: str | None = None

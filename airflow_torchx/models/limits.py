@@ -9,6 +9,10 @@ REPLICAS = 16_384
 WORD_BYTES = 128 * KIB - 1
 #: A role's args and env together. Linux allows 2 MiB, which they share with the inherited environment.
 COMMAND_BYTES = MIB
+#: The items of ``each``: how many, and the bytes of one and of all as JSON. One must fit in a variable.
+ITEMS = 100_000
+ITEM_BYTES = 64 * KIB
+EACH_BYTES = 32 * MIB
 #: Levels of dicts and lists in an argument.
 NESTING = 64
 #: A role's name becomes part of file names.

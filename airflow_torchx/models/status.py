@@ -10,7 +10,15 @@ from torchx.specs import AppState
 
 from airflow_torchx.exceptions import JobFailed
 from airflow_torchx.models.usage import Usage, unmeasured
-from airflow_torchx.runtime.record import Event, Failure, ReplicaRecord, RunUsage, replica_name
+from airflow_torchx.runtime.record import (
+    Event,
+    Failure,
+    Progress,
+    ReplicaRecord,
+    RunUsage,
+    UnfinishedItem,
+    replica_name,
+)
 
 ENDED = (AppState.SUCCEEDED, AppState.FAILED, AppState.CANCELLED)
 
@@ -48,6 +56,8 @@ class JobStatus:
     :param restarts: How often its replicas were restarted.
     :param exists: False if neither the scheduler nor the job store knows this handle.
     :param unreadable: True if the job's folder cannot be read just now, so that the job may exist after all.
+    :param progress: For a job with items, how many are done, running, failed and waiting, and the time left.
+    :param items: The items that did not succeed, once the job has ended. None if it was killed before it could tell.
     :param usage: What the job has used so far, at its connection's prices.
     :param runs: The figures behind ``usage``, for each time that the scheduler started the job.
     :param ended_at: When the job ended, in seconds since the epoch, if that is known.
@@ -69,6 +79,8 @@ class JobStatus:
     restarts: int = 0
     exists: bool = True
     unreadable: bool = False
+    progress: Progress | None = None
+    items: list[UnfinishedItem] | None = field(default_factory=list)
     usage: Usage = field(default_factory=unmeasured)
     runs: Sequence[RunUsage] = ()
     ended_at: float | None = None
@@ -109,6 +121,7 @@ class JobStatus:
             "logs": self._tails(self, log_lines) if self._tails else {},
             "result": self.result,
             "error": self.error,
+            "items": self.items,
             "replicas": list(self.replicas),
             "scheduler_id": self.scheduler_id,
             "job_dir": self.job_dir,

@@ -8,6 +8,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.models.status import ENDED, JobStatus
 from airflow_torchx.models.usage import never_started, usage_of
+from airflow_torchx.runtime.each import report
 from airflow_torchx.runtime.record import (
     CANCELLED,
     FENCE_SECONDS,
@@ -134,6 +135,8 @@ def judge(handle: str, job: Observation) -> Verdict:
         unreadable=bool(job.fault),
         estimated_start=row.estimated_start if row else None,
     )
+    if job.manifest and (total := job.manifest.get("items")):
+        status = _with_items(status, record, total)
     # Under a withdrawn key a requeue would run nothing, so there is none to wait for.
     settle = row.settle if row and status.ended and not job.withdrawn else 0.0
     return Verdict(status, max(outcome.confirm_for, settle))
@@ -147,6 +150,15 @@ def with_usage(status: JobStatus, job: Observation, prices: Mapping[str, float])
     if status.ended and job.waited is not None:
         return replace(status, usage=never_started(job.waited, prices))
     return status
+
+
+def _with_items(status: JobStatus, record: Record | None, total: int) -> JobStatus:
+    progress = (record and record.get("progress")) or report.count({"PENDING": total})
+    if status.ended or status.state == AppState.PENDING:  # A leader that was killed left its last counts.
+        progress = progress.copy()
+        progress["waiting"] += progress["running"]
+        progress["running"], progress["seconds_left"] = 0, None
+    return replace(status, progress=progress, items=(record.get("items") if record else None) if status.ended else [])
 
 
 def _outcome(job: Observation) -> _Outcome:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from airflow.sdk import Context, XComArg
 from torchx.specs import AppDef
 
+from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks.storage import open_address
 from airflow_torchx.hooks.torchx import JOB_ARGUMENTS
 from airflow_torchx.launchers.base import Launcher
@@ -47,6 +48,8 @@ class TorchXOperator(TorchXBaseOperator):
     :param component_args: A list as for ``torchx run``, or a dict of keywords.
     :param app: An ``AppDef``, the same as plain dicts, or a function of the context that returns one.
     :param script: An existing batch script.
+    :param each: A list of JSON values. The command runs once for each, as ``${item}``, on the next free replica.
+    :param allow_failures: How many items may fail without failing the task. By default none.
     :param image: The container image of ``entrypoint``.
     :param num_replicas: How many times ``entrypoint`` runs side by side.
     :param min_replicas: The fewest with which the job goes on; with ``HOT_SPARE``, the number that run.
@@ -103,6 +106,8 @@ class TorchXOperator(TorchXBaseOperator):
         component_args: Sequence[Any] | Mapping[str, Any] | Late = None,
         app: AppDef | Mapping[str, Any] | Callable[[Context], Any] | Late = None,
         script: PathLike[str] | Late = None,
+        each: Sequence[Any] | Late = None,
+        allow_failures: int | Late = None,
         image: Late = None,
         num_replicas: int | Late = None,
         min_replicas: int | Late = None,
@@ -140,6 +145,7 @@ class TorchXOperator(TorchXBaseOperator):
         super().__init__(multiple_outputs=multiple_outputs, **kwargs)
         for field in JOB_ARGUMENTS:
             setattr(self, field, given[field])
+        self._has_each = each is not None
         defaults = kwargs.get("default_args") or {}
         self._defaulted = frozenset(name for name in JOB_ARGUMENTS if defaults.get(name) is given[name]) - self._given
         self.torchx_conn_id, self.scheduler, self.cfg = torchx_conn_id, scheduler, cfg
@@ -173,6 +179,8 @@ class TorchXOperator(TorchXBaseOperator):
     def _job_params(self, context: Context) -> JobParams:
         """Return what to run. A subclass that makes its own command overrides this."""
         values = {field: unmasked(getattr(self, field)) for field in JOB_ARGUMENTS}
+        if self._has_each and values["each"] is None:
+            raise InvalidJob("each is None; have the task that it comes from return a list, or [] for no items")
         if callable(values["app"]):
             values["app"] = values["app"](context)
         return JobParams(**values, defaulted=self._defaulted)

@@ -16,6 +16,7 @@ _SHARED_KINDS = {
     "package cache": r".*/store/uv-cache(\.deleted)?",
     "uv": r".*/store/[0-9a-f]+\.uv",
     "working folder": rf"{_TASK}/(work|workspace-[0-9a-f]+(\.\w+)*)",
+    "item journal": rf"{_TASK}/items\.jsonl",
     "job index": rf"{_TASK}/latest-job",
     "checkpoints": rf"{_TASK}/checkpoints",
 }
@@ -107,6 +108,11 @@ class TaskFolder(NamedTuple):
     def checkpoints(self) -> str:
         """The default ``checkpoint_dir``."""
         return f"{self.path}/checkpoints"
+
+    @property
+    def items(self) -> str:
+        """The journal of how a sweep's items ended, in any of the task's jobs."""
+        return f"{self.path}/items.jsonl"
 
     @property
     def latest_job(self) -> str:

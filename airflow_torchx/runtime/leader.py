@@ -9,7 +9,7 @@ import math
 import signal
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_torchx.runtime import node_check, processes, record, secret_files
 from airflow_torchx.runtime.allocation import Allocation
@@ -25,6 +25,9 @@ from airflow_torchx.runtime.supervisor import CONNECT_SECONDS, UNREACHABLE, acti
 from airflow_torchx.runtime.supervisor_sockets import Connections
 from airflow_torchx.runtime.time_limit import TimeLimit
 from airflow_torchx.runtime.usage.tracker import UsageTracker
+
+if TYPE_CHECKING:
+    pass
 
 #: Seconds for all supervisors to join, for a stalled program to print its stacks, and for supervisors to exit.
 _JOIN_SECONDS, _STACKS_SECONDS, _EXIT_SECONDS = 600, 2, 5
@@ -58,13 +61,19 @@ class Leader:
     def __init__(self, allocation: Allocation) -> None:
         self._allocation, self._folder, self._plan = allocation, allocation.folder, allocation.plan
         checks = functools.partial(node_check.orders, allocation)
-        self._group = ReplicaGroup(self._plan["roles"], self._plan["grace"], checks)
+        self._checkpoints = CheckpointWatch(self._plan["checkpoint_dir"])
+        self._sweep: Sweep | None = None
+        if self._plan["each"]:
+            from airflow_torchx.runtime.each.sweep import Sweep
+
+            self._sweep = Sweep(self._folder, self._plan, checks, self._checkpoints.note_progress)
+        roles, grace = self._plan["roles"], self._plan["grace"]
+        self._group = self._sweep.group if self._sweep else ReplicaGroup(roles, grace, checks)
         self._loop = Loop(ENDING_SIGNALS + USER_SIGNALS, lambda n: self._on_signal(signal.Signals(n).name))
         self._connections = Connections(self._loop, allocation, self._group, self._on_message)
         self._time_limit = TimeLimit(allocation, self._group)
         self._fence = Fence(allocation)
         self._usage = UsageTracker(allocation, self._group)
-        self._checkpoints = CheckpointWatch(self._plan["checkpoint_dir"])
         self._writer = RecordWriter(self._folder)
         self._events: list[Event] = []
         #: Names a host that is cut off. It is saved at once, as the scheduler may kill us before the job has ended.
@@ -85,9 +94,13 @@ class Leader:
             self._save()
             self._loop.run_once(0.25)
             self._tick()
+            if self._sweep:
+                self._sweep.save()
             for order in group.orders:
                 self._connections.send(order.slot, order.topic, **order.fields)
             group.orders.clear()
+        if self._sweep:
+            self._sweep.close()
         group.notes += filter(None, [logs.close() for logs in self._relayed_logs.values()])
         if group.result:
             group.notes += group.result["notices"]
@@ -118,6 +131,8 @@ class Leader:
             self._time_limit.start(left, time.monotonic() - began)
         # An earlier run that left no outcome may be alive on a host that is cut off.
         port = self._listen(after=record.FENCE_SECONDS if earlier and not earlier["ended"] else 0)
+        if self._sweep:
+            self._sweep.open()
         if not port:
             return
         if self._allocation.enforces_limits:
@@ -153,6 +168,8 @@ class Leader:
             self._time_limit.on_signals_sent(slot, message["signals"])
         elif message["topic"] == "output":
             self._write_relayed(message["replica"], message["stream"], message["data"])
+        elif message["topic"] == "item_output" and self._sweep:
+            self._sweep.write_relayed(message["index"], message["stream"], message["data"])
         elif message["topic"] == "usage":
             self._usage.add(slot, message["totals"], message["sample"])
             if message["data"]:
@@ -289,6 +306,8 @@ class Leader:
             made_progress=self._checkpoints.made_progress,
             failed_hosts=group.failed_hosts,
         )
+        if self._sweep:
+            self._sweep.add_to(current)
         self._writer.save(current)
 
     def _stop_supervisors(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 #: The name of an input or an output.
 DATA_NAME = r"[A-Za-z0-9_-]{1,128}"
@@ -14,6 +14,10 @@ FILES = "${torchx_files}"
 
 _MACRO = re.compile(rf"\$\$|\$\{{({_PUBLIC}|torchx_files)\}}")
 _PLAIN_DOLLAR = re.compile(rf"\$(?!\{{(?:{_PUBLIC})\}})")
+_ITEM = r"\{item(?:\.([^{}$]+))?\}"
+#: ``${item}`` or ``${item.KEY}`` in a user's text. They are macros only in a sweep, so ``escape`` treats them as text.
+ITEM = re.compile(rf"\${_ITEM}")
+_ESCAPED_ITEM = re.compile(rf"\$\$({_ITEM})?")
 
 
 def escape(text: str) -> str:
@@ -24,6 +28,11 @@ def escape(text: str) -> str:
 def unescape(text: str) -> str:
     """Undo ``escape``, and leave the macros as they are."""
     return text.replace("$$", "$")
+
+
+def fill_in_item(text: str, value_of: Callable[[str | None], str]) -> str:
+    """Put an item, or its value for a key, into escaped text. ``expand`` leaves what was put in as it is."""
+    return _ESCAPED_ITEM.sub(lambda match: value_of(match[2]).replace("$", "$$") if match[1] else "$$", text)
 
 
 def expand(text: str, values: Mapping[str, str]) -> str:

@@ -49,6 +49,11 @@ def reap() -> dict[int, int]:
 
 def descendants(root: int | None = None) -> list[Process]:
     """Return the live processes below ``root``, by default this one, parents first."""
+    if root is None and sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # Reading all of /proc would take longer than a short program runs.
+            return []
     children: dict[int, list[Process]] = {}
     for process in _all_processes():
         children.setdefault(process.parent, []).append(process)

@@ -43,6 +43,8 @@ STREAMS = {
     "usage": "usage.jsonl",
     "events": "events.jsonl",
 }
+#: The folder of a sweep's files. It takes a replica's place in naming one of them as a stream.
+ITEMS = "items"
 
 
 class Failure(TypedDict):
@@ -68,6 +70,25 @@ class ReplicaRecord(TypedDict):
 class Event(TypedDict):
     time: float
     text: str
+
+
+class Progress(TypedDict):
+    """How many of a job's items are in each state."""
+
+    total: int
+    done: int
+    running: int
+    failed: int
+    waiting: int
+    #: An estimate, once an item has ended.
+    seconds_left: float | None
+
+
+class UnfinishedItem(TypedDict):
+    index: int
+    state: str
+    exit_code: int | None
+    message: str | None
 
 
 class RunUsage(TypedDict):
@@ -106,6 +127,8 @@ class Manifest(TypedDict):
     outputs: dict[str, str]
     #: The shared files and folders that the job uses, which must stay while it does.
     uses: list[str]
+    #: How many items the job runs, if it has any. The manifests of release 0.1.0 lack it.
+    items: int | None
     #: Where TensorBoard files may be, and whether other jobs may write there too. Release 0.1.0 stored none.
     metrics_dirs: dict[str, bool]
 
@@ -152,6 +175,12 @@ class RequirementsPlan(TypedDict):
     on_ray: bool
 
 
+class SweepPlan(TypedDict):
+    #: A line of JSON for each item. As one string, they cost next to nothing to those who need only the rest.
+    items: str
+    allow_failures: int
+
+
 class Plan(TypedDict):
     """What the leader and the supervisors are to do. Only its owner may read it."""
 
@@ -162,6 +191,7 @@ class Plan(TypedDict):
     token: str
     leader_port: int
     roles: list[RolePlan]
+    each: SweepPlan | None
     secret_env: dict[str, str]
     secrets: list[str]
     setup: str | None
@@ -191,7 +221,13 @@ class Plan(TypedDict):
     scheduler: dict[str, Any]
 
 
-class Record(TypedDict):
+class _SweepRecord(TypedDict, total=False):
+    progress: Progress
+    #: Those that did not succeed, once the job has ended.
+    items: list[UnfinishedItem] | None
+
+
+class Record(_SweepRecord):
     """How the job is doing. Only the leader writes it."""
 
     version: int
@@ -231,6 +267,7 @@ class JobFolder:
         self.withdrawn = f"{path}/withdrawn"
         #: What the leader and the scheduler themselves print.
         self.scheduler_log = f"{path}/scheduler.log"
+        self.items = f"{path}/{ITEMS}"
         #: Where the program writes its outputs, and the start of the names under which the files of inputs arrive.
         self.outputs = f"{path}/outputs"
         self.input_draft = f"{path}/arriving."
@@ -261,7 +298,7 @@ class JobFolder:
         return f"{self.path}/replicas/{_file_name(name)}"
 
     def stream(self, replica: str, stream: str) -> str:
-        return f"{self.replica(replica)}/{STREAMS[stream]}"
+        return f"{self.items}/{stream}" if replica == ITEMS else f"{self.replica(replica)}/{STREAMS[stream]}"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ from airflow_torchx.runtime import record, uncached
 from airflow_torchx.runtime.record import JobFolder
 
 #: What a supervisor copies from the plan into a replica's folder, and the result, which the record has redacted.
-_REPLICA_FILES = ("*.sh", "*.sh.*.tmp", "files", "result.json")
+_REPLICA_FILES = ("*.sh", "*.sh.*.tmp", "files", "result*.json")
 
 
 def remove_secrets(folder: JobFolder, *, keep_plan: bool = False) -> None:

@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from airflow_torchx.runtime import processes, record, trainer_processes
 from airflow_torchx.runtime.event_loop import ENDING_SIGNALS, USER_SIGNALS, Loop
@@ -22,6 +22,10 @@ from airflow_torchx.runtime.replica.program import CannotStart
 from airflow_torchx.runtime.replica.run import Exit, Run
 from airflow_torchx.runtime.text import Redactor, storable
 from airflow_torchx.runtime.usage.sampler import Sampler, as_line
+
+if TYPE_CHECKING:
+    from airflow_torchx.runtime.each.item import ItemRunner
+    pass
 
 #: For how long a supervisor tries to reach the leader, and the words by which the leader learns that it could not.
 CONNECT_SECONDS = 60
@@ -47,12 +51,19 @@ class Supervisor:
         self._fingerprint: int | None = None
         self._metrics_sent = 0
         self._event_relay: EventRelay | None = None
+        #: Whether the current run was sent a signal, by us or by the scheduler.
+        self._signalled = False
+        self._items: ItemRunner | None = None
 
     def serve(self, addresses: list[str], port: int) -> None:
         """Connect to the leader, and carry out its orders until it hangs up and the program has ended."""
         processes.adopt_orphans()
         self._link, welcome = _connect(addresses, port, self._plan["token"])
         self._link.expire_after(welcome["node_timeout"])
+        if self._plan["each"]:
+            from airflow_torchx.runtime.each.item import ItemRunner
+
+            self._items = ItemRunner(self._folder, self._plan, self._role, self._link.send)
         if self._link.is_remote:
             threading.Thread(target=self._kill_when_cut_off, daemon=True).start()
         self._loop.watch(self._link.socket.fileno(), self._on_orders)
@@ -77,7 +88,7 @@ class Supervisor:
             self._next_marker_check = self._loop.now + 1
             with contextlib.suppress(OSError):
                 if self._folder.stop_reason(job_run) in record.REPLACED:
-                    run.stop(0)
+                    self._handle_order(run, {"topic": "stop", "grace": 0})
 
     def _kill_when_cut_off(self) -> None:
         """Kill the program once the leader is out of reach, since a spare or a new job is about to take its place.
@@ -106,11 +117,14 @@ class Supervisor:
                 self._checks = Checks(self._plan, self._role, host_name(), order)
             elif order["topic"] == "save":
                 family = self._run.program.family() if self._run else []
-                self._link.send("asked_to_save", signals=trainer_processes.ask_to_save(family, order["signal"]))
+                sent = trainer_processes.ask_to_save(family, order["signal"])
+                self._signalled = self._signalled or bool(sent)
+                self._link.send("asked_to_save", signals=sent)
             elif self._run:
                 self._handle_order(self._run, order)
 
     def _handle_order(self, run: Run, order: dict[str, Any]) -> None:
+        self._signalled = True
         if order["topic"] == "stop":
             run.stop(order["grace"])
         elif order["topic"] == "forward":
@@ -124,6 +138,7 @@ class Supervisor:
         if number in _PAUSES:
             processes.send(processes.descendants(), _PAUSES[number])
             return
+        self._signalled = True
         self._link.send("signalled", signal=signal.Signals(number).name)
         if self._run and number in ENDING_SIGNALS:
             self._run.stop(None)
@@ -133,9 +148,13 @@ class Supervisor:
         self._replica = record.replica_name(self._role["name"], assignment["replica"])
         if self._plan["relay"] and assignment["replica"] == 0 and not self._role["helper"]:
             self._event_relay = self._event_relay or EventRelay(self._plan)
+        self._signalled = False
         try:
             self._logs = None if self._plan["relay"] else LogFiles(self._folder, self._replica)
-            prepared = launch.prepare(self._folder, self._plan, self._role, assignment)
+            if self._items:
+                prepared, self._metrics_sent = self._items.prepare(assignment), 0
+            else:
+                prepared = launch.prepare(self._folder, self._plan, self._role, assignment)
             self._run = Run(self._loop, prepared, self._plan, self._role, self._write)
             self._sampler.follow(prepared.folder)
         except (CannotStart, OSError) as error:
@@ -150,6 +169,8 @@ class Supervisor:
             # A run that is ending may soon get the scheduler's SIGKILL, which takes any output that waits.
             self._next_flush = self._loop.now + (0.3 if run.ending else 1)
             run.flush()
+            if self._items:
+                self._items.flush()
             if self._logs:
                 self._logs.flush()
             if self._plan["relay"]:
@@ -164,6 +185,10 @@ class Supervisor:
             self._report(ended)
 
     def _report(self, ended: Exit) -> None:
+        if self._items:
+            for stream in self._items.open_lines:  # The next item's output follows.
+                self._write_replica(stream, b"\n")
+            ended = self._items.finish(ended, signalled=self._signalled)
         logs, self._logs = self._logs, None
         if logs and (lost_output := logs.close()):
             ended["notes"].insert(0, lost_output)
@@ -172,9 +197,12 @@ class Supervisor:
 
     def _write(self, stream: str, data: bytes) -> None:
         self._active = True
-        if self._plan["relay"]:
+        self._write_replica(stream, self._items.write(stream, data) if self._items else data)
+
+    def _write_replica(self, stream: str, data: bytes) -> None:
+        if data and self._plan["relay"]:
             self._link.send("output", data, replica=self._replica, stream=stream)
-        elif self._logs:
+        elif data and self._logs:
             self._logs.write(stream, data)
 
     def _send_samples(self) -> None:

@@ -25,6 +25,7 @@ from airflow_torchx.models.workspace import snapshot
 from airflow_torchx.runtime.macros import escape
 from airflow_torchx.spec import local_fallback, roles
 from airflow_torchx.spec.components import call_component
+from airflow_torchx.spec.each import fit_to_items, with_items
 from airflow_torchx.spec.helper_roles import check_helper_roles
 from airflow_torchx.spec.params import JobParams
 from airflow_torchx.spec.read_appdef import read_app
@@ -90,6 +91,7 @@ def build_spec(
         spec = replace(spec, app=appdef.with_free_port(spec.app))
     local_fallback.check_gpus(spec.app, cluster)
     appdef.check(spec)
+    spec = with_items(spec, params, cluster.scheduler)
     check_helper_roles(spec.app, spec.helper_roles)
 
     if workspace := workspace or _roles_workspace(spec.app, folder):
@@ -100,7 +102,7 @@ def build_spec(
         appdef.check_exportable(spec)
     if params.has("launcher"):
         spec = launchers.apply(params.launcher, spec, cluster, folder)
-    return with_inputs_and_outputs(spec, params, cluster, folder, open_address)
+    return with_inputs_and_outputs(fit_to_items(spec), params, cluster, folder, open_address)
 
 
 def entrypoint_role(params: JobParams, source: Path | None) -> Role:

@@ -14,7 +14,7 @@ from airflow_torchx.spec.roles import SIZES, AnyResource, Arguments, Environment
 ROLE_FIELDS = ("image", "num_replicas", "min_replicas", "cpu", "gpu", "memMB", "resource", "mounts", "launcher")
 #: The four ways to say what to run, each with the arguments that go with it.
 _FORMS = {
-    "entrypoint": ("args", *ROLE_FIELDS),
+    "entrypoint": ("args", "each", *ROLE_FIELDS),
     "component": ("component_args", "helper_roles"),
     "app": ("helper_roles",),
     "script": ("args",),
@@ -41,6 +41,8 @@ class JobParams:
     #: Already called, if it was a function.
     app: Any = None
     script: Any = None
+    each: Any = None
+    allow_failures: Count | None = None
 
     image: Text | None = None
     num_replicas: Positive | None = None
@@ -72,6 +74,8 @@ class JobParams:
 
     def has(self, name: str) -> bool:
         value = getattr(self, name)
+        if name == "each":  # An empty list says that there is nothing to do.
+            return value is not None
         return not parsers.is_blank(value) and not (isinstance(value, (list, tuple)) and not value)
 
     def set_explicitly(self, name: str) -> bool:
@@ -111,5 +115,6 @@ class JobParams:
         for other, names in _FORMS.items():
             for name in names:
                 if name not in _FORMS[form] and self.set_explicitly(name):
-                    raise InvalidJob(f"{name} goes with {other}, not with {form}; say it in {instead}")
+                    remedy = "name the program as entrypoint" if name == "each" else f"say it in {instead}"
+                    raise InvalidJob(f"{name} goes with {other}, not with {form}; {remedy}")
         return form

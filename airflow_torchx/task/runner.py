@@ -12,7 +12,7 @@ from torchx.specs import AppState
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import new_key
-from airflow_torchx.models.job_spec import JobSpec
+from airflow_torchx.models.job_spec import JobSpec, NoItems
 from airflow_torchx.models.status import JobStatus, exception_for
 from airflow_torchx.spec.local_fallback import ConnectionNotFound, needs_a_cluster
 from airflow_torchx.task import decisions
@@ -50,7 +50,10 @@ class TaskRunner:
                     return self._dry_run(build)
                 if settings.timeout:
                     jobs.handle_previous_timeout(*settings.timeout)
-                self._submit_or_adopt(build)
+                try:
+                    self._submit_or_adopt(build)
+                except NoItems:
+                    return self._succeed_without_items()
                 if not settings.wait_for_completion and jobs.poll_once().state != AppState.CANCELLED:
                     return self._succeed(jobs.outputs(settings.log_lines))
             while jobs.record_end(self._wait(), settings.recovery):
@@ -125,7 +128,10 @@ class TaskRunner:
 
     def _dry_run(self, build: BuildJob) -> dict[str, Any]:
         _, client = self._task.find_cluster(has_job=False)
-        spec = self._build(build, client.cluster)
+        try:
+            spec = self._build(build, client.cluster)
+        except NoItems:
+            return self._succeed_without_items()
         request = client.preview(spec, new_key(spec.app.name))
         self._task.log(f"A dry run, so nothing is submitted. The request:\n{request}")
         return self._succeed({**no_outputs(), "request": request})
@@ -213,6 +219,10 @@ class TaskRunner:
         if self._task.settings.outputs:
             values["outputs"] = copy_outputs(self._task, jobs.client, jobs.app_id)
         return self._succeed(values)
+
+    def _succeed_without_items(self) -> dict[str, Any]:
+        self._task.log("each is empty, so nothing is submitted")
+        return self._succeed({**no_outputs(), "state": AppState.SUCCEEDED.name, "result": []})
 
     def _succeed(self, values: dict[str, Any]) -> dict[str, Any]:
         self._task.push_outputs(values, failed=False)

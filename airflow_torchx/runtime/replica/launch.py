@@ -40,7 +40,17 @@ class Launch(NamedTuple):
     checkpoint_dir: str
 
 
-def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignment) -> Launch:
+class OwnFiles(NamedTuple):
+    """What an item of a sweep has in place of its replica's files, and the variables that tell it which it is."""
+
+    result_file: str
+    metrics_file: str
+    env: dict[str, str]
+
+
+def prepare(
+    folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignment, item: OwnFiles | None = None
+) -> Launch:
     """Write the replica's files, and return how to start its program."""
     name = record.replica_name(role["name"], assignment["replica"])
     replica_folder = folder.replica(name)
@@ -50,11 +60,12 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
     for filename, text in plan["files"].items():
         record.write(f"{replica_folder}/files/{filename}", to_bytes(text))
         os.chmod(f"{replica_folder}/files/{filename}", 0o700)
-    result_file = f"{replica_folder}/result.json"
+    result_file = item.result_file if item else f"{replica_folder}/result.json"
     if uncached.exists(result_file):  # An earlier run's result must not pass for this one's.
         os.unlink(result_file)
     # Where output is relayed, the leader writes the record's metrics file, and may be on this very host.
     metrics_file = f"{replica_folder}/metrics.unsent" if plan["relay"] else folder.stream(name, "metrics")
+    metrics_file = item.metrics_file if item else metrics_file
 
     cwd, _ = starting_folder(plan)
     code = plan["workspace"]["copy"] if plan["workspace"] else cwd
@@ -83,6 +94,7 @@ def prepare(folder: JobFolder, plan: Plan, role: RolePlan, assignment: Assignmen
         "TORCHX_CHECKPOINT_DIR": checkpoints,
         **{macros.variable_of(macro): path for macro, path in data.items()},
         "PYTHONUNBUFFERED": "1",
+        **(item.env if item else {}),
     }
     if plan["stall_timeout"]:
         provided["PYTHONFAULTHANDLER"] = "1"  # So that a stalled process prints its stacks when it is aborted.

@@ -27,10 +27,11 @@ class LogFiles:
     def __init__(self, folder: JobFolder, replica: str) -> None:
         self._replica = replica
         os.makedirs(folder.replica(replica), exist_ok=True)
-        self._files = {name: _File(folder.stream(replica, name), is_text=name in LOGS) for name in STREAMS}
+        self._files = {name: BufferedLog(folder.stream(replica, name), is_text=name in LOGS) for name in STREAMS}
         # For a batch script, a link of this name leads to the file that its own directives name.
         self._copies = {
-            name: _File(f"{folder.replica(replica)}/{name}.copy", only_if_present=True) for name in ("stdout", "stderr")
+            name: BufferedLog(f"{folder.replica(replica)}/{name}.copy", only_if_present=True)
+            for name in ("stdout", "stderr")
         }
         self._last_output = -_QUIET_SECONDS
 
@@ -55,7 +56,7 @@ class LogFiles:
         return f"{worst.lost:,} bytes of {self._replica}'s output were lost: {worst.problem}" if worst.lost else None
 
 
-class _File:
+class BufferedLog:
     """A buffered log file that counts what it fails to write."""
 
     def __init__(self, path: str, *, is_text: bool = True, only_if_present: bool = False) -> None:
