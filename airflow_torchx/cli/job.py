@@ -13,12 +13,14 @@ from airflow_torchx.client.watcher import known_status
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.handle import Handle
 from airflow_torchx.models.status import JobStatus, headline
+from airflow_torchx.runtime.each.report import describe
 from airflow_torchx.task.decisions import may_still_run
 
 #: Seconds for which a command waits for an unreachable cluster, or for a cancelled job to end.
 _OUTAGE_LIMIT = 120
 #: Seconds for which ``status`` waits for an unknown state to become known.
 _UNKNOWN_TIMEOUT = 70
+_FAILED_ITEMS_SHOWN = 20
 
 
 def status(args: Namespace) -> None:
@@ -29,13 +31,22 @@ def status(args: Namespace) -> None:
         if known := known_status(client, Handle.parse(job.handle).app_id, interval=2, timeout=_UNKNOWN_TIMEOUT):
             found = with_logs(client, job.handle, known)
     if args.output == "json":
-        print_json({**found.to_dict(), "reason": found.reason, "restarts": found.restarts, "events": found.events})
+        print_json(
+            {
+                **found.to_dict(),
+                "reason": found.reason,
+                "restarts": found.restarts,
+                "progress": found.progress,
+                "events": found.events,
+            }
+        )
         return
     facts = {
         "Handle": found.handle,
         "State": found.state.name,
         "Reason": found.reason,
         "Cause": found.error and f"{headline(found.error)} ({found.error['kind']})",
+        "Items": found.progress and describe(found.progress),
         "Scheduler id": found.scheduler_id,
         "Restarts": found.restarts,
         "Job folder": found.job_dir,
@@ -45,13 +56,18 @@ def status(args: Namespace) -> None:
     if found.replicas:
         print()
         print_table(found.replicas)
+    if found.progress and found.progress["failed"]:
+        print()
+        failed = [each for each in job.items() if each.state == "FAILED"][:_FAILED_ITEMS_SHOWN]
+        print_table([{"item": each.index, "exit_code": each.exit_code, "message": each.message} for each in failed])
     if found.error and found.error["traceback"]:
         print(f"\n{plain(found.error['traceback']).rstrip()}")
 
 
 def logs(args: Namespace) -> None:
     _, job, _ = _find(args)
-    for line in job.logs(args.role, args.replica, stream=args.stream, regex=args.regex, follow=args.follow):
+    lines = job.logs(args.role, args.replica, item=args.item, stream=args.stream, regex=args.regex, follow=args.follow)
+    for line in lines:
         print(line, flush=args.follow)
 
 

@@ -27,6 +27,7 @@ _LOGS = (
     Arg(("-f", "--follow"), action="store_true", help="Keep printing until the job ends"),
     Arg(("--role",), help="The role; by default the first"),
     Arg(("--replica",), type=int, default=0, help="The replica's number (default: 0)"),
+    Arg(("--item",), type=int, help="The index of an item of a sweep, whose own log is printed instead"),
     Arg(("--stream",), choices=LOGS, default="combined", help="By default, combined"),
     Arg(("--regex",), help="Print only the lines that match"),
 )

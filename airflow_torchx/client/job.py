@@ -8,6 +8,7 @@ from os import PathLike
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.cancel import cancel
 from airflow_torchx.client.download import Download
+from airflow_torchx.client.items import Item, ItemTable
 from airflow_torchx.client.logs import tails
 from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.exceptions import InvalidJob, OutputMissing
@@ -65,11 +66,16 @@ class Job:
             raise OutputMissing(f"{self.handle} has no file at {download.path}")
         return download.copy_to(location)
 
+    def items(self) -> list[Item]:
+        """Return each item's value, state and result so far. A job without ``each`` has none."""
+        return ItemTable(self._client, self._app_id).read(self.status())
+
     def logs(
         self,
         role: str | None = None,
         replica: int = 0,
         *,
+        item: int | None = None,
         stream: str = "combined",
         regex: str | None = None,
         follow: bool = False,
@@ -78,18 +84,36 @@ class Job:
 
         :param role: The replica's role. The default is the job's first role.
         :param replica: The replica's number within its role.
+        :param item: The index of an item, whose own log is read instead.
         :param stream: ``combined``, ``stdout`` or ``stderr``.
         :param regex: Yield only the lines in which this pattern is found.
         :param follow: Go on yielding new lines until the job ends.
         """
         if stream not in LOGS:
             raise InvalidJob(f"stream={stream!r} is not one of {', '.join(LOGS)}")
+        if item is None:
+            source = self._app_id, self._replica_name(role, replica), stream
+        else:
+            log = self._item(item, stream).log_range(0, 0)
+            source = log.app_id, log.replica, log.stream
+        lines = self._client.lines(*source, regex=regex, follow=follow)
+        return (line.removesuffix("\n").removesuffix("\r") for line in lines)
+
+    def _replica_name(self, role: str | None, replica: int) -> str:
         names = [replica_name(each["role"], each["replica"]) for each in self.status().replicas]
         name = replica_name(role or (names[0].rpartition("/")[0] if names else "worker"), replica)
         if names and name not in names:
             raise InvalidJob(f"{self.handle} has no replica {name}; its replicas go from {names[0]} to {names[-1]}")
-        lines = self._client.lines(self._app_id, name, stream, regex=regex, follow=follow)
-        return (line.removesuffix("\n").removesuffix("\r") for line in lines)
+        return name
+
+    def _item(self, index: int, stream: str) -> Item:
+        if stream != "combined":
+            raise InvalidJob(f"An item has one log, with its {stream} in it; leave stream out")
+        items = {each.index: each for each in self.items()}
+        if index not in items:
+            known = f"its items go from {min(items)} to {max(items)}" if items else "leave item out"
+            raise InvalidJob(f"{self.handle} has no item {index}; {known}")
+        return items[index]
 
 
 def statuses(client: ClusterClient, handles: Sequence[str]) -> dict[str, JobStatus]:

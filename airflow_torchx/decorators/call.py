@@ -10,7 +10,7 @@ from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, ClassVar
 from uuid import UUID
 
 from torchx.specs import Role
@@ -22,6 +22,8 @@ from airflow_torchx.launchers.base import Launcher, Site
 from airflow_torchx.models import limits
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
+from airflow_torchx.runtime import macros
+from airflow_torchx.spec.each import check_item_macros
 
 MAX_BYTES = 4 * limits.MIB
 
@@ -41,15 +43,21 @@ _AS_TEXT: dict[type, tuple[str, Callable[[Any], str]]] = {
 class Call(Launcher):
     """A launcher that makes the role's Python call the function. The task's own launcher, if any, wraps it."""
 
+    _spans_replicas: ClassVar[bool] = False
+
     function: Callable[..., Any]
     args: Collection[Any]
     keywords: Mapping[str, Any]
     launcher: object = None
     #: Every string among the arguments, collected as they are encoded, to be searched for secrets.
     strings: list[str] = field(default_factory=list, init=False, repr=False)
+    _has_items: bool = field(default=False, init=False, repr=False)
 
     def apply(self, job: JobSpec, cluster: Cluster, folder: Path | None) -> JobSpec:
-        return launchers.apply(self.launcher, super().apply(job, cluster, folder), cluster, folder)
+        self._has_items = job.each is not None
+        job = super().apply(job, cluster, folder)
+        check_item_macros(job.each, self.strings)
+        return launchers.apply(self.launcher, job, cluster, folder)
 
     def launch(self, role: Role, site: Site) -> Role:
         site.files["torchx_call.json"] = self._to_json()
@@ -87,6 +95,8 @@ class Call(Launcher):
                 raise ValueError(f"holds a {type(value).__name__}, which cannot be sent; pass its value")
             if isinstance(value, str):
                 self.strings.append(value)
+                if self._has_items and macros.ITEM.search(value):
+                    return {"item": value}
             if value is None or isinstance(value, str | bool | float):
                 return value
             if isinstance(value, numbers.Integral):

@@ -35,6 +35,8 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
     _returns_outputs = False
 
     def __init__(self, *, python: str = "python3", **kwargs: Any) -> None:
+        if kwargs.get("each") is not None:
+            kwargs["op_kwargs"] = _with_item(kwargs["python_callable"], kwargs.get("op_args"), kwargs.get("op_kwargs"))
         super().__init__(**kwargs)
         self.python = python
 
@@ -84,6 +86,15 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
         # A mapped task's arguments arrive resolved. What came from an XCom is never taken for a template.
         self.op_kwargs = {key: literal(item) if id(item) in resolved else item for key, item in self.op_kwargs.items()}
         super()._render_fields(parent, names, context, jinja_env, resolved)
+
+
+def _with_item(
+    function: Callable[..., Any], args: Sequence[Any] | None, keywords: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Return the keyword arguments. A parameter named ``item`` that the call leaves out gets the item."""
+    signature = inspect.signature(function)
+    wants_item = "item" in signature.parameters and "item" not in signature.bind_partial(*args or ()).arguments
+    return {**({"item": "${item}"} if wants_item else {}), **(keywords or {})}
 
 
 def torchx_task(

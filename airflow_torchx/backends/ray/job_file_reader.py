@@ -12,7 +12,7 @@ from airflow_torchx.backends.client import LogChunk, LogRange
 from airflow_torchx.backends.ray.dashboard import Dashboard
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.runtime import record
-from airflow_torchx.runtime.ray.job_files import MARKERS, PAGE, STATE, State, job_file, stream_name
+from airflow_torchx.runtime.ray.job_files import ITEM_FILES, MARKERS, PAGE, STATE, State, job_file, stream_name
 from airflow_torchx.runtime.record import Manifest, replica_name
 
 T = TypeVar("T")
@@ -82,11 +82,16 @@ def missing(part: LogRange) -> LogChunk:
 def read(dashboard: Dashboard, job: CachedJob, part: LogRange) -> LogChunk:
     if job.gone:
         return missing(part)
-    if not job.node or part.replica not in job.numbers:
+    if not job.node or (part.replica not in job.numbers and part.replica != record.ITEMS):
         return LogChunk(part.offset, b"", 0)
-    name = stream_name(job.numbers[part.replica], part.stream)
+    if part.replica != record.ITEMS:
+        name = stream_name(job.numbers[part.replica], part.stream)
+    elif (name := f"{record.ITEMS}/{part.stream}") not in job.sizes:  # One item's file is not split into pages.
+        data = dashboard.file(job.node, job_file(job.app_id, f"{ITEM_FILES}/{part.stream}")) or b""
+        start = _start(part, len(data))
+        return LogChunk(start, data[start : start + part.limit], len(data))
     size = job.sizes.get(name, 0)
-    start = max(part.offset, size - part.limit) if part.newest else part.offset
+    start = _start(part, size)
     data = b""
     while (offset := start + len(data)) < min(size, start + part.limit):
         path, into_page = job_file(job.app_id, name), offset % PAGE
@@ -104,6 +109,10 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return list(map(function, items))
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(function, items))
+
+
+def _start(part: LogRange, size: int) -> int:
+    return max(part.offset, size - part.limit) if part.newest else part.offset
 
 
 def _refresh_node(dashboard: Dashboard, node: str, jobs: list[CachedJob]) -> None:

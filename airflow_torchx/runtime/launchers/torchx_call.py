@@ -20,6 +20,7 @@ from typing import Any
 from uuid import UUID
 
 _DATA_MACRO = re.compile(r"\$\{(input|output)s\.([\w-]+)\}")
+_ITEM = re.compile(r"\$\{item(?:\.([^{}$]+))?\}")
 _TYPES: dict[str, Callable[[Any], object]] = {
     "bytes": base64.b64decode,
     "date": date.fromisoformat,
@@ -27,6 +28,7 @@ _TYPES: dict[str, Callable[[Any], object]] = {
     "decimal": Decimal,
     "dict": dict,
     "frozenset": frozenset,
+    "item": lambda text: _fill_in_item(text),
     "path": Path,
     "set": set,
     "timedelta": lambda seconds: timedelta(seconds=float(seconds)),
@@ -92,6 +94,21 @@ def _unpack(value: Any) -> Any:
 
 def _path_of(macro: re.Match[str]) -> str:
     return os.environ.get(f"TORCHX_{macro[1]}_{macro[2]}".upper().replace("-", "_"), macro[0])
+
+
+def _fill_in_item(text: str) -> object:
+    """Return the item or one of its values. Within other text, it stands as it does in a command."""
+
+    def value(macro: re.Match[str]) -> object:
+        item = json.loads(os.environ["TORCHX_ITEM_JSON"])
+        return item[macro[1]] if macro[1] else item
+
+    def as_text(macro: re.Match[str]) -> str:
+        found = value(macro)
+        return found if isinstance(found, str) else json.dumps(found, ensure_ascii=False)
+
+    whole = _ITEM.fullmatch(text)
+    return value(whole) if whole else _ITEM.sub(as_text, text)
 
 
 def _unpack_each(values: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,8 @@ Ray can only list names and send whole files. So empty marker files show what ch
     torchx/marks/APP@REPLICA@SIZE      a running job's combined log has this size
     torchx/APP/state.json
     torchx/APP/REPLICA/STREAM.OFFSET   the stream's bytes from this offset on
+    torchx/APP/items/NAME.OFFSET       the same for a sweep's arguments and states
+    torchx/APP/item-files              a link to the folder with each item's log and metrics
 
 There is a file for the start of each page, and one for each size that the stream had lately. A reader that has seen
 all up to some size thus finds a file that holds only what is new. ``REPLICA`` is an index into the manifest's replicas.
@@ -27,6 +29,7 @@ from airflow_torchx.runtime.record import JobFolder, Manifest, Record
 
 MARKERS = "torchx/marks"
 STATE = "state"
+ITEM_FILES = "item-files"
 #: No file reaches across a multiple of this.
 PAGE = 256 << 10
 
@@ -124,6 +127,17 @@ class JobFiles:
         self._markers: set[str] = set()
         for path in (f"{logs}/torchx", f"{logs}/{MARKERS}", self._path("")):
             os.makedirs(path, mode=0o700, exist_ok=True)
+        if manifest["items"]:
+            self._add_items()
+
+    def _add_items(self) -> None:
+        from airflow_torchx.runtime.each import files
+
+        for stream in (files.ARGUMENTS, files.STATES):
+            name = f"{record.ITEMS}/{stream}"
+            self._streams[name] = PagedLog(self._folder.stream(record.ITEMS, stream), self._path(name))
+        with contextlib.suppress(FileExistsError):
+            os.symlink(self._folder.items, self._path(ITEM_FILES))
 
     def put(self, name: str, data: bytes) -> None:
         record.write(self._path(name), data)
