@@ -77,9 +77,15 @@ class Preempted(JobFailed):
 
 
 class NodeFailed(JobFailed):
-    """A host of the job went down."""
+    """A host of the job went down, or one of its devices is at fault."""
 
     kind = "node_failure"
+
+
+class TransientFailure(JobFailed):
+    """The program died of a passing fault of the network or the file system. No host is to blame."""
+
+    kind = "transient"
 
 
 class Stalled(JobFailed):

@@ -10,7 +10,7 @@ from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.status import Attempt
 from airflow_torchx.models.validation import Boolean, Count, parsed_by, validate
 
-_KINDS = ("preempted", "node_failure", "lost", "time_limit", "stalled")
+_KINDS = ("preempted", "node_failure", "lost", "time_limit", "stalled", "transient")
 _SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGURG")
 
 
@@ -33,12 +33,12 @@ _Duration = Annotated[
 class Recovery:
     """Resubmit a job that the cluster interrupted, within one Airflow try.
 
-    A job whose program failed is never resubmitted. Each of the first five fields counts the resubmits of one try
-    for one kind of failure; once they are spent, the task fails with that cause. Any field may be a template or
-    another task's output. A bad value raises ``InvalidJob``.
+    A job that failed of a bug is never resubmitted. Each field that is named for a kind of failure counts the
+    resubmits of one try for it; once they are spent, the task fails with that cause. Any field may be a template
+    or another task's output. A bad value raises ``InvalidJob``.
 
     :param preempted: How many times to resubmit a job that the scheduler preempted.
-    :param node_failure: How many times to resubmit a job after one of its hosts went down or stayed cut off.
+    :param node_failure: How many times to resubmit a job after a host went down, stayed cut off or had a faulty device.
     :param lost: How many times to resubmit a job that vanished with no record of how it ended.
     :param time_limit: How many times to resubmit a job that reached its time limit. If it is above 0, the trainers
         get ``checkpoint_signal`` before the limit.
@@ -52,6 +52,7 @@ class Recovery:
     :param avoid_failed_nodes: Whether to keep the task's later jobs off a host that failed, where they still fit.
     :param idle_gpu_timeout: End the job as stalled when all its GPUs have been at 0% for this long. It is written like
         ``checkpoint_lead``. By default, the task log only gets a warning, after 30 minutes.
+    :param transient: How many times to resubmit a job that died of a passing fault of the network or a file system.
     """
 
     preempted: Count = 10
@@ -64,6 +65,7 @@ class Recovery:
     stall_timeout: _Duration = None
     avoid_failed_nodes: Boolean = True
     idle_gpu_timeout: _Duration = None
+    transient: Count = 2
 
     def __post_init__(self) -> None:
         self._validate(rendered=False)

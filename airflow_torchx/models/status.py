@@ -120,7 +120,7 @@ class JobStatus:
             "state": self.state.name,
             "logs": self._tails(self, log_lines) if self._tails else {},
             "result": self.result,
-            "error": self.error,
+            "error": self.error and {**self.error, "hint": self.error.get("hint")},
             "items": self.items,
             "replicas": list(self.replicas),
             "scheduler_id": self.scheduler_id,
@@ -141,6 +141,7 @@ def headline(error: Failure) -> str:
 
 
 def exception_for(error: Failure, *notes: str) -> JobFailed:
-    """Return the exception of the failure's kind: its headline, then the notes and the job's traceback."""
-    lines = (headline(error), *notes, error["traceback"])
+    """Return the exception of the failure's kind: its headline, then the hint, the notes and the traceback."""
+    hint = error.get("hint")
+    lines = (headline(error), hint and f"Hint: {hint}", *notes, error["traceback"])
     return JobFailed.of_kind(error["kind"])("\n".join(line for line in lines if line))

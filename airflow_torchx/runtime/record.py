@@ -57,6 +57,8 @@ class Failure(TypedDict):
     traceback: str | None
     #: Which memory ran out, ``host`` or ``gpu``. It is None for the other kinds, and the records of 0.1.0 lack it.
     memory: str | None
+    #: What to do about it, if the error is a known one. The records of 0.1.0 lack it.
+    hint: str | None
 
 
 class ReplicaRecord(TypedDict):
@@ -331,6 +333,7 @@ def failure(
     exit_code: int | None = None,
     traceback: str | None = None,
     memory: str | None = "host",
+    hint: str | None = None,
 ) -> Failure:
     return Failure(
         kind=kind,
@@ -341,6 +344,7 @@ def failure(
         exit_code=exit_code,
         traceback=traceback,
         memory=memory if kind == "out_of_memory" else None,
+        hint=hint,
     )
 
 

@@ -6,6 +6,7 @@ import re
 import signal
 from collections.abc import Sequence
 
+from airflow_torchx.runtime.diagnosis.signatures import signature_of
 from airflow_torchx.runtime.record import Failure, failure
 
 _MAX_MESSAGE = 2000
@@ -30,7 +31,6 @@ _LAUNCHER_LOG = re.compile(r"[IWE]\d{4} [\d:.]+ |\[[\d :,-]+\] \[[A-Z]+\] |\*{10
 _OTHER_LOG = re.compile(r"\[[IWE]\d*[ \]]|srun: ")
 _FT_RESTART, _FT_END = "will restart worker group", "Agent's exit code"
 _FT_HANG = re.compile(r"\[RankMonServer\d+@[^\]]*:(\d+)\] (Did not get .*)")
-_OUT_OF_MEMORY = re.compile(r"[\w.]*MemoryError\b|.*(CUDA out of memory|DefaultCPUAllocator: can't allocate memory)")
 # Secondary errors, which a process raises because a peer has died.
 _SECONDARY = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError|DistStoreError|gloo/transport"
@@ -67,9 +67,10 @@ class _Traceback:
 
     def as_failure(self, exit_code: int) -> Failure:
         message = self.exception[:_MAX_MESSAGE]
-        kind = "out_of_memory" if _OUT_OF_MEMORY.match(message) else "application"
+        known = signature_of(message)
         text = "\n".join([*self.lines, "\n".join(self.rest)[:_MAX_REST]]).rstrip()
-        return failure(kind, message, exit_code=exit_code, traceback=text[-_MAX_TRACEBACK:])
+        kind, memory, hint = (known.kind, known.memory, known.hint) if known else ("application", None, None)
+        return failure(kind, message, exit_code=exit_code, traceback=text[-_MAX_TRACEBACK:], memory=memory, hint=hint)
 
 
 def explain(exit_code: int, stderr: str, stdout: str = "") -> Failure:

@@ -1,0 +1,1 @@
+"""Reading why a program failed from what it printed. ``replica.cause`` puts these parts together."""
