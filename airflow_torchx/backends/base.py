@@ -109,6 +109,18 @@ class SchedulerClient(ABC, Generic[Listed]):
         """See ``ClusterClient.counted_jobs``."""
         return {}
 
+    def asks_for_memory(self, job: JobSpec) -> bool:
+        """Return whether the job names an amount of memory, in its roles or in the scheduler's own options."""
+        return job.asks_for_memory
+
+    def default_memory(self, scheduler_id: str) -> str | None:
+        """Return ``MoreMemory.default`` for a job that has just ended, if the scheduler tells."""
+        return None
+
+    def has_memory_for(self, job: JobSpec) -> bool:
+        """Return whether the cluster could give the job its memory, were it idle. Nothing is queued."""
+        return True
+
     def cannot_run_again(self, ended: Observation) -> bool:
         """Return whether an ended job is over for good. One that is only lost may be in another cluster's queue."""
         return bool(ended.scheduler_state or ended.withdrawn or ended.has_outcome)

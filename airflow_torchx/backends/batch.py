@@ -11,7 +11,7 @@ from airflow_torchx.backends.disk_store import DiskJobStore
 from airflow_torchx.backends.planning import make_plan, show
 from airflow_torchx.backends.submit_host import SubmitHost
 from airflow_torchx.models.cluster import Cluster
-from airflow_torchx.models.handle import app_id_of, handle_of
+from airflow_torchx.models.handle import app_id_of, handle_of, new_key
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import ENDED
 from airflow_torchx.models.verdict import Observation, SchedulerState
@@ -90,6 +90,11 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
 
     def _default_python(self) -> str:
         return "python3"
+
+    def _stage_for_a_question(self, job: JobSpec) -> StagedJob:
+        """Stage a job that is not going to be submitted."""
+        key = new_key(job.app.name)
+        return self._stage(job, key, JobFolder(self.store.root.job(app_id_of(key))))
 
     def _stage(self, job: JobSpec, key: str, folder: JobFolder) -> StagedJob:
         root, scheduler, options = JobRoot.of(folder.path), self.cluster.scheduler, self.cluster.options

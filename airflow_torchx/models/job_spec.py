@@ -1,8 +1,10 @@
 """The description of a job that every scheduler takes."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torchx.specs import AppDef, Role
 
@@ -27,6 +29,17 @@ class Sweep:
     #: Each as one line of JSON.
     items: tuple[str, ...] = field(repr=False)
     allow_failures: int = 0
+
+
+class MoreMemory(NamedTuple):
+    """How a job's memory differs from what its task asks for, after an earlier job ran out."""
+
+    factor: float = 1.0
+    #: For a task that asks for none, the scheduler's option for the amount that the site gave it.
+    default: str | None = None
+
+    def times(self, amount: float) -> int:
+        return math.ceil(amount * self.factor)
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,10 @@ class JobSpec:
     lineage: str | None = None
     #: Hosts to keep off where the job still fits without them, the most suspect first.
     avoid_hosts: tuple[str, ...] = ()
+    #: Hosts that failed any task of the connection, in that order too. Only a small share of a cluster is kept off.
+    quarantined_hosts: tuple[str, ...] = ()
+    #: The roles' sizes include it. It is for the backend to apply to a script's directives and to ``cfg``.
+    more_memory: MoreMemory = field(default_factory=MoreMemory)
     #: Who asked: ``dag_id``, ``task_id``, ``run_id``, ``map_index`` and ``try_number``.
     labels: Mapping[str, str] = field(default_factory=dict)
 
@@ -73,6 +90,10 @@ class JobSpec:
         # sacct separates its columns with |, and a site's scripts may not expect quotes or spaces in a name.
         pairs = [name + "=" + re.sub(r"[^\w.:+~@/-]", "_", value) for name, value in labels.items() if value]
         return " ".join(["airflow", *pairs]) if pairs else None
+
+    @property
+    def asks_for_memory(self) -> bool:
+        return any(role.resource.memMB > 0 for role in self.app.roles)
 
     @property
     def all_secrets(self) -> list[str]:

@@ -10,7 +10,7 @@ from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.status import Attempt
 from airflow_torchx.models.validation import Boolean, Count, parsed_by, validate
 
-_KINDS = ("preempted", "node_failure", "lost", "time_limit", "stalled", "transient")
+_KINDS = ("out_of_memory", "preempted", "node_failure", "lost", "time_limit", "stalled", "transient")
 _SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGURG")
 
 
@@ -49,9 +49,12 @@ class Recovery:
         as ``"5 min"``. The default is 2 minutes, or a quarter of the time limit if that is less.
     :param stall_timeout: End the job when no replica has written output, a metric or a checkpoint for this long. It
         is written like ``checkpoint_lead``. By default, a silent job is left to run.
-    :param avoid_failed_nodes: Whether to keep the task's later jobs off a host that failed, where they still fit.
+    :param avoid_failed_nodes: Whether to keep off hosts that failed, where the job still fits. That includes those
+        that failed another such task on the same connection, within ``cfg["quarantine"]``.
     :param idle_gpu_timeout: End the job as stalled when all its GPUs have been at 0% for this long. It is written like
         ``checkpoint_lead``. By default, the task log only gets a warning, after 30 minutes.
+    :param out_of_memory: How many times to resubmit a job that ran out of host memory, each time with twice as much,
+        or as much as the site allows. A job that ran out of GPU memory is never resubmitted.
     :param transient: How many times to resubmit a job that died of a passing fault of the network or a file system.
     """
 
@@ -65,6 +68,7 @@ class Recovery:
     stall_timeout: _Duration = None
     avoid_failed_nodes: Boolean = True
     idle_gpu_timeout: _Duration = None
+    out_of_memory: Count = 0
     transient: Count = 2
 
     def __post_init__(self) -> None:
@@ -108,9 +112,11 @@ def may_resubmit(recovery: Recovery | None, attempts: Sequence[Attempt]) -> bool
     return sum(attempt["kind"] == kind for attempt in attempts) <= budget(recovery, kind)
 
 
-def hosts_to_avoid(recovery: Recovery | None, attempts: Sequence[Attempt]) -> tuple[str, ...]:
-    """Return the hosts that failed under the task's jobs, of any try, newest first."""
+def hosts_to_avoid(
+    recovery: Recovery | None, attempts: Sequence[Attempt], others: Sequence[str] = ()
+) -> tuple[str, ...]:
+    """Return the hosts that ended the task's jobs, of any try, newest first, and then the ``others`` that failed."""
     if not (recovery and recovery.avoid_failed_nodes):
         return ()
     hosts = (attempt["host"] for attempt in reversed(attempts) if attempt["kind"] == "node_failure")
-    return tuple(dict.fromkeys(host for host in hosts if host))
+    return tuple(dict.fromkeys(host for host in (*hosts, *others) if host))

@@ -40,6 +40,10 @@ def detach(leader: list[str], more_path: str | None) -> str:
     return output
 
 
+def memory_mb() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
+
+
 def running(roots: list[str], app_ids: list[str], longest_silence: float) -> dict[str, str]:
     """Return the leader's pid for each job that is alive, or that runs elsewhere and may be."""
     pids = {}

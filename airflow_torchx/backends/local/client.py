@@ -16,6 +16,7 @@ from airflow_torchx.backends.containers import ContainerOptions
 from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.exceptions import InvalidJob, JobOnAnotherHost
 from airflow_torchx.models.handle import handle_of
+from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.validation import Boolean
 from airflow_torchx.models.verdict import ABANDONED, Observation, SchedulerState
 from airflow_torchx.runtime import disk_usage, local_scheduler, remote_ops
@@ -42,6 +43,10 @@ class LocalClient(BatchClient):
 
     def cancel(self, app_id: str) -> None:
         """Do nothing: the leader sees the ``withdrawn`` marker within a second, also if another host wrote it."""
+
+    def has_memory_for(self, job: JobSpec) -> bool:
+        asked = sum(max(role.resource.memMB, 0) * role.num_replicas for role in job.app.roles)
+        return asked <= self.host.call(local_scheduler.memory_mb)
 
     def cannot_run_again(self, ended: Observation) -> bool:
         # A local job is never requeued, but the folder may be that of another scheduler's job.

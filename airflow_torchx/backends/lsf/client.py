@@ -18,13 +18,15 @@ from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob
 from airflow_torchx.backends.commands import CommandMissing, Commands, output_of
 from airflow_torchx.backends.lsf import parsing
+from airflow_torchx.backends.lsf.memory import MEGABYTES
 from airflow_torchx.backends.lsf.options import LsfOptions
 from airflow_torchx.backends.lsf.request import Part, Request, fits, sizes_of
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.handle import is_ours
+from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import ENDED
 from airflow_torchx.models.verdict import Observation, SchedulerState
-from airflow_torchx.runtime import remote_ops
+from airflow_torchx.runtime import bad_hosts, remote_ops
 
 log = logging.getLogger(__name__)
 
@@ -85,9 +87,10 @@ class LsfClient(BatchClient):
 
     def _layout(self, request: Request, staged: StagedJob) -> tuple[list[Part], list[str]]:
         """Return the layout, and the hosts to keep off. LSF would queue a job that can never fit, and say nothing."""
-        parts = request.parts()
-        avoid = list(filter(_HOST.fullmatch, staged.job.avoid_hosts)) if request.is_plain else []
-        hosts = self._hosts(request) if avoid or not fits(parts, [math.inf]) else {}
+        parts, own, quarantined = request.parts(), staged.job.avoid_hosts, staged.job.quarantined_hosts
+        avoids = request.is_plain and (own or quarantined)
+        hosts = self._hosts(request) if avoids or not fits(parts, [math.inf]) else {}
+        avoid = list(filter(_HOST.fullmatch, bad_hosts.to_keep_off(own, quarantined, hosts))) if avoids else []
         while avoid:
             others = [slots for host, slots in hosts.items() if host not in avoid]
             # Sharing hosts is no way around a bad one: their memory and GPUs may not suffice.
@@ -99,13 +102,24 @@ class LsfClient(BatchClient):
             log.info("Replicas share hosts, as the queue has only %d", len(hosts))
         return request.parts(len(hosts)), avoid
 
-    def _hosts(self, request: Request) -> dict[str, float]:
+    def asks_for_memory(self, job: JobSpec) -> bool:
+        request = self._request(self._stage_for_a_question(job))
+        return bool(request.memory_per_host(request.parts()) or request.flags.get("-M"))
+
+    def has_memory_for(self, job: JobSpec) -> bool:
+        request = self._request(self._stage_for_a_question(job))
+        parts = request.parts(len(self._hosts(request)))
+        needed = request.memory_per_host(parts) / MEGABYTES[cast(LsfOptions, self.cluster.options).memory_unit]
+        return fits(parts, self._hosts(request, f"maxmem>={needed:.3f}").values())
+
+    def _hosts(self, request: Request, condition: str = "") -> dict[str, float]:
         """Return the slots of each host that the job may use, even if it is down, or nothing if LSF does not say."""
         with suppress(CommandMissing):
             queue = (request.flags.get("-q") or "").split()[:1]
             names = re.findall(r"(?<!\S)[\w.-]+", request.flags.get("-m") or "")
             names = names or parsing.queue_hosts(self._ask("bqueues", "-l", *queue))
-            selection = ["-R", f"select[{request.selection}]"] if request.selection else []
+            conditions = " && ".join(filter(None, [request.selection, condition]))
+            selection = ["-R", f"select[{conditions}]"] if conditions else []
             # Without -X, a condensed group hides its hosts. LSF's relatives have neither.
             listing = self._ask("bhosts", "-w", "-X", *selection, *names)
             return parsing.bhosts(listing) or parsing.bhosts(self._ask("bhosts", "-w", *selection, *names))

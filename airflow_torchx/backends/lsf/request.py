@@ -12,6 +12,7 @@ from torchx.specs import Role
 
 from airflow_torchx.backends.batch import StagedJob
 from airflow_torchx.backends.lsf.arguments import pair_up, read_bsub_args
+from airflow_torchx.backends.lsf.memory import MEGABYTES, raised, reserved_mb
 from airflow_torchx.backends.lsf.options import LsfOptions
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import parsers
@@ -19,7 +20,6 @@ from airflow_torchx.models.job_spec import spares
 
 _SECTION = re.compile(r"(select|order|rusage|span|same|cu|affinity)\s*\[((?:[^\[\]]|\[[^\]]*\])*)\]")
 _JOINERS = {"select": " && ", "rusage": ":"}
-_MEGABYTES = {"KB": 1 / 1024, "MB": 1, "GB": 1024, "TB": 1024**2}
 
 
 class Size(NamedTuple):
@@ -50,6 +50,7 @@ class Request:
             raise InvalidJob(f'cfg["gpu_type"]={options.gpu_type!r} is not a model; see `lshosts -gpu` for them')
         settings = {"-q": options.lsf_queue, "-P": options.project, "-W": self.minutes and str(self.minutes)}
         given = [*pair_up(staged.job.directives or ()), *((k, v) for k, v in settings.items() if v), *extra]
+        given = raised(given, staged.job.more_memory)
         self.flags = {flag: value for flag, value in given if flag != "-R"}
         self._requirements = [value for flag, value in given if flag == "-R" and value]
 
@@ -76,6 +77,11 @@ class Request:
         """The user's conditions on a host, and having GPUs if every host needs some."""
         gpus = min(part.per_host.gpus for part in self.parts())
         return " && ".join([*self._sections()["select"], *([f"ngpus>={gpus}"] if gpus else [])])
+
+    def memory_per_host(self, parts: Sequence[Part]) -> float:
+        """Return the megabytes that the job reserves on its largest host, at the least."""
+        ours = max(part.per_host.memory for part in parts)
+        return max(ours, reserved_mb(self._requirements, self._options.memory_unit))
 
     def parts(self, hosts: int | None = None) -> list[Part]:
         if not self._is_script:
@@ -108,7 +114,7 @@ class Request:
         usage = []
         if host.memory:
             shares = host.slots if options.memory_scope == "task" else 1
-            amount = host.memory / _MEGABYTES[options.memory_unit] / shares
+            amount = host.memory / MEGABYTES[options.memory_unit] / shares
             # Rounded up, to a whole number in a small unit. A whole GB for each slot could be far too much.
             digits = {"GB": 3, "TB": 6}.get(options.memory_unit, 0)
             number = f"{math.ceil(amount * 10**digits) / 10**digits:f}".rstrip("0").rstrip(".")

@@ -13,13 +13,14 @@ from airflow_torchx.backends.ray import external_jobs
 from airflow_torchx.backends.ray.dashboard import RayJob, Refused
 from airflow_torchx.backends.ray.job_file_reader import CachedJob
 from airflow_torchx.backends.ray.options import RayOptions
-from airflow_torchx.backends.ray.request import GRACE, WITHDRAWN, Request, make_request
+from airflow_torchx.backends.ray.request import GRACE, WITHDRAWN, Request, make_request, reservation
 from airflow_torchx.backends.ray.store import RayJobStore
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import app_id_of, handle_of, is_ours
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.verdict import ABANDONED, Observation, SchedulerState
+from airflow_torchx.runtime.ray import placement
 from airflow_torchx.runtime.record import REVOKED
 from airflow_torchx.runtime.replica import cause
 
@@ -86,6 +87,10 @@ class RayClient(SchedulerClient[RayJob]):
             if not job or WITHDRAWN in job.metadata or job.ended or self.store.dashboard.stop(job.id):
                 return
             time.sleep(0.25)
+
+    def has_memory_for(self, job: JobSpec) -> bool:
+        nodes = [placement.Node(node, "", has) for node, has in self.store.dashboard.node_resources().items()]
+        return placement.fits(reservation(job, self._options)["bundles"], nodes, apart=self._options.exclusive)
 
     def _request(self, job: JobSpec, key: str) -> Request:
         handle = handle_of(self.cluster.scheduler, app_id_of(key))

@@ -102,6 +102,13 @@ class Dashboard:
         with self._parsing():
             return any(each["state"] == "ALIVE" for each in response.json()["data"]["result"]["result"])
 
+    def node_resources(self) -> dict[str, dict[str, float]]:
+        """Return all the resources of each live node, by its id."""
+        alive = {"filter_keys": "state", "filter_predicates": "=", "filter_values": "ALIVE", "limit": 10_000}
+        response = self._call("GET", "api/v0/nodes", params=alive)
+        with self._parsing():
+            return {each["node_id"]: each["resources_total"] for each in response.json()["data"]["result"]["result"]}
+
     def names(self, node: str, pattern: str) -> list[str]:
         """List files in a node's log folder."""
 

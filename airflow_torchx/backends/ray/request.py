@@ -56,7 +56,7 @@ def make_request(job: JobSpec, key: str, handle: str, job_root: str, options: Ra
         appdef.check_exportable(job)
     root = JobRoot(home_relative(job_root))
     plan = make_plan(job, key, handle, root, options)
-    plan["relay"], plan["scheduler"] = True, dict(_reservation(job, options))
+    plan["relay"], plan["scheduler"] = True, dict(reservation(job, options))
     manifest = make_manifest(job, plan, root)
     packages: dict[str, Callable[[], bytes]] = {package_uri(runtime().digest): lambda: runtime().data}
     if snapshot := job.workspace:
@@ -113,7 +113,7 @@ def _compact(manifest: Manifest, plan: Plan) -> str:
     return json.dumps({**manifest, "replicas": counts, "uses": uses, "metrics_dirs": {}}, separators=(",", ":"))
 
 
-def _reservation(job: JobSpec, options: RayOptions) -> Reservation:
+def reservation(job: JobSpec, options: RayOptions) -> Reservation:
     roles = job.app.roles
     # A spare is of no use on the same node as the replica that it replaces.
     has_spares = any(running_replicas(role) < role.num_replicas for role in roles)
@@ -121,6 +121,7 @@ def _reservation(job: JobSpec, options: RayOptions) -> Reservation:
         bundles=[_bundle(role, options) for role in roles for _ in range(role.num_replicas)],
         strategy="STRICT_SPREAD" if options.exclusive else "SPREAD" if has_spares else "PACK",
         avoid=list(job.avoid_hosts),
+        quarantined=list(job.quarantined_hosts),
         timeout=options.placement_timeout,
         python=options.python,
     )

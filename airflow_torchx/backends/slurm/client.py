@@ -14,14 +14,15 @@ from torchx.specs import AppState
 from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob
 from airflow_torchx.backends.commands import CommandMissing, Commands, output_of
-from airflow_torchx.backends.slurm import limits, parsing
+from airflow_torchx.backends.slurm import limits, memory, parsing
 from airflow_torchx.backends.slurm.options import SlurmOptions
 from airflow_torchx.backends.slurm.request import Group, Request, excluding, fit_to_site
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, QueueFull
 from airflow_torchx.models.handle import is_ours
+from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import ENDED
 from airflow_torchx.models.verdict import Observation, SchedulerState
-from airflow_torchx.runtime import remote_ops
+from airflow_torchx.runtime import bad_hosts, remote_ops
 from airflow_torchx.runtime.slurm import leader
 
 log = logging.getLogger(__name__)
@@ -72,8 +73,9 @@ class SlurmClient(BatchClient):
         return request.script(request.groups)
 
     def _send(self, staged: StagedJob, script: str) -> str:
-        request, avoid = self._request(staged), list(staged.job.avoid_hosts)
-        groups = [fit_to_site(group, partial(self._test_only, request)) for group in request.groups]
+        request = self._request(staged)
+        groups = self._fitted(request)
+        avoid = self._hosts_to_avoid(staged.job, request.script(groups))
         if groups != request.groups:
             log.info("This job's number of CPUs is up to the site, so its memory is not asked for by the CPU")
         while True:
@@ -92,12 +94,46 @@ class SlurmClient(BatchClient):
             else:
                 raise InvalidJob(f"sbatch refused the job: {output_of(done)}")
 
+    def _fitted(self, request: Request) -> list[Group]:
+        return [fit_to_site(group, partial(self._test_only, request)) for group in request.groups]
+
+    def _hosts_to_avoid(self, job: JobSpec, script: str) -> list[str]:
+        """Return the hosts to keep off. sbatch would also queue a job that has to wait until a dead node returns."""
+        own = list(job.avoid_hosts)
+        if not job.quarantined_hosts:
+            return own
+        named = re.findall(r"^#SBATCH --partition=(\S+)$", script, re.MULTILINE)[-1:]
+        listing = self._ask_if_able("sinfo", "--noheader", "--all", "--Node", "--format=%N %P")
+        hosts = parsing.partition_hosts(listing, *named) or job.quarantined_hosts[:1]
+        avoid = bad_hosts.to_keep_off(own, job.quarantined_hosts, hosts)
+        while len(avoid) > len(own) and not self._could_start(excluding(script, avoid)):
+            kept = (len(own) + len(avoid)) // 2
+            log.info("The job may not fit without %s, so the quarantine does not apply", ", ".join(avoid[kept:]))
+            del avoid[kept:]
+        return avoid
+
+    def asks_for_memory(self, job: JobSpec) -> bool:
+        return memory.names_an_amount(self._script(self._stage_for_a_question(job)))
+
+    def default_memory(self, scheduler_id: str) -> str | None:
+        return memory.as_option(self._ask_if_able("scontrol", "show", "job", scheduler_id))
+
+    def has_memory_for(self, job: JobSpec) -> bool:
+        request = self._request(self._stage_for_a_question(job))
+        return self._could_start(request.script(self._fitted(request)))
+
+    def _could_start(self, script: str) -> bool:
+        return self._try_out(script)["code"] == 0
+
     def _test_only(self, request: Request, group: Group) -> parsing.Placement | None:
         """Return what Slurm would give one group of the job, or None if it would refuse it. Nothing is queued."""
-        done = self._sbatch("--test-only", request.script([group]))
+        return parsing.placement(self._try_out(request.script([group]))["stderr"])
+
+    def _try_out(self, script: str) -> remote_ops.Completed:
+        done = self._sbatch("--test-only", script)
         if done["code"] and leader.is_outage(output_of(done)):
             raise ClusterUnreachable(f"sbatch: {output_of(done)}")
-        return parsing.placement(done["stderr"])
+        return done
 
     def _sbatch(self, mode: str, script: str) -> remote_ops.Completed:
         """Run sbatch. At a limit on the number of jobs raise ``QueueFull``, or ``InvalidJob`` if no wait can help."""

@@ -79,6 +79,12 @@ def placement(text: str) -> Placement | None:
     return Placement(int(match[1]), hosts)
 
 
+def partition_hosts(text: str, partitions: str | None = None) -> set[str]:
+    """Read sinfo's ``%N %P``: the hosts of these partitions, or else of all."""
+    rows = re.findall(r"^(\S+) ([^\s*]+)", text, re.MULTILINE)
+    return {host for host, name in rows if not partitions or name in partitions.split(",")}
+
+
 def _rows(text: str, suffix: str = "") -> Iterator[list[str]]:
     for line in text.splitlines():
         row = line.strip().split("|", 4)

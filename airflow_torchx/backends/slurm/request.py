@@ -11,6 +11,7 @@ from torchx.specs import Role
 
 from airflow_torchx.backends.batch import StagedJob
 from airflow_torchx.backends.slurm import arguments
+from airflow_torchx.backends.slurm.memory import raised
 from airflow_torchx.backends.slurm.options import SlurmOptions
 from airflow_torchx.backends.slurm.parsing import Placement
 from airflow_torchx.exceptions import InvalidJob
@@ -38,8 +39,9 @@ class Request:
 
     def __init__(self, staged: StagedJob, options: SlurmOptions, shebang: str) -> None:
         self._staged, self._options, self._shebang = staged, options, shebang
-        self._sbatch_args = arguments.read_sbatch_args(options.sbatch_args)
-        spec = staged.job
+        spec, more = staged.job, staged.job.more_memory
+        given = [*filter(None, [more.default]), *arguments.read_sbatch_args(options.sbatch_args)]
+        self._sbatch_args = raised(given, more)
         # Without --no-kill, Slurm ends the whole job with the first node that fails.
         self._no_kill = ["--no-kill"] if any(map(spares, spec.app.roles)) else []
         #: It is empty for a script, whose directives size the job.
@@ -57,7 +59,7 @@ class Request:
         """Return the batch script that asks for these groups."""
         staged, folder = self._staged, self._staged.folder
         own = [f"--job-name={staged.app_id}", *self._no_kill]
-        sizes = [self._size(group) for group in groups] or [list(staged.job.directives or ())]
+        sizes = [self._size(group) for group in groups] or [raised(staged.job.directives or (), staged.job.more_memory)]
         parts = [[*arguments.overlay([*size, *self._settings()], self._sbatch_args), *own] for size in sizes]
         for part in parts:
             if staged.job.comment and arguments.value_of("comment", part) is None:

@@ -18,6 +18,7 @@ class Reservation(TypedDict):
     bundles: list[dict[str, float]]
     strategy: str
     avoid: list[str]
+    quarantined: list[str]
     timeout: float
     #: The supervisors' Python, if not Ray's.
     python: str | None

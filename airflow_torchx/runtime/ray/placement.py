@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from airflow_torchx.runtime.bad_hosts import to_keep_off
 from airflow_torchx.runtime.ray.driver_config import Reservation
 
 _POLL_INTERVAL = 2
@@ -30,7 +31,8 @@ def reserve(wanted: Reservation, name: str, on_wait: Callable[[str], None]) -> t
     group, excluded_before, last_fitted = None, None, time.monotonic()
     while True:
         nodes = [Node(n["NodeID"], n["NodeManagerHostname"], n["Resources"]) for n in ray.nodes() if n["Alive"]]
-        avoided = avoidable(wanted["avoid"], bundles, nodes, apart)
+        suspects = to_keep_off(wanted["avoid"], wanted["quarantined"], {node.host for node in nodes})
+        avoided = avoidable(suspects, bundles, nodes, apart)
         excluded = ",".join(sorted(node.id for node in nodes if node.host in avoided))
         if group is None or excluded != excluded_before:  # Nodes came or went, which changes what can be avoided.
             if group is not None:

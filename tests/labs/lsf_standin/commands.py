@@ -9,7 +9,7 @@ import threading
 import time
 
 from . import request, res
-from .cluster import DEFAULT_QUEUE, HOSTS, QUEUES, SLOTS, explain, slots_by_host
+from .cluster import DEFAULT_QUEUE, HOSTS, MEMORY_MB, QUEUES, SLOTS, explain, slots_by_host
 
 FIELDS = {
     "jobid": lambda job, site: str(job.id),
@@ -220,6 +220,8 @@ def bhosts(cluster, call):
     if not _reach_daemon(cluster, call):
         return 255
     call.out("HOST_NAME          STATUS          JL/U    MAX  NJOBS    RUN  SSUSP  USUSP    RSV ")
+    if term.least_memory * request.MEGABYTES[cluster.site.memory_unit[0]] > MEMORY_MB:
+        return 0
     condensed = set() if "-X" in options else set(cluster.site.condensed)
     if condensed:
         call.out(f"{'rack':<18} {f'ok({len(condensed)}/0/0/0)':<15} -    {SLOTS * len(condensed):>6}" + "      0" * 5)

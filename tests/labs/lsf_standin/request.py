@@ -41,6 +41,7 @@ class Term:
     block: int = 1
     memory_mb: float = 0
     memory_per_slot: bool = False
+    least_memory: float = 0  # In the site's unit. Only bhosts looks at it.
     gpus: int = 0
     gpus_per_slot: bool = False
     only: set = field(default_factory=set)
@@ -122,6 +123,8 @@ def _select(term, body):
         # A name with anything but letters and digits in it must be quoted.
         if host := re.fullmatch(r"hname\s*([!=])=\s*(?:(\w+)|'([\w.-]+)')", condition):
             (term.without if host[1] == "!" else term.only).add(host[2] or host[3])
+        elif memory := re.fullmatch(r"maxmem>=([\d.]+)", condition):
+            term.least_memory = float(memory[1])
         elif not re.fullmatch(r"!?\w+(\s*([<>]=?|[!=]=)\s*[\w.]+)?", condition):
             raise Refused(BAD_REQUIREMENT)
 

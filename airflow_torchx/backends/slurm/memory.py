@@ -1,0 +1,30 @@
+"""Raises the memory that is written in sbatch's own options, for a job whose predecessor ran out of it."""
+
+import re
+from collections.abc import Iterable
+
+from airflow_torchx.models.job_spec import MoreMemory
+
+_OPTION = re.compile(r"(--mem(?:-per-[cg]pu)?)=(0*[1-9]\d*)([KMGT]?)B?", re.IGNORECASE)
+_MEGABYTES = {"K": 1 / 1024, "": 1, "M": 1, "G": 1024, "T": 1024**2}
+
+
+def raised(options: Iterable[str], more: MoreMemory) -> list[str]:
+    def raise_one(option: str) -> str:
+        given = _OPTION.fullmatch(option) if more.factor != 1 else None
+        return f"{given[1]}={more.times(int(given[2]) * _MEGABYTES[given[3].upper()])}M" if given else option
+
+    return list(map(raise_one, options))
+
+
+def names_an_amount(script: str) -> bool:
+    """Return whether a batch script asks for an amount of memory. ``--mem=0`` asks for all that a host has."""
+    return any(map(_OPTION.fullmatch, re.findall(r"^#SBATCH (\S+)$", script, re.MULTILINE)))
+
+
+def as_option(details: str) -> str | None:
+    """Return the option that asks for the memory that a job had, given the output of ``scontrol show job``."""
+    had = re.search(r"\bMinMemory(CPU|Node)=(\d*\.?\d+)([KMGT])", details)
+    if not had:
+        return None
+    return f"{'--mem-per-cpu' if had[1] == 'CPU' else '--mem'}={round(float(had[2]) * _MEGABYTES[had[3]])}M"
