@@ -1,7 +1,7 @@
 """
 ### A sweep that picks the best result
 
-One job for each learning rate. The workspace is sent once, and the deferred tasks share one poll of the scheduler.
+One job tries every learning rate. Each of its two replicas takes the next rate when it is free.
 """
 
 from airflow.sdk import DAG, task
@@ -9,13 +9,19 @@ from airflow.sdk import DAG, task
 from airflow_torchx.operators import TorchXOperator
 
 with DAG("torchx_sweep", doc_md=__doc__):
-    train = TorchXOperator.partial(task_id="train", entrypoint="python3", workspace="trainer", deferrable=True).expand(
-        args=[["train.py", "--rate", rate] for rate in (0.0003, 0.03, 3)]
+    train = TorchXOperator(
+        task_id="train",
+        entrypoint="python3",
+        args=["train.py", "--rate", "${item}"],
+        each=[0.0003, 0.03, 3],
+        num_replicas=2,
+        workspace="trainer",
+        deferrable=True,
     )
 
     @task
-    def pick_best(jobs):
-        best = max(jobs, key=lambda job: job["result"]["accuracy"])
-        return {**best["result"], "checkpoint_dir": best["checkpoint_dir"]}
+    def pick_best(results, checkpoint_dir):
+        best = max(range(len(results)), key=lambda index: results[index]["accuracy"])
+        return {**results[best], "checkpoint_dir": f"{checkpoint_dir}/{best}"}
 
-    pick_best(train.output)
+    pick_best(train.output["result"], train.output["checkpoint_dir"])

@@ -1,5 +1,7 @@
 """Every example, unchanged, through real Airflow."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.labs import ROOT
@@ -38,7 +40,8 @@ def test_the_sensor_collects_the_job_that_was_submitted(example):
 def test_the_sweep_picks_the_rate_that_learns(example):
     run = example("sweep")
     best = run["pick_best"].xcom["return_value"]
-    assert (best["rate"], best["checkpoint_dir"]) == (0.03, run["train", 1].xcom["checkpoint_dir"])
+    assert (best["rate"], best["checkpoint_dir"]) == (0.03, f"{run['train'].xcom['checkpoint_dir']}/1")
+    assert list(Path(best["checkpoint_dir"]).glob("model-*.json"))
 
 
 def test_the_nightly_run_trains(example):

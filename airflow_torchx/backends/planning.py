@@ -17,7 +17,7 @@ from airflow_torchx.models.options import Options
 from airflow_torchx.models.requirements import uv_digest
 from airflow_torchx.models.staging import basename
 from airflow_torchx.runtime import event_files, macros, record
-from airflow_torchx.runtime.job_root import JobRoot
+from airflow_torchx.runtime.job_root import JobRoot, TaskFolder
 from airflow_torchx.runtime.record import (
     JobFolder,
     Manifest,
@@ -51,6 +51,7 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
     workdir = job.workdir and _anchored(job.workdir, workspace["copy"] if workspace else "~")
     # Checkpoints never go inside the copy of the workspace, which a clear or an edit replaces.
     beside = job.workdir if job.workdir and not _is_relative(job.workdir) else "~"
+    outputs = task.outputs if job.each else JobFolder(root.job(app_id_of(key))).outputs
     return Plan(
         version=record.VERSION,
         app_id=app_id_of(key),
@@ -72,7 +73,7 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         checkpoint_dir=_anchored(job.checkpoint_dir, beside) if job.checkpoint_dir else task.checkpoints,
         metrics_dir=job.metrics_dir,
         inputs={name: root.input(each.digest).content(each.basename) for name, each in job.inputs.items()},
-        outputs={name: f"{JobFolder(root.job(app_id_of(key))).outputs}/{path}" for name, path in _outputs(job).items()},
+        outputs={name: f"{outputs}/{path}" for name, path in _outputs(job).items()},
         prepend_cwd=False,
         relay=False,
         grace=options.grace_period,
@@ -91,7 +92,9 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
     counts = {role["name"]: role["replicas"] for role in plan["roles"]}
     manifest = new_manifest(plan["app_id"], Handle.parse(plan["handle"]).scheduler, job.app.name, job.labels, counts)
     manifest["checkpoint_dir"], manifest["metrics_dirs"] = plan["checkpoint_dir"], event_files.folders_of(plan)
-    manifest["items"] = len(job.each.items) if job.each else None
+    if job.each:
+        manifest["items"] = len(job.each.items)
+        manifest["outputs_dir"] = TaskFolder(posixpath.dirname(plan["private_dir"])).outputs
     manifest["uses"] = [*code, posixpath.dirname(plan["private_dir"]), *workspace]
     if requirements := plan["requirements"]:
         manifest["uses"] += [requirements["folder"], requirements["cache"], requirements["uv"]]
@@ -116,6 +119,7 @@ def new_manifest(
         outputs={},
         uses=[],
         items=None,
+        outputs_dir=None,
         metrics_dirs={},
     )
 

@@ -109,7 +109,7 @@ class Download:
         if macro.startswith("outputs."):
             name = macro.removeprefix("outputs.")
             path = posixpath.join(manifest.get("outputs", {}).get(name, name), rest)
-            return JobFolder(job.job_dir).outputs, path, False
+            return manifest.get("outputs_dir") or JobFolder(job.job_dir).outputs, path, False
         if macro == "checkpoint_dir":
             return str(manifest["checkpoint_dir"]), rest, True
         if not macro and rest.startswith(("/", "~")):

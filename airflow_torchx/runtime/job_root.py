@@ -17,6 +17,7 @@ _SHARED_KINDS = {
     "uv": r".*/store/[0-9a-f]+\.uv",
     "working folder": rf"{_TASK}/(work|workspace-[0-9a-f]+(\.\w+)*)",
     "item journal": rf"{_TASK}/items\.jsonl",
+    "outputs": rf"{_TASK}/outputs",
     "job index": rf"{_TASK}/latest-job",
     "checkpoints": rf"{_TASK}/checkpoints",
 }
@@ -113,6 +114,11 @@ class TaskFolder(NamedTuple):
     def items(self) -> str:
         """The journal of how a sweep's items ended, in any of the task's jobs."""
         return f"{self.path}/items.jsonl"
+
+    @property
+    def outputs(self) -> str:
+        """Where a sweep writes its outputs, as its items may run in several jobs."""
+        return f"{self.path}/outputs"
 
     @property
     def latest_job(self) -> str:

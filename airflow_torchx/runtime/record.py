@@ -131,6 +131,8 @@ class Manifest(TypedDict):
     uses: list[str]
     #: How many items the job runs, if it has any. The manifests of release 0.1.0 lack it.
     items: int | None
+    #: The folder that takes the place of ``JobFolder.outputs``, if there is one.
+    outputs_dir: str | None
     #: Where TensorBoard files may be, and whether other jobs may write there too. Release 0.1.0 stored none.
     metrics_dirs: dict[str, bool]
 

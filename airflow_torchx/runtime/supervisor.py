@@ -25,7 +25,6 @@ from airflow_torchx.runtime.usage.sampler import Sampler, as_line
 
 if TYPE_CHECKING:
     from airflow_torchx.runtime.each.item import ItemRunner
-    pass
 
 #: For how long a supervisor tries to reach the leader, and the words by which the leader learns that it could not.
 CONNECT_SECONDS = 60

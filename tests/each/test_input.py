@@ -37,7 +37,10 @@ def build(hook, **params):
         ({"each": [1], "allow_failures": -1}, "allow_failures=-1"),
         ({"each": [1, 2], "num_replicas": 2, "launcher": "torchrun"}, "Torchrun spans all 2 replicas"),
         ({"each": [1, 2], "num_replicas": 2, "launcher": SlurmRay()}, "SlurmRay spans all 2 replicas"),
-        ({"each": [1, 2], "num_replicas": 2, "min_replicas": 1, "restart_policy": "HOT_SPARE"}, "keep only min_replicas"),
+        (
+            {"each": [1, 2], "num_replicas": 2, "min_replicas": 1, "restart_policy": "HOT_SPARE"},
+            "keep only min_replicas",
+        ),
         ({"each": [], "entrypoint": None, "component": "utils.echo"}, "each goes with entrypoint"),
         ({"each": []}, "each is empty"),
     ],

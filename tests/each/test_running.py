@@ -54,7 +54,12 @@ def test_an_item_has_its_own_files_and_leaves_none_that_is_empty(sweep, tmp_path
     assert list(job.logs(item=2)) == ["b knows ***", "no line end"]
     assert list(job.logs(stream="stdout"))[1:3] == ["[item 0] no line end", "[item 2] b knows ***"]
     checkpoints = Path(status.checkpoint_dir)
-    assert sorted(str(path.relative_to(checkpoints)) for path in checkpoints.rglob("*")) == ["0", "0/model", "2", "2/model"]
+    assert sorted(str(path.relative_to(checkpoints)) for path in checkpoints.rglob("*")) == [
+        "0",
+        "0/model",
+        "2",
+        "2/model",
+    ]
     assert sorted(os.listdir(f"{status.job_dir}/items")) == ["0.log", "2.log", "arguments.jsonl", "states.jsonl"]
     assert not [path for path in (tmp_path / "root").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
@@ -74,7 +79,10 @@ def test_failures_stop_nothing_and_the_next_job_runs_only_them(sweep, tmp_path):
     status = sweep(FLAKY, "${item}", each=items, allow_failures=1).wait(120)
     assert (status.state, status.result) == (AppState.FAILED, ["a", None, "b", None, "c"])
     assert (status.error["message"].split(":")[0], status.error["exit_code"]) == ("item 1", 3)
-    assert [(each["index"], each["state"], each["exit_code"]) for each in status.items] == [(1, "FAILED", 3), (3, "FAILED", 0)]
+    assert [(each["index"], each["state"], each["exit_code"]) for each in status.items] == [
+        (1, "FAILED", 3),
+        (3, "FAILED", 0),
+    ]
     assert "is not JSON" in status.items[1]["message"]
 
     allowed = sweep(FLAKY, "${item}", each=items, allow_failures=2).wait(120)
@@ -119,7 +127,9 @@ def test_an_item_that_saves_and_exits_0_has_not_succeeded_but_one_that_was_not_a
     """
     limited = TorchXHook(scheduler="local", cfg={"job_root": str(tmp_path / "root"), "time": "00:02:00"})
     recovery = Recovery(time_limit=1, checkpoint_lead=114)
-    status = sweep(script, "${item}", each=["saver", "deaf", "late"], num_replicas=2, recovery=recovery, hook=limited).wait(180)
+    status = sweep(
+        script, "${item}", each=["saver", "deaf", "late"], num_replicas=2, recovery=recovery, hook=limited
+    ).wait(180)
     assert (status.error["kind"], status.result) == ("time_limit", [None, "whole", None])
     assert [(each["index"], each["state"], each["exit_code"]) for each in status.items] == [
         (0, "CANCELLED", 0),
@@ -153,7 +163,9 @@ def test_the_others_take_the_item_of_a_replica_that_is_lost(sweep):
 
 
 def test_results_over_the_limit_stay_on_the_cluster(sweep):
-    job = sweep("""[ $1 = 0 ] || printf '"%0*d"' $1 0 >"$TORCHX_RESULT_FILE" """, "${item}", each=[600_000, 0, 600_000, 1])
+    job = sweep(
+        """[ $1 = 0 ] || printf '"%0*d"' $1 0 >"$TORCHX_RESULT_FILE" """, "${item}", each=[600_000, 0, 600_000, 1]
+    )
     status = job.wait(120)
     path = Path(status.job_dir, "items/results.json")
     assert (status.state, status.result) == (AppState.SUCCEEDED, None)

@@ -10,6 +10,7 @@ KEYS = {
     "logs",
     "result",
     "error",
+    "items",
     "replicas",
     "scheduler_id",
     "job_dir",

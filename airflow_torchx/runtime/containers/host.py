@@ -33,6 +33,7 @@ def localize(container: Container, launch: Launch, plan: Plan) -> Container:
     for mount in mounts:
         mount["source"] = mount["source"] if mount["kind"] == "volume" else absolute(mount["source"])
     job_folders = [launch.job_folder, launch.checkpoint_dir, *plan["inputs"].values()]
+    job_folders += map(os.path.dirname, plan["outputs"].values())
     if plan["workspace"]:
         job_folders.append(plan["workspace"]["copy"])
     if plan["requirements"]:

@@ -39,11 +39,12 @@ class Sweep:
     def __init__(self, folder: JobFolder, plan: Plan, checks: NodeChecks, on_progress: Callable[[], None]) -> None:
         assert plan["each"]
         self._folder, self._plan, self._on_progress = folder, plan, on_progress
-        self._lines = plan["each"]["items"]
-        items = self._lines.split("\n")
+        items = plan["each"]["items"].split("\n")
         self.group = ItemGroup(plan["roles"][0], plan["grace"], checks, items, plan["each"]["allow_failures"])
         self._journal = Journal(TaskFolder(os.path.dirname(plan["private_dir"])).items)
         self._states = Journal(f"{folder.items}/{files.STATES}")
+        #: The file of arguments, until it is written.
+        self._arguments = b""
         self._total = len(items)
         self._succeeded: set[int] = set()
         #: The results by index while XCom can hold them all, and the size of their list as JSON.
@@ -58,6 +59,7 @@ class Sweep:
 
     def open(self) -> None:
         """Read what earlier runs have done. Call it once none of them can still be alive."""
+        assert self._plan["each"]
         for path in (self._folder.items, os.path.dirname(self._journal.path)):
             os.makedirs(path, mode=0o700, exist_ok=True)
         earlier = self._read_journal()
@@ -66,8 +68,7 @@ class Sweep:
         if uncached.exists(self._states.path):  # The job was requeued.
             for index in sorted(earlier.keys() - self._succeeded):
                 self._states.add(Entry(index=index, state="PENDING"))
-        masked = Redactor(self._plan["secrets"]).text(self._lines)
-        record.write(f"{self._folder.items}/{files.ARGUMENTS}", to_bytes(f"{masked}\n"))
+        self._arguments = to_bytes(Redactor(self._plan["secrets"]).text(self._plan["each"]["items"])) + b"\n"
         self._tenths_told, self._renewed_at = 10 * len(self._succeeded) // self._total, -math.inf
         self._is_open = True
 
@@ -85,8 +86,7 @@ class Sweep:
         self.group.entries.clear()
         if is_due:
             self._next_flush = time.monotonic() + _SHORTEST_PAUSE
-            with contextlib.suppress(OSError):
-                self._states.flush()
+            self._flush_for_readers()
             self._tell_progress()
 
     def write_relayed(self, index: int, stream: str, data: bytes) -> None:
@@ -163,6 +163,13 @@ class Sweep:
             self._fault = error
         else:
             self._fault = None
+
+    def _flush_for_readers(self) -> None:
+        with contextlib.suppress(OSError):  # A full disk must not end the sweep.
+            if self._arguments:
+                record.write(f"{self._folder.items}/{files.ARGUMENTS}", self._arguments)
+                self._arguments = b""
+            self._states.flush()
 
     def _tell_progress(self) -> None:
         progress = self.group.progress()
