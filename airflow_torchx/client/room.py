@@ -69,7 +69,7 @@ class Turns:
         return True
 
     def _is_stale(self, now: float, interval: float) -> bool:
-        return self.listed_at is None or now - self.listed_at > _FORGET_AFTER * interval
+        return self.listed_at is None or not 0 <= now - self.listed_at <= _FORGET_AFTER * interval
 
 
 def take_turn(client: ClusterClient, interval: float) -> bool:

@@ -17,6 +17,7 @@ from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.staging import check_macros
 from airflow_torchx.operators import TorchXOperator
 from airflow_torchx.spec import JobParams
+from airflow_torchx.spec.fallbacks import Fallback
 from airflow_torchx.worker.masked_value import unmasked
 
 _PROGRAM_ARGUMENTS = ("entrypoint", "args", "component", "component_args", "app", "script")
@@ -58,8 +59,8 @@ class TorchXDecoratedOperator(DecoratedOperator, TorchXOperator):
         python = "python3" if params.has("requirements") else self.python
         return replace(params, **{**unset, "entrypoint": python, "launcher": self._call})
 
-    def _build(self, context: Context, cluster: Cluster) -> JobSpec:
-        spec = super()._build(context, cluster)
+    def _build(self, context: Context, cluster: Cluster, fallback: Fallback) -> JobSpec:
+        spec = super()._build(context, cluster, fallback)
         if spec.requirements and self.python != "python3":
             spec = replace(spec, requirements=replace(spec.requirements, python=str(self.python)))
         check_macros(self._call.strings, spec.inputs, spec.outputs)

@@ -54,6 +54,14 @@ class Cluster:
         return self.options.job_root or self.index_root
 
     @property
+    def storage(self) -> str:
+        """A hash that is equal for clusters that are known to share their checkpoint folders."""
+        where = self.endpoint
+        address = [where.host, where.port, where.login, where.extra.get("ssh_command")]
+        parts = [self.scheduler, address, self.options.lookup_cfg().get("dashboard_address"), self.job_root]
+        return sha256(json.dumps(parts, default=str).encode()).hexdigest()[:12]
+
+    @property
     def identity(self) -> str:
         """A hash that is equal for clusters whose jobs can be polled together."""
         parts = [self.scheduler, asdict(self.endpoint), self.index_root, self.options.lookup_cfg(), self.prices]

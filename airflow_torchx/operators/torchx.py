@@ -22,6 +22,7 @@ from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.recovery import Recovery, read_recovery
 from airflow_torchx.models.staging import read_inputs, read_outputs
 from airflow_torchx.spec import JobParams, build_spec
+from airflow_torchx.spec.fallbacks import Fallback, read_fallbacks
 from airflow_torchx.task.interface import Settings
 from airflow_torchx.worker.base_operator import POLL_INTERVAL, TorchXBaseOperator
 from airflow_torchx.worker.lineage import operator_lineage
@@ -73,6 +74,9 @@ class TorchXOperator(TorchXBaseOperator):
     :param max_restarts: Restarts within the allocation.
     :param restart_policy: ``APPLICATION``, ``REPLICA`` or ``HOT_SPARE``.
     :param recovery: Which of the cluster's faults lead to a new job within the same try.
+    :param queue_timeout: Withdraw a job that has not started after this long, and go to the next of ``fallbacks``.
+    :param fallbacks: Dicts that each override the connection, ``cfg`` or size, for a job that is late to start or
+        whose cluster cannot be reached.
     :param deferrable: Wait in the triggerer. By default Airflow's ``default_deferrable``.
     :param wait_for_completion: If False, succeed as soon as the job is queued.
     :param poll_interval: The longest pause between polls; they start quicker.
@@ -80,7 +84,13 @@ class TorchXOperator(TorchXBaseOperator):
     :param dryrun: Log and return the request, and submit nothing.
     """
 
-    template_fields: Sequence[str] = (*JOB_ARGUMENTS, *TorchXBaseOperator.template_fields, "dryrun")
+    template_fields: Sequence[str] = (
+        *JOB_ARGUMENTS,
+        *TorchXBaseOperator.template_fields,
+        "queue_timeout",
+        "fallbacks",
+        "dryrun",
+    )
 
     recovery: Recovery | Mapping[str, Any] | Late
     inputs: Mapping[str, Any] | Late
@@ -131,6 +141,8 @@ class TorchXOperator(TorchXBaseOperator):
         max_restarts: int | Late = None,
         restart_policy: Late = None,
         recovery: Recovery | Mapping[str, Any] | Late = None,
+        queue_timeout: float | timedelta | Late = None,
+        fallbacks: Sequence[Mapping[str, Any]] | Late = None,
         deferrable: bool | None = None,
         wait_for_completion: bool = True,
         poll_interval: float | timedelta = POLL_INTERVAL,
@@ -150,6 +162,7 @@ class TorchXOperator(TorchXBaseOperator):
         self._defaulted = frozenset(name for name in JOB_ARGUMENTS if defaults.get(name) is given[name]) - self._given
         self.torchx_conn_id, self.scheduler, self.cfg = torchx_conn_id, scheduler, cfg
         self.deferrable, self.wait_for_completion, self.poll_interval = deferrable, wait_for_completion, poll_interval
+        self.queue_timeout, self.fallbacks = queue_timeout, fallbacks
         self.xcom_log_lines, self.dryrun = xcom_log_lines, dryrun
 
     def execute(self, context: Context) -> Any:
@@ -166,9 +179,9 @@ class TorchXOperator(TorchXBaseOperator):
     def _run(self, context: Context, event: Mapping[str, Any] | None = None) -> Any:
         return self._runner(context, event).run(partial(self._build, context))
 
-    def _build(self, context: Context, cluster: Cluster) -> JobSpec:
+    def _build(self, context: Context, cluster: Cluster, fallback: Fallback) -> JobSpec:
         spec = build_spec(
-            self._job_params(context),
+            fallback.resized(self._job_params(context)),
             cluster,
             folder=self._folder,
             default_name=self.task_id,
@@ -187,9 +200,15 @@ class TorchXOperator(TorchXBaseOperator):
 
     def _settings(self) -> Settings:
         settings = super()._settings()
-        return settings._replace(
+        settings = settings._replace(
             dryrun=parsers.parse("dryrun", self.dryrun, parsers.boolean),
             wait_for_completion=parsers.parse("wait_for_completion", self.wait_for_completion, parsers.boolean),
             recovery=read_recovery(self.recovery),
             outputs=read_outputs(unmasked(self.outputs), self._folder),
+            fallbacks=read_fallbacks(unmasked(self.fallbacks)),
         )
+        if parsers.is_blank(self.queue_timeout):
+            return settings
+        if not settings.wait_for_completion:
+            raise InvalidJob("queue_timeout needs a task that watches its job; drop it, or wait_for_completion=False")
+        return settings._replace(queue_timeout=parsers.parse("queue_timeout", self.queue_timeout, parsers.seconds))

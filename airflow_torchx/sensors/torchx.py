@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from itertools import chain
 from typing import Any
 
 from airflow.sdk import BaseSensorOperator, Context, XComArg
@@ -11,6 +12,7 @@ from airflow_torchx.exceptions import JobFailed
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.models import parsers
 from airflow_torchx.models.status import exception_for
+from airflow_torchx.spec.fallbacks import Fallback
 from airflow_torchx.task.interface import Settings, Timeout
 from airflow_torchx.task.runner import TaskRunner
 from airflow_torchx.worker.base_operator import POLL_INTERVAL, TorchXBaseOperator
@@ -20,7 +22,8 @@ class TorchXSensor(TorchXBaseOperator, BaseSensorOperator):
     """Wait for a job, follow its logs, and push what ``TorchXOperator`` does. It fails when the job does.
 
     :param handle: A job of ours, or one that others submitted, such as ``slurm://torchx/1234``.
-    :param torchx_conn_id: The job's cluster. By default ``torchx_default``, if it has the handle's scheduler.
+    :param torchx_conn_id: The job's cluster. By default ``torchx_default``, if it has the handle's scheduler. A job
+        that an upstream task sent to one of its ``fallbacks`` is found there.
     :param scheduler: By default the handle's.
     :param cfg: Scheduler options, laid over the connection's.
     :param deferrable: Wait in the triggerer. By default Airflow's ``default_deferrable``, unless in reschedule mode.
@@ -67,12 +70,13 @@ class TorchXSensor(TorchXBaseOperator, BaseSensorOperator):
     def poke(self, context: Context) -> bool:
         if self._active_runner:
             return self._active_runner.poke(reschedule=self.reschedule)
-        status = self._hook().job(str(self.handle)).status()  # Other code is calling, and not `execute`.
+        status = self._hook(Fallback()).job(str(self.handle)).status()  # Other code is calling, and not `execute`.
         if status.error:
             raise exception_for(status.error)
         return status.ended
 
     def _run(self, context: Context, event: Mapping[str, Any] | None = None) -> Any:
+        self._follow_fallback(context)
         self._active_runner = self._runner(context, event)
         try:
             return self._active_runner.sense(self._handle, lambda: BaseSensorOperator.execute(self, context))
@@ -81,6 +85,19 @@ class TorchXSensor(TorchXBaseOperator, BaseSensorOperator):
                 raise AirflowSkipException(f"Skipping, as the job failed: {error}") from error
             raise
 
+    def _follow_fallback(self, context: Context) -> None:
+        """If an upstream task sent the job to one of its fallbacks, look there and not where the sensor was told to."""
+        ti: Any = context["ti"]
+        for task in self.upstream_list:
+            arguments = getattr(task, "partial_kwargs", None)
+            if (arguments or vars(task)).get("fallbacks") is None:
+                continue
+            # A mapped task gives a list of attempts for each index.
+            pulled = ti.xcom_pull(task_ids=task.task_id, key="attempts") or ()
+            for attempt in chain.from_iterable([each] if isinstance(each, Mapping) else each or () for each in pulled):
+                if attempt["handle"] == self._handle and attempt.get("fallback"):
+                    self.torchx_conn_id, self.scheduler = attempt["torchx_conn_id"], None
+
     def _settings(self) -> Settings:
         settings = super()._settings()
         if settings.timeout and settings.timeout.seconds <= self.timeout:
@@ -88,8 +105,8 @@ class TorchXSensor(TorchXBaseOperator, BaseSensorOperator):
         error = AirflowSensorTimeout(f"{self._handle} has not ended within the sensor's timeout of {self.timeout:g} s")
         return settings._replace(timeout=Timeout(self.timeout, error))
 
-    def _hook(self) -> TorchXHook:
-        return super()._hook().for_handle(self.handle)  # type: ignore[arg-type]
+    def _hook(self, fallback: Fallback) -> TorchXHook:
+        return super()._hook(fallback).for_handle(self.handle)  # type: ignore[arg-type]
 
     @property
     def _handle(self) -> str:

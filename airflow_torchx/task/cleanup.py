@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
-from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.exceptions import InvalidJob, QueueTimeout, TorchXError
+from airflow_torchx.runtime.record import failure
 from airflow_torchx.task.background_cancel import BackgroundCancel
 from airflow_torchx.task.decisions import OUT_OF_TIME, continues_elsewhere, killed_on_purpose, why_killed
 from airflow_torchx.task.interface import Task
 from airflow_torchx.task.job_manager import JobManager, no_outputs
 
+#: The ``error.kind`` of a job that we or the scheduler refused.
+REFUSED = "refused"
 #: A killed task has five seconds. If it has not seen its job end by then, the background cancel takes over.
 _WAIT_WHEN_KILLED = 3.0
 
@@ -24,7 +27,7 @@ class Cleanup:
         try:
             if jobs := self._with_running_job:
                 self._leave_or_cancel(jobs, error)
-            self._push_outputs()
+            self._push_outputs(error)
         except Exception as problem:  # It must not hide the failure itself.
             self._task.log(f"Could not finish up after the task's failure: {problem}")
 
@@ -60,10 +63,15 @@ class Cleanup:
     def _leave(self, jobs: JobManager) -> None:
         self._task.log(f"Leaving {jobs.job.name} to the next try")
 
-    def _push_outputs(self) -> None:
+    def _push_outputs(self, error: BaseException | None = None) -> None:
         values = no_outputs()
         with suppress(TorchXError):
             values = self._jobs.outputs(self._task.settings.log_lines) if self._jobs else values
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, QueueTimeout):
+            values["error"] = failure(error.kind, cause)
+        elif isinstance(error, InvalidJob) and not (values["error"] and values["scheduler_id"]):
+            values["error"] = failure(REFUSED, cause)
         self._task.push_outputs(values, failed=True)
 
     @contextmanager

@@ -81,6 +81,26 @@ def next_step(state: TaskState, cluster: ClusterRef) -> Step:
     return Step.FINISH_SUBMITTING if job.cluster == cluster else Step.CANCEL_PREVIOUS
 
 
+def needs_new_job(state: TaskState) -> bool:
+    return state.job is None or next_step(state, state.job.cluster) == Step.CANCEL_PREVIOUS
+
+
+def first_fallback(state: TaskState) -> int:
+    """Return where a new job is tried first: at the task's own cluster, unless this try has just withdrawn one."""
+    job = state.job
+    if not (job and job.withdrawn and job.end_state):
+        return 0
+    if (job.lineage, job.try_number) != (state.lineage, state.try_info.try_number):
+        return 0
+    return job.fallback if job.started else job.fallback + 1
+
+
+def home_of_checkpoints(state: TaskState) -> str | None:
+    """Return the ``storage`` to which the run must keep. A job that was not seen to end may have started."""
+    job = state.job
+    return job.storage if job and job.lineage == state.lineage and not job.end_state else state.checkpoints_on
+
+
 def lost_default_connection(state: TaskState, cluster: ClusterRef) -> bool:
     """Return whether a retry would submit from the worker, because the default connection is not found."""
     job = state.job
@@ -121,7 +141,10 @@ def after_end(state: TaskState, status: JobStatus) -> TaskState:
         return state
     if job.lineage != state.lineage:
         return state.updated(cleared=_with_cleared(state, attempt))
-    return state.updated(attempts=(*state.attempts, attempt))
+    if job.started or status.started or _is_lost(status):
+        state = state.updated(checkpoints_on=job.storage)
+    clusters = {**state.clusters, status.handle: job.cluster}
+    return state.updated(attempts=(*state.attempts, {**attempt, **job.where}), clusters=clusters)
 
 
 def wants_resubmit(state: TaskState, recovery: Recovery | None) -> bool:

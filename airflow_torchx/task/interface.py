@@ -8,6 +8,7 @@ from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.recovery import Recovery
 from airflow_torchx.models.staging import Location, Output
 from airflow_torchx.models.status import Attempt
+from airflow_torchx.spec.fallbacks import Fallback
 from airflow_torchx.task.sigterm import KillSwitch
 from airflow_torchx.task.state import ClusterRef, SubmittedJob, TryInfo
 
@@ -29,6 +30,8 @@ class Settings(NamedTuple):
     dryrun: bool = False
     wait_for_completion: bool = True
     recovery: Recovery | None = None
+    queue_timeout: float | None = None
+    fallbacks: tuple[Fallback, ...] = ()
     outputs: Mapping[str, Output] = {}
 
 
@@ -72,8 +75,8 @@ class Task(Protocol):
 
     def count_resubmit(self, kind: str, cluster: ClusterRef) -> None: ...
 
-    def find_cluster(self, *, has_job: bool) -> tuple[ClusterRef, ClusterClient]:
-        """Return the cluster that the task's arguments name now."""
+    def find_cluster(self, *, has_job: bool, fallback: Fallback) -> tuple[ClusterRef, ClusterClient]:
+        """Return the cluster that the task's arguments name now, with a fallback's laid over them."""
 
     def client(self, cluster: ClusterRef) -> ClusterClient:
         """Return the client of the cluster that a job went to."""
@@ -83,8 +86,10 @@ class Task(Protocol):
 
     def triggerer_can_follow(self, cluster: Cluster) -> bool: ...
 
-    def defer(self, job: SubmittedJob, cursor: dict[str, Any], deadline: float | None) -> NoReturn:
-        """Hand the job to a trigger, and raise one of ``suspensions``."""
+    def defer(
+        self, job: SubmittedJob, cursor: dict[str, Any], deadline: float | None, start_by: float | None
+    ) -> NoReturn:
+        """Hand the job to a trigger, and raise one of ``suspensions``. One that was refused waits for room there."""
 
     def before_suspension(self) -> None: ...
 

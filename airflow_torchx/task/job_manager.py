@@ -18,7 +18,7 @@ from airflow_torchx.client.watcher import Watch, follow, known_status
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.models.handle import Handle, new_key
 from airflow_torchx.models.recovery import Recovery, budget
-from airflow_torchx.models.status import Attempt, JobStatus, exception_for, headline
+from airflow_torchx.models.status import JobStatus, exception_for, headline
 from airflow_torchx.models.usage import total
 from airflow_torchx.runtime.record import Failure
 from airflow_torchx.task import decisions
@@ -186,7 +186,7 @@ class JobManager:
             status = with_logs(self.client, job.handle, self.status)
         else:
             status = JobStatus(job.handle, AppState[job.end_state or "UNKNOWN"], scheduler_id=job.scheduler_id)
-        unfinished = [] if job.end_state else [status.attempt()]
+        unfinished = [] if job.end_state else [{**status.attempt(), **job.where}]
         return {**status.to_dict(log_lines), **_over_all([*state.attempts, *unfinished])}
 
     def mark_for_cancel(self) -> None:
@@ -270,7 +270,7 @@ class JobManager:
         return False
 
 
-def _over_all(attempts: Sequence[Attempt]) -> dict[str, Any]:
+def _over_all(attempts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {"attempts": list(attempts), "usage": total(attempt.get("usage") for attempt in attempts)}
 
 

@@ -3,28 +3,32 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from torchx.specs import AppState
 
-from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.client.room import wait_for_turn
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, QueueFull, QueueTimeout
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import new_key
 from airflow_torchx.models.job_spec import JobSpec, NoItems
 from airflow_torchx.models.status import JobStatus, exception_for
+from airflow_torchx.spec.fallbacks import Fallback
 from airflow_torchx.spec.local_fallback import ConnectionNotFound, needs_a_cluster
 from airflow_torchx.task import decisions
 from airflow_torchx.task.cleanup import Cleanup
+from airflow_torchx.task.destinations import Destination, Destinations, errors_of
 from airflow_torchx.task.interface import Task
 from airflow_torchx.task.job_manager import JobManager, no_outputs
 from airflow_torchx.task.outputs import check_destinations, copy_outputs
+from airflow_torchx.task.queue_timeout import StartDeadline
 from airflow_torchx.task.sigterm import Killed
 from airflow_torchx.task.state import Outcome
 from airflow_torchx.task.submitting import JobSubmitter
 
-BuildJob = Callable[[Cluster], JobSpec]
+BuildJob = Callable[[Cluster, Fallback], JobSpec]
 
 
 class TaskRunner:
@@ -36,6 +40,7 @@ class TaskRunner:
 
     def __init__(self, task: Task, event: Mapping[str, Any] | None = None) -> None:
         self._task, self._event = task, event
+        self._trigger_failed = event == {}
 
     def run(self, build: BuildJob) -> dict[str, Any]:
         """Run the task's job and return its outputs, or raise its failure. The operator and the decorator call this."""
@@ -45,7 +50,10 @@ class TaskRunner:
             may_have_submitted = try_info.try_number > 1 or try_info.clears > 0 or self._event is not None
             if may_have_submitted and not settings.dryrun and not jobs.has_saved_state:
                 self._recover_state()
+            is_first_run = self._event is None
             if not self._accept_event():
+                if settings.fallbacks and is_first_run and decisions.needs_new_job(jobs.state):
+                    self._check_fallbacks(build)
                 if settings.dryrun:
                     return self._dry_run(build)
                 if settings.timeout:
@@ -56,7 +64,7 @@ class TaskRunner:
                     return self._succeed_without_items()
                 if not settings.wait_for_completion and jobs.poll_once().state != AppState.CANCELLED:
                     return self._succeed(jobs.outputs(settings.log_lines))
-            while jobs.record_end(self._wait(), settings.recovery):
+            while self._record_end(self._wait()):
                 self._enforce_deadline()
                 self._submit_or_adopt(build)
             return self._report()
@@ -65,7 +73,7 @@ class TaskRunner:
         """Wait for a job that is already submitted, and return its outputs. ``poke_until_done`` calls ``poke``."""
         with self._cleanup_on_failure():
             if not self._accept_event():
-                cluster, _ = self._task.find_cluster(has_job=self._jobs.may_be_running)
+                cluster, _ = self._task.find_cluster(has_job=self._jobs.may_be_running, fallback=Fallback())
                 self._jobs.attach(cluster, handle)
             poke_until_done()
             assert self._jobs.status
@@ -86,6 +94,7 @@ class TaskRunner:
         task, jobs = self._task, None
         try:
             self._jobs = jobs = JobManager(task, task.settings.poll_interval)
+            self._destinations, self._start_deadline = Destinations(task, jobs), StartDeadline(task, jobs)
             with task.kill_switch.armed():
                 yield
         except task.suspensions:
@@ -102,43 +111,66 @@ class TaskRunner:
             raise final from None
 
     def _recover_state(self) -> None:
-        cluster, client = self._task.find_cluster(has_job=False)
-        JobSubmitter(self._task, self._jobs).recover(cluster, client)
-        if self._event is not None and client.cluster.is_fallback and not self._jobs.has_saved_state:
+        destinations = self._destinations.all()
+        JobSubmitter(self._task, self._jobs).recover([(each.cluster, each.client) for each in destinations])
+        if self._event is not None and destinations[0].client.cluster.is_fallback and not self._jobs.has_saved_state:
             raise needs_a_cluster("The task was waiting for a job that this host does not have")
 
     def _accept_event(self) -> bool:
         """Return whether there is an event to resume from."""
         if not (self._jobs.is_same_try and self._jobs.state.job and self._jobs.job.submitted):
-            # The event is an earlier try's, which was cleared as it resumed, or the task state was deleted since.
+            # The task waited for room. Or the event is an earlier try's, or the task state was deleted since.
+            if self._event is not None:
+                self._task.take_cursor(read=False)
             self._event = None
         return self._event is not None
 
+    def _check_fallbacks(self, build: BuildJob) -> None:
+        """Refuse a bad fallback now, and not when it is needed. The task's own arguments come first."""
+        with suppress(NoItems):
+            for destination in self._destinations.all():
+                self._build(build, destination)
+
     def _submit_or_adopt(self, build: BuildJob) -> None:
+        """Return once the task has a job that its scheduler has taken. At a limit, wait or defer until it does."""
         jobs = self._jobs
-        cluster, client = self._task.find_cluster(has_job=jobs.may_be_running)
-        if client.cluster.is_fallback and jobs.state.job and jobs.job.cluster.conn_id:
+        while True:
+            if not decisions.needs_new_job(jobs.state) and jobs.job.refused:
+                self._enforce_deadline()
+                self._start_deadline.enforce(None)
+            try:
+                return self._submit_to(self._destinations.choose(), build)
+            except QueueFull:
+                pass
+            if self._may_defer and self._start_deadline.seconds_left > 0:
+                self._task.defer(jobs.job, {}, self._deadline, self._start_deadline.at)
+            timeout = min(self._time_left(), self._start_deadline.seconds_left)
+            wait_for_turn(jobs.client, self._task.settings.poll_interval, timeout)
+
+    def _submit_to(self, destination: Destination, build: BuildJob) -> None:
+        jobs, (number, _, cluster, client) = self._jobs, destination
+        if client.cluster.is_fallback and jobs.state.job and jobs.job.cluster.conn_id and not jobs.job.fallback:
             raise needs_a_cluster("The task's last job ran on a cluster")
         if decisions.lost_default_connection(jobs.state, cluster):
             raise ConnectionNotFound(
                 "The task's last job went through the connection 'torchx_default', which was not found now. Check that "
                 "connection and Airflow's secrets backend, or clear the task to submit from this host"
             )
-        JobSubmitter(self._task, jobs).submit_or_adopt(cluster, client, lambda: self._build(build, client.cluster))
+        JobSubmitter(self._task, jobs).submit_or_adopt(cluster, client, lambda: self._build(build, destination), number)
 
     def _dry_run(self, build: BuildJob) -> dict[str, Any]:
-        _, client = self._task.find_cluster(has_job=False)
+        cluster, client = self._task.find_cluster(has_job=False, fallback=Fallback())
         try:
-            spec = self._build(build, client.cluster)
+            spec = self._build(build, Destination(0, Fallback(), cluster, client))
         except NoItems:
             return self._succeed_without_items()
         request = client.preview(spec, new_key(spec.app.name))
         self._task.log(f"A dry run, so nothing is submitted. The request:\n{request}")
         return self._succeed({**no_outputs(), "request": request})
 
-    def _build(self, build: BuildJob, cluster: Cluster) -> JobSpec:
-        with self._task.kill_switch.held():  # The user's own code may call Airflow.
-            spec = build(cluster)
+    def _build(self, build: BuildJob, destination: Destination) -> JobSpec:
+        with self._task.kill_switch.held(), errors_of(destination.number):  # The user's own code may call Airflow.
+            spec = build(destination.client.cluster, destination.fallback)
         if self._task.settings.wait_for_completion:
             check_destinations(self._task)
             return spec
@@ -153,13 +185,26 @@ class TaskRunner:
         task, jobs = self._task, self._jobs
         event, self._event = self._event, None
         status = None if event is None else self._resume(event)
-        defers = task.triggerer_can_follow(jobs.client.cluster) and task.settings.deferrable and event != {}
+        defers, self._trigger_failed = self._may_defer, False
         while not (status and status.ended):
-            status = self._watch(0 if defers else None)
+            status = self._watch(0 if defers else min(self._time_left(), self._start_deadline.seconds_left))
+            status = self._start_deadline.enforce(status) or status
             if defers and not (status and status.ended):
                 cursor = jobs.save_cursor(cancel_at=self._deadline if task.owns_job else None)
-                task.defer(jobs.job, cursor, self._deadline)
+                task.defer(jobs.job, cursor, self._deadline, self._start_deadline.at)
         return status
+
+    @property
+    def _may_defer(self) -> bool:
+        task = self._task
+        # The first is asked of every task, as it warns if the tab cannot follow the job either.
+        can_follow = task.triggerer_can_follow(self._jobs.client.cluster)
+        return can_follow and task.settings.deferrable and not self._trigger_failed
+
+    def _record_end(self, status: JobStatus) -> bool:
+        """Save how the job ended, and return whether this try goes on to another."""
+        is_withdrawn = bool(status.error and status.error["kind"] == QueueTimeout.kind)
+        return is_withdrawn or self._jobs.record_end(status, self._task.settings.recovery)
 
     def _resume(self, event: Mapping[str, Any]) -> JobStatus | None:
         """Take the job back from a trigger. Return its status, or None if that is not known."""
@@ -176,12 +221,14 @@ class TaskRunner:
             return status
         if outcome.why == "deadline" and timeout:
             raise timeout.error
+        if outcome.why == "not_started":
+            return None
         return self._wait_out_unknown(self._jobs.confirm(AppState[outcome.state], outcome.error))
 
-    def _watch(self, seconds: float | None) -> JobStatus | None:
+    def _watch(self, seconds: float) -> JobStatus | None:
         """Watch the job for that long, or until it ends. At the try's deadline, raise."""
         settings = self._task.settings
-        status = self._jobs.watch(self._time_left() if seconds is None else seconds)
+        status = self._jobs.watch(seconds)
         trigger_cancels = self._task.owns_job and settings.deferrable
         timed_out = self._time_left() <= 0 and decisions.ran_out_of_time(status, trigger_cancels=trigger_cancels)
         if settings.timeout and timed_out:

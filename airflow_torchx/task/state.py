@@ -73,6 +73,23 @@ class SubmittedJob(Stored):
     host: str | None = None
     #: A digest of the host that the connection named when the job was submitted.
     endpoint: str | None = None
+    #: Where it went: 0 for the task's own cluster, and 1 for the first of its fallbacks.
+    fallback: int = 0
+    #: Its cluster's ``storage``.
+    storage: str | None = None
+    #: When the task first tried to submit it, in seconds since the epoch. ``queue_timeout`` counts from here.
+    since: float | None = None
+    #: The limit for which the scheduler has not taken it yet.
+    refused: str | None = None
+    #: It was seen to start. Only a task with a ``queue_timeout`` notes that.
+    started: bool = False
+    #: Why a try began to withdraw it, at its ``queue_timeout``.
+    withdrawn: str | None = None
+
+    @property
+    def where(self) -> dict[str, Any]:
+        """The keys of an attempt that say where its job went."""
+        return {"torchx_conn_id": self.cluster.conn_id, "fallback": self.fallback}
 
     @property
     def name(self) -> str:
@@ -98,6 +115,14 @@ class TaskState(Stored):
     cancel_at: float | None = None
     #: Why the task itself cancelled a job, by handle. The scheduler cannot tell that from a person's cancel.
     cancel_reasons: dict[str, str] = {}
+    #: The cluster of each of ``attempts``, by handle.
+    clusters: dict[str, ClusterRef] = {}
+    #: The ``storage`` of the last cluster on which a job of the lineage may have started.
+    checkpoints_on: str | None = None
+
+    def cluster_of(self, handle: str) -> ClusterRef | None:
+        """Return the cluster that one of the task's jobs went to. Release 0.1.0 kept only the latest job's."""
+        return self.job.cluster if self.job and self.job.handle == handle else self.clusters.get(handle)
 
     @property
     def history(self) -> list[str]:
@@ -114,13 +139,16 @@ class Submitter(Stored):
     try_info: TryInfo
     started: float
     lineage: str
+    fallback: int = 0
+    since: float | None = None
+    checkpoints_on: str | None = None
 
 
 class Outcome(Stored):
     """The trigger's event. It stays small: the worker fetches the result, the traceback and the last lines itself."""
 
     version: int = TRIGGER_VERSION
-    why: Literal["ended", "deadline", "unreachable"]
+    why: Literal["ended", "deadline", "unreachable", "not_started", "room"]
     cursor: dict[str, Any]
     state: str = "UNKNOWN"
     error: Any = None
@@ -129,7 +157,7 @@ class Outcome(Stored):
     @property
     def leaves_job_running(self) -> bool:
         """Whether the job may still be running, and is left for a worker to deal with."""
-        return self.why == "unreachable" or bool(self.error and self.error["kind"] == "lost")
+        return self.why not in ("ended", "deadline") or bool(self.error and self.error["kind"] == "lost")
 
 
 def encode(state: TaskState) -> dict[str, Any]:

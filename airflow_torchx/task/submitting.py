@@ -1,24 +1,36 @@
 """How a try comes by its job: it submits one, or adopts an earlier try's. The key is saved before anything is sent."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from torchx.specs import AppState
 
 from airflow_torchx.backends.client import TASK_LABEL, ClusterClient
 from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.client.cancel import cancel
-from airflow_torchx.exceptions import DiskFull, InvalidJob
+from airflow_torchx.exceptions import DiskFull, InvalidJob, QueueFull
 from airflow_torchx.models.handle import new_key
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.recovery import hosts_to_avoid
 from airflow_torchx.models.status import exception_for
+from airflow_torchx.runtime.record import Manifest
 from airflow_torchx.task import decisions
 from airflow_torchx.task.decisions import Step
 from airflow_torchx.task.interface import Task
 from airflow_torchx.task.job_manager import JobManager, endpoint_digest, fetch_status
 from airflow_torchx.task.state import SUBMITTER_LABEL, ClusterRef, SubmittedJob, Submitter, TaskState
+
+
+class _FoundJob(NamedTuple):
+    #: The greatest is the task's latest job.
+    rank: tuple[float, ...]
+    by: Submitter
+    manifest: Manifest
+    cluster: ClusterRef
+    client: ClusterClient
 
 
 class JobSubmitter:
@@ -27,20 +39,26 @@ class JobSubmitter:
     def __init__(self, task: Task, jobs: JobManager) -> None:
         self._task, self._jobs, self._log = task, jobs, task.log
 
-    def recover(self, cluster: ClusterRef, client: ClusterClient) -> None:
-        """Rebuild a lost task state from the task's latest job, if the cluster has one."""
-        limit = client.cluster.options.outage_limit
-        manifest = retry_during_outage(partial(client.latest_job, self._task.identity), limit, first_contact=True)
-        if not manifest:
+    def recover(self, clusters: Sequence[tuple[ClusterRef, ClusterClient]]) -> None:
+        """Rebuild a lost task state from the task's latest job. Every cluster that may have it must answer."""
+        latest = [found for number, each in enumerate(clusters) if (found := self._latest_job(number, *each))]
+        if not latest:
             return
-        by = Submitter.model_validate_json(manifest["labels"][SUBMITTER_LABEL])
-        if not decisions.is_same_task(by.try_info, self._task.try_info):
-            return
+        _, by, manifest, cluster, client = max(latest, key=lambda found: found.rank)
         # A manifest is written before its job is queued, so the job does not count as submitted yet.
-        handle, try_number = client.handle(manifest["app_id"]), by.try_info.try_number
-        job = SubmittedJob(key=by.key, cluster=cluster, lineage=by.lineage, try_number=try_number, handle=handle)
+        job = SubmittedJob(
+            key=by.key,
+            cluster=cluster,
+            lineage=by.lineage,
+            try_number=by.try_info.try_number,
+            handle=client.handle(manifest["app_id"]),
+            fallback=by.fallback,
+            storage=client.cluster.storage,
+            since=by.since,
+        )
         self._log(f"The task's state is gone, but the cluster has {job.name} from try {job.try_number}")
         found = TaskState(try_info=by.try_info, started=by.started, lineage=by.lineage, job=job)
+        found = found.updated(checkpoints_on=by.checkpoints_on)
         if decisions.is_retry(by.try_info, self._task.try_info):
             status = fetch_status(client, manifest["app_id"])
             # Adopting a failed job would spend this try on reporting that failure again.
@@ -49,7 +67,21 @@ class JobSubmitter:
                 found = decisions.after_end(found.updated(job=job.updated(submitted=True, final=final)), status)
         self._jobs.restore(found)
 
-    def submit_or_adopt(self, cluster: ClusterRef, client: ClusterClient, build: Callable[[], JobSpec]) -> None:
+    def _latest_job(self, number: int, cluster: ClusterRef, client: ClusterClient) -> _FoundJob | None:
+        limit = client.cluster.options.outage_limit
+        manifest = retry_during_outage(partial(client.latest_job, self._task.identity), limit, first_contact=True)
+        if not manifest:
+            return None
+        by = Submitter.model_validate_json(manifest["labels"][SUBMITTER_LABEL])
+        if not decisions.is_same_task(by.try_info, self._task.try_info):
+            return None
+        # Clocks differ, so the counters come first. Clusters that share a job root each find the same job.
+        rank = by.try_info.clears, by.try_info.try_number, manifest["created"], by.fallback, by.fallback == number
+        return _FoundJob(rank, by, manifest, cluster, client)
+
+    def submit_or_adopt(
+        self, cluster: ClusterRef, client: ClusterClient, build: Callable[[], JobSpec], fallback: int = 0
+    ) -> None:
         """Submit the job, or adopt an earlier try's. ``build`` is only called if one may have to be submitted."""
         jobs = self._jobs
         if jobs.has_saved_state:  # A state with no job would keep the next try from looking on the cluster.
@@ -61,11 +93,11 @@ class JobSubmitter:
             elif step == Step.ADOPT:
                 self._adopt()
                 break
-            elif self._submit(cluster, client, build()):
+            elif self._submit(cluster, client, build(), fallback):
                 break
         self._task.push_handle(str(jobs.job.handle))
 
-    def _submit(self, cluster: ClusterRef, client: ClusterClient, spec: JobSpec) -> bool:
+    def _submit(self, cluster: ClusterRef, client: ClusterClient, spec: JobSpec, fallback: int) -> bool:
         jobs = self._jobs
         is_new = jobs.state.job is None
         if is_new:
@@ -74,6 +106,9 @@ class JobSubmitter:
             where = {
                 "host": app_id and client.local_host_for(app_id),
                 "endpoint": endpoint_digest(client),
+                "fallback": fallback,
+                "storage": client.cluster.storage,
+                "since": time.time(),
                 **jobs.origin(cluster),
             }
             job = SubmittedJob(key=key, handle=app_id and client.handle(app_id), **where)
@@ -82,6 +117,7 @@ class JobSubmitter:
             client.check_host(jobs.app_id, jobs.job.host)
         state = jobs.state
         by = Submitter(key=str(jobs.job.key), try_info=state.try_info, started=state.started, lineage=state.lineage)
+        by = by.updated(fallback=jobs.job.fallback, since=jobs.job.since, checkpoints_on=state.checkpoints_on)
         labels = {**spec.labels, TASK_LABEL: self._task.identity, SUBMITTER_LABEL: by.model_dump_json(by_alias=True)}
         avoid = hosts_to_avoid(spec.recovery, state.attempts)
         try:
@@ -90,10 +126,16 @@ class JobSubmitter:
             if is_new:  # Nothing was queued.
                 jobs.update(job=None)
             raise
+        except QueueFull as limit:
+            if jobs.job.refused != str(limit) or jobs.job.try_number != state.try_info.try_number:
+                self._log(f"Waiting for room in the queue: {limit}")
+            jobs.update(job=jobs.job.updated(refused=str(limit), try_number=state.try_info.try_number))
+            raise
         if sent.scheduler_id is None and not is_new:  # An earlier try withdrew the key before it had a job.
             jobs.mark_for_cancel()
             return False
         job = jobs.job.updated(handle=client.handle(sent.app_id), scheduler_id=sent.scheduler_id, submitted=True)
+        job = job.updated(refused=None)
         jobs.update(job=job if sent.adopted else job.updated(try_number=state.try_info.try_number))
         if sent.adopted and not is_new:
             self._adopt()

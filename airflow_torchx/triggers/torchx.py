@@ -15,6 +15,7 @@ from airflow_torchx._compat.task import state_of
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.cancel import cancel_async
 from airflow_torchx.client.poller import follow_async
+from airflow_torchx.client.room import wait_for_turn_async
 from airflow_torchx.client.watcher import Watch
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.models.handle import Handle
@@ -61,6 +62,8 @@ class TorchXTrigger(BaseTrigger):
     :param owns_job: Whether the job ends with its task.
     :param host: The host of a ``local`` job.
     :param connection: For a team's task, its connection, encrypted.
+    :param start_by: When a worker is to withdraw the job if it has not started, in seconds since the epoch.
+    :param refused: The limit for which the scheduler has not taken the job. The trigger then waits for room.
     """
 
     def __init__(
@@ -76,19 +79,22 @@ class TorchXTrigger(BaseTrigger):
         version: int = TRIGGER_VERSION,
         host: str | None = None,
         connection: str | None = None,
+        start_by: float | None = None,
+        refused: str | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.handle, self.place, self.cursor, self.interval = handle, place, cursor, interval
         self.deferred_at, self.deadline, self.owns_job, self.version = deferred_at, deadline, owns_job, version
-        self.host, self.connection = host, connection
+        self.host, self.connection, self.start_by, self.refused = host, connection, start_by, refused
+        self._has_started = False
         self._app_id = Handle.parse(handle).app_id
         self._stored_cursor = StoredCursor(None, deferred_at, cursor)
         self._killing: asyncio.Task[None] | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         names = ("handle", "place", "cursor", "interval", "deferred_at", "deadline", "owns_job", "version")
-        # These two are left out where they can be, as a triggerer that has yet to be upgraded refuses them.
-        optional = [name for name in ("host", "connection") if getattr(self, name) is not None]
+        # These are left out where they can be, as a triggerer that has yet to be upgraded refuses them.
+        optional = [name for name in ("host", "connection", "start_by", "refused") if getattr(self, name) is not None]
         return "airflow_torchx.triggers.TorchXTrigger", {name: getattr(self, name) for name in (*names, *optional)}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
@@ -158,11 +164,11 @@ class TorchXTrigger(BaseTrigger):
             await self._log_lines(f"Saw {self.handle} end")
 
     async def _outcome(self) -> Outcome:
-        """Wait until the job ends, the try's deadline passes, or an outage reaches its limit."""
+        """Wait until a worker has something to do, the try's deadline passes, or an outage reaches its limit."""
         if self.version > TRIGGER_VERSION:
             raise TorchXError("A newer airflow-provider-torchx deferred this task; upgrade the triggerer")
         try:
-            status = await asyncio.wait_for(self._follow(), self.deadline and self.deadline - time.time())
+            return await asyncio.wait_for(self._wait_unless_late(), self.deadline and self.deadline - time.time())
         except asyncio.TimeoutError:
             if not self.deadline or time.time() < self.deadline:  # It is a socket's timeout, say, and not the task's.
                 raise
@@ -171,6 +177,24 @@ class TorchXTrigger(BaseTrigger):
             return Outcome(why="deadline", cursor=self._stored_cursor.cursor)
         except ClusterUnreachable as problem:
             return Outcome(why="unreachable", cursor=self._stored_cursor.cursor, problem=str(problem))
+
+    async def _wait_unless_late(self) -> Outcome:
+        waiting = asyncio.create_task(self._wait_for_room() if self.refused else self._wait_for_end())
+        try:
+            if self.start_by:
+                await asyncio.wait([waiting], timeout=max(0, self.start_by - time.time()))
+                if not (waiting.done() or self._has_started):
+                    return Outcome(why="not_started", cursor=self._stored_cursor.cursor)
+            return await waiting
+        finally:
+            waiting.cancel()
+
+    async def _wait_for_room(self) -> Outcome:
+        await wait_for_turn_async(await self._client(), self.interval)
+        return Outcome(why="room", cursor=self.cursor)
+
+    async def _wait_for_end(self) -> Outcome:
+        status = await self._follow()
         cause = status.error
         error = cause and {**cause, "message": cause["message"][:_LONGEST_MESSAGE], "traceback": None}
         return Outcome(why="ended", cursor=self._stored_cursor.cursor, state=status.state.name, error=error)
@@ -184,6 +208,7 @@ class TorchXTrigger(BaseTrigger):
                 status, lines = await anext(updates)
                 if status and status.ended:
                     return status
+                self._has_started |= bool(status and status.started)
                 await self._log_lines(*lines)
                 self._stored_cursor.move(watch.cursor)
 

@@ -13,6 +13,7 @@ from airflow.sdk import NEVER_EXPIRE, BaseOperator, Context, RetryAction, conf  
 from airflow.sdk import exceptions as airflow
 
 from airflow_torchx import exceptions
+from airflow_torchx._compat.secrets import masked_parts
 from airflow_torchx._compat.task import state_of, trace_of
 from airflow_torchx.backends import NATIVE_SCHEDULERS
 from airflow_torchx.backends.client import ClusterClient
@@ -23,7 +24,10 @@ from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.staging import Location
 from airflow_torchx.models.status import Attempt
 from airflow_torchx.models.usage_line import usage_line_of
+from airflow_torchx.runtime.text import MASK
+from airflow_torchx.spec.fallbacks import Fallback
 from airflow_torchx.spec.local_fallback import ConnectionNotFound
+from airflow_torchx.task.cleanup import REFUSED
 from airflow_torchx.task.decisions import killed_on_purpose
 from airflow_torchx.task.interface import Settings
 from airflow_torchx.task.sigterm import KillSwitch
@@ -70,7 +74,7 @@ class AirflowTask:
     operator: BaseOperator
     context: Context
     kill_switch: KillSwitch
-    make_hook: Callable[[], TorchXHook]
+    make_hook: Callable[[Fallback], TorchXHook]
     parse_settings: Callable[[], Settings]
     owns_job: bool
     returns_outputs: bool
@@ -127,6 +131,9 @@ class AirflowTask:
             self.log(line)
         if not failed:
             fill_asset_events(self.operator.outlets, self.context, outputs)
+        if (error := outputs["error"]) and error["kind"] == REFUSED:  # It may quote an argument.
+            for secret in masked_parts(error["message"]):
+                error["message"] = error["message"].replace(secret, MASK)
         # Only on success does Airflow push the return value, and with `multiple_outputs` each of its keys.
         if failed and self.returns_outputs:
             self._push({**outputs, "return_value": outputs})
@@ -139,8 +146,8 @@ class AirflowTask:
     def count_resubmit(self, kind: str, cluster: ClusterRef) -> None:
         JobMetrics(self._ti, cluster.conn_id).job_resubmitted(kind)
 
-    def find_cluster(self, *, has_job: bool) -> tuple[ClusterRef, ClusterClient]:
-        hook = self.make_hook()
+    def find_cluster(self, *, has_job: bool, fallback: Fallback) -> tuple[ClusterRef, ClusterClient]:
+        hook = self.make_hook(fallback)
         with self._reading_connection(has_job=has_job):
             cluster, connection = hook.cluster, hook.connection
         cfg = cluster.options.lookup_cfg()
@@ -171,7 +178,9 @@ class AirflowTask:
         )
         return False
 
-    def defer(self, job: SubmittedJob, cursor: dict[str, Any], deadline: float | None) -> NoReturn:
+    def defer(
+        self, job: SubmittedJob, cursor: dict[str, Any], deadline: float | None, start_by: float | None
+    ) -> NoReturn:
         has_team = getattr(self.context["dag_run"], "team_name", None)
         connection = self._hook(job.cluster).connection if has_team else None
         trigger = TorchXTrigger(
@@ -183,6 +192,8 @@ class AirflowTask:
             deadline=deadline,
             owns_job=self.owns_job,
             host=job.host,
+            start_by=start_by,
+            refused=job.refused,
             connection=encrypt_connection(connection) if connection else None,
         )
         set_aside_trigger_logs(self._ti)

@@ -18,6 +18,7 @@ from airflow_torchx._compat.task import TRIGGER_FAILED
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.links import TorchXJobLink
 from airflow_torchx.models import parsers
+from airflow_torchx.spec.fallbacks import Fallback
 from airflow_torchx.task.interface import Settings, Timeout
 from airflow_torchx.task.runner import TaskRunner
 from airflow_torchx.task.sigterm import KillSwitch
@@ -108,8 +109,9 @@ class TorchXBaseOperator(SelfRenderingOperator):
             timeout=timeout,
         )
 
-    def _hook(self) -> TorchXHook:
-        return TorchXHook(self.torchx_conn_id, self.scheduler, unmasked(self.cfg), folder=self._folder)
+    def _hook(self, fallback: Fallback) -> TorchXHook:
+        arguments = fallback.cluster_arguments(self.torchx_conn_id, self.scheduler, unmasked(self.cfg))
+        return TorchXHook(*arguments, folder=self._folder)
 
     @property
     def _owns_job(self) -> bool:

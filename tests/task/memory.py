@@ -37,7 +37,7 @@ class MemoryTask:
         manager = JobManager(self, interval=0.3)
         submitter = JobSubmitter(self, manager)
         if not manager.has_saved_state and self.try_info.try_number > 1:
-            submitter.recover(CLUSTER, self.cluster)
+            submitter.recover([(CLUSTER, self.cluster)])
         submitter.submit_or_adopt(CLUSTER, self.cluster, lambda: self.spec(command, recovery))
         return manager
 

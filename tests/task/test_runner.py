@@ -21,7 +21,7 @@ class WholeTask(MemoryTask):
     settings, kill_switch = Settings(poll_interval=0.3, deferrable=False, log_lines=0), KillSwitch()
     push_outputs = cancel_alarm = take_cursor = triggerer_can_follow = staticmethod(lambda *_, **__: None)
 
-    def find_cluster(self, *, has_job):
+    def find_cluster(self, *, has_job, fallback):
         return CLUSTER.updated(conn_id=self.conn_id), self.cluster
 
     def to_airflow_error(self, error, *, has_job):
@@ -30,7 +30,7 @@ class WholeTask(MemoryTask):
     def run(self, command="true", event=None):
         if event is None:
             self.try_info = self.try_info.updated(try_number=self.try_info.try_number + 1)
-        return TaskRunner(self, event).run(lambda cluster: self.spec(command))
+        return TaskRunner(self, event).run(lambda cluster, fallback: self.spec(command))
 
 
 @pytest.fixture

@@ -68,7 +68,10 @@ class RayJobStore(JobStore[RayJob]):
         # Ray cannot stop a job on a condition. To narrow the race, one that has its resources counts as started.
         self.read_records([app_id], self.dashboard.jobs([app_id]))
         state = self.cache[app_id].state if app_id in self.cache else None
-        return not (state and (state["record"] or state["waiting"].startswith(_RESERVED)))
+        if not state:
+            return True
+        replicas = state["record"]["replicas"] if state["record"] else []
+        return not (state["waiting"].startswith(_RESERVED) or any(replica["host"] for replica in replicas))
 
     def look_up(self, app_id: str) -> Observation:
         try:

@@ -138,7 +138,7 @@ class Try:
     def push_outputs(self, outputs, *, failed):
         pass
 
-    def find_cluster(self, *, has_job):
+    def find_cluster(self, *, has_job, fallback):
         return CLUSTER, self._client
 
     def client(self, cluster):
@@ -147,7 +147,7 @@ class Try:
     def triggerer_can_follow(self, cluster):
         return True
 
-    def defer(self, job, cursor, deadline):
+    def defer(self, job, cursor, deadline, start_by):
         """Stand in for the trigger. A signal meanwhile is handled as on a worker."""
         *_, last = follow(self._client, Watch(Handle.parse(job.handle).app_id, cursor))
         raise Deferred(Outcome(why="ended", cursor=cursor, state=last.status.state.name, error=last.status.error))
@@ -191,6 +191,6 @@ class Try:
         event = None
         while True:
             try:
-                return TaskRunner(self, event).run(lambda cluster: JOB)
+                return TaskRunner(self, event).run(lambda cluster, fallback: JOB)
             except Deferred as deferred:
                 event = deferred.args[0].model_dump(mode="json")
