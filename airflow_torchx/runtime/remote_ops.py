@@ -64,12 +64,12 @@ class Files(TypedDict):
     stamp: str | None
 
 
-def run(command: list[str], stdin: str, timeout: float, environment: Environment, cwd: str = "/") -> Completed:
+def run(command: list[str], stdin: str, timeout: float, environment: Environment) -> Completed:
     """Run a command with no shell. A missing one has code 127."""
     pipe = subprocess.PIPE
     try:
         process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=pipe, env=variables(environment), cwd=cwd, start_new_session=True
+            command, stdin=pipe, stdout=pipe, stderr=pipe, env=variables(environment), cwd="/", start_new_session=True
         )
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return Completed(code=127, stdout="", stderr=f"{command[0]}: command not found")

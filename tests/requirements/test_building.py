@@ -165,7 +165,7 @@ def test_the_setups_python_is_used_and_its_packages_come_after_the_requirements(
     (next((tmp_path / "module").glob("lib/*/site-packages")) / "cuda.py").touch()
     (tmp_path / "old").mkdir()
     (tmp_path / "old/greeting.py").write_text("def main(): print('the module hides it')")
-    setup = f"source {tmp_path}/module/bin/activate; export PYTHONPATH={tmp_path}/old"
+    setup = f"source {tmp_path}/module/bin/activate; export PYTHONPATH={tmp_path}/old; sleep 600 & true"
     assert site.run(["greeting"], "greeting; python -c 'import cuda'", cfg={"setup": setup}) == ["greeting 2.0"]
     site.run(["greeting"], "! python -c 'import cuda'")
     assert len(site.builds) == 2

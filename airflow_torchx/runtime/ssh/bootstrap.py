@@ -26,8 +26,13 @@ class Importer:
         stem = name.replace(".", "/")
         for origin, is_package in ((stem + ".py", False), (stem + "/__init__.py", True)):
             if origin in self._files:
-                return ModuleSpec(name, self, origin=origin, is_package=is_package)  # type: ignore[arg-type]
+                spec = ModuleSpec(name, self, origin=origin, is_package=is_package)  # type: ignore[arg-type]
+                spec.has_location = True  # pkgutil.get_data looks beside a package's __file__.
+                return spec
         return None
+
+    def get_data(self, path: str) -> bytes:
+        return self._files[path]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

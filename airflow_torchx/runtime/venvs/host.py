@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shlex
 import shutil
+import signal
 import site
+import subprocess
 import sys
 import tempfile
-from typing import cast
+from typing import Any, cast
 
-from airflow_torchx.runtime import macros, remote_ops
+from airflow_torchx.runtime import macros, record, remote_ops
 from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.record import Plan, RequirementsPlan, RolePlan
 from airflow_torchx.runtime.replica import launch
 from airflow_torchx.runtime.replica.working_directory import starting_folder
-from airflow_torchx.runtime.text import Redactor, to_bytes
+from airflow_torchx.runtime.text import Redactor, readable, to_bytes
 from airflow_torchx.runtime.venvs import builds, indexes, waiting
 from airflow_torchx.runtime.venvs.waiting import BuildError, Started
 
@@ -46,17 +49,16 @@ def start(plan: Plan, role: RolePlan) -> Started:
         inherited = launch.inherited_variables(plan, role, scratch)
         inherited["PATH"] = f"{inherited.get('PATH', os.defpath)}:{os.path.dirname(sys.executable)}"
         env = {**{name: macros.unescape(value) for name, value in role["env"].items()}, **plan["secret_env"]}
-        lines = f"{_builder_function(plan, role, inherited['PATH'])}__torchx_builder start; exit\n"
-        command = launch.wrap_in_setup(plan["setup"], ["true"], launch.exports(env) + to_bytes(lines), scratch)
+        answer = f"{scratch}/answer"
+        lines = f"{_builder_function(plan, role, inherited['PATH'])}__torchx_builder start >{shlex.quote(answer)}\n"
+        command = launch.wrap_in_setup(plan["setup"], ["true"], launch.exports(env) + to_bytes(f"{lines}exit"), scratch)
         cwd = starting_folder(plan)[0] if plan["setup"] else "/"
-        if not os.path.isdir(cwd):
-            cwd = "/"  # A workdir may be on the nodes' own disks.
-        done = remote_ops.run(command, "", _SETUP_SECONDS, {"keep": [], "set": inherited}, cwd)
-    if done["code"] != 0:
-        output = Redactor(plan["secrets"]).text(done["stderr"]).strip()
-        cause = output.rpartition("\n")[2]
-        raise BuildError(f"the requirements cannot be installed: {cause}\n{output}")
-    return cast(Started, json.loads(done["stdout"].splitlines()[-1]))
+        # A workdir may be on the nodes' own disks.
+        output = Redactor(plan["secrets"]).text(_run(command, inherited, cwd if os.path.isdir(cwd) else "/")).strip()
+        with contextlib.suppress(ValueError):
+            return cast(Started, json.loads((record.read(answer) or "").strip().rpartition("\n")[2]))
+    cause = output.rpartition("\n")[2] or 'cfg["setup"] did not return'
+    raise BuildError(f"the requirements cannot be installed: {cause}\n{output}")
 
 
 def build(plan: Plan, role: RolePlan) -> str:
@@ -113,3 +115,19 @@ def _builder_function(plan: Plan, role: RolePlan, path: str | None) -> str:
     # printf is built in, so the order's secrets are on no command line.
     run = f'printf %s {shlex.quote(json.dumps(order))} | "$python" -I {shlex.quote(requirements["runtime"])} {_BUILDER}'
     return f'__torchx_builder() {{ {choice}; {run} "$1"; }}\n'
+
+
+def _run(command: list[str], env: dict[str, str], cwd: str) -> str:
+    """Return the end of a command's output. What a setup leaves running is killed; a build has its own session."""
+    with tempfile.TemporaryFile() as output:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        with subprocess.Popen(command, env=env, cwd=cwd, start_new_session=True, **streams) as process:
+            try:
+                process.wait(_SETUP_SECONDS)
+            except subprocess.TimeoutExpired:
+                return f'cfg["setup"] did not end in {_SETUP_SECONDS} s'
+            finally:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        output.seek(0)
+        return "\n".join(readable(output.read()).splitlines()[-40:])

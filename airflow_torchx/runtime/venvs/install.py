@@ -49,7 +49,8 @@ class Installer:
         if self._name == "uv.lock":
             self._install_lock(offline, from_site=bool(offline) or indexes.has_mirror(self._env, uv_toml))
         else:
-            self._pip_install("--requirements", self._name, *offline, *self._same_ray())
+            # A cached listing would lack the version that was published a minute ago.
+            self._pip_install("--refresh", "--requirements", self._name, *offline, *self._same_ray())
         self._add_base_packages()
 
     def _write_source(self) -> None:
