@@ -48,13 +48,8 @@ def _facts(usage: Usage, limit: int | None) -> Iterator[str]:
 
 
 def _advice(usage: Usage, limit: int | None) -> Iterator[str]:
-    seconds, peak, cpu, gpu = (
-        usage["run_seconds"],
-        usage["peak_memory_mb"],
-        usage["cpu_utilization"],
-        usage["gpu_utilization"],
-    )
-    assert seconds
+    seconds, peak = usage["run_seconds"] or 0, usage["peak_memory_mb"]
+    cpu, gpu = usage["cpu_utilization"], usage["gpu_utilization"]
     if peak and limit and limit > 2048 and peak < limit * _LITTLE:
         yield "Ask for less memory, and the job may start sooner"
     if peak and limit and peak > limit * 0.95:

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 
 from airflow_torchx.report.build import Report
 
-_NOT_TEXT = re.compile(
-    r"[\s=+\-@.\d']|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\w{0,6}-?\d+$", re.I
-)
+_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_NOT_TEXT = re.compile(rf"[\s=+\-@']|[\d.][\d.e-]*$|(true|false)$|({_MONTHS})[a-z]*-?\d+$", re.IGNORECASE)
 
 
 def as_csv(report: Report) -> str:
