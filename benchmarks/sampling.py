@@ -45,6 +45,6 @@ def measure() -> list[Row]:
         job.cancel()
     return [
         Row("Sampling a replica", f"{share:.2%} of a core", "under 0.5%", samples > 0 and share < 0.005),
-        Row("Samples appended for a replica", f"{samples} in the first minute", "at most 30", samples <= 30),
+        Row("Samples appended for a replica", f"{samples} in the first minute", "6 to 30", 6 <= samples <= 30),
         Row("Writes of the job's record", f"{len(records)} in the first minute", "at most 30", len(records) <= 30),
     ]

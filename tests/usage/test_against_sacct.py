@@ -1,7 +1,6 @@
 """A job on real Slurm that waits, is preempted once, and then finishes."""
 
 import os
-import time
 
 import pytest
 
@@ -31,13 +30,15 @@ def test_usage_agrees_with_sacct_and_lost_seconds_with_the_checkpoint(slurm, mon
     slurm.run("sbatch", "-purgent", "-N3", "--exclusive", "-o/dev/null", "--wrap=true")
     wait_for_state(job, "PENDING")
     # Slurm holds a requeued job back for two minutes.
-    slurm.run("scontrol", "update", f"job={running.scheduler_id}", "StartTime=now")
-    usage = job.wait(180).usage
+    slurm.run("scontrol", "update", f"job={running.scheduler_id}", "StartTime=now+3")
+    status = job.wait(180)
+    usage = status.usage
+    assert status.error is None
 
     wait_until(lambda: accounted(slurm, running.scheduler_id, monkeypatch)[-1][0] == "COMPLETED", "accounting")
     rows = [list(map(int, row[1:])) for row in accounted(slurm, running.scheduler_id, monkeypatch)]
     assert len(rows) == 2
-    print(usage, rows, saved_at, time.time())
+    print(usage, rows, rows[0][2] - saved_at)
     ran = sum(end - start for _, start, end, _ in rows)
     assert usage["queued_seconds"] == pytest.approx(sum(start - submit for submit, start, *_ in rows), abs=2, rel=0.05)
     assert usage["run_seconds"] == pytest.approx(ran, abs=2, rel=0.05)

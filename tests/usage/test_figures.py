@@ -7,7 +7,7 @@ import pytest
 from airflow_torchx.models.usage import never_started, total, unmeasured, usage_of
 from airflow_torchx.models.usage_line import usage_line
 from airflow_torchx.runtime.slurm.allocated import parse
-from airflow_torchx.runtime.usage import tracker
+from airflow_torchx.runtime.usage import process_tree, tracker
 from airflow_torchx.runtime.usage.meter import Allocated, Meter
 from tests.usage.stored import run
 
@@ -75,10 +75,18 @@ def test_advice_is_given_only_where_it_is_plain(changes, advice):
 
 
 def test_slurms_own_figures_win_over_what_was_asked_for():
-    listing = "100|160|1-00:00:05|cpu=8,mem=1.5G,node=1,gres/gpu=2,gres/gpu:a100=2\n100|160|0:05|cpu=4,mem=1G\n"
+    listing = "100|160|cpu=8,mem=1.5G,node=1,gres/gpu=2,gres/gpu:a100=2\n100|160|cpu=4,mem=1G\n"
     asked = Allocated(1, 1, None, None)
-    assert parse(listing, asked, is_script=True) == Allocated(12, 2, 1536, 60, 86405)
-    assert parse("slurm_load_jobs error", asked, is_script=True) == asked
+    assert parse(listing, asked, 165, is_script=True) == Allocated(12, 2, 1536, 60, 4.5)
+    assert parse("slurm_load_jobs error", asked, 165, is_script=True) == asked
+
+
+def test_a_large_jobs_memory_is_seldom_walked_and_its_forks_still_count_once(monkeypatch):
+    walked = []
+    monkeypatch.setattr(process_tree, "_shared_mb", lambda process: walked.append(process) or 0)
+    ranks = [process_tree._Stat(pid, 0, 1, 0, 20_000, is_fork=False) for pid in range(2)]
+    workers = [process_tree._Stat(pid, 0, 1, 0, 19_000, is_fork=True) for pid in range(2, 18)]
+    assert (process_tree._Memory().megabytes(ranks + workers), walked) == (40_000, [])
 
 
 @pytest.fixture

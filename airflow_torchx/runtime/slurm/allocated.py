@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import time
 
 from airflow_torchx.runtime import remote_ops
 from airflow_torchx.runtime.usage.meter import Allocated
 
-_FIELDS = "SubmitTime:|,StartTime:|,TimeUsed:|,tres-alloc:"
-_ROW = re.compile(r"^(\d+)\|(\d+)\|([\d:-]+)\|(\S*cpu=\S+)", re.MULTILINE)
+_FIELDS = "SubmitTime:|,StartTime:|,tres-alloc:"
+_ROW = re.compile(r"^(\d+)\|(\d+)\|(\S*cpu=\S+)", re.MULTILINE)
 _MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024, "T": 1024**2}
 
 
@@ -21,16 +22,16 @@ def ask_slurm(job_id: str, asked: Allocated, *, is_script: bool) -> Allocated:
         asked = asked._replace(gpus=hosts * int(os.environ.get("SLURM_GPUS_ON_NODE") or 0), is_sampled=is_sampled)
     command = ["squeue", "--noheader", "--states=all", f"--Format={_FIELDS}", f"--jobs={job_id}"]
     listing = remote_ops.run(command, "", 10, {"drop": ["SQUEUE_*"], "set": {"SLURM_TIME_FORMAT": "%s"}})["stdout"]
-    return parse(listing, asked, is_script=is_script)
+    return parse(listing, asked, time.time(), is_script=is_script)
 
 
-def parse(listing: str, asked: Allocated, *, is_script: bool) -> Allocated:
+def parse(listing: str, asked: Allocated, now: float, *, is_script: bool) -> Allocated:
     """Read squeue's rows, of which a heterogeneous job has one for each part."""
     rows = _ROW.findall(listing)
     if not rows:
         return asked
-    submitted, started, used, _ = rows[0]
-    resources = ",".join(row[3] for row in rows)
+    submitted, started, _ = rows[0]
+    resources = ",".join(row[2] for row in rows)
     memory = re.search(r"\bmem=([\d.]+)([KMGT])", resources) if is_script else None
     return asked._replace(
         cpus=sum(map(int, re.findall(r"\bcpu=(\d+)", resources))),
@@ -38,7 +39,8 @@ def parse(listing: str, asked: Allocated, *, is_script: bool) -> Allocated:
         gpus=sum(map(int, re.findall(r"\bgres/gpu=(\d+)", resources))) or asked.gpus,
         memory_mb=round(float(memory[1]) * _MEGABYTES[memory[2]]) if memory else asked.memory_mb,
         queued_seconds=max(int(started) - int(submitted), 0),
-        elapsed=seconds_in(used) or 0,
+        # Slurm names only the second in which the job started.
+        elapsed=max(now - (int(started) + 0.5), 0),
     )
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import sys
+import time
 from typing import NamedTuple
 
 from airflow_torchx.runtime import processes
@@ -13,7 +14,11 @@ from airflow_torchx.runtime import processes
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGES_PER_MB = (1 << 20) / resource.getpagesize()
 _MAXRSS_PER_MB = 1 << 20 if sys.platform == "darwin" else 1 << 10
-_PSS = re.compile(rb"^Pss:\s*(\d+)", re.MULTILINE)
+_RSS_AND_PSS = re.compile(rb"^Rss:\s*(\d+) kB\nPss:\s*(\d+)", re.MULTILINE)
+_PF_FORKNOEXEC = 0x40
+#: A walk takes about 20 microseconds for each megabyte, so this is 0.15% of a core.
+_WALKED_MB_PER_SECOND = 75
+_HEAD_START_SECONDS = 15
 
 
 class TreeUse(NamedTuple):
@@ -30,6 +35,8 @@ class _Stat(NamedTuple):
     #: Its own, and those of the children that it has collected.
     cpu_seconds: float
     resident_mb: float
+    #: Whether it runs its parent's program.
+    is_fork: bool
 
 
 class ProcessTree:
@@ -40,6 +47,7 @@ class ProcessTree:
 
     def __init__(self, mark: bytes | None) -> None:
         self.mark = mark
+        self.memory = _Memory()
         self._is_marked: dict[tuple[int, int], bool] = {}
         #: By topmost process, the last seen CPU time of each tree that a daemon runs, and the sum for those that ended.
         self._outside: dict[tuple[int, int], float] = {}
@@ -63,7 +71,7 @@ class ProcessTree:
         self._ended_outside += sum(seconds for top, seconds in self._outside.items() if top not in outside)
         self._outside = outside
         family += [each for tree in trees for each in tree]
-        return TreeUse(cpu_seconds + self.outside_cpu_seconds, _memory_mb(family))
+        return TreeUse(cpu_seconds + self.outside_cpu_seconds, self.memory.megabytes(family))
 
     @property
     def outside_cpu_seconds(self) -> float:
@@ -95,8 +103,8 @@ def _stat(pid: int) -> _Stat | None:
     fields = processes.read_proc(pid, "stat").rpartition(b") ")[2].split()
     if not fields or pid in processes.helpers:
         return None
-    ticks = sum(map(int, fields[11:15]))
-    return _Stat(pid, int(fields[19]), int(fields[1]), ticks / _TICKS, int(fields[21]) / _PAGES_PER_MB)
+    ticks, is_fork = sum(map(int, fields[11:15])), bool(int(fields[6]) & _PF_FORKNOEXEC)
+    return _Stat(pid, int(fields[19]), int(fields[1]), ticks / _TICKS, int(fields[21]) / _PAGES_PER_MB, is_fork)
 
 
 def _take_descendants(children: dict[int, list[_Stat]], root: int) -> list[_Stat]:
@@ -106,9 +114,34 @@ def _take_descendants(children: dict[int, list[_Stat]], root: int) -> list[_Stat
     return found
 
 
-def _memory_mb(family: list[_Stat]) -> float:
-    """Count a page that processes share, as a data loader's workers do, only once."""
-    if len(family) == 1:  # Proportional sizes cost a walk over all pages.
-        return family[0].resident_mb
-    shares = ((each, _PSS.search(processes.read_proc(each.pid, "smaps_rollup"))) for each in family)
-    return sum(int(share[1]) / 1024 if share else each.resident_mb for each, share in shares)
+class _Memory:
+    """Adds up processes' memory. A page that they share, as a data loader's workers do, counts once.
+
+    Only a walk over all its pages tells a process's share, which takes seconds for a large job. So walks are rationed,
+    and between them a process is taken to share as much as it last did.
+    """
+
+    def __init__(self) -> None:
+        #: By process, the part of its resident memory that is counted with others.
+        self._shared_mb: dict[tuple[int, int], float] = {}
+        self._walked_at = time.monotonic() - _HEAD_START_SECONDS
+        #: The CPU time that the walks have taken.
+        self.walk_seconds = 0.0
+
+    def megabytes(self, family: list[_Stat]) -> float:
+        sizes = [each.resident_mb for each in family]
+        if len(family) < 2:
+            return sum(sizes)
+        if sum(sizes) <= (time.monotonic() - self._walked_at) * _WALKED_MB_PER_SECOND:
+            before = time.thread_time()
+            self._shared_mb = {each[:2]: _shared_mb(each) for each in family}
+            self._walked_at = time.monotonic()
+            self.walk_seconds += time.thread_time() - before
+        # A process that was forked since the walk has started with only its parent's pages.
+        shared = (self._shared_mb.get(each[:2], each.resident_mb * each.is_fork) for each in family)
+        return max(sum(max(size - part, 0) for size, part in zip(sizes, shared)), *sizes)
+
+
+def _shared_mb(process: _Stat) -> float:
+    sizes = _RSS_AND_PSS.search(processes.read_proc(process.pid, "smaps_rollup"))
+    return (int(sizes[1]) - int(sizes[2])) / 1024 if sizes else process.resident_mb * process.is_fork

@@ -85,10 +85,14 @@ class Sampler:
         if self._gpus:
             self._gpus.read()
         while not self._closed.wait(pause):
-            now, cpu_before = time.monotonic(), time.thread_time()
+            now, cpu_before = time.monotonic(), self._cost()
             self.samples.append(self._sample(now - last))
-            last, affordable = now, (time.thread_time() - cpu_before) / _CPU_SHARE
+            last, affordable = now, (self._cost() - cpu_before) / _CPU_SHARE
             pause = max(_SHORTEST_PAUSE, min((now - began) / 10, self._longest_pause), affordable)
+
+    def _cost(self) -> float:
+        """Return the thread's CPU time, without the walks over memory, which have a ration of their own."""
+        return time.thread_time() - self._tree.memory.walk_seconds
 
     def _sample(self, seconds: float) -> Sample:
         sample = Sample(time=round(time.time(), 1))
