@@ -62,7 +62,8 @@ from airflow_torchx.operators import TorchXOperator
 with DAG("interrupted"):
     TorchXOperator(
         task_id="sweep", torchx_conn_id="cluster", cfg={"partition": "scavenge", "time": "00:01:00"},
-        entrypoint="bash", args=["ITEM", "${item}"], workdir="FOLDER", each=range(500), num_replicas=4, cpu=1, memMB=100,
+        entrypoint="bash", args=["ITEM", "${item}"], workdir="FOLDER", each=range(500),
+        num_replicas=4, cpu=1, memMB=100,
         recovery=Recovery(time_limit=1, checkpoint_lead=48), poll_interval=1,
     )
 """
