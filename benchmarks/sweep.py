@@ -45,7 +45,7 @@ def through_airflow() -> Row:
         stack.add_dags("sweep", {"trials": trials, "slots": SLOTS, "partition": PARTITION})
         for dag in "each", "mapped":
             with stack.slurm.recording() as commands:
-                stack.airflow.trigger(dag).wait("success", timeout=HOURS)
+                assert stack.airflow.trigger(dag).wait(HOURS) == "success"
             query = "select extract(epoch from end_date - start_date) from dag_run where dag_id = %s"
             took[dag] = float(stack.airflow.sql(query, dag)[0][0])
             calls[dag] = sum(line.startswith("sbatch") and "--test-only" not in line for line in commands)
