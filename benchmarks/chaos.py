@@ -6,6 +6,9 @@ controller is stopped for a while. The workers see the job folders through a cac
 for a while, and nodes are unplugged for 45 s each. A quarter of the jobs have a second replica on another node, a tenth
 fail, and a few run until their task's `execution_timeout`. Stock TorchX writes its logs to another disk.
 
+Ours also gets a sweep for every 20 tasks, with the same faults. One of its items fails once, so that it is retried; any
+other second run of an item is a duplicate.
+
 All is counted from the marks that the jobs leave. A duplicate is any second run, an orphan a job that runs after all
 tasks have ended, and a line is lost if no try's log has it or says that output was lost. CHAOS_TASKS and CHAOS_SEED
 choose another run.
@@ -48,6 +51,8 @@ class Case(NamedTuple):
     sbatch_fault: str | None
     #: Seconds from the task's start until its worker is killed: then, or as soon as it has one again.
     kill_after: float | None
+    #: How many items it has, if it is a sweep.
+    items: int = 0
 
 
 #: The cases of each mapped task, by its id.
@@ -70,6 +75,10 @@ def make_plan(tasks: int, seed: int) -> Plan:
         seconds = FOR_EVER if endless else random.randrange(7)
         kill_after = killed and random.uniform(0, 8)
         plan[group].append(Case(f"task{number:04}", seconds, code or 0, replicas or 1, sbatch_fault, kill_after))
+    for number in range(max(2, tasks // 20)):
+        fault, kill_after = random.choice(SBATCH_FAULTS), random.uniform(0, 8)
+        case = Case(f"task{tasks + 5000 + number:04}", 0, 0, 2, fault, kill_after, items=12)
+        plan["sweep_deferred" if number % 2 else "sweep_blocking"].append(case)
     return plan
 
 
@@ -80,6 +89,7 @@ class Trial:
         self._airflow, self._slurm, self._rival = stack.airflow, stack.slurm, rival
         self._marks, self._faults = stack.folder / rival, stack.folder / f"{rival}-faults"
         self._sbatch = f"FAULTS={self._faults}\n{(stack.folder / 'chaos_sbatch.sh').read_text()}"
+        plan = {group: cases for group, cases in plan.items() if rival == "ours" or not cases[0].items}
         self._cases = {(group, index): case for group, cases in plan.items() for index, case in enumerate(cases)}
         self._kill_at: dict[str, float] = {}
         self._states: dict[tuple[str, int], str | None] = {}
@@ -197,13 +207,14 @@ class Trial:
         for (group, index), case in self._cases.items():
             marks = [line.split() for line in (self._marks / case.name).read_text().splitlines()]
             running: set[str] = set()
-            runs = ends = 0
+            runs: Counter[str] = Counter()
+            ends = 0
             for what, where in marks:
-                job_id = where.partition(".")[0]
+                job_id, _, item = where.partition(".")
                 if what == "start":
-                    harms["duplicates"] += [case.name] * bool(runs)
+                    harms["duplicates"] += [case.name] * (runs[item] > (item == "0" and case.items > 0))
                     running.add(job_id)
-                    runs += 1
+                    runs[item] += 1
                 elif what == "end" and (ends := ends + 1) <= ended_in_time[case.name]:
                     running.discard(job_id)
             harms["orphans"] += [case.name] * len(running & live)
@@ -211,7 +222,7 @@ class Trial:
             if case.seconds == FOR_EVER:
                 is_right = state == "failed"
             else:
-                is_right = runs > 0 and state == ("failed" if case.code else "success")
+                is_right = len(runs) == (case.items or 1) and state == ("failed" if case.code else "success")
             harms["wrong outcomes"] += [case.name] * (not is_right)
             printed = {where for what, where in marks if what == "printed"}
             logged = "".join(log.read_text() for log in self._logs(group, index))

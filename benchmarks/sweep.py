@@ -52,7 +52,7 @@ def through_airflow() -> Row:
     ratio = took["mapped"] / took["each"]
     return Row(
         f"{trials} trials of 1 s on {SLOTS} slots, `each` against mapped tasks",
-        f"{ratio:.1f}x faster ({took['each']:.0f} s, {took['mapped']:.0f} s), {calls['each']} `sbatch` ({calls['mapped']})",
+        f"{ratio:.1f}x faster ({took['each']:.0f} s, {took['mapped']:.0f} s), {calls['each']} `sbatch`",
         "at least 5x, with 1 `sbatch`",
         ratio >= 5 and calls["each"] == 1,
     )
@@ -104,7 +104,9 @@ def against_rivals(lab: SlurmLab, folder: Path) -> list[Row]:
             "at most 10 ms more",
             extra <= 10,
         ),
-        Row("The same, against submitit's array", f"{array / ours:.0f}x faster ({array:.0f} s)", "faster", ours < array),
+        Row(
+            "The same, against submitit's array", f"{array / ours:.0f}x faster ({array:.0f} s)", "faster", ours < array
+        ),
         files_left(folder / f"root-{trials}"),
     ]
 

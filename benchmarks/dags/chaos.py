@@ -44,7 +44,10 @@ def jobs(rival, group):
     for job in PLAN["groups"][group]:
         args = [FOLDER / "chaos_job.sh", FOLDER / rival / job["name"], job["seconds"], job["code"], "${replica_id}"]
         cfg = {"sbatch_args": f"--nodes={job['replicas']}"}
-        yield {"name": job["name"], "args": [str(arg) for arg in args], "num_replicas": job["replicas"], "cfg": cfg}
+        more = {"num_replicas": job["replicas"], "cfg": cfg}
+        if job["items"]:
+            args, more["each"] = [FOLDER / "chaos_item.sh", args[1], "${item}"], list(range(job["items"]))
+        yield {"name": job["name"], "args": [str(arg) for arg in args], **more}
 
 
 def limit(group):
@@ -60,10 +63,11 @@ with DAG("ours", default_args=RETRIES):
             poll_interval=2,
             deferrable="deferred" in group,
             execution_timeout=limit(group),
+            retry_policy=ExceptionRetryPolicy(rules=[] if "sweep" in group else [FINAL]),
         ).expand_kwargs(list(jobs("ours", group)))
 
 with DAG("stock", default_args=RETRIES):
-    for group in PLAN["groups"]:
+    for group in (group for group in PLAN["groups"] if "sweep" not in group):
         PythonOperator.partial(
             task_id=group, python_callable=run_with_stock_torchx, execution_timeout=limit(group)
         ).expand(op_kwargs=list(jobs("stock", group)))

@@ -1,5 +1,6 @@
 """Real Apptainer, run by an ordinary user who logs in over SSH, on an image that has no Python."""
 
+import json
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ from torchx.specs import AppState, BindMount, DeviceMount
 
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.models.handle import Handle
+from airflow_torchx.models.job_spec import Sweep
 from airflow_torchx.models.workspace import snapshot
 from airflow_torchx.runtime.macros import escape
 from tests.bare import cluster, finish, role, shell, submit, wait_for_line
@@ -87,6 +89,15 @@ def test_two_replicas_with_a_read_only_mount_and_odd_values(site, tmp_path):
         ]
         assert Path(status.checkpoint_dir, str(replica)).read_text() == f"{ODD}|s{ODD}|{ODD}|"
     assert not list(site.state.rglob("evaluated"))
+
+
+def test_each_item_of_a_sweep_has_its_value_and_its_own_files(site):
+    script = """echo "$1"; echo "$TORCHX_ITEM" >"$TORCHX_CHECKPOINT_DIR/item"; echo "\\"$(cat /etc/image)\\"" >"$2" """
+    worker = inside(site, role("sh", "-c", script, "-", "${item}", "${result_file}", replicas=2))
+    job, status = finish(apptainer(site), worker, each=Sweep(("1", json.dumps(ODD), "3")))
+    assert (status.state, status.result) == (AppState.SUCCEEDED, ["the image"] * 3), status.error
+    assert Path(status.checkpoint_dir, "1/item").read_text().startswith(ODD[:40])
+    assert list(job.logs(item=2)) == ["3"]
 
 
 def test_signals_reach_a_trainer_behind_a_shell_and_a_cancelled_job_leaves_nothing(site):
