@@ -4,11 +4,12 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, Generic, TypeVar
 
 from airflow_torchx.backends.client import LogChunk, LogRange, newest_job
+from airflow_torchx.backends.file_source import FileSource
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.options import Options
@@ -54,6 +55,10 @@ class JobStore(ABC, Generic[Listed]):
     @abstractmethod
     def bar_start(self, app_id: str) -> bool:
         """See ``ClusterClient.bar_start``."""
+
+    @abstractmethod
+    def file_source(self, app_id: str, hosts: Collection[str]) -> FileSource:
+        """Return the reader of what a job has written on these hosts."""
 
     def latest_job(self, task: str) -> Manifest | None:
         """Return the manifest of the newest job whose ``TASK_LABEL`` is ``task``."""

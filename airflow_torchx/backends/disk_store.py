@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from errno import EACCES, EEXIST, ENOENT, ENOTDIR, EPERM, EROFS
@@ -14,6 +14,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends.base import JobStore
 from airflow_torchx.backends.client import TASK_LABEL, LogChunk, LogRange, newest_job
+from airflow_torchx.backends.file_source import DiskFileSource
 from airflow_torchx.backends.input_store import InputUpload
 from airflow_torchx.backends.outage_retry import OUTAGES
 from airflow_torchx.backends.planning import make_manifest
@@ -179,6 +180,9 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         app_ids = self.host.call(remote_ops.list_jobs, self.roots) if app_ids is None else app_ids
         found = [job.manifest for job in self._find(app_ids, skip_unreadable=True).values()]
         return [each for each in found if each["scheduler"] == self.host.cluster.scheduler]  # Schedulers share roots.
+
+    def file_source(self, app_id: str, hosts: Collection[str]) -> DiskFileSource:
+        return DiskFileSource(self.host)
 
     def latest_job(self, task: str) -> Manifest | None:
         app_ids = [self._read_if_permitted(path) for path in self._latest_job_files(task)]

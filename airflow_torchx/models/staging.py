@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _NAME = re.compile(macros.DATA_NAME)
 #: A macro of ours, or what was probably meant as one.
-_DATA_MACRO = re.compile(r"\$\{\s*(?:in|out)puts?[.\[][^}]*\}")
+_DATA_MACRO = re.compile(r"\$\{\s*(?:in|out)puts?\.[^}]*\}")
 
 
 class Location(NamedTuple):

@@ -25,7 +25,7 @@ from airflow_torchx.spec import JobParams, build_spec
 from airflow_torchx.spec.fallbacks import Fallback, read_fallbacks
 from airflow_torchx.task.interface import Settings
 from airflow_torchx.worker.base_operator import POLL_INTERVAL, TorchXBaseOperator
-from airflow_torchx.worker.lineage import operator_lineage
+from airflow_torchx.worker.lineage import datasets_of
 from airflow_torchx.worker.masked_value import unmasked
 from airflow_torchx.worker.task_context import with_task_context
 
@@ -174,7 +174,7 @@ class TorchXOperator(TorchXBaseOperator):
         """Return the inputs and the outputs as datasets. The OpenLineage provider calls this, also at the end."""
         inputs = read_inputs(unmasked(self.inputs), self._folder).values()
         outputs = read_outputs(unmasked(self.outputs), self._folder).values()
-        return operator_lineage(self, inputs, [output.address for output in outputs])
+        return datasets_of(self, inputs, [output.address for output in outputs])
 
     def _run(self, context: Context, event: Mapping[str, Any] | None = None) -> Any:
         return self._runner(context, event).run(partial(self._build, context))

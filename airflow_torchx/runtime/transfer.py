@@ -20,33 +20,31 @@ class File(TypedDict):
 
 
 class Listing(TypedDict):
+    #: Where the file or the folder is.
+    path: str
     #: By their paths within the folder. A single file has the name "". It is empty if there is no such path.
     files: dict[str, File]
     #: Why it cannot be copied.
     problem: str | None
 
 
-def list_files(base: str, path: str, *, follow_base: bool = True) -> Listing:
-    """List the file or folder at ``path`` within ``base``. No link may lead out of ``base``, or out of that folder.
+def list_files(bases: list[str], path: str, follow_base: bool) -> Listing:
+    """List the file or folder at ``path`` within a base. No link may lead out of the base, or out of that folder.
 
-    :param follow_base: Whether ``base`` itself may be a link.
+    :param bases: The base is the first of these folders that exists.
+    :param follow_base: Whether the base itself may be a link.
     """
-    base = remote_ops.expand(base)
+    base = next(filter(uncached.exists, map(remote_ops.expand, bases)), remote_ops.expand(bases[-1]))
     named = os.path.normpath(os.path.join(base, path))
     if not uncached.exists(named):
-        return Listing(files={}, problem=None)
+        return Listing(path=named, files={}, problem=None)
     parent, name = os.path.split(base)
     bound = os.path.realpath(base) if follow_base else os.path.join(os.path.realpath(parent), name)
     try:
         root = _inside(named, bound)
-        return Listing(files={name: _describe(file) for name, file in walk(root, root)}, problem=None)
+        return Listing(path=named, files={name: _describe(file) for name, file in walk(root, root)}, problem=None)
     except (ValueError, PermissionError, FileNotFoundError) as error:
-        return Listing(files={}, problem=str(error))
-
-
-def first_folder(paths: list[str]) -> str:
-    """Return the first of these folders that exists, or else the last."""
-    return next((path for path in paths if uncached.exists(remote_ops.expand(path))), paths[-1])
+        return Listing(path=named, files={}, problem=str(error))
 
 
 def walk(path: str, bound: str, name: str = "", trail: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from importlib.util import find_spec
 from typing import Any
 
-from airflow.sdk import Asset, Context
+from airflow.sdk import Asset, BaseOperator, Context
 
+from airflow_torchx._compat.openlineage import operator_lineage
 from airflow_torchx.models import limits
 from airflow_torchx.models.staging import is_local
 
@@ -25,36 +25,9 @@ def fill_asset_events(outlets: Iterable[object], context: Context, values: Mappi
             event.extra = {**extra, **event.extra}
 
 
-def parent_run_variables(context: Context) -> dict[str, str]:
-    """Return the variables in which OpenLineage's integrations look for their parent run, if the provider is on."""
-    if not find_spec("airflow.providers.openlineage"):
-        return {}
-    from airflow.providers.openlineage import conf
-
-    if conf.is_disabled():
-        return {}
-    from airflow.providers.openlineage.plugins import macros
-
-    return {
-        "OPENLINEAGE_PARENT_ID": macros.lineage_parent_id(context["ti"]),
-        "OPENLINEAGE_ROOT_PARENT_ID": macros.lineage_root_parent_id(context["ti"]),
-    }
-
-
-def operator_lineage(operator: Any, inputs: Iterable[str], outputs: Iterable[str]) -> Any:
-    """Return these addresses as datasets. The provider then leaves the inlets and outlets to us, so they are added."""
-    from airflow.providers.openlineage.extractors import ExtractorManager, OperatorLineage
-    from openlineage.client.event_v2 import Dataset
-
-    lineage = OperatorLineage(
-        inputs=[Dataset(*_dataset_name(address)) for address in inputs],
-        outputs=[Dataset(*_dataset_name(address)) for address in outputs],
-    )
-    if lineage.inputs or lineage.outputs:
-        ExtractorManager().extract_inlets_and_outlets(lineage, operator)
-        for datasets in (lineage.inputs, lineage.outputs):
-            datasets[:] = {(each.namespace, each.name): each for each in datasets}.values()
-    return lineage
+def datasets_of(operator: BaseOperator, inputs: Iterable[str], outputs: Iterable[str]) -> Any:
+    """Return what the OpenLineage provider is to report for a task with these addresses."""
+    return operator_lineage(operator, map(_dataset_name, inputs), map(_dataset_name, outputs))
 
 
 def _dataset_name(address: str) -> tuple[str, str]:

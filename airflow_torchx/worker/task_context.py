@@ -9,11 +9,11 @@ from uuid import uuid4
 from airflow.sdk import Context, Variable, conf
 from airflow.sdk.log import mask_secret
 
+from airflow_torchx._compat.openlineage import parent_run_variables
 from airflow_torchx._compat.task import context_variables, loop_index
 from airflow_torchx.hooks.masking import with_airflow_secrets
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
-from airflow_torchx.worker.lineage import parent_run_variables
 
 _ID_PREFIX = "torchx_airflow_id_"
 _LABELS = ("dag_id", "task_id", "run_id", "map_index", "try_number")
@@ -45,7 +45,7 @@ def _airflow_id() -> str:
 
 def with_task_context(spec: JobSpec, context: Context, cluster: Cluster) -> JobSpec:
     """Return the job with the task's labels, its ``AIRFLOW_CTX_*`` variables, and the values that Airflow masks."""
-    variables = {**context_variables(context), **parent_run_variables(context)}
+    variables = {**context_variables(context), **parent_run_variables(context["ti"])}
     escaped = {name: value.replace("$", "$$") for name, value in variables.items()}
     roles = [replace(role, env={**escaped, **role.env}) for role in spec.app.roles]
     labels = {name: str(getattr(context["ti"], name)) for name in _LABELS}

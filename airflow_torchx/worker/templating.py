@@ -13,6 +13,7 @@ from airflow.sdk import Context, ObjectStoragePath
 from jinja2.nativetypes import NativeEnvironment
 
 from airflow_torchx._compat.operator import ResolveMixin
+from airflow_torchx._compat.storage import address_of
 from airflow_torchx.models import limits, parsers
 
 #: Jinja would turn a CR into LF, and take bash's ``${#list[@]}`` for a comment. Unicode's noncharacters stand in.
@@ -45,7 +46,9 @@ def rendered(value: object, context: Context, environment: jinja2.Environment) -
     def render(leaf: object) -> object:
         if isinstance(leaf, ResolveMixin):
             return _eager(leaf.resolve(context))
-        if isinstance(leaf, str | PurePath | ObjectStoragePath) and parsers.is_template(str(leaf)):
+        if isinstance(leaf, ObjectStoragePath):
+            leaf = address_of(leaf)
+        if isinstance(leaf, str | PurePath) and parsers.is_template(str(leaf)):
             return _render_text(str(leaf), context, environment)
         return leaf
 

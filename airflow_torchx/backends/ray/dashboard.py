@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_LARGEST_PACKAGE = 100 << 20
+LARGEST_PACKAGE = 100 << 20
 
 
 class Refused(ClusterUnreachable):
@@ -91,7 +91,7 @@ class Dashboard:
 
     def upload(self, package: str, data: bytes, what: str) -> None:
         remedy = "leave data out with a .torchxignore, and read it from storage"
-        if len(data) > _LARGEST_PACKAGE:
+        if len(data) > LARGEST_PACKAGE:
             raise InvalidJob(f"{what} packs to {len(data) / 2**20:.1f} MiB, and Ray takes 100 MiB; {remedy}")
         if self._call("PUT", _path_of(package), content=data, unless=413).is_error:
             raise InvalidJob(f"{what} packs to {len(data):,} bytes, too many for {self._where} or its proxy; {remedy}")

@@ -1,26 +1,17 @@
 """``gc`` on Ray: decides what to delete from the nodes' disks. Anything in doubt is kept."""
 
-import json
 import posixpath
-import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
-from uuid import uuid4
+from typing import NamedTuple
 
-from airflow_torchx.backends.ray.dashboard import Dashboard, package_uri
-from airflow_torchx.backends.ray.request import MANIFEST, driver_command, home_relative, manifest_in
-from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.backends.ray.node_calls import NodeCalls
+from airflow_torchx.backends.ray.request import MANIFEST, home_relative, manifest_in
 from airflow_torchx.runtime.job_root import BUILT_KINDS, JobRoot, shared_kind
 from airflow_torchx.runtime.ray import gc_driver
-from airflow_torchx.runtime.ray.gc_driver import JOB_PREFIX, RESULT_PREFIX, Entry, NodeInventory
+from airflow_torchx.runtime.ray.gc_driver import Entry, NodeInventory
 from airflow_torchx.runtime.record import Manifest
-from airflow_torchx.transport.runtime_zip import runtime
-
-#: Seconds for the nodes to go through their disks.
-_TIMEOUT = 3600
 
 
 class RayGarbage(NamedTuple):
@@ -41,23 +32,22 @@ class RayGarbage(NamedTuple):
 class Collector:
     """Finds and deletes unused files. Ray's API can do neither, so each step runs a short job on all nodes."""
 
-    def __init__(self, dashboard: Dashboard, roots: Sequence[str], ray_python: str) -> None:
-        self._dashboard, self._roots, self._ray_python = dashboard, roots, ray_python
+    def __init__(self, calls: NodeCalls, roots: Sequence[str]) -> None:
+        self._calls, self._dashboard, self._roots = calls, calls.dashboard, roots
 
     def find(
         self, age: float, *, checkpoints: bool, needed: Callable[[list[Manifest]], Collection[str]]
     ) -> list[RayGarbage]:
         """Return what ``DiskCollector.find`` would on each node, and the logs of those jobs too."""
+        self._calls.forget_old()
         before = self._dashboard.jobs().values()
-        for job in before:
-            # Only those of earlier runs: Ray brings back a job that is deleted just as it ends, and calls it failed.
-            if job.id.startswith(JOB_PREFIX) and job.ended_at and time.time() - job.ended_at > _TIMEOUT:
-                self._dashboard.delete(job.id)
         listed = [manifest_in(job.metadata) for job in before if MANIFEST in job.metadata]
         roots = {JobRoot.of(task).path for each in listed for task in _used_folders(each)}
         roots.update(map(home_relative, self._roots))
         folders = list({each["checkpoint_dir"] for each in listed})
-        nodes: dict[str, NodeInventory] = self._on_nodes(gc_driver.take_node_inventory, {"*": [sorted(roots), folders]})
+        nodes: dict[str, NodeInventory] = self._calls.run(
+            gc_driver.take_node_inventory, {"*": [sorted(roots), folders]}
+        )
 
         jobs = {job.id: job for job in self._dashboard.jobs().values() if MANIFEST in job.metadata}
         manifests = {each["app_id"]: each for inventory in nodes.values() for each in inventory["manifests"]}
@@ -74,34 +64,13 @@ class Collector:
         for each in garbage:
             paths[each.node].append(each.local_path)
         arguments = {node: [here, age] for node, here in paths.items()}
-        results = self._on_nodes(gc_driver.delete, arguments) if arguments else {}
+        results = self._calls.run(gc_driver.delete, arguments) if arguments else {}
         outcomes = {each: results.get(each.node, {}).get(each.local_path, False) for each in garbage}
         deleted = [each for each in garbage if outcomes[each] is True]
         unfinished = {each.app_id for each in garbage if outcomes[each] is not True}
         for app_id in {each.app_id for each in deleted if each.app_id} - unfinished:
             self._dashboard.delete(app_id)  # Every poll lists all the jobs that Ray remembers.
         return deleted, [OSError(outcome) for outcome in outcomes.values() if isinstance(outcome, str)]
-
-    def _on_nodes(self, function: Callable[..., object], arguments: Mapping[str, list[Any]]) -> dict[str, Any]:
-        """Run a function of ``gc_driver`` on the nodes that have arguments, and return their results by node id."""
-        dashboard, job_id = self._dashboard, f"{JOB_PREFIX}{uuid4().hex}"
-        code, call_uri = package_uri(runtime().digest), package_uri(job_id)
-        if not dashboard.pin_package(code):
-            dashboard.upload(code, runtime().data, "gc's job")
-        dashboard.upload(call_uri, json.dumps([function.__name__, arguments]).encode(), "gc's job")
-        command = driver_command(self._ray_python, gc_driver.__name__, call_uri)
-        dashboard.submit({"submission_id": job_id, "entrypoint": command, "runtime_env": {"py_modules": [code]}})
-        deadline = time.monotonic() + _TIMEOUT
-        while (job := dashboard.jobs([job_id]).get(job_id)) and not job.ended:
-            if time.monotonic() > deadline:
-                dashboard.stop(job_id)
-                raise ClusterUnreachable(f"Ray's nodes did not go through their disks in {_TIMEOUT} s")
-            time.sleep(0.5)
-        log = dashboard.file(job.node, f"job-driver-{job_id}.log") if job and job.node else None
-        with suppress(ValueError):
-            return dict(json.loads((log or b"").partition(RESULT_PREFIX.encode())[2].partition(b"\n")[0]))
-        why = job.message.strip().rpartition("\n")[2] if job else "Ray has forgotten it"
-        raise ClusterUnreachable(f"the job that visits Ray's nodes failed: {why}")
 
 
 def choose(

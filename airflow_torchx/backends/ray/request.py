@@ -14,6 +14,7 @@ from torchx.specs import Role
 
 from airflow_torchx.backends.planning import make_manifest, make_plan, pending_replicas, show
 from airflow_torchx.backends.ray.dashboard import package_uri
+from airflow_torchx.backends.ray.inputs import input_packages
 from airflow_torchx.backends.ray.options import RayOptions
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import appdef
@@ -66,6 +67,7 @@ def make_request(job: JobSpec, key: str, handle: str, job_root: str, options: Ra
     if requirements := plan["requirements"]:
         requirements["on_ray"] = True
         packages[package_uri(uv_digest())] = lambda: _zipped(f"{uv_digest()}.uv", uv_program(), zipfile.ZIP_DEFLATED)
+    packages |= input_packages(job)
     config_uri = package_uri(f"plan_{uuid4().hex}")
     submission: dict[str, Any] = {
         "submission_id": plan["app_id"],

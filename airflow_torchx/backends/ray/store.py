@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import cast
@@ -11,8 +11,10 @@ from airflow_torchx.backends.base import JobStore
 from airflow_torchx.backends.client import LogChunk, LogRange
 from airflow_torchx.backends.ray import external_jobs, job_file_reader
 from airflow_torchx.backends.ray.dashboard import Dashboard, RayJob, Refused
+from airflow_torchx.backends.ray.file_source import RayFileSource
 from airflow_torchx.backends.ray.gc import Collector
 from airflow_torchx.backends.ray.job_file_reader import CachedJob
+from airflow_torchx.backends.ray.node_calls import NodeCalls
 from airflow_torchx.backends.ray.options import RayOptions
 from airflow_torchx.backends.ray.request import DRIVER_CONFIG, MANIFEST, WITHDRAWN, Request, manifest_in, tombstone
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
@@ -137,7 +139,14 @@ class RayJobStore(JobStore[RayJob]):
         return text.decode(errors="replace") if text else None
 
     def collector(self) -> Collector:
-        return Collector(self.dashboard, [self._cluster.job_root, self._cluster.index_root], self._options.ray_python)
+        return Collector(self._node_calls, [self._cluster.job_root, self._cluster.index_root])
+
+    def file_source(self, app_id: str, hosts: Collection[str]) -> RayFileSource:
+        return RayFileSource(self._node_calls, app_id, hosts)
+
+    @property
+    def _node_calls(self) -> NodeCalls:
+        return NodeCalls(self.dashboard, self._options.ray_python)
 
     def _erase_secrets(self, job: RayJob, cached: CachedJob) -> None:
         """Empty the package with the secrets of a driver that was killed. Ray's API cannot delete a package."""

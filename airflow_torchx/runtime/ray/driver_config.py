@@ -49,6 +49,7 @@ def fetch_config(uri: str) -> DriverConfig:
     config["job_dir"] = os.path.expanduser(config["job_dir"])
     plan["private_dir"] = os.path.expanduser(plan["private_dir"])
     plan["checkpoint_dir"] = config["manifest"]["checkpoint_dir"] = os.path.expanduser(plan["checkpoint_dir"])
+    plan["inputs"] = {name: _brought_by_ray(path) for name, path in plan["inputs"].items()}
     if workspace:
         workspace["copy"] = os.path.expanduser(workspace["copy"])
         workspace["archive"] = _brought_by_ray(workspace["archive"])
@@ -63,8 +64,9 @@ def fetch_config(uri: str) -> DriverConfig:
 
 def _brought_by_ray(path: str) -> str:
     """Return where a file of the store is on this node. Ray has brought it here as if it were a module."""
-    candidates = (os.path.join(folder, os.path.basename(path)) for folder in sys.path)
-    return next(filter(os.path.isfile, candidates), path)
+    in_store = path.rpartition("/store/")[2]
+    candidates = (os.path.join(folder, in_store) for folder in sys.path)
+    return next(filter(os.path.exists, candidates), path)
 
 
 def runtime_folder() -> str:

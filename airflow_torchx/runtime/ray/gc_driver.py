@@ -1,26 +1,18 @@
-"""The driver of the short job that lists or deletes files on every node, for ``backends/ray/gc.py``."""
+"""Listing and deleting files on one of Ray's nodes, for ``backends/ray/gc.py``."""
 
 from __future__ import annotations
 
 import contextlib
-import glob
-import json
 import os
 import socket
-import sys
-import time
 from typing import TypedDict
 
 from airflow_torchx.runtime import disk_usage, record, remote_ops
 from airflow_torchx.runtime.job_root import BUILT_KINDS, JobRoot, shared_kind
-from airflow_torchx.runtime.ray.driver_config import delete_package, fetch_package, logs_folder, manifest_file
+from airflow_torchx.runtime.ray.driver_config import logs_folder, manifest_file
 from airflow_torchx.runtime.ray.job_files import MARKERS, job_file
+from airflow_torchx.runtime.ray.node_driver import matching, rays_own_logs
 from airflow_torchx.runtime.record import JobFolder, Manifest
-
-#: The prefixes of this job's id, and of the line in its log that holds the result.
-JOB_PREFIX, RESULT_PREFIX = "torchx-gc-", "torchx-gc-answer:"
-#: Seconds for which the logs of earlier jobs of this kind are kept, so that their results can be read.
-_LOG_RETENTION = 3600
 
 
 class Entry(TypedDict):
@@ -50,16 +42,16 @@ class NodeInventory(TypedDict):
 def take_node_inventory(roots: list[str], checkpoint_dirs: list[str]) -> NodeInventory:
     real_roots = sorted({JobRoot(os.path.realpath(remote_ops.expand(root))) for root in roots})
     # Tasks first: a job that arrives in between is then seen to use its own.
-    in_tasks = [path for root in real_roots for path in _matching(root.tasks, "*/*")]
-    built = [path for root in real_roots for path in _matching(root.store, "*") if shared_kind(path) in BUILT_KINDS]
-    jobs = [path for root in real_roots for path in _matching(root.jobs, "*")]
+    in_tasks = [path for root in real_roots for path in matching(root.tasks, "*/*")]
+    built = [path for root in real_roots for path in matching(root.store, "*") if shared_kind(path) in BUILT_KINDS]
+    jobs = [path for root in real_roots for path in matching(root.jobs, "*")]
     manifests, ended = [], []
     for path in jobs:
         with contextlib.suppress(OSError, ValueError):
             manifests.append(record.decode(record.read(manifest_file(path)) or ""))
             if record.decode(record.read(JobFolder(path).record) or "")["ended"]:
                 ended.append(os.path.basename(path))
-    paths = [*in_tasks, *built, *jobs, *_matching(logs_folder(), job_file("*", "").rstrip("/"))]
+    paths = [*in_tasks, *built, *jobs, *matching(logs_folder(), job_file("*", "").rstrip("/"))]
     entries = []
     for number, (path, usage) in enumerate(zip(paths, disk_usage.measure(paths))):
         owner = os.path.basename(os.path.dirname(path) if number < len(in_tasks) else path)
@@ -83,44 +75,8 @@ def delete(paths: list[str], idle: float) -> dict[str, bool | str]:
         try:
             outcome = disk_usage.discard(path, [], idle)
             if outcome and path.startswith(f"{logs}/"):
-                remote_ops.remove([*_matching(logs, f"{MARKERS}/{name}@*"), *_rays_own_logs(name)])
+                remote_ops.remove([*matching(logs, f"{MARKERS}/{name}@*"), *rays_own_logs(name)])
         except OSError as error:
             outcome = f"on {socket.gethostname()}: {error}"
         outcomes[path] = outcome
     return outcomes
-
-
-def _rays_own_logs(job_id: str) -> list[str]:
-    logs = logs_folder()
-    return [*_matching(logs, f"job-driver-{job_id}.log"), *_matching(logs, f"jobs/supervisor-{job_id}.log")]
-
-
-def _matching(folder: str, pattern: str) -> list[str]:
-    """Return the paths that match, except those behind a symbolic link, which only a user can have made."""
-    return [path for path in sorted(glob.glob(f"{glob.escape(folder)}/{pattern}")) if os.path.realpath(path) == path]
-
-
-def main(uri: str) -> None:
-    """Read ``[function, {node id, or "*" for all: arguments}]``, and print each live node's result."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    from airflow_torchx.runtime.ray import gc_driver  # Workers import its functions by the module's own name.
-
-    ray.init(log_to_driver=False, logging_level="ERROR")
-    name, arguments = json.loads(fetch_package(uri))
-    delete_package(uri)
-    for path in _rays_own_logs(f"{JOB_PREFIX}*"):
-        with contextlib.suppress(OSError):
-            if time.time() - os.path.getmtime(path) > _LOG_RETENTION:
-                os.unlink(path)
-    task, calls = ray.remote(getattr(gc_driver, name)), {}
-    for node in (node["NodeID"] for node in ray.nodes() if node["Alive"]):
-        if given := arguments.get(node, arguments.get("*")):
-            strategy = NodeAffinitySchedulingStrategy(node, soft=False)
-            calls[node] = task.options(num_cpus=0, scheduling_strategy=strategy).remote(*given)
-    print(f"\n{RESULT_PREFIX}{json.dumps(dict(zip(calls, ray.get(list(calls.values())))))}", flush=True)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
