@@ -1,6 +1,5 @@
 """Reads ``requirements``: a list of packages, or a requirements.txt, pyproject.toml or uv.lock on the worker."""
 
-import codecs
 import json
 import os
 import re
@@ -56,7 +55,8 @@ def with_requirements(job: JobSpec, value: object, folder: Path | None, field: s
     top = os.path.abspath(workspace) if local and workspace else os.path.commonpath([path.parent for path in texts])
     files = {path.relative_to(top).as_posix(): text for path, text in texts.items()}
     file = main.relative_to(top).as_posix()
-    digest = _digest(file, files, job.workspace.digest if local and job.workspace else None, job.app.roles[0].env)
+    env = {**job.app.roles[0].env, **job.secret_env}
+    digest = _digest(file, files, job.workspace.digest if local and job.workspace else None, env)
     secrets = [secret for text in files.values() for secret in credentials_in(text)]
     return replace(job, requirements=Requirements(digest, file, files, bool(local)), secrets=(*job.secrets, *secrets))
 
@@ -116,11 +116,9 @@ def _text(path: Path, field: str) -> str:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InvalidJob(f"{field} needs {path}, which is over {limits.size_text(_MAX_BYTES)}; give {_KINDS}")
-        # This is what `pip freeze >` writes in Windows PowerShell.
-        is_utf16 = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return path.read_text("utf-16") if is_utf16 else read_text(path)
-    except (OSError, UnicodeError) as error:
-        raise InvalidJob(f"{field} needs {path}, which cannot be read ({error}); make it readable text") from None
+        return read_text(path)
+    except OSError as error:
+        raise InvalidJob(f"{field} needs {path}, which cannot be read ({error}); make it readable") from None
 
 
 def _uncommented(line: str) -> str:
@@ -153,10 +151,11 @@ def _uv_tables(project: str) -> str:
 def _digest(file: str, files: Mapping[str, str], workspace: str | None, env: Mapping[str, str]) -> str:
     """Name the requirements by all that decides what is installed. Comments and credentials do not."""
     content = {name: _lines(without_credentials(text)) for name, text in files.items()}
+    expanded = re.findall(r"\$\{(\w+)\}", json.dumps(content))
     settings = {
         name: without_credentials(value)
         for name, value in env.items()
-        if name.startswith(("UV_", "PIP_")) and not name.endswith(("_USERNAME", "_PASSWORD"))
+        if name in expanded or (name.startswith(("UV_", "PIP_")) and not name.endswith(("_USERNAME", "_PASSWORD")))
     }
     parts = [content.pop(file), content, workspace and [workspace, file], settings]
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]

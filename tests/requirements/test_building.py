@@ -140,16 +140,22 @@ def test_wheels_in_the_workspace_are_installed_and_so_is_a_changed_one(site):
         assert site.run("requirements.txt", workspace="trainer") == [f"greeting {version}"]
 
 
-@pytest.mark.parametrize("named_in", ["pip.conf", "requirements"])
+@pytest.mark.parametrize("named_in", ["pip.conf", "requirements", "secret_env", "a wheel"])
 def test_an_indexs_password_is_used_and_is_left_nowhere(site, tmp_path, monkeypatch, caplog, named_in):
     caplog.set_level(logging.INFO)
     with serve(tmp_path / "private", password="s3cret-of-the-index") as private:
         (tmp_path / "pip.conf").write_text(f"[global]\nindex-url = {private.url_with_password}\n")
-        option = [f"--index-url {private.url_with_password}"] if named_in == "requirements" else []
+        url = private.url_with_password
+        option = {
+            "requirements": [f"--index-url {url}"],
+            "secret_env": [f"--index-url {url.replace(private.password, '${TOKEN}')}"],
+            "a wheel": [f"--index-url {url}", f"words @ {url}/words/words-1.0-py3-none-any.whl"],
+        }.get(named_in, [])
+        secret_env = {"TOKEN": private.password} if named_in == "secret_env" else None
         monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull if option else str(tmp_path / "pip.conf"))
-        assert site.run([*option, "greeting"]) == ["greeting 2.0"]
+        assert site.run([*option, "greeting"], secret_env=secret_env) == ["greeting 2.0"]
         with pytest.raises(InvalidJob, match="absent") as refusal:
-            site.submit([*option, "absent"])
+            site.submit([*option, "absent"], secret_env=secret_env)
         request = site.hook().dryrun(entrypoint="true", requirements=[*option, "greeting"])
     assert "+ greeting==2.0" in caplog.text
     assert private.password not in caplog.text + str(refusal.value) + request

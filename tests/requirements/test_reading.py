@@ -17,8 +17,8 @@ def read(value, folder, **env):
 
 @pytest.mark.parametrize(
     "data",
-    [TEXT.encode("utf-8-sig"), TEXT.encode("utf-16"), TEXT.replace("\n", " \r\n\r\n").encode(), TEXT.strip().encode()],
-    ids=["BOM", "PowerShell", "CRLF", "no last line end"],
+    [TEXT.encode("utf-8-sig"), TEXT.replace("\n", " \r\n\r\n").encode(), TEXT.strip().encode()],
+    ids=["BOM", "CRLF", "no last line end"],
 )
 def test_a_file_as_people_save_it_shares_the_clean_lists_environment(tmp_path, data):
     (tmp_path / "requirements.txt").write_bytes(data)
@@ -37,6 +37,7 @@ def test_another_index_or_included_file_is_another_environment_and_another_passw
 
     assert digest() == digest(url="https://ci:two@a.example") == digest(UV_INDEX_A_PASSWORD="x", SEED="1")
     assert len({digest(), digest("greeting"), digest(url="https://b.example"), digest(UV_PRERELEASE="allow")}) == 4
+    assert digest("words==${V}", V="1") != digest("words==${V}", V="2")
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ from airflow_torchx.runtime.venvs import builds, indexes, waiting
 from airflow_torchx.runtime.venvs.waiting import BuildError, Started
 
 _BUILDER = "airflow_torchx.runtime.venvs.builder"
-_SETUP_SECONDS = 300
+#: Less than an SSH call may take by default.
+_SETUP_SECONDS = 150
 _ACTIVATE = r"""
 __torchx_folders=$(__torchx_builder wait) || exit
 __torchx_packages=${__torchx_folders##*$'\n'} __torchx_folders=${__torchx_folders%$'\n'*}
