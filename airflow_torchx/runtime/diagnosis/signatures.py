@@ -251,7 +251,7 @@ SIGNATURES = (
     ),
     Signature(
         "busy server",
-        r"\b50[234] Server Error|HTTP Error 50[234]\b|\b50[234],? (message=')?(Bad Gateway|Service Unavail|Gateway Time)"
+        r"\b50[234] Server Error|HTTP Error 50[234]\b|\b50[234],? (Bad Gateway|Service Unavailable|Gateway Time)"
         r"|429 Client Error: Too Many Requests|An error occurred \((SlowDown|ServiceUnavailable|InternalError|503)\)",
         "transient",
         _RETRY_REQUESTS,

@@ -1,0 +1,42 @@
+"""Finding the host on which a batch script's step failed, in what srun, torchrun and mpirun print."""
+
+from __future__ import annotations
+
+import re
+
+from airflow_torchx.runtime.diagnosis.lines import Line
+
+_SRUN = re.compile(r"srun: error: ([\w.-]+): tasks? ([\d,-]{1,200}): (.*)")
+_TORCHRUN = re.compile(r"host +: (\S+)\n.*rank +: (\d+) \(local_rank")
+_MPIRUN = re.compile(r"process rank \d+ with PID \d+ on\s+node (\S+) exited")
+#: How the tasks end that srun stops because another has failed.
+_STOPPED = ("Terminated", "Killed")
+
+
+def failed_host(stderr: str, line: Line | None, start: int = 0) -> str | None:
+    """Return the host of the process that printed ``line``, or else the first that is reported as failed.
+
+    :param start: The number of that line in ``stderr``. What the launchers said before it was about earlier steps.
+    """
+    lines = stderr.splitlines()
+    below = "\n".join(lines[start:])
+    exits = _SRUN.findall(below)
+    if line and line.task is not None:
+        own = [host for host, tasks, _ in exits if _includes(tasks, line.task)]
+        if own:
+            return str(own[0])
+    if line and line.rank:
+        # torchrun gives a host's full name, and Slurm must be given its own.
+        named = {host.partition(".")[0] for host, rank in _TORCHRUN.findall(below) if rank == line.rank}
+        own = [host for host, _, _ in exits if host.partition(".")[0] in named]
+        if own:
+            return str(own[0])
+    if exits:
+        return str(min(exits, key=lambda each: each[2].startswith(_STOPPED))[0])
+    noticed = _MPIRUN.search(below)
+    return noticed[1] if noticed else None
+
+
+def _includes(tasks: str, task: int) -> bool:
+    """Return whether a list such as ``0-3,8`` has the task."""
+    return any(int(first) <= task <= int(last or first) for first, last in re.findall(r"(\d+)(?:-(\d+))?", tasks))

@@ -1,0 +1,87 @@
+"""An error that a program printed, which may be why it ended."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+
+from airflow_torchx.runtime.diagnosis.lines import Line, shortened
+from airflow_torchx.runtime.diagnosis.signatures import Signature, signature_of
+
+MAX_MESSAGE = 2000
+
+# A launcher or a script says that something else has failed.
+_SUMMARY = re.compile(
+    r"ChildFailedError|SignalException|CalledProcessError|ProcessExitedException|Error (building|compiling) \w+"
+    r"|(?i:(exit(ed)?|return(ed)?|terminated|crashed|failed) (with )?(a )?(non-?zero |error )?(exit|status|code|return)"
+    r"|non-zero exit|\b(job|training|run|step|task|command|script|build|execution|process|stage)( \S+)? (has )?failed"
+    r"( \(.*\)| on \S+| at .*)?\W*$|\b(see|look|check) .{0,20}(above|the logs?|previous)|giving up"
+    r"|^\W*(error\W+)?(aborting|exiting)\b)|Error in rule \w+:|subprocess-exited-with-error|Err` value: Any \{"
+)
+# It says how the program ended, or which call noticed a fault, and leaves the fault itself to an earlier line.
+_SYMPTOM = re.compile(
+    r"(^|\d |: )(Segmentation fault|Aborted|Killed|Bus error|Illegal instruction|Floating point exception)\b"
+    r"|received signal SIG|Caught signal \d|KeyboardInterrupt|BrokenProcessPool|exited unexpectedly|killed by signal"
+    r"|NCCL (error|failure)|nccl(System|UnhandledCuda|Internal)Error|Call to ibv_get_async_event|Got completion "
+    r"|CUDA (unknown error|error: unknown error|driver initialization failed)|No CUDA GPUs are available"
+    r"|CU(BLAS|DNN)_STATUS_(NOT_INITIALIZED|EXECUTION_FAILED|INTERNAL_ERROR)|Graph execution error"
+    r"|[Ee]ngine core initialization failed"
+)
+
+
+class Strength(enum.IntEnum):
+    """How surely the form of an error shows that the program died of it."""
+
+    #: A line with a word such as "failed".
+    WORDING = 1
+    #: The form in which a language or a tool reports an error.
+    REPORT = 2
+    TRACEBACK = 3
+
+
+class Reason:
+    def __init__(self, message: str, strength: Strength, line: Line, start: int, end: int | None = None) -> None:
+        self.message, self.strength, self.line = shortened(message, MAX_MESSAGE), strength, line
+        #: The numbers of its first line, and of the last that is surely its own.
+        self.start, self.end = start, start if end is None else end
+        #: The whole report, if it has a stack.
+        self.traceback: str | None = None
+        #: The part of the message that decides the kind.
+        self.evidence = self.message
+
+    @functools.cached_property
+    def signature(self) -> Signature | None:
+        return signature_of(self.evidence)
+
+    @property
+    def kind(self) -> str:
+        return self.signature.kind if self.signature else "application"
+
+    @property
+    def is_echo(self) -> bool:
+        return bool(self.signature and self.signature.echo)
+
+    @property
+    def is_summary(self) -> bool:
+        return not self.signature and _SUMMARY.search(self.evidence) is not None
+
+    @property
+    def is_cause(self) -> bool:
+        """Whether it names a fault, and not just the effect of one."""
+        if self.signature:
+            return not self.signature.echo
+        return not (self.is_summary or _SYMPTOM.search(self.evidence))
+
+    @property
+    def is_survivable(self) -> bool:
+        """Whether programs often print it and go on."""
+        return self.kind == "transient" or "NCCL WARN" in self.message
+
+
+def chained(outer: str, *causes: str) -> str:
+    """Return the message of an error that others led to. ``causes`` start with the root."""
+    distinct = [cause for cause in dict.fromkeys(causes) if (cause.partition(": ")[2] or cause) not in outer]
+    shown = [outer, *reversed(distinct)]
+    parts = [shortened(part, MAX_MESSAGE // len(shown) - 20) for part in shown]
+    return f"{parts[0]} (caused by {', caused by '.join(parts[1:])})" if distinct else outer
