@@ -25,6 +25,12 @@ def get_provider_info() -> dict[str, Any]:
             "env": _field("Environment", "Variables for every job on this cluster", "object"),
             "default_resource": _field("Default size", 'For example {"cpu": 8, "gpu": 1, "memMB": "32G"}', "object"),
             "prices": _field("Prices", 'For example {"cpu_hour": 0.04, "gpu_hour": 2.5}', "object"),
+            "failure_rules": _field(
+                "Failure rules",
+                'For example [{"exit_code": 75, "kind": "transient"}]',
+                "array",
+                items={"type": "object"},
+            ),
             "key_file": _field("SSH key file", "The path of a private key on the workers and triggerers"),
             "private_key": _field("SSH private key", "The text of a private key", format="password"),
             "certificate": _field("SSH certificate", "The text of the private key's certificate, if it has one"),
@@ -50,5 +56,5 @@ def get_provider_info() -> dict[str, Any]:
     }
 
 
-def _field(label: str, description: str, kind: str = "string", **schema: str) -> dict[str, Any]:
+def _field(label: str, description: str, kind: str = "string", **schema: object) -> dict[str, Any]:
     return {"label": label, "description": description, "schema": {"type": [kind, "null"], **schema}}

@@ -82,6 +82,7 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         checkpoint_lead=lead,
         stall_timeout=_seconds(recovery.stall_timeout) if recovery else None,
         idle_gpu_timeout=_seconds(recovery.idle_gpu_timeout) if recovery else None,
+        failure_rules=list(job.failure_rules),
         scheduler={},
     )
 

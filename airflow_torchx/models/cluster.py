@@ -7,6 +7,7 @@ from hashlib import sha256
 from typing import Any
 
 from airflow_torchx.models.options import Options
+from airflow_torchx.runtime.record import FailureRule
 
 DEFAULT_JOB_ROOT = "~/.airflow-torchx"
 
@@ -20,7 +21,7 @@ class Endpoint:
     login: str | None = None
     schema: str | None = None
     password: str | None = field(default=None, repr=False)
-    #: The connection's extras other than ``scheduler``, ``cfg``, ``env``, ``default_resource`` and ``prices``.
+    #: The connection's extras other than those that describe the cluster, such as ``scheduler`` and ``cfg``.
     extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -44,6 +45,7 @@ class Cluster:
     default_resource: Mapping[str, int] = field(default_factory=dict)
     #: ``cpu_hour`` and ``gpu_hour``, where the connection gives them.
     prices: Mapping[str, float] = field(default_factory=dict)
+    failure_rules: tuple[FailureRule, ...] = ()
     #: True if the scheduler is ``local`` only because no connection was found and nothing names a scheduler.
     is_fallback: bool = False
     #: Reads the connection again, for credentials that expire. It is None if there is no connection.

@@ -13,6 +13,7 @@ from airflow_torchx.models.recovery import Recovery
 from airflow_torchx.models.requirements import Requirements
 from airflow_torchx.models.staging import Input, Output
 from airflow_torchx.models.workspace import Snapshot
+from airflow_torchx.runtime.record import FailureRule
 
 #: The key of ``Role.metadata`` that overrides ``retry_policy``, whose members differ between TorchX's releases.
 RESTART_POLICY = "airflow_torchx.restart_policy"
@@ -70,6 +71,8 @@ class JobSpec:
     #: For an existing batch script, its options for the scheduler. They size the allocation, and its role runs once.
     directives: tuple[str, ...] | None = None
     recovery: Recovery | None = None
+    #: The task's, then the connection's.
+    failure_rules: tuple[FailureRule, ...] = ()
     #: Jobs of one lineage share their checkpoint folder and their copy of the workspace. By default, the key.
     lineage: str | None = None
     #: Hosts to keep off where the job still fits without them, the most suspect first.

@@ -74,6 +74,7 @@ class TorchXOperator(TorchXBaseOperator):
     :param max_restarts: Restarts within the allocation.
     :param restart_policy: ``APPLICATION``, ``REPLICA`` or ``HOT_SPARE``.
     :param recovery: Which of the cluster's faults lead to a new job within the same try.
+    :param failure_rules: Dicts that give a ``kind`` to an ``exit_code`` or to a ``pattern`` in the last output.
     :param queue_timeout: Withdraw a job that has not started after this long, and go to the next of ``fallbacks``.
     :param fallbacks: Dicts that each override the connection, ``cfg`` or size, for a job that is late to start or
         whose cluster cannot be reached.
@@ -141,6 +142,7 @@ class TorchXOperator(TorchXBaseOperator):
         max_restarts: int | Late = None,
         restart_policy: Late = None,
         recovery: Recovery | Mapping[str, Any] | Late = None,
+        failure_rules: Sequence[Mapping[str, Any]] | Late = None,
         queue_timeout: float | timedelta | Late = None,
         fallbacks: Sequence[Mapping[str, Any]] | Late = None,
         deferrable: bool | None = None,

@@ -61,6 +61,15 @@ class Failure(TypedDict):
     hint: str | None
 
 
+class FailureRule(TypedDict):
+    """A user's rule. An exit that has the code and whose last lines have the pattern is a failure of this kind."""
+
+    kind: str
+    exit_code: int | None
+    pattern: str | None
+    hint: str | None
+
+
 class ReplicaRecord(TypedDict):
     role: str
     replica: int
@@ -221,6 +230,7 @@ class Plan(TypedDict):
     checkpoint_lead: float | None
     stall_timeout: float | None
     idle_gpu_timeout: float | None
+    failure_rules: list[FailureRule]
     #: For the scheduler's own ``Allocation``.
     scheduler: dict[str, Any]
 

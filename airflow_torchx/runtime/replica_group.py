@@ -58,7 +58,8 @@ class Replica:
 
     def blamed_for(self, error: Failure) -> Failure:
         blamed = error.copy()
-        blamed["role"], blamed["replica"], blamed["host"] = self.role["name"], self.number, self.slot.host
+        blamed["role"], blamed["replica"] = self.role["name"], self.number
+        blamed["host"] = error["host"] or self.slot.host  # A script's step may have failed on another host.
         return blamed
 
 
@@ -166,7 +167,7 @@ class ReplicaGroup:
             if replica.state == "FAILED":
                 error = ended["error"] or failure("application", "was terminated", exit_code=ended["exit_code"])
                 if error["kind"] == "node_failure":
-                    self._give_up_host(slot.host, error)
+                    self._give_up_host(error["host"] or slot.host, error)
                     self._lose(replica, error)
                 else:
                     self._failed(replica, error)
@@ -302,7 +303,7 @@ class ReplicaGroup:
 
     def _culprit(self) -> tuple[Replica, Failure]:
         """Return the first failure that is not secondary. They are in order of arrival, as hosts' clocks may differ."""
-        return next((pair for pair in self._failures if not cause.is_secondary(pair[1])), self._failures[0])
+        return min(self._failures, key=lambda pair: cause.precedence(pair[1]))
 
     def _find_slots(self, affected: list[Replica], culprit: Replica | None) -> dict[Replica, Slot] | None:
         """Give spares to replicas that lost their slots, then to the culprit. Return None if there are too few."""
@@ -323,7 +324,7 @@ class ReplicaGroup:
         if self._failures:
             replica, error = self._culprit()
             # An interruption can cause a secondary error, and a failure with a restart left was not the job's end.
-            is_secondary = error["kind"] == "application" and (cause.is_secondary(error) or self._has_budget(replica))
+            is_secondary = cause.is_secondary(error) or (error["kind"] == "application" and self._has_budget(replica))
             if not (self.interrupted and is_secondary):
                 return error
         # Trainers save, write their result and exit 0 when they are interrupted, just as when they have finished.

@@ -64,6 +64,7 @@ def build_spec(
         metrics_dir=params.metrics_dir,
         helper_roles=params.helper_roles or (),
         recovery=read_recovery(params.recovery),
+        failure_rules=(*(params.failure_rules or ()), *cluster.failure_rules),
     )
     if params.entrypoint:
         spec.app.roles.append(entrypoint_role(params, workspace or folder))

@@ -66,6 +66,7 @@ def resolve_cluster(
         env=settings.env,
         default_resource=settings.default_resource.model_dump(exclude_unset=True),
         prices=settings.prices,
+        failure_rules=settings.failure_rules,
         is_fallback=is_fallback,
     )
 

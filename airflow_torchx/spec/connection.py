@@ -10,12 +10,13 @@ from pydantic import BaseModel, BeforeValidator, Field
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.cluster import Endpoint
+from airflow_torchx.models.failure_rules import FailureRules
 from airflow_torchx.models.options import plain_key
 from airflow_torchx.models.validation import AnyDict, Count, Text, parsed_by, secret, validate
 from airflow_torchx.spec.roles import Environment, Sizes
 
 #: The extras that describe the cluster. The others belong to the transport.
-_SETTINGS = ("scheduler", "cfg", "env", "default_resource", "prices")
+_SETTINGS = ("scheduler", "cfg", "env", "default_resource", "prices", "failure_rules")
 _PRICES = ("cpu_hour", "gpu_hour")
 
 
@@ -52,6 +53,7 @@ class ConnectionSettings(BaseModel, defer_build=True):
     env: Annotated[Environment, BeforeValidator(secret(_without_nulls))] = Field({}, repr=False)
     default_resource: Sizes = Field(default_factory=Sizes)
     prices: Annotated[dict[str, float], parsed_by(_prices)] = {}
+    failure_rules: FailureRules = ()
 
 
 def read_connection(connection: ConnectionFields) -> ConnectionSettings:

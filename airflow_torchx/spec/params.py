@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import collection_parsers, parsers
+from airflow_torchx.models.failure_rules import FailureRules
 from airflow_torchx.models.validation import Count, Megabytes, Names, Positive, Text, UnquotedError, parsed_by, validate
 from airflow_torchx.spec.roles import SIZES, AnyResource, Arguments, Environment, Mounts, Policy
 
@@ -68,6 +69,7 @@ class JobParams:
     max_restarts: Count | None = None
     restart_policy: Policy | None = None
     recovery: Any = None
+    failure_rules: FailureRules | None = None
 
     #: The names of the arguments that came from ``default_args``.
     defaulted: frozenset[str] = frozenset()

@@ -127,7 +127,7 @@ def test_a_traceback_keeps_the_rest_of_its_own_message_and_no_other_ranks():
     lines = ["torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77", "", "Duplicate GPU detected"]
     noise = "[rank2]: loss 0.1\n[rank1]:[W1225 08:46:20.1 ProcessGroupNCCL.cpp:1] Warning: not destroyed\n"
     error = cause.explain(1, spanning(lines, "[rank1]: ") + noise + torchrun({1: 1}))
-    assert (error["message"], error["traceback"]) == (lines[0], spanning(lines).rstrip())
+    assert (error["message"], error["traceback"]) == (f"{lines[0]} {lines[2]}", spanning(lines).rstrip())
 
 
 def test_the_traceback_of_an_exception_group_has_its_members():

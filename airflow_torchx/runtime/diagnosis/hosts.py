@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 
-from airflow_torchx.runtime.diagnosis.lines import Line
-
 _SRUN = re.compile(r"srun: error: ([\w.-]+): tasks? ([\d,-]{1,200}): (.*)")
 _TORCHRUN = re.compile(r"host +: (\S+)\n.*rank +: (\d+) \(local_rank")
 _MPIRUN = re.compile(r"process rank \d+ with PID \d+ on\s+node (\S+) exited")
@@ -13,21 +11,20 @@ _MPIRUN = re.compile(r"process rank \d+ with PID \d+ on\s+node (\S+) exited")
 _STOPPED = ("Terminated", "Killed")
 
 
-def failed_host(stderr: str, line: Line | None, start: int = 0) -> str | None:
-    """Return the host of the process that printed ``line``, or else the first that is reported as failed.
+def failed_host(stderr: str, task: int | None, rank: str | None, start: int) -> str | None:
+    """Return the host of the task or the rank that printed the error, or else the first that is reported as failed.
 
-    :param start: The number of that line in ``stderr``. What the launchers said before it was about earlier steps.
+    :param start: The number of the error's line in ``stderr``. What stands above it is about earlier steps.
     """
-    lines = stderr.splitlines()
-    below = "\n".join(lines[start:])
+    below = "\n".join(stderr.splitlines()[start:])
     exits = _SRUN.findall(below)
-    if line and line.task is not None:
-        own = [host for host, tasks, _ in exits if _includes(tasks, line.task)]
+    if task is not None:
+        own = [host for host, tasks, _ in exits if _includes(tasks, task)]
         if own:
             return str(own[0])
-    if line and line.rank:
+    if rank:
         # torchrun gives a host's full name, and Slurm must be given its own.
-        named = {host.partition(".")[0] for host, rank in _TORCHRUN.findall(below) if rank == line.rank}
+        named = {host.partition(".")[0] for host, each in _TORCHRUN.findall(below) if each == rank}
         own = [host for host, _, _ in exits if host.partition(".")[0] in named]
         if own:
             return str(own[0])

@@ -24,32 +24,39 @@ _ABOUT_AN_EXIT = re.compile(r"Primary job|(mpirun|mpiexec|orterun|prterun)\S* (d
 LAUNCHER_LOG = re.compile(r"[IWE]\d{4} [\d:.]+ |\[[\d :,-]+\] \[[A-Z]+\] |\*{10}|Setting OMP_NUM_THREADS")
 
 _STACK = (
-    r"\s+at \S|\s+\.\.\. \d+ (more|common)|\s+Suppressed: |\s*(frame )?#\d+:? |\s+\[\d+\] |\s+@ |\s+File \"|\s+from \S+:\d"
-    r"|\s*\d* +\| |\s*\^|\s*--> |goroutine \d+ |\t/|\[[\w.-]+:\d+\] (\[ ?\d+\]|\*\*\*|Signal code|Failing at|Associated)"
-    r"|\[signal SIG|(?i:(stack ?|back)trace( for this error)?:|traceback:)|Error termination|Exception raised from "
-    r"|(Current t|T)hread 0x|Extension modules: |in expression starting at |Calls: |In file included from "
-    r"|\S+: In (function|member|instantiation)|\S+:\d+(:\d+)?: note: |[│╭╰]|\s*\S+\(.*\) ?\[0x[0-9a-f]+\]$"
+    r"(?i:(stack ?|back)trace( for this error)?:|traceback:)",
+    r"\s+at \S|\s+\.\.\. \d+ (more|common)|\s+Suppressed: ",  # Java and Node.js.
+    r"\s+File \"|(Current t|T)hread 0x|Extension modules: |[│╭╰]",  # Python's faulthandler, and rich.
+    r"\s*(frame )?#\d+:? |Exception raised from |Error termination|\s*\S+\(.*\) ?\[0x[0-9a-f]+\]$",  # Native code.
+    r"\s+\[\d+\] |\s+@ |in expression starting at ",  # Julia.
+    r"goroutine \d+ |\t/|\[signal SIG",  # Go.
+    r"Calls: |\s+from \S+:\d",  # R and Ruby.
+    r"\[[\w.-]+:\d+\] (\[ ?\d+\]|\*\*\*|Signal code|Failing at|Associated)",  # Open MPI.
+    r"\s*\d* +\| |\s*\^|\s*--> |In file included from ",  # The source that a compiler quotes.
+    r"\S+: In (function|member|instantiation)|\S+:\d+(:\d+)?: note: ",
 )
 _ADVICE = (
-    r"\s*(?i:note|hint|help|usage|tip):|(Try|See|Please|Use|Run|Set|Search for|Did you|Compile with|Consider) "
-    r"|(For (debugging|more|simplicity|further|help)|To (enable|see|append|avoid data)|If you|You (can|may)) "
-    r"|CUDA kernel errors might be|\s*(full_key|object_type|reference_type)[:=]|Error executing job with overrides"
-    r"|During handling of the above|The above exception was|In addition: |.*Received a dump signal"
+    r"\s*(?i:note|hint|help|usage|tip):|(Try|See|Please|Use|Run|Set|Search for|Did you|Compile with|Consider) ",
+    r"(For (debugging|more|simplicity|further|help)|To (enable|see|append)|If you|You (can|may)) ",
+    r"CUDA kernel errors might be|.*(Received a dump signal|To avoid data inconsistency)",  # PyTorch.
+    r"\s*(full_key|object_type|reference_type)[:=]|Error executing job with overrides",  # Hydra.
+    r"During handling of the above|The above exception was|In addition: ",
 )
 _FOOTER = (
-    r"(srun|slurmstepd[\w.-]*|\[[\dT:.-]+\] error): (?!.*(oom[-_]kill|Out Of Memory|memory limit|execve|Unable to))"
-    r"|wandb: (?!ERROR)|\++ |=   |g?make(\[\d+\])?: (\*\*\* (\[|Waiting)|Leaving|Entering)|ninja: build stopped"
-    r"|compilation terminated|collect2: |\d+ (errors?|warnings?)( generated| detected|$)|Execution halted|exit status \d+"
-    r"|error: (aborting due to|could not compile)|terminate called (without|recursively)|Node\.js v|(real|user|sys)\s+\d"
-    r"|.*(failed \(exitcode: |closing signal SIG|exits with return code|Killing subprocess|more process(es)? ha\w+ sent)"
-    r"|YOUR APPLICATION TERMINATED|This typically refers to|application called MPI_Abort|\W*$"
+    r"(srun|slurmstepd[\w.-]*|\[[\dT:.-]+\] error): (?!.*(oom[-_]kill|Out Of Memory|memory limit|execve|Unable to))",
+    r".*(failed \(exitcode: |closing signal SIG|exits with return code|Killing subprocess)",  # torchrun, DeepSpeed.
+    r"=   |YOUR APPLICATION TERMINATED|This typically refers to|application called MPI_Abort",  # MPICH.
+    r".* more process(es)? ha\w+ sent help",  # Open MPI.
+    r"g?make(\[\d+\])?: (\*\*\* (\[|Waiting)|Leaving|Entering)|ninja: build stopped|compilation terminated|collect2: ",
+    r"\d+ (errors?|warnings?)( generated| detected|$)|error: (aborting due to|could not compile)",
+    r"Execution halted|exit status \d+|terminate called (without|recursively)|Node\.js v|wandb: (?!ERROR)",
+    r"\++ |(real|user|sys)\s+\d|\W*$",  # A shell's trace and its timing, and rules.
 )
-_CHATTER = (
-    r"(?!.*NCCL WARN).{0,160}?(\b(WARN(ING)?|INFO|DEBUG)\b|\w*Warning: |\b[Ww]arning( messages?)?:|: [IW] \w+/)"
-    r"|\[?[IW]\d*[ \]]|\s+warnings\.warn"
+_NOISE = re.compile("|".join((*_STACK, *_ADVICE, *_FOOTER)))
+_LOW_LEVEL = re.compile(
+    r"(?!.*NCCL WARN).{0,160}?(\b(WARN(ING)?|INFO|DEBUG)\b|Warning: |\b[Ww]arning( messages?)?:|: [IW] \w+/)"
+    r"|\[?[IW]\d+[ \]]|\[[IW] |\s+warnings\.warn"
 )
-_NOISE = re.compile("|".join([_STACK, _ADVICE, _FOOTER]))
-_NOT_AN_ERROR = re.compile(_CHATTER)
 _ERROR_LEVEL = re.compile(r".{0,80}?(\b(ERROR|FATAL|CRITICAL)\b|(Error|Exception|error): )")
 _PROGRESS = re.compile(
     r"(?i)\b(step|iter(ation)?|epoch|episode|batch|loss)\W{1,3}\d|\b(retrying|will retry|trying again|falling back)\b"
@@ -71,8 +78,8 @@ class Line(NamedTuple):
         """Whether it cannot be the error: it is a frame of a stack, advice, a launcher's footer, a warning or a bar."""
         if _NOISE.match(self.text) or _BAR.search(self.text[-100:]):
             return True
-        chatter, error = _NOT_AN_ERROR.match(self.text), _ERROR_LEVEL.match(self.text)
-        return bool(chatter and not (error and error.end() < chatter.end()))
+        level, error = _LOW_LEVEL.match(self.text), _ERROR_LEVEL.match(self.text)
+        return bool(level and not (error and error.end() < level.end()))
 
     @property
     def shows_progress(self) -> bool:

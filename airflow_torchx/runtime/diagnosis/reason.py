@@ -23,7 +23,7 @@ _SUMMARY = re.compile(
 _SYMPTOM = re.compile(
     r"(^|\d |: )(Segmentation fault|Aborted|Killed|Bus error|Illegal instruction|Floating point exception)\b"
     r"|received signal SIG|Caught signal \d|KeyboardInterrupt|BrokenProcessPool|exited unexpectedly|killed by signal"
-    r"|NCCL (error|failure)|nccl(System|UnhandledCuda|Internal)Error|Call to ibv_get_async_event|Got completion "
+    r"|NCCL (error|failure)|Call to ibv_get_async_event|Got completion "
     r"|CUDA (unknown error|error: unknown error|driver initialization failed)|No CUDA GPUs are available"
     r"|CU(BLAS|DNN)_STATUS_(NOT_INITIALIZED|EXECUTION_FAILED|INTERNAL_ERROR)|Graph execution error"
     r"|[Ee]ngine core initialization failed"

@@ -29,7 +29,7 @@ _REPORT = re.compile(
     r"|[\w.$]+(Error|Exception)(: |$)|.*(Assertion .* failed|Check failed: )|F\d{4} |Error (in|locating) "
     # A shell or a tool, with the text of an errno.
     r"|\S+: .*(command not found|No such file or directory|Permission denied|unbound variable|syntax error)"
-    r"|(double free|free\(\)|malloc\(\)|realloc\(\)|munmap_chunk\(\)|corrupted (size|double))|\*\*\* .* \*\*\*: terminated"
+    r"|double free|(free|malloc|realloc|munmap_chunk)\(\): |corrupted (size|double)|\*\*\* .* \*\*\*: term"  # glibc.
 )
 _WORDING = re.compile(
     r"(?i)\b(errors?|exception|fatal|fail(s|ed|ure)?|cannot|can't|could ?n[o']t|unable to|invalid|illegal|denied"
@@ -96,7 +96,7 @@ def _root_cause(below: list[str]) -> str | None:
             root = cause[1]
         elif text.startswith("Caused by"):
             is_listing = True
-        elif text.startswith("Stack backtrace") or _CRASH.match(text) or _REPORT.match(text) and text[0] not in " \t":
+        elif text.startswith("Stack backtrace") or _CRASH.match(text) or (_REPORT.match(text) and text[0] not in " \t"):
             break
         elif is_listing:
             root = text.strip()

@@ -31,7 +31,7 @@ _CHECK_FABRIC = "Run the job again, and ask the cluster's administrators to chec
 _CHECK_DISK = "Run the job again, and tell the cluster's administrators if the file system keeps failing."
 _RETRY_REQUESTS = "Run the job again, and let the program retry its requests or read its data from the cluster's disk."
 _LESS_GPU_MEMORY = "Lower the batch size, shard the model, or ask for GPUs with more memory."
-_MORE_MEMORY = "Ask for more memory, or hold less data in it at a time."
+MORE_MEMORY = "Ask for more memory, or hold less data in it at a time."
 _FIND_KERNEL = "Run with CUDA_LAUNCH_BLOCKING=1 to find the call, and suspect the GPU only if just one host fails."
 
 SIGNATURES = (
@@ -165,7 +165,7 @@ SIGNATURES = (
         r"|memory allocation of \d+ bytes failed|runtime: out of memory|OOM when allocating.*device:CPU"
         r"|Allocation would exceed memory limit|OutOfMemoryError\(\)|node (was )?running low on memory",
         "out_of_memory",
-        _MORE_MEMORY,
+        MORE_MEMORY,
         "TIGRLab/admin#303",
         memory="host",
     ),
@@ -173,7 +173,7 @@ SIGNATURES = (
         "Slurm's memory limit",
         r"Detected \d+ oom[-_]kill event|srun: error: .*: Out Of Memory|Exceeded (job|step) memory limit",
         "out_of_memory",
-        _MORE_MEMORY,
+        MORE_MEMORY,
         "ArjunaCluster/ArjunaUsers#52",
         memory="host",
     ),
@@ -328,6 +328,14 @@ SIGNATURES = (
         "application",
         "Look in the logs of the other processes for one that ended first.",
         "awslabs/sockeye#897",
+        echo=True,
+    ),
+    Signature(
+        "NCCL without a reason",
+        r"nccl(System|UnhandledCuda|Internal)Error|unhandled (system|cuda) error",
+        "application",
+        "Run with NCCL_DEBUG=WARN, which makes NCCL print its reason.",
+        "NVIDIA/nccl#1657",
         echo=True,
     ),
 )

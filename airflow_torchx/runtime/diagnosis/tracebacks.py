@@ -112,5 +112,7 @@ def find(lines: list[Line]) -> tuple[list[Reason], set[int]]:
             taken.add(number)
         if text.strip(' "'):  # A pool puts the traceback of its worker between quotes.
             above[source] = text
-    raised = [each for each in found if each.is_finished and not (each.is_superseded or _IGNORED.match(each.root.above))]
+    raised = [
+        each for each in found if each.is_finished and not (each.is_superseded or _IGNORED.match(each.root.above))
+    ]
     return [each.as_reason(lines[each.start]) for each in raised], taken

@@ -36,11 +36,20 @@ class _Culprit(NamedTuple):
     raised: Reason | None = None
 
 
-def explain(exit_code: int, stderr: str, stdout: str = "", *, has_gpu: bool = True, is_script: bool = False) -> Failure:
+def explain(
+    exit_code: int,
+    stderr: str,
+    stdout: str = "",
+    *,
+    has_gpu: bool = True,
+    is_script: bool = False,
+    stderr_is_old: bool = False,
+) -> Failure:
     """Describe an exit. A negative code is a signal.
 
     :param has_gpu: Whether the job was given a GPU.
     :param is_script: Whether it is a batch script, whose steps run on other hosts too.
+    :param stderr_is_old: Whether the program went on for long after it last wrote to stderr.
     """
     stderr, stdout = (output.rpartition(_FT_RESTART)[2] for output in (stderr, stdout))
     errors, printed = Ending(split(stderr)), Ending(split(stdout))
@@ -49,16 +58,15 @@ def explain(exit_code: int, stderr: str, stdout: str = "", *, has_gpu: bool = Tr
     culprit = _find_culprit(exit_code, stderr, errors)
     if not culprit.raised and (hang := _FT_HANG.search(stderr)):
         return failure("stalled", f"rank {hang[1]} hung. {hang[2]}", exit_code=exit_code)
-    reason, is_sure = (culprit.raised, True) if culprit.raised else _find_reason(culprit, printed)
+    reason, is_sure = (culprit.raised, True) if culprit.raised else _find_reason(culprit, printed, stderr_is_old)
     error = _describe(culprit, reason)
     known = reason.signature if reason and is_sure else None
     if known and (has_gpu or not known.needs_gpu):
         error["kind"], error["memory"], error["hint"] = known.kind, known.memory, known.hint
     if is_script:
         line = reason.line if reason else Line("")
-        start = next((number for number, each in enumerate(errors.lines) if each is line), None)
-        line = line._replace(rank=culprit.rank or line.rank)
-        error["host"] = hosts.failed_host(stderr, line, max(len(errors.lines) - LAST_LINES, 0) if start is None else start)
+        start = next((number for number, each in enumerate(errors.lines) if each is line), -LAST_LINES)
+        error["host"] = hosts.failed_host(stderr, line.task, culprit.rank or line.rank, start)
     return error
 
 
@@ -81,6 +89,11 @@ def is_secondary(error: Failure) -> bool:
         return False
     known = signature_of(error["message"])
     return known.echo if known else _INTERRUPTED.search(error["message"]) is not None
+
+
+def precedence(error: Failure) -> int:
+    """Return a failure's place among those of one incident. Of secondary ones, a fault of the network says most."""
+    return 0 if not is_secondary(error) else 1 if error["kind"] == "transient" else 2
 
 
 def _has_launcher(output: str) -> bool:
@@ -120,22 +133,23 @@ def _find_culprit(exit_code: int, output: str, ending: Ending) -> _Culprit:
     return _Culprit(exits[rank], Ending(own), rank)
 
 
-def _find_reason(culprit: _Culprit, printed: Ending) -> tuple[Reason | None, bool]:
+def _find_reason(culprit: _Culprit, printed: Ending, stderr_is_old: bool) -> tuple[Reason | None, bool]:
     """Return the best error in stderr and stdout, and whether the program surely died of it."""
     errors, exit_code = culprit.ending, culprit.exit_code
     reason, other = errors.best(), printed.best()
-    went_on = bool(reason and errors.went_on(reason))
+    went_on = bool(reason and (stderr_is_old or errors.went_on(reason)))
     if reason and went_on and (exit_code < 0 or not reason.traceback):
         reason, went_on = None, False
     if other and not printed.went_on(other) and not (reason and other.is_summary):
-        reason = choose(other, reason) if reason else other
+        reason = choose(other, reason) if reason and not (went_on and other.is_cause) else other
+        went_on = went_on and reason is not other
     if exit_code < 0 and -exit_code not in _CRASHES:
         is_last_word = reason and reason.strength > Strength.WORDING and not reason.is_echo
         return (reason, reason.kind == "out_of_memory") if reason and is_last_word else (None, False)
     if reason:
         return reason, not (went_on and reason.is_survivable)
     last = errors.last_line
-    if last and exit_code < 0 and (exit_code != -signal.SIGABRT or last.line.shows_progress):
+    if last and exit_code < 0 and (exit_code != -signal.SIGABRT or stderr_is_old or last.line.shows_progress):
         return None, False
     return last, False
 

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable
 from typing import TypedDict
 
+from airflow_torchx.runtime.diagnosis import rules
+from airflow_torchx.runtime.diagnosis.signatures import MORE_MEMORY
 from airflow_torchx.runtime.event_loop import Loop
 from airflow_torchx.runtime.record import Failure, Plan, RolePlan, read
 from airflow_torchx.runtime.replica import cause, program, result
@@ -28,6 +30,8 @@ _FILL_SECONDS = 0.002
 _LAST_OUTPUT_SECONDS = 5.0
 #: Seconds to wait for processes that not even SIGKILL ends at once.
 _UNKILLABLE_SECONDS = 30.0
+#: Seconds of output on stdout alone after which the program has surely survived what it printed on stderr.
+_SURVIVED_SECONDS = 120.0
 
 
 class Exit(TypedDict):
@@ -49,6 +53,9 @@ class Run:
         self._loop, self._secrets, self._grace, self._write = loop, plan["secrets"], plan["grace"], write
         # Only an sbatch script's job has no steps of ours.
         self._warnings = ScriptWarnings() if plan["scheduler"].get("steps") == [] else None
+        self._has_gpu = bool(role["gpus"] or (self._warnings and os.environ.get("SLURM_JOB_GPUS")))
+        self._rules = plan["failure_rules"]
+        self._last_output = dict.fromkeys(("stdout", "stderr"), 0.0)
         self._streams = {name: Stream(name, plan["secrets"], self._on_output) for name in ("stdout", "stderr")}
         self._pipes: dict[int, Stream] = {}
         self._terminating = False
@@ -100,25 +107,38 @@ class Run:
         self._drain()
         for pipe in list(self._pipes):
             self._close(pipe)
+        notes = self._warnings.at_exit(self.program.pid, exit_code) if self._warnings else []
         return Exit(
             exit_code=cause.shell_exit_code(exit_code),
-            error=self._explain(exit_code) if exit_code else None,
+            error=self._explain(exit_code, notes) if exit_code else None,
             result=result.read(self.launch.result_file, Redactor(self._secrets).text),
-            notes=self._warnings.at_exit(self.program.pid, exit_code) if self._warnings else [],
+            notes=notes,
         )
 
     def _on_output(self, stream: str, data: bytes) -> None:
+        self._last_output[stream] = self._loop.now
         if self._warnings:
             self._warnings.read(data)
         self._write(stream, data)
 
-    def _explain(self, exit_code: int) -> Failure | None:
-        if self._stderr_when_stopped is not None:
-            return cause.last_traceback(exit_code, self._stderr_when_stopped)
-        error = cause.explain(exit_code, self._streams["stderr"].tail, self._streams["stdout"].tail)
+    def _explain(self, exit_code: int, notes: list[str]) -> Failure | None:
+        stderr, stdout = self._streams["stderr"].tail, self._streams["stdout"].tail
+        if self._stderr_when_stopped is None:
+            error: Failure | None = self._explain_own_exit(exit_code, stderr, stdout)
+        else:
+            error = cause.last_traceback(exit_code, self._stderr_when_stopped, has_gpu=self._has_gpu)
+        if error:
+            rules.apply(self._rules, error, cause.shell_exit_code(exit_code), (stderr, stdout), notes)
+        return error
+
+    def _explain_own_exit(self, exit_code: int, stderr: str, stdout: str) -> Failure:
+        is_old = self._last_output["stdout"] > self._last_output["stderr"] + _SURVIVED_SECONDS
+        error = cause.explain(
+            exit_code, stderr, stdout, has_gpu=self._has_gpu, is_script=bool(self._warnings), stderr_is_old=is_old
+        )
         if error["exit_code"] == 137 and _oom_kills() > self._oom_kills:
             error["kind"], error["message"] = "out_of_memory", "killed by the kernel for using too much memory"
-            error["memory"] = "host"
+            error["memory"], error["hint"] = "host", MORE_MEMORY
         return error
 
     def _read(self, pipe: int) -> None:
