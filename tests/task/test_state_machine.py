@@ -5,10 +5,13 @@ before each call to Airflow, the scheduler or the disk, and there it may crash, 
 STATE_MACHINE_RUNS asks for a longer search.
 """
 
+import json
 import os
 import sys
+import tempfile
 import time
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -33,19 +36,24 @@ from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.options import Options
 from airflow_torchx.models.status import ENDED
 from airflow_torchx.runtime import leader, record
+from airflow_torchx.spec.fallbacks import Fallback
 from airflow_torchx.task import cleanup
+from airflow_torchx.task.state import SUBMITTER_LABEL
 from tests.task.model.airflow import TaskInstance
-from tests.task.model.cluster import ModelCluster, ModelScheduler, Program
+from tests.task.model.cluster import SITES, ModelCluster, ModelScheduler, Program
 from tests.task.model.world import World
 
 RUNS = int(os.environ.get("STATE_MACHINE_RUNS", "300"))
 #: How far the worker gets before the event. A submission takes about 15 steps.
 STEPS = st.integers(0, 24)
 TIMEOUTS = st.lists(st.sampled_from(["late", "landed", "lost"]), max_size=2)
+SOME_SITES = st.sets(st.sampled_from(SITES))
 POLICIES = st.sampled_from([(), ApplicationFailed])
 
 
 class OneTask(RuleBasedStateMachine):
+    queueing = {}  # noqa: RUF012
+
     def __init__(self, root):
         super().__init__()
         self.world, self.patches, self.root = World(), pytest.MonkeyPatch(), root
@@ -54,10 +62,11 @@ class OneTask(RuleBasedStateMachine):
         self.cleared, self.given_up = set(), set()
         #: The job that the task state named when a clear deleted it.
         self.unlisted = None
-        self.sound = False
+        self.sound = self.lost_state = False
         for name, module in list(sys.modules.items()):
             if name.startswith("airflow_torchx.") and ".runtime." not in name and vars(module).get("time") is time:
                 self.patches.setattr(module, "time", self.world)
+        self.patches.setattr(tempfile, "tempdir", str(root))  # Where waiting tasks keep their turns.
         self.patches.setattr(leader, "Leader", Program)
         self.patches.setattr(leader, "record", SimpleNamespace(read=self.slow("read"), write=self.slow("write")))
         self.patches.setattr(cleanup, "BackgroundCancel", Mock(side_effect=OSError("the worker must do without")))
@@ -67,12 +76,12 @@ class OneTask(RuleBasedStateMachine):
 
     @initialize(retries=st.integers(0, 2), deferrable=st.booleans(), timeouts=TIMEOUTS, final_errors=POLICIES)
     def define(self, retries, deferrable, timeouts, final_errors=()):
-        where = Cluster("slurm", Options(outage_limit=60), index_root=str(self.root))
+        def connect(site):
+            (self.root / site / "jobs").mkdir(parents=True, exist_ok=True)
+            where = Cluster("slurm", Options(outage_limit=60), index_root=str(self.root / site))
+            return native.NativeClient(ModelScheduler(where, self.cluster, site))
 
-        def connect():
-            return native.NativeClient(ModelScheduler(where, self.cluster))
-
-        self.task = TaskInstance(self.world, connect, retries, deferrable, final_errors)
+        self.task = TaskInstance(self.world, connect, retries, deferrable, final_errors, self.queueing)
         self.cluster.timeouts = list(timeouts)
 
     def work(self, steps):
@@ -198,7 +207,7 @@ class OneTask(RuleBasedStateMachine):
     def calm_down(self):
         """With no more faults the task must end, and leave nothing running unless it could not act."""
         task, cluster = self.task, self.cluster
-        cluster.down, cluster.timeouts = None, []
+        cluster.down, cluster.timeouts, cluster.full = None, [], set()
         for _ in range(30):
             if task.final and not task.busy:
                 break
@@ -207,6 +216,7 @@ class OneTask(RuleBasedStateMachine):
         for _ in range(3):
             self.let_jobs_run(exit_code=None)
         excused = task.unattended or (cluster.failed_to_answer and any("Did not see" in line for line in task.log))
+        excused |= self.lost_state and task.stored is None  # Its last try ended before it had rebuilt a lost state.
         assert excused or not any(job.running for job in cluster.jobs), "orphan: a job outlives its task"
 
     def let_jobs_run(self, exit_code):
@@ -220,14 +230,133 @@ class OneTask(RuleBasedStateMachine):
         self.the_promises_hold()
 
 
-def search(root, runs, **more):
-    (root / "jobs").mkdir()
+class OneTaskWithFallbacks(OneTask):
+    """Its clusters have limits and go down one by one. It falls back on another queue, and then on another cluster."""
+
+    queueing = {"queue_timeout": 30, "fallbacks": (Fallback(cfg={"partition": "other"}), Fallback("there"))}  # noqa: RUF012
+
+    @rule(steps=STEPS, full=SOME_SITES)
+    def the_limits_change(self, steps, full):
+        self.work(steps)
+        self.cluster.full = full
+
+    @rule(steps=STEPS, down=st.sampled_from(["scheduler", "disk"]), struck=SOME_SITES)
+    def some_clusters_are_down(self, steps, down, struck):
+        self.work(steps)
+        self.cluster.down, self.cluster.struck = down, struck
+
+    @rule(steps=st.integers(0, 12), further=st.none() | st.integers(0, 5))
+    def the_deadline_comes(self, steps, further):
+        """The job may start at any step of its withdrawal."""
+        self.work(24)
+        if (job := self.task.stored and self.task.stored["job"]) and job["since"] is not None:
+            self.world.pass_time(max(0, job["since"] + 29.99 - self.world.now))
+        if further is None:
+            self.work(steps)
+        else:
+            self.a_job_moves_on(steps, 0, further, None)
+
+    @rule(steps=STEPS)
+    def the_task_state_is_lost_with_the_worker(self, steps):
+        self.work(steps)
+        task = self.task
+        if task.busy and task.state == "running" and sum(not each.process.dead for each in task.tries) == 1:
+            task.lose_worker(dead=True)
+            self.unlisted, task.stored, self.lost_state = self.named(), None, True
+
+    @invariant()
+    def a_run_that_has_started_stays(self):
+        ran = [job for job in self.cluster.jobs if job.ran]
+        attempts = self.task.stored["attempts"] if self.task.stored else ()
+        withdrawn = {each["handle"].rpartition("/")[2] for each in attempts if each["kind"] == "queue_timeout"}
+        assert not withdrawn & {job.name for job in ran}, "a withdrawn job ran"
+        sites = {(lineage_of(job), job.site) for job in ran}
+        assert len(sites) == len(dict(sites)), "the run left its checkpoints"
+
+
+def lineage_of(job):
+    labels = json.loads(record.read(job.folder.manifest))["labels"]
+    return json.loads(labels[SUBMITTER_LABEL])["lineage"]
+
+
+def search(root, runs, machine=OneTask, **more):
     limits = settings(max_examples=runs, stateful_step_count=12, report_multiple_bugs=False, **more)
-    run_state_machine_as_test(lambda: OneTask(root), settings=limits)
+    run_state_machine_as_test(lambda: machine(root), settings=limits)
 
 
 def test_no_order_of_faults_breaks_a_promise(tmp_path):
     search(tmp_path, RUNS)
+
+
+def test_no_order_of_faults_limits_and_fallbacks_breaks_a_promise(tmp_path):
+    search(tmp_path, RUNS, OneTaskWithFallbacks)
+
+
+@contextmanager
+def with_fallbacks(root, retries=0, deferrable=False):
+    machine = OneTaskWithFallbacks(root)
+    try:
+        machine.define(retries=retries, deferrable=deferrable, timeouts=[])
+        yield machine
+        machine.a_run_that_has_started_stays()
+        machine.the_promises_hold()
+    finally:
+        machine.teardown()
+    machine.a_run_that_has_started_stays()
+
+
+def start_during_the_withdrawal(root, steps):
+    with with_fallbacks(root) as machine:
+        machine.time_passes(1)
+        machine.the_deadline_comes(steps, further=5)
+    return machine
+
+
+def test_a_job_that_starts_as_it_is_withdrawn_is_either_kept_or_runs_nothing(tmp_path):
+    machines = [start_during_the_withdrawal(tmp_path, steps) for steps in range(16)]
+    assert {machine.task.state for machine in machines} == {"success"}
+    assert {tuple(job.ran for job in machine.cluster.jobs) for machine in machines} == {(True,), (False, True)}
+
+
+@pytest.mark.parametrize("steps", range(0, 40, 2))
+def test_a_worker_that_dies_as_it_withdraws_a_job_leaves_the_retry_to_go_on(tmp_path, steps):
+    with with_fallbacks(tmp_path, retries=1) as machine:
+        machine.time_passes(1)
+        machine.the_deadline_comes(steps, further=None)
+        machine.the_worker_is(steps=0, fate="killed")
+    assert (machine.task.state, sum(job.ran for job in machine.cluster.jobs)) == ("success", 1)
+
+
+@pytest.mark.parametrize("deferrable", [False, True])
+def test_a_resubmit_waits_at_a_limit_and_spends_no_try(tmp_path, deferrable):
+    with with_fallbacks(tmp_path, deferrable=deferrable) as machine:
+        machine.task.queueing = {}
+        machine.time_passes(1)
+        machine.a_job_moves_on(steps=0, which=0, further=5, code=None)
+        machine.the_limits_change(steps=0, full={"here"})
+        machine.a_job_is(steps=0, which=0, fate="crashed")
+        machine.time_passes(600)
+        assert machine.task.stored["job"]["refused"] == "too many jobs"
+    assert (machine.task.state, [job.ran for job in machine.cluster.jobs]) == ("success", [True, True])
+
+
+def lose_the_state_of_a_job_on_the_last_fallback(root, down=False):
+    with with_fallbacks(root, retries=1) as machine:
+        machine.the_limits_change(steps=0, full={"here"})
+        machine.time_passes(70)
+        machine.a_job_moves_on(steps=0, which=0, further=5, code=None)
+        machine.the_limits_change(steps=0, full=set())
+        machine.the_task_state_is_lost_with_the_worker(steps=0)
+        if down:
+            machine.some_clusters_are_down(steps=0, down="disk", struck={"there"})
+        machine.time_passes(200)
+    return machine
+
+
+@pytest.mark.parametrize(("down", "state"), [(False, "success"), (True, "failed")])
+def test_a_lost_task_state_is_looked_for_on_every_cluster(tmp_path, down, state):
+    machine = lose_the_state_of_a_job_on_the_last_fallback(tmp_path, down)
+    assert (machine.task.state, [job.site for job in machine.cluster.jobs]) == (state, ["there"])
 
 
 def test_a_submission_that_lands_after_its_task_has_failed_runs_nothing(tmp_path):
@@ -338,3 +467,9 @@ def test_the_search_finds_the_harm_when_a_safeguard_is_taken_out(flaw, harm, mon
     flaw(monkeypatch)
     with pytest.raises(AssertionError, match=harm):
         search(tmp_path, 5000, phases=[Phase.generate])
+
+
+def test_a_withdrawn_job_runs_when_its_start_is_not_barred(monkeypatch, tmp_path):
+    monkeypatch.setattr(DiskJobStore, "bar_start", lambda self, app_id: True)
+    with pytest.raises(AssertionError, match="a withdrawn job ran"):
+        [start_during_the_withdrawal(tmp_path, steps) for steps in range(16)]

@@ -1,8 +1,11 @@
 """One task instance as Airflow treats it. Each try is a process that runs the real `TaskRunner`."""
 
+import math
+from functools import cache
 from uuid import uuid4
 
 from airflow_torchx import Recovery
+from airflow_torchx.client.room import wait_for_turn
 from airflow_torchx.client.watcher import Watch, follow
 from airflow_torchx.exceptions import JobCancelled, TorchXError
 from airflow_torchx.models.handle import Handle
@@ -13,7 +16,6 @@ from airflow_torchx.task.state import ClusterRef, Outcome, TryInfo
 from tests.bare import role, spec
 from tests.task.model.world import Crash
 
-CLUSTER = ClusterRef(conn_id=None, scheduler="slurm", cfg={})
 RECOVERY = Recovery(preempted=1, node_failure=1, lost=1)
 JOB = spec(role("train"), recovery=RECOVERY)
 
@@ -31,8 +33,10 @@ class Terminated(BaseException):
 
 
 class TaskInstance:
-    def __init__(self, world, connect, retries, deferrable, final_errors):
+    def __init__(self, world, connect, retries, deferrable, final_errors, queueing):
         self.world, self.connect, self.deferrable = world, connect, deferrable
+        #: Its `queue_timeout` and `fallbacks`.
+        self.queueing = queueing
         #: What its retry policy does not retry.
         self.final_errors = final_errors
         self.try_info = TryInfo(try_number=0, max_tries=retries, retries=retries)
@@ -102,9 +106,10 @@ class Try:
     def __init__(self, ti):
         self.ti, self.try_info, self.kill_switch = ti, ti.try_info, KillSwitch()
         self.settings = Settings(poll_interval=10, deferrable=ti.deferrable, log_lines=0, recovery=RECOVERY)
+        self.settings = self.settings._replace(**ti.queueing)
         #: False once the try has its outcome, and is only finishing up.
         self.attending = True
-        self.identity, self._client = ti.identity, ti.connect()
+        self.identity, self._connect = ti.identity, cache(ti.connect)
         self.process = ti.world.spawn(self._run)
         self.process.switch()
 
@@ -139,21 +144,28 @@ class Try:
         pass
 
     def find_cluster(self, *, has_job, fallback):
-        return CLUSTER, self._client
+        cluster = ClusterRef(conn_id=fallback.torchx_conn_id or "here", scheduler="slurm", cfg={})
+        return cluster, self.client(cluster)
 
     def client(self, cluster):
-        return self._client
+        return self._connect(cluster.conn_id)
 
     def triggerer_can_follow(self, cluster):
         return True
 
     def defer(self, job, cursor, deadline, start_by):
         """Stand in for the trigger. A signal meanwhile is handled as on a worker."""
-        *_, last = follow(self._client, Watch(Handle.parse(job.handle).app_id, cursor))
+        client, patience = self.client(job.cluster), math.inf if start_by is None else start_by - self.ti.world.now
+        if job.refused:
+            wait_for_turn(client, self.settings.poll_interval, patience)
+            raise Deferred(Outcome(why="room", cursor=cursor))
+        *_, last = follow(client, Watch(Handle.parse(job.handle).app_id, cursor), patience)
+        if not (last.status and last.status.ended):
+            raise Deferred(Outcome(why="not_started", cursor=cursor))
         raise Deferred(Outcome(why="ended", cursor=cursor, state=last.status.state.name, error=last.status.error))
 
     def before_suspension(self):
-        self._client = self.ti.connect()  # A new worker takes over. It has the task state and the event, and no more.
+        self._connect.cache_clear()  # A new worker takes over. It has the task state and the event, and no more.
 
     def take_cursor(self, *, read):
         return None

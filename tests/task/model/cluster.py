@@ -7,13 +7,15 @@ from typing import Any
 from torchx.specs import AppState
 
 from airflow_torchx.backends.batch import BatchClient
-from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.exceptions import ClusterUnreachable, QueueFull
 from airflow_torchx.models.verdict import SchedulerState
 from airflow_torchx.runtime import leader, record, remote_ops
 from airflow_torchx.runtime.record import JobFolder, Record, failure
 from airflow_torchx.transport.base import LocalTransport
 
 GRACE, LOOK_FOR_WITHDRAWAL = 20, 5
+#: Each has a scheduler and a disk of its own.
+SITES = ("here", "there")
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Job:
     """It is also the leader's allocation."""
 
     cluster: Any
+    site: str
     name: str
     folder: JobFolder
     scheduler_id: str
@@ -119,19 +122,24 @@ class ModelCluster:
         #: How the next submissions time out: they have "landed", are "late", or are "lost".
         self.timeouts = []
         self.failed_to_answer = False
+        #: The sites that an outage strikes, and those that are at a limit on queued jobs.
+        self.struck, self.full = set(SITES), set()
 
-    def reach(self, part):
+    def reach(self, site, part):
         self.world.step()
-        if self.down == part:
+        if self.down == part and site in self.struck:
             self.failed_to_answer = True
             raise ClusterUnreachable(f"the {part} is down")
 
-    def listed(self, name):
-        return [job for job in self.jobs if job.name == name and job.scheduler_state and not job.forgotten]
+    def listed(self, site, name):
+        named = [job for job in self.jobs if (job.site, job.name) == (site, name)]
+        return [job for job in named if job.scheduler_state and not job.forgotten]
 
-    def submit(self, name, folder):
+    def submit(self, site, name, folder):
+        if site in self.full:
+            raise QueueFull("too many jobs")
         timeout = self.timeouts.pop(0) if self.timeouts else None
-        job = Job(self, name, folder, str(len(self.jobs) + 1), late=timeout == "late")
+        job = Job(self, site, name, folder, str(len(self.jobs) + 1), late=timeout == "late")
         if timeout != "lost":
             self.jobs.append(job)
         if not job.late:
@@ -142,34 +150,34 @@ class ModelCluster:
 
 
 class Disk(LocalTransport):
-    def __init__(self, model):
-        self._model = model
+    def __init__(self, model, site):
+        self._model, self._site = model, site
 
     def call(self, function, *args, **kwargs):
         if function is not remote_ops.unlock:  # A lock ends with its process, too.
-            self._model.reach("disk")
+            self._model.reach(self._site, "disk")
         return function(*args, **kwargs)
 
 
 class ModelScheduler(BatchClient):
     leader_module = __name__
 
-    def __init__(self, cluster, model):
+    def __init__(self, cluster, model, site):
         super().__init__(cluster)
-        self._model, self.host.transport = model, Disk(model)
+        self._model, self._site, self.host.transport = model, site, Disk(model, site)
 
     def _script(self, staged):
         return ""
 
     def _send(self, staged, script):
-        self._model.reach("scheduler")
-        return self._model.submit(staged.app_id, staged.folder)
+        self._model.reach(self._site, "scheduler")
+        return self._model.submit(self._site, staged.app_id, staged.folder)
 
     def list_jobs(self, app_ids):
-        self._model.reach("scheduler")
-        return {app_id: [job.scheduler_state for job in self._model.listed(app_id)] for app_id in app_ids}
+        self._model.reach(self._site, "scheduler")
+        return {app_id: [job.scheduler_state for job in self._model.listed(self._site, app_id)] for app_id in app_ids}
 
     def cancel(self, app_id):
-        self._model.reach("scheduler")
-        for job in self._model.listed(app_id):
+        self._model.reach(self._site, "scheduler")
+        for job in self._model.listed(self._site, app_id):
             job.signal("cancelled")
