@@ -52,7 +52,7 @@ class LogFiles:
         """Write what is left. If any output was lost, return a line for the task log that says how much and why."""
         for file in (*self._files.values(), *self._copies.values()):
             file.close()
-        worst = max(self._files.values(), key=lambda file: file.lost)
+        worst = max((file for name, file in self._files.items() if name != "usage"), key=lambda file: file.lost)
         return f"{worst.lost:,} bytes of {self._replica}'s output were lost: {worst.problem}" if worst.lost else None
 
 
