@@ -10,6 +10,7 @@ from airflow.configuration import conf
 from airflow.models.connection import Connection
 from airflow.models.dag import DagModel
 from airflow.models.taskinstance import TaskInstance
+from airflow.models.variable import Variable
 from airflow.models.xcom import XComModel
 from airflow.sdk.bases.xcom import BaseXCom
 from airflow.sdk.exceptions import AirflowNotFoundException
@@ -161,6 +162,18 @@ def resolved_xcom(key: str, value: Any) -> Any:
 def unreadable_database(error: SQLAlchemyError) -> TorchXError:
     cause = str(error).partition("\n")[0]
     return TorchXError(f"Airflow's database cannot be read ({cause}); run this beside the scheduler")
+
+
+def get_variable(name: str) -> str | None:
+    """Return a Variable from the database, where tasks put it."""
+    try:
+        return MetastoreBackend().get_variable(name)
+    except SQLAlchemyError as error:
+        raise unreadable_database(error) from None
+
+
+def set_variable(name: str, value: str, description: str) -> None:
+    Variable.set(name, value, description)
 
 
 def team_connection(conn_id: str, team: str) -> Connection | None:

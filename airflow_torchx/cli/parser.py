@@ -32,6 +32,7 @@ _LOGS = (
     Arg(("--regex",), help="Print only the lines that match"),
 )
 _ORPHANS = Arg(("--orphans",), action="store_true", help="Only the live jobs that no task is waiting for")
+_RELEASE = Arg(("--release",), action="append", default=[], metavar="HOST", help="Free a host; may be repeated")
 _GC = (
     Arg(("--older-than",), default="30d", metavar="AGE", help="How long unused, such as 12h or 7d (default: 30d)"),
     Arg(("--checkpoints",), action="store_true", help="Include the default checkpoint folders of those jobs"),
@@ -56,6 +57,7 @@ def commands() -> list[CLICommand]:
         _action("logs", "job.logs", "Print a replica's log", _HANDLE, *_LOGS),
         _action("cancel", "job.cancel", "Cancel a job, and wait until it has ended", _HANDLE),
         _action("list", "listing.list_jobs", "List the jobs, with their DAG, task and run", _ORPHANS, _OUTPUT),
+        _action("nodes", "nodes.nodes", "List the failed hosts that tasks keep off", _RELEASE, _OUTPUT),
         _action("gc", "gc.collect", "List old job folders and workspaces; with --delete, delete them", *_GC, _OUTPUT),
         _action("check", "check.check", "Test a connection step by step, ending with a tiny job", *_CHECK, _OUTPUT),
         ActionCommand("report", "Show what each task's jobs used and cost", partial(_run, "report.report"), _REPORT),

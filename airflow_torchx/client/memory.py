@@ -1,6 +1,7 @@
 """Finds how much more memory to ask for, after a job has run out of it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -12,8 +13,8 @@ from airflow_torchx.client.native import NativeClient
 from airflow_torchx.exceptions import QueueFull
 from airflow_torchx.models.job_spec import JobSpec, MoreMemory
 
-#: A job is not run again for less than a tenth more. The site's limit is found to within 1/2**_HALVINGS of the request.
-_LEAST_GROWTH, _HALVINGS = 1.1, 5
+#: A job is not run again for less than a tenth more.
+_LEAST_GROWTH = 1.1
 
 
 class NoMoreMemory(Exception):
@@ -34,37 +35,44 @@ def with_memory(job: JobSpec, more: MoreMemory) -> JobSpec:
 
 def more_memory(client: ClusterClient, job: JobSpec, had: MoreMemory, scheduler_id: str | None) -> MoreMemory:
     """Return twice what the task's last job ``had``, or as much of that as the site allows."""
-    scheduler = client.scheduler if isinstance(client, NativeClient) else None
-    ask = partial(retry_during_outage, limit=client.cluster.options.outage_limit)
-    last = with_memory(job, had)
-    if not (ask(partial(scheduler.asks_for_memory, last)) if scheduler else job.asks_for_memory):
-        default = scheduler.default_memory(scheduler_id) if scheduler and scheduler_id else None
+    if not _asks_for_memory(client, with_memory(job, had)):
+        default = isinstance(client, NativeClient) and scheduler_id and client.scheduler.default_memory(scheduler_id)
         if not default:
             raise NoMoreMemory("it asks for no amount of memory that could be doubled; set memMB")
         had = MoreMemory(1.0, default)
-
-    def allows(growth: float) -> bool:
-        raised = with_memory(job, had._replace(factor=had.factor * growth))
-        return not scheduler or ask(partial(scheduler.has_memory_for, raised))
-
-    try:
-        growth = largest_growth(allows)
-    except QueueFull:  # The scheduler answers no other question meanwhile.
-        growth = 2
-    if not growth:
+    factor = largest_allowed(partial(_allows, client, job, had.default), had.factor, 2 * had.factor)
+    if factor < had.factor * _LEAST_GROWTH:
         raise NoMoreMemory("the cluster allows it no more memory")
-    return had._replace(factor=had.factor * growth)
+    return had._replace(factor=factor)
 
 
-def largest_growth(allows: Callable[[float], bool]) -> float | None:
-    """Return the largest factor up to 2 that is allowed, or None if that is too small to be worth a job."""
+def with_allowed_memory(client: ClusterClient, job: JobSpec, more: MoreMemory) -> JobSpec:
+    """Raise the job's memory as far as its cluster allows. A retry or a fallback may have changed both."""
+    if more.factor == 1:
+        return job
+    default = None if _asks_for_memory(client, job) else more.default
+    factor = largest_allowed(partial(_allows, client, job, default), 1, more.factor)
+    return with_memory(job, MoreMemory(factor, default))
+
+
+def largest_allowed(allows: Callable[[float], bool], low: float, high: float) -> float:
+    """Return the largest number that is allowed between two, to within a 32nd of their distance."""
     # A cluster that refuses what it has just run has its nodes down or scaled away, and its answers mean nothing.
-    if allows(2) or not allows(1):
-        return 2
-    low, high = _LEAST_GROWTH, 2.0
-    if not allows(low):
-        return None
-    for _ in range(_HALVINGS):
+    if allows(high) or not allows(low):
+        return high
+    for _ in range(5):
         middle = (low + high) / 2
         low, high = (middle, high) if allows(middle) else (low, middle)
     return low
+
+
+def _asks_for_memory(client: ClusterClient, job: JobSpec) -> bool:
+    return client.scheduler.asks_for_memory(job) if isinstance(client, NativeClient) else job.asks_for_memory
+
+
+def _allows(client: ClusterClient, job: JobSpec, default: str | None, factor: float) -> bool:
+    if isinstance(client, NativeClient):
+        ask = partial(client.scheduler.has_memory_for, with_memory(job, MoreMemory(factor, default)))
+        with suppress(QueueFull):  # A scheduler whose queue is full does not say.
+            return retry_during_outage(ask, client.cluster.options.outage_limit)
+    return True

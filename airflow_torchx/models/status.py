@@ -99,6 +99,12 @@ class JobStatus:
         """Whether the job is known to have started, even if it has been requeued since."""
         return self.state in (AppState.RUNNING, AppState.SUCCEEDED) or any(each["host"] for each in self.replicas)
 
+    @property
+    def host_failures(self) -> dict[str, str]:
+        """The cause for each host that failed: the one that ended the job, and those in its record."""
+        error = self.error if self.error and self.error["kind"] == "node_failure" else None
+        return {**({error["host"]: error["message"]} if error and error["host"] else {}), **self.failed_hosts}
+
     def attempt(self) -> Attempt:
         error = self.error
         return Attempt(

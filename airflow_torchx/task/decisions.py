@@ -15,7 +15,7 @@ WAITING_FOR_WORKER = ("scheduled", "queued")
 OUT_OF_TIME = "the task has run out of time"
 _LONGEST_MESSAGE = 500
 #: Airflow wants a task state to stay under 64 KB.
-_MOST_CLEARED = 50
+_MOST_CLEARED, _MOST_FAILED_HOSTS = 50, 100
 
 
 class Step(Enum):
@@ -143,6 +143,11 @@ def after_end(state: TaskState, status: JobStatus) -> TaskState:
         return state.updated(cleared=_with_cleared(state, attempt))
     if job.started or status.started or _is_lost(status):
         state = state.updated(checkpoints_on=job.storage)
+    in_vain = attempt["kind"] == "time_limit" and status.made_progress is False
+    state = state.updated(
+        jobs_without_progress=state.jobs_without_progress + 1 if in_vain else 0,
+        failed_hosts=tuple(dict.fromkeys([*status.failed_hosts, *state.failed_hosts]))[:_MOST_FAILED_HOSTS],
+    )
     clusters = {**state.clusters, status.handle: job.cluster}
     return state.updated(attempts=(*state.attempts, {**attempt, **job.where}), clusters=clusters)
 

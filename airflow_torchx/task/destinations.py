@@ -41,11 +41,15 @@ class Destinations:
     def all(self) -> list[Destination]:
         return [self._find(number) for number in range(len(self._fallbacks))]
 
+    def current(self) -> Destination:
+        """Return the destination of the task's latest job."""
+        return self._find(min(self._jobs.job.fallback, len(self._fallbacks) - 1))
+
     def choose(self) -> Destination:
         """Return the destination of the task's job, or else that of a new one. With none left, raise QueueTimeout."""
         jobs = self._jobs
         if not decisions.needs_new_job(jobs.state):
-            return self._find(min(jobs.job.fallback, len(self._fallbacks) - 1))
+            return self.current()
         first, candidates = decisions.first_fallback(jobs.state), self.all()
         home = decisions.home_of_checkpoints(jobs.state)
         # If none has them, the user has pointed the task elsewhere.

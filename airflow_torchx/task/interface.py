@@ -61,6 +61,10 @@ class Task(Protocol):
 
     def save_state(self, state: dict[str, Any]) -> None: ...
 
+    def get_variable(self, name: str) -> str | None: ...
+
+    def set_variable(self, name: str, value: str, description: str) -> None: ...
+
     def airflow_state(self) -> str | None:
         """Ask Airflow for the task instance's state now, such as ``running``."""
 

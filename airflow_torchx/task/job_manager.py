@@ -24,6 +24,8 @@ from airflow_torchx.runtime.record import Failure
 from airflow_torchx.task import decisions
 from airflow_torchx.task.decisions import Step
 from airflow_torchx.task.interface import Task
+from airflow_torchx.task.quarantine import Quarantine
+from airflow_torchx.task.resubmitting import NextJob, Pointless, prepare_resubmit, with_reason
 from airflow_torchx.task.state import SUBMITTER_LABEL, ClusterRef, SubmittedJob, TaskState, decode, encode
 
 ORPHAN_HINT = "If it runs on, the next try or `airflow torchx list --orphans` finds it"
@@ -157,10 +159,18 @@ class JobManager:
         self._log_lines(retry_during_outage(partial(self._current_watch.catch_up, self.client, status), limit))
         return status
 
-    def record_end(self, status: JobStatus, recovery: Recovery | None = None) -> bool:
+    def record_end(self, status: JobStatus, recovery: Recovery | None = None, next_job: NextJob | None = None) -> bool:
         """Save how the job ended, and return whether this try is to resubmit it."""
         state = decisions.after_end(self.state, status)
         again = bool(status.error) and decisions.wants_resubmit(state, recovery)
+        if status.host_failures and not self.job.end_state:
+            Quarantine(self._task, self.job.cluster, recovery).add(status)
+        if again:
+            try:
+                state = prepare_resubmit(state, status, next_job)
+            except Pointless as why:
+                self.status = status = with_reason(status, why)
+                again = False
         if state.job and state.job.key and status.error and not again:
             # A job that we cancel is not watched any further, so this cancel is a person's.
             by_a_person = status.state == AppState.CANCELLED

@@ -9,6 +9,7 @@ from typing import Any
 
 from torchx.specs import AppState
 
+from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.room import wait_for_turn
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, QueueFull, QueueTimeout
 from airflow_torchx.models.cluster import Cluster
@@ -64,7 +65,7 @@ class TaskRunner:
                     return self._succeed_without_items()
                 if not settings.wait_for_completion and jobs.poll_once().state != AppState.CANCELLED:
                     return self._succeed(jobs.outputs(settings.log_lines))
-            while self._record_end(self._wait()):
+            while self._record_end(self._wait(), build):
                 self._enforce_deadline()
                 self._submit_or_adopt(build)
             return self._report()
@@ -201,10 +202,15 @@ class TaskRunner:
         can_follow = task.triggerer_can_follow(self._jobs.client.cluster)
         return can_follow and task.settings.deferrable and not self._trigger_failed
 
-    def _record_end(self, status: JobStatus) -> bool:
+    def _record_end(self, status: JobStatus, build: BuildJob) -> bool:
         """Save how the job ended, and return whether this try goes on to another."""
+
+        def next_job() -> tuple[ClusterClient, JobSpec]:
+            destination = self._destinations.current()
+            return destination.client, self._build(build, destination)
+
         is_withdrawn = bool(status.error and status.error["kind"] == QueueTimeout.kind)
-        return is_withdrawn or self._jobs.record_end(status, self._task.settings.recovery)
+        return is_withdrawn or self._jobs.record_end(status, self._task.settings.recovery, next_job)
 
     def _resume(self, event: Mapping[str, Any]) -> JobStatus | None:
         """Take the job back from a trigger. Return its status, or None if that is not known."""

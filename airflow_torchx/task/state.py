@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.models.job_spec import MoreMemory
 
 STORE_KEY = "torchx"
 SUBMITTER_LABEL = "submitter"
@@ -107,6 +108,11 @@ class TaskState(Stored):
     #: An ``Attempt`` for each ended job of the lineage, oldest first, and how many are of earlier tries.
     attempts: tuple[Any, ...] = ()
     inherited: int = 0
+    #: The hosts that were found at fault under those jobs, newest first, also if a spare took over.
+    failed_hosts: tuple[str, ...] = ()
+    more_memory: MoreMemory = MoreMemory()
+    #: How many of the latest jobs met their time limit, and changed nothing in a checkpoint folder that was in use.
+    jobs_without_progress: int = 0
     #: The latest attempts of earlier lineages. The report counts what they used.
     cleared: tuple[Any, ...] = ()
     #: How far this try has shown the job's log, as of the last time that it gave up its worker.

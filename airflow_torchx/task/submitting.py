@@ -14,13 +14,14 @@ from airflow_torchx.client.cancel import cancel
 from airflow_torchx.exceptions import DiskFull, InvalidJob, QueueFull
 from airflow_torchx.models.handle import new_key
 from airflow_torchx.models.job_spec import JobSpec
-from airflow_torchx.models.recovery import hosts_to_avoid
 from airflow_torchx.models.status import exception_for
 from airflow_torchx.runtime.record import Manifest
 from airflow_torchx.task import decisions
 from airflow_torchx.task.decisions import Step
 from airflow_torchx.task.interface import Task
 from airflow_torchx.task.job_manager import JobManager, endpoint_digest, fetch_status
+from airflow_torchx.task.quarantine import Quarantine
+from airflow_torchx.task.resubmitting import recovering
 from airflow_torchx.task.state import SUBMITTER_LABEL, ClusterRef, SubmittedJob, Submitter, TaskState
 
 
@@ -99,6 +100,9 @@ class JobSubmitter:
 
     def _submit(self, cluster: ClusterRef, client: ClusterClient, spec: JobSpec, fallback: int) -> bool:
         jobs = self._jobs
+        spec = recovering(client, spec, jobs.state, Quarantine(self._task, cluster, spec.recovery))
+        if spec.more_memory.factor > 1 and not jobs.state.job:
+            self._log(f"Asking for {spec.more_memory.factor:.3g} times the task's memory, as an earlier job ran out")
         is_new = jobs.state.job is None
         if is_new:
             key = new_key(spec.app.name)
@@ -119,9 +123,8 @@ class JobSubmitter:
         by = Submitter(key=str(jobs.job.key), try_info=state.try_info, started=state.started, lineage=state.lineage)
         by = by.updated(fallback=jobs.job.fallback, since=jobs.job.since, checkpoints_on=state.checkpoints_on)
         labels = {**spec.labels, TASK_LABEL: self._task.identity, SUBMITTER_LABEL: by.model_dump_json(by_alias=True)}
-        avoid = hosts_to_avoid(spec.recovery, state.attempts)
         try:
-            sent = client.start(replace(spec, lineage=state.lineage, avoid_hosts=avoid, labels=labels), by.key)
+            sent = client.start(replace(spec, lineage=state.lineage, labels=labels), by.key)
         except (InvalidJob, DiskFull):
             if is_new:  # Nothing was queued.
                 jobs.update(job=None)

@@ -9,7 +9,7 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any, NoReturn
 
-from airflow.sdk import NEVER_EXPIRE, BaseOperator, Context, RetryAction, conf  # type: ignore[attr-defined]
+from airflow.sdk import NEVER_EXPIRE, BaseOperator, Context, RetryAction, Variable, conf  # type: ignore[attr-defined]
 from airflow.sdk import exceptions as airflow
 
 from airflow_torchx import exceptions
@@ -113,6 +113,15 @@ class AirflowTask:
     def save_state(self, state: dict[str, Any]) -> None:
         with self.kill_switch.held():
             self.context["task_state_store"].set(self._key, state, retention=NEVER_EXPIRE)
+
+    def get_variable(self, name: str) -> str | None:
+        with self.kill_switch.held():
+            # For one that does not exist, Airflow would ask every secrets backend, and log an error.
+            return Variable.get(name) if name in Variable.keys(name) else None
+
+    def set_variable(self, name: str, value: str, description: str) -> None:
+        with self.kill_switch.held():
+            Variable.set(name, value, description)
 
     def airflow_state(self) -> str | None:
         return state_of(self._ti)

@@ -60,6 +60,8 @@ def meet(fault, step):
 
 
 for step in range(first, STEPS):
+    if step == 25 and os.environ.get("BAD_GPU_HOST") == os.environ["SLURMD_NODENAME"]:
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     if step in FAULTS and len(sys.argv) > 1:
         meet(FAULTS[step], step)
     batch = torch.randn(32, 8, generator=torch.Generator().manual_seed(step * 10 + rank))

@@ -25,7 +25,7 @@ class MemoryTask:
         self.marks = folder / "marks"
         self.cluster = client_for(replace(resolve_cluster(None, scheduler="local"), index_root=str(folder)))
         self.try_info = TryInfo(try_number=0, max_tries=5, retries=5, trace="first")
-        self.counted = []
+        self.counted, self.variables = [], {}
         self.stored, self.lines, self.saves_left = None, [], -1
 
     def spec(self, command, recovery=None):
@@ -55,6 +55,12 @@ class MemoryTask:
         if self.saves_left == -1:
             raise Crash
         self.stored = state
+
+    def get_variable(self, name):
+        return self.variables.get(name)
+
+    def set_variable(self, name, value, description):
+        self.variables[name] = value
 
     def log(self, line):
         self.lines.append(line)
