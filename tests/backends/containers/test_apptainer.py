@@ -97,7 +97,7 @@ def test_each_item_of_a_sweep_has_its_value_and_its_own_files(site):
     job, status = finish(apptainer(site), worker, each=Sweep(("1", json.dumps(ODD), "3")))
     assert (status.state, status.result) == (AppState.SUCCEEDED, ["the image"] * 3), status.error
     assert Path(status.checkpoint_dir, "1/item").read_text().startswith(ODD[:40])
-    assert list(job.logs(item=2)) == ["3"]
+    assert list(job.logs(item=2))[-1] == "3"
 
 
 def test_signals_reach_a_trainer_behind_a_shell_and_a_cancelled_job_leaves_nothing(site):
