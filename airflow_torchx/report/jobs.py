@@ -11,6 +11,7 @@ from airflow_torchx._compat.database import TaskKey, unreadable_database
 from airflow_torchx._compat.stored_jobs import StoredJobs, stored_since
 from airflow_torchx.models.status import ENDED
 from airflow_torchx.models.usage import Usage
+from airflow_torchx.task.state import LAST_JOB_KEY
 
 _ENDED = {state.name for state in ENDED}
 
@@ -50,6 +51,7 @@ class _State(msgspec.Struct):
     job: _LatestJob | None = None
     attempts: list[_Attempt] = []
     cleared: list[_Attempt] = []
+    last_job: _Attempt | None = msgspec.field(default=None, name=LAST_JOB_KEY)
 
 
 def jobs_since(since: datetime, dag_ids: Collection[str] | None) -> tuple[list[Job], int]:
@@ -70,10 +72,14 @@ def jobs_since(since: datetime, dag_ids: Collection[str] | None) -> tuple[list[J
     for row, state in states:
         for handle, job in _jobs_in(row, state):
             known = jobs.setdefault(handle, job)
-            if (job.is_measured, bool(job.kind)) > (known.is_measured, bool(known.kind)):
+            if _completeness(job) > _completeness(known):
                 jobs[handle] = job._replace(task=known.task)
     start = since.timestamp()
     return [job for job in jobs.values() if job.time >= start], unreadable
+
+
+def _completeness(job: Job) -> tuple[bool, float, bool]:
+    return job.is_measured, (job.usage and job.usage["run_seconds"]) or 0, bool(job.kind)
 
 
 def _jobs_in(row: StoredJobs, state: _State) -> Iterator[tuple[str, Job]]:
@@ -81,5 +87,7 @@ def _jobs_in(row: StoredJobs, state: _State) -> Iterator[tuple[str, Job]]:
     for each in (*state.cleared, *state.attempts):
         usage = each.usage if each.state in _ENDED else None  # An XCom may show a job that was still running.
         yield each.handle, Job(row.task, each.ended_at or stored_at, each.kind, each.host, usage)
+    if last := state.last_job:
+        yield last.handle, Job(row.task, last.ended_at or stored_at, last.kind, last.host, last.usage)
     if state.job and state.job.handle and state.job.submitted:
         yield state.job.handle, Job(row.task, stored_at, None, None, None)

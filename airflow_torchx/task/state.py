@@ -8,6 +8,8 @@ from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.models.job_spec import MoreMemory
 
 STORE_KEY = "torchx"
+#: An XCom for the report: the ``Attempt`` of a job that outlived its task's last worker, and so is not in the state.
+LAST_JOB_KEY = "_torchx_last_job"
 SUBMITTER_LABEL = "submitter"
 #: Tasks outlive upgrades: ``decode`` must open every released version.
 VERSION = 1

@@ -11,6 +11,7 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from tenacity import retry, stop_after_delay, wait_fixed
 
+from airflow_torchx._compat import xcom
 from airflow_torchx._compat.task import state_of
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.cancel import cancel_async
@@ -22,7 +23,7 @@ from airflow_torchx.models.handle import Handle
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.task.decisions import WAITING_FOR_WORKER, trigger_killed_on_purpose, why_killed
 from airflow_torchx.task.job_manager import ORPHAN_HINT
-from airflow_torchx.task.state import TRIGGER_VERSION, ClusterRef, Outcome
+from airflow_torchx.task.state import LAST_JOB_KEY, TRIGGER_VERSION, ClusterRef, Outcome
 from airflow_torchx.triggers import task_log
 from airflow_torchx.triggers.connections import client_for_trigger
 from airflow_torchx.triggers.stored_cursor import StoredCursor
@@ -138,10 +139,17 @@ class TorchXTrigger(BaseTrigger):
                 await asyncio.to_thread(task_log.set_aside_trigger_logs, self.task_instance)
             elif self.owns_job:
                 await self._cancel(why_killed(state), logs=True)
+                if state not in (None, *WAITING_FOR_WORKER):  # After a clear, the next try records the job.
+                    await self._store_last_job()
         except Exception as problem:
             self.log.warning(
                 "Could not ask Airflow why the trigger was stopped, so %s runs on: %s", self.handle, problem
             )
+
+    async def _store_last_job(self) -> None:
+        with suppress(Exception):  # At worst, the report lacks this job's hours.
+            statuses = await asyncio.to_thread((await self._client()).statuses, [self._app_id])
+            await xcom.apush(self.task_instance, LAST_JOB_KEY, statuses[self._app_id].attempt())
 
     @retry(stop=stop_after_delay(_KILL_WAIT), wait=wait_fixed(1), reraise=True)
     async def _airflow_state(self) -> str | None:

@@ -26,6 +26,7 @@ PUBLIC = {
     "airflow.sdk",
     "airflow.sdk.exceptions",
     "airflow.sdk.log",
+    "airflow.sdk.observability",
     "airflow.sdk.types",
     "airflow.triggers.base",
     "airflow.plugins_manager",

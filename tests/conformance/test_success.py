@@ -32,6 +32,13 @@ def done(cluster, tmp_path_factory):
     return SimpleNamespace(job=job, pushed=status.to_dict(), seen_by=marks.seen_by)
 
 
+def test_usage_is_measured(done):
+    usage = done.pushed["usage"]
+    assert usage["cpu_hours"] * 3600 >= 3 * usage["run_seconds"] - 0.1 > 0
+    assert (usage["queued_seconds"] >= 0, usage["cpu_utilization"] > 0, usage["peak_memory_mb"] > 1) == (True,) * 3
+    assert (usage["lost_seconds"], usage["gpu_hours"], usage["gpu_utilization"], usage["cost"]) == (0, 0, None, None)
+
+
 def test_args_and_env_arrive_byte_for_byte(done):
     seen = done.seen_by("trainer", 1)
     assert seen["args"] == ODD_TEXT

@@ -3,10 +3,16 @@
 import json
 import socket
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
+from airflow.sdk._shared.observability.metrics.otel_logger import SafeOtelLogger
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
-from airflow_torchx.models.usage import unmeasured
+from airflow_torchx.models.usage import unmeasured, usage_of
+from airflow_torchx.worker.job_metrics import JobMetrics
+from tests.usage import stored
 
 DAG = """
 from datetime import timedelta
@@ -90,6 +96,27 @@ def test_statsd_hears_of_each_job_once(run_and_metrics):
         assert float(line.partition(":")[2].removesuffix("|ms")) == pytest.approx(
             run["watched"].xcom["usage"][key] * 1000
         )
+
+
+def test_gpu_hours_reach_opentelemetry_as_a_fraction(monkeypatch):
+    reader = InMemoryMetricReader()
+    backend = SafeOtelLogger(MeterProvider([reader]))
+    monkeypatch.setattr("airflow.sdk._shared.observability.metrics.stats._backend", backend)
+    JobMetrics(SimpleNamespace(dag_id="d", task_id="t"), "my cluster").job_ended(
+        {**stored.attempt("a"), "usage": usage_of([stored.run(seconds=900)], None, {})}
+    )
+    points = {
+        metric.name: metric.data.data_points[0]
+        for metric in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    }
+    assert {name.rpartition("torchx.")[2] for name in points} == {
+        "jobs_ended.succeeded",
+        "queue_time",
+        "run_time",
+        "gpu_hours",
+    }
+    hours = points["airflow.torchx.gpu_hours"]
+    assert (hours.value, hours.attributes) == (0.5, {"dag_id": "d", "task_id": "t", "conn_id": "my_cluster"})
 
 
 def test_the_report_agrees_with_the_xcoms(run, use_database, report):
