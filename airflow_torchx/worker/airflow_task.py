@@ -31,7 +31,7 @@ from airflow_torchx.task.cleanup import REFUSED
 from airflow_torchx.task.decisions import killed_on_purpose
 from airflow_torchx.task.interface import Settings
 from airflow_torchx.task.sigterm import KillSwitch
-from airflow_torchx.task.state import STORE_KEY, ClusterRef, SubmittedJob, TryInfo
+from airflow_torchx.task.state import LAST_JOB_KEY, STORE_KEY, ClusterRef, SubmittedJob, TryInfo
 from airflow_torchx.transport.errors import LoginRefused
 from airflow_torchx.triggers import TorchXTrigger, stored_cursor
 from airflow_torchx.triggers.connections import encrypt_connection
@@ -143,6 +143,8 @@ class AirflowTask:
         if (error := outputs["error"]) and error["kind"] == REFUSED:  # It may quote an argument.
             for secret in masked_parts(error["message"]):
                 error["message"] = error["message"].replace(secret, MASK)
+        if failed and outputs["state"] == "RUNNING":
+            self._push({LAST_JOB_KEY: outputs["attempts"][-1]})
         # Only on success does Airflow push the return value, and with `multiple_outputs` each of its keys.
         if failed and self.returns_outputs:
             self._push({**outputs, "return_value": outputs})
