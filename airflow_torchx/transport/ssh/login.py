@@ -19,6 +19,8 @@ from airflow_torchx.transport.ssh.settings import Host, with_proxy_jump
 _KNOWN_HOSTS = {"UserKnownHostsFile": ["~/.ssh/known_hosts"], "GlobalKnownHostsFile": ["/etc/ssh/ssh_known_hosts"]}
 # Offered after the types of the known keys, so that a host with none of those presents a key and does not just hang up.
 _OTHER_KEY_TYPES = "+ssh-ed25519,ecdsa-sha2-nistp???,rsa-sha2-???"
+#: Offered first, unless ~/.ssh/config names ciphers. In Python they are much quicker than ChaCha20, the usual choice.
+_FAST_CIPHERS = "^aes256-gcm@openssh.com,aes128-gcm@openssh.com"
 
 
 async def log_in(host: Host, behind: tuple[str, ...] = ()) -> list[asyncssh.SSHClientConnection]:
@@ -63,6 +65,7 @@ async def _connect(
             client_factory=lambda: client,
             known_hosts=None if host.no_host_key_check else client.trusted_keys,
             server_host_key_algs=_OTHER_KEY_TYPES,
+            encryption_algs=client.ciphers or _FAST_CIPHERS,
             compression_algs=["zlib@openssh.com", "none"] if host.compress else ["none", "zlib@openssh.com"],
             connect_timeout=host.conn_timeout,
             keepalive_interval=host.keepalive_interval,
@@ -99,6 +102,7 @@ class _HostKeyClient(PasswordClient):
 
     def __init__(self, host: Host, configured: asyncssh.SSHClientConnectionOptions) -> None:
         super().__init__(host)
+        self.ciphers: Any = configured.config.get("Ciphers")
         self._source, self._known_hosts = _trusted(host, configured)
         self._host_is_known = False
         self._unknown_key: asyncssh.SSHKey | None = None
