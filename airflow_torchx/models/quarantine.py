@@ -1,5 +1,6 @@
 """The hosts that have failed on one connection. Its tasks share the list, which is kept in an Airflow Variable."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -12,7 +13,8 @@ _MAX_HOSTS, _MAX_CAUSE = 500, 300
 _END_OF_TIME = 1e11
 
 _Time = Annotated[float, Field(ge=0, le=_END_OF_TIME)]
-_Name = Annotated[str, Field(pattern=r"^[\w.:-]+$")]
+_NAME = r"^[A-Za-z0-9_.:-]+$"
+_Name = Annotated[str, Field(pattern=_NAME)]
 
 
 class BadHost(BaseModel):
@@ -36,10 +38,7 @@ def variable_name(conn_id: str | None, scheduler: str) -> str:
 
 def decode(text: str | None) -> BadHosts:
     """Read the Variable's value, or raise ``ValueError``."""
-    try:
-        return TypeAdapter(BadHosts).validate_json(text or "{}")
-    except ValueError:
-        raise ValueError("it is damaged") from None
+    return TypeAdapter(BadHosts).validate_json(text or "{}")
 
 
 def encode(hosts: BadHosts) -> str:
@@ -51,7 +50,7 @@ def with_failures(hosts: BadHosts, causes: Mapping[str, str], handle: str, now: 
     hosts = {name: host for name, host in hosts.items() if now < host.until + _REMEMBER}
     for name, cause in causes.items():
         before = hosts.get(name)
-        if not before or before.handle != handle:
+        if re.fullmatch(_NAME, name) and not (before and before.handle == handle):
             hosts[name] = BadHost(
                 count=before.count + 1 if before else 1,
                 cause=cause.partition("\n")[0][:_MAX_CAUSE],

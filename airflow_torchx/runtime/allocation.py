@@ -39,6 +39,8 @@ class Allocation:
 
     #: Whether the scheduler keeps the time limit, and follows its SIGTERM with a SIGKILL. If not, the leader does.
     enforces_limits: ClassVar[bool] = True
+    #: Whether a job gets the GPUs that it asks for, so that a host with fewer is at fault.
+    grants_gpus: ClassVar[bool] = True
     #: The ``error.kind`` for each signal with which the scheduler ends a job. The job's final state overrules this.
     interruptions: ClassVar[Mapping[str, str]] = {"SIGTERM": "preempted", "SIGINT": "cancelled", "SIGHUP": "lost"}
 

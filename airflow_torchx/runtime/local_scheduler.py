@@ -87,7 +87,7 @@ def _is_leader(pid: str, folder: JobFolder) -> bool:
 
 
 class LocalAllocation(Allocation):
-    enforces_limits = False
+    enforces_limits = grants_gpus = False
     interruptions: ClassVar[dict[str, str]] = {"SIGTERM": "lost", "SIGHUP": "lost", "SIGINT": "cancelled"}
     lock: int
     _dead_supervisors = 0

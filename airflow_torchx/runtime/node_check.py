@@ -66,7 +66,7 @@ def orders(allocation: Allocation, slots: Sequence[Slot]) -> dict[int, dict[str,
         chosen = list({slot.host: slot for slot in reversed(slots)}.values())
     else:  # A slot may see only its own GPUs, so one cannot speak for its host.
         chosen = [slot for slot in slots if slot.role["gpus"]]
-    return {slot.number: {"gpus": slot.role["gpus"], "elsewhere": []} for slot in chosen}
+    return {each.number: {"gpus": each.role["gpus"] * allocation.grants_gpus, "elsewhere": []} for each in chosen}
 
 
 class Checks:
@@ -149,7 +149,7 @@ def _run_lines(plan: Plan, role: RolePlan, lines: str) -> Failure | None:
 
 def _check_gpus(plan: Plan, role: RolePlan, gpus: int | None) -> Failure | None:
     wanted = len(_visible_gpus()) if gpus is None else gpus
-    if not (wanted and _has_nvidia_smi(plan, role)):  # The host may have another make of GPU.
+    if not _has_nvidia_smi(plan, role):  # The host may have another make of GPU.
         return None
     done = _run(plan, role, ["nvidia-smi", "-L"], "", GPU_TIMEOUT)
     if problem := gpu_problem(*done, wanted, _visible_gpus()):

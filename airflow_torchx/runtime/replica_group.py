@@ -167,6 +167,7 @@ class ReplicaGroup:
             if replica.state == "FAILED":
                 error = ended["error"] or failure("application", "was terminated", exit_code=ended["exit_code"])
                 if error["kind"] == "node_failure":
+                    slot.gone = True  # A script would use all its hosts again, whichever of them is at fault.
                     self._give_up_host(error["host"] or slot.host, error)
                     self._lose(replica, error)
                 else:

@@ -149,7 +149,7 @@ def test_only_a_job_with_gpus_and_no_check_of_its_own_has_the_gpu_check(tmp_path
     def run(gpu, **cfg):
         return bare.finish(bare.client("local", job_root=str(tmp_path), **cfg), bare.role("true", gpu=gpu))[1]
 
-    assert run(2).error is None
+    assert run(3).error is None  # `local` lets a job ask for more GPUs than there are.
     gpus.fail(LOST)
     assert (run(0).error, run(2, node_check="true").error, gpus.calls().count("-L")) == (None, None, 1)
     failed = run(2)

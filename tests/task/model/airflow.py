@@ -128,6 +128,12 @@ class Try:
     def airflow_state(self):
         return self.ti.state
 
+    def get_variable(self, name):
+        return None
+
+    def set_variable(self, name, value, description):
+        pass
+
     def log(self, line):
         self.ti.log.append(line)
 
