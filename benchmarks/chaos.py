@@ -9,6 +9,9 @@ fail, and a few run until their task's `execution_timeout`. Stock TorchX writes 
 Ours also gets a sweep for every 20 tasks, with the same faults. One of its items fails once, so that it is retried; any
 other second run of an item is a duplicate.
 
+It gets as many tasks with a `queue_timeout` and a fallback on another connection, partition and job root. The first job
+of each may start just before or just after its deadline, or never.
+
 All is counted from the marks that the jobs leave. A duplicate is any second run, an orphan a job that runs after all
 tasks have ended, and a line is lost if no try's log has it or says that output was lost. CHAOS_TASKS and CHAOS_SEED
 choose another run.
@@ -39,6 +42,8 @@ from tests.labs.services import FINAL
 HARMS = ("duplicates", "orphans", "wrong outcomes", "log lines lost in silence")
 SBATCH_FAULTS = ("never", "queued", "late", "killed")
 TIMEOUT, OUTAGE, FULL_DISK, LINK_CUT, FOR_EVER = 30, 20, 15, 45, 100_000
+QUEUE_TIMEOUT = 10
+OURS_ONLY = ("sweep", "fail_over")
 _JOBS_LINE = r"line ([\d.]+);"
 _LOSS_NOTICE = r"output (was|were) lost"
 
@@ -53,6 +58,8 @@ class Case(NamedTuple):
     kill_after: float | None
     #: How many items it has, if it is a sweep.
     items: int = 0
+    #: Seconds for which Slurm holds its first job back, if it has a fallback.
+    held_for: int = 0
 
 
 #: The cases of each mapped task, by its id.
@@ -79,6 +86,11 @@ def make_plan(tasks: int, seed: int) -> Plan:
         fault, kill_after = random.choice(SBATCH_FAULTS), random.uniform(0, 8)
         case = Case(f"task{tasks + 5000 + number:04}", 0, 0, 2, fault, kill_after, items=12)
         plan["sweep_deferred" if number % 2 else "sweep_blocking"].append(case)
+    for number in range(max(2, tasks // 20)):
+        fault, kill_after = random.choice((*SBATCH_FAULTS, None)), QUEUE_TIMEOUT + random.uniform(-1, 2)
+        held_for = QUEUE_TIMEOUT + random.randrange(-2, 2) if number % 3 else FOR_EVER
+        case = Case(f"task{tasks + 7000 + number:04}", 2, 0, 1, fault, kill_after, held_for=held_for)
+        plan["fail_over_deferred" if number % 2 else "fail_over_blocking"].append(case)
     return plan
 
 
@@ -89,7 +101,7 @@ class Trial:
         self._airflow, self._slurm, self._rival = stack.airflow, stack.slurm, rival
         self._marks, self._faults = stack.folder / rival, stack.folder / f"{rival}-faults"
         self._sbatch = f"FAULTS={self._faults}\n{(stack.folder / 'chaos_sbatch.sh').read_text()}"
-        plan = {group: cases for group, cases in plan.items() if rival == "ours" or not cases[0].items}
+        plan = {group: cases for group, cases in plan.items() if rival == "ours" or not group.startswith(OURS_ONLY)}
         self._cases = {(group, index): case for group, cases in plan.items() for index, case in enumerate(cases)}
         self._kill_at: dict[str, float] = {}
         self._states: dict[tuple[str, int], str | None] = {}
@@ -226,6 +238,7 @@ class Trial:
             harms["wrong outcomes"] += [case.name] * (not is_right)
             printed = {where for what, where in marks if what == "printed"}
             logged = "".join(log.read_text() for log in self._logs(group, index))
+            self.struck["fail-overs"] += "Going to fallback" in logged
             if not re.search(_LOSS_NOTICE, logged):
                 harms["log lines lost in silence"] += [case.name] * len(printed - set(re.findall(_JOBS_LINE, logged)))
         return harms
@@ -239,7 +252,10 @@ def stack_for(plan: Plan) -> Iterator[Stack]:
     groups = {group: [case._asdict() for case in cases] for group, cases in plan.items()}
     # Slurm's default. With the lab's 2 s, a busy machine kills a cancelled job before its last lines are written.
     with start_stack(conf="KillWait=30", network=True, cache_s=60, disk_mb=64) as stack:
-        stack.add_dags("chaos", {"folder": str(stack.folder), "timeout": TIMEOUT, "groups": groups})
+        cfg = {"job_root": str(stack.slurm.jobs / "other"), "partition": "scavenge"}
+        stack.airflow.add_connection("other", {"conn_type": "torchx", "extra": {"scheduler": "slurm", "cfg": cfg}})
+        settings = {"timeout": TIMEOUT, "queue_timeout": QUEUE_TIMEOUT, "ours_only": OURS_ONLY}
+        stack.add_dags("chaos", {"folder": str(stack.folder), "groups": groups, **settings})
         yield stack
 
 

@@ -18,4 +18,5 @@ def test_no_job_is_run_twice_left_behind_or_misreported_while_things_break():
     assert trial.struck["workers killed"] > 0
     assert trial.struck["triggerers killed"] > 0
     assert trial.struck["sbatch faults"] > 0
+    assert trial.struck["fail-overs"] > 0
     assert [trial.struck[fault] for fault in ("controller outages", "full disks", "links cut")] == [1, 1, 1]

@@ -55,3 +55,11 @@ def stored_since(since: datetime, dag_ids: Collection[str] | None) -> list[Store
             for *task, stored_at, key, value in session.execute(query)
             if wanted is None or task[0] in wanted
         ]
+
+
+def states_that_name(handle: str) -> list[Any]:
+    """Return the task states in which a job's handle occurs. Those that a custom backend keeps are not searched."""
+    state: Any = TaskStateStoreModel
+    query = select(state.value).where(state.key.startswith(STORE_KEY), state.value.contains(handle, autoescape=True))
+    with create_session(scoped=False) as session:
+        return [json.loads(value) for value in session.scalars(query)]

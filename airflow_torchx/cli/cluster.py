@@ -1,11 +1,17 @@
 """Finds the cluster that a command's arguments name."""
 
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
+from sqlalchemy.exc import SQLAlchemyError
+
+from airflow_torchx._compat.stored_jobs import states_that_name
 from airflow_torchx.backends.client import ClusterClient
-from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.exceptions import InvalidJob, TorchXError
 from airflow_torchx.hooks import TorchXHook
+from airflow_torchx.task.state import decode
 
 
 def get_client(args: Namespace, **defaults: object) -> ClusterClient:
@@ -18,5 +24,17 @@ def get_hook(args: Namespace, **defaults: object) -> TorchXHook:
         if "=" not in pair:
             raise InvalidJob(f"--cfg={pair!r} has no value; write KEY=VALUE")
     cfg = {**defaults, **dict(pair.split("=", 1) for pair in args.cfg)}
-    hook = TorchXHook(args.conn_id, args.scheduler, cfg, folder=Path.cwd())
+    conn_id = args.conn_id or (_fallback_connection(args.handle.strip()) if "handle" in args else None)
+    hook = TorchXHook(conn_id, args.scheduler, cfg, folder=Path.cwd())
     return hook.for_handle(args.handle) if "handle" in args else hook
+
+
+def _fallback_connection(handle: str) -> str | None:
+    """Return the connection of a job that a task sent to one of its fallbacks. Its user may not know which it was."""
+    with suppress(SQLAlchemyError, TorchXError):  # These commands also work where there is no database.
+        for state in filter(None, map(decode, states_that_name(handle))):
+            latest = [{"handle": state.job.handle, **state.job.where}] if state.job else []
+            for attempt in (*state.attempts, *latest):
+                if attempt["handle"] == handle and attempt.get("fallback"):
+                    return cast(str | None, attempt["torchx_conn_id"])
+    return None

@@ -31,7 +31,7 @@ def list_jobs(args: Namespace) -> None:
 def _as_json(manifest: Manifest, status: JobStatus, owner: Owner | None) -> dict[str, Any]:
     return {
         "handle": status.handle,
-        "state": status.state.name,
+        "state": "UNSUBMITTED" if owner and owner.waits_for_room else status.state.name,
         "scheduler_id": status.scheduler_id,
         "submitted": datetime.fromtimestamp(manifest["created"], timezone.utc).isoformat(timespec="seconds"),
         **{key: getattr(owner and owner.task, key, None) for key in ("dag_id", "task_id", "run_id", "map_index")},

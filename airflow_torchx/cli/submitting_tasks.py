@@ -18,6 +18,8 @@ class Owner(NamedTuple):
     needs_job: bool
     #: Why the job is an orphan if it is still live, or None if its task is waiting for it.
     orphan_reason: str | None
+    #: The job's files are written, but a limit has kept it out of the queue so far.
+    waits_for_room: bool
 
 
 def owners_of(manifests: Iterable[Manifest]) -> dict[str, Owner]:
@@ -30,7 +32,9 @@ def owners_of(manifests: Iterable[Manifest]) -> dict[str, Owner]:
                 task = TaskKey(labels["dag_id"], labels["run_id"], labels["task_id"], int(labels["map_index"]))
                 row = row_of(task)
                 needs_job = bool(row and (row.error or not row.finished))
-                owners[manifest["app_id"]] = Owner(task, needs_job, _orphan_reason(manifest, row))
+                orphan_reason, job = _orphan_reason(manifest, row), row and row.task_state and row.task_state.job
+                waits = bool(job and job.refused and not (job.end_state or orphan_reason))
+                owners[manifest["app_id"]] = Owner(task, needs_job, orphan_reason, waits)
     except SQLAlchemyError as error:
         raise unreadable_database(error) from None
     return owners

@@ -47,6 +47,10 @@ def jobs(rival, group):
         more = {"num_replicas": job["replicas"], "cfg": cfg}
         if job["items"]:
             args, more["each"] = [FOLDER / "chaos_item.sh", args[1], "${item}"], list(range(job["items"]))
+        if job["held_for"]:
+            more["fallbacks"] = [{"torchx_conn_id": "other", "cfg": dict(cfg)}]
+            more["queue_timeout"] = PLAN["queue_timeout"]
+            cfg["sbatch_args"] += f" --begin=now+{job['held_for']}"
         yield {"name": job["name"], "args": [str(arg) for arg in args], **more}
 
 
@@ -67,7 +71,7 @@ with DAG("ours", default_args=RETRIES):
         ).expand_kwargs(list(jobs("ours", group)))
 
 with DAG("stock", default_args=RETRIES):
-    for group in (group for group in PLAN["groups"] if "sweep" not in group):
+    for group in (group for group in PLAN["groups"] if not group.startswith(tuple(PLAN["ours_only"]))):
         PythonOperator.partial(
             task_id=group, python_callable=run_with_stock_torchx, execution_timeout=limit(group)
         ).expand(op_kwargs=list(jobs("stock", group)))

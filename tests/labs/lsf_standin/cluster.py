@@ -36,6 +36,7 @@ class Site:
     condensed: tuple = ()  # Hosts in a group with CONDENSE=Y, for which bhosts prints one line.
     notice: str = ""  # Printed on stdout before every answer.
     dispatch: bool = True  # False: every job stays pending.
+    max_pending: int = 0  # MAX_PEND_JOBS; 0 is no limit.
     down: bool = False  # mbatchd refuses connections.
     down_message: str = "LSF is down. Please wait ..."  # Sites reword or blank it.
     history: bool = True  # False: bhist cannot read the event log.

@@ -68,6 +68,8 @@ def bsub(cluster, call):
             return 255
         terms = request.terms(options, cluster.site)
         _admit(cluster.site, call, options, terms, script)
+        if 0 < cluster.site.max_pending <= sum(job.state == "PEND" for job in cluster.jobs.values()):
+            raise request.Refused("User <user>: Pending job threshold reached")
     except request.Refused as refusal:
         call.err(f"{refusal}. Job not submitted.")
         return 255
