@@ -1,1 +1,1 @@
-"""The "TorchX" tab of a task instance: a plugin of the API server, and its page in ``static/``."""
+"""The "TorchX" tab of a task instance, and the report: a plugin of the API server, and its pages in ``static/``."""

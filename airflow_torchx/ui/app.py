@@ -1,4 +1,4 @@
-"""The tab's routes, under ``/torchx``. All of them are read-only."""
+"""The routes of the tab and the report, under ``/torchx``. All of them are read-only."""
 
 import re
 from collections.abc import AsyncIterator
@@ -7,18 +7,21 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-from cachetools import LRUCache, cached
 from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import FileResponse, Response, StreamingResponse
 
 from airflow_torchx._compat.auth import get_user
-from airflow_torchx.backends.client import LogRange
-from airflow_torchx.exceptions import TorchXError
+from airflow_torchx.exceptions import InvalidJob, TorchXError
+from airflow_torchx.report import as_csv, build_report, parse_since
 from airflow_torchx.ui import logs
-from airflow_torchx.ui.access import AttemptNumber, Authorizer, JobDep, ViewDep, permitted_dag
+from airflow_torchx.ui.access import ITEM_PREFIX, AttemptNumber, JobDep, ViewDep, ViewerDep, permitted_dag
+from airflow_torchx.ui.items import item_members
 from airflow_torchx.ui.logs import Stream
-from airflow_torchx.ui.metrics import MetricsReader
+from airflow_torchx.ui.mapped_members import mapped_members
 from airflow_torchx.ui.overview import overview
+from airflow_torchx.ui.plots import read_plots, replica_plots
+from airflow_torchx.ui.sweep import compare
+from airflow_torchx.ui.sweep_table import TableQuery
 
 _STATIC = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css"}
@@ -28,10 +31,10 @@ _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _CSP = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src data:; base-uri 'none'; frame-ancestors 'self'"
 _WINDOWS = {"newest": logs.newest, "after": logs.after, "before": logs.before}
 _PAGE = 1 << 20
-_MAX_PLOTTED = 4
-_PLOT_SECONDS = 0.6
 
 _Offset = Annotated[int, Query(ge=0, lt=2**53)]
+_TableQuery = Annotated[TableQuery, Depends()]
+_Since = Annotated[str, Query(max_length=50)]
 
 app = FastAPI(openapi_url=None, dependencies=[Depends(get_user)])
 
@@ -50,7 +53,7 @@ _LogDep = Annotated[Stream, Depends(_log)]
 
 @app.get("/", dependencies=[Depends(permitted_dag)])
 def page() -> Response:
-    return FileResponse(_STATIC / "index.html", headers={**_HEADERS, "Content-Security-Policy": _CSP})
+    return _page("index.html")
 
 
 @app.get("/static/{name}")
@@ -71,8 +74,8 @@ def plotting_library() -> Response:
 
 
 @app.get("/api/overview")
-async def job_overview(authorize: Authorizer, view: ViewDep, attempt: AttemptNumber = None) -> Response:
-    return _json(await overview(authorize, view, attempt))
+async def job_overview(viewer: ViewerDep, view: ViewDep, attempt: AttemptNumber = None) -> Response:
+    return _json(await overview(viewer, view, attempt))
 
 
 @app.get("/api/request")
@@ -114,25 +117,51 @@ async def log_download(job: JobDep, log: _LogDep) -> Response:
 
 
 @app.get("/api/metrics")
-async def metric_plots(job: JobDep, replica: str, ended: bool = False) -> Response:
-    """Return the plots of the first few replicas that write metrics, always including ``replica``."""
-    names = await job.replicas()
-    chunks = await job.cache.run(job.cache.client.read, [LogRange(job.app_id, name, 0, 0, "metrics") for name in names])
-    writers = [name for name, chunk in zip(names, chunks, strict=True) if chunk.size]
-    plotted = writers[:_MAX_PLOTTED]
-    if replica in writers and replica not in plotted:
-        plotted[-1] = replica
-    ended = bool(plotted) and ended and (await job.status()).ended
-    plots = {}
-    for name in plotted:
-        file = await job.stream(name, "metrics")
-        plots[name] = await job.cache.run(_metrics_reader(file).update, file, _PLOT_SECONDS / len(plotted), ended)
-    return _json({"replicas": plots, "writers": len(writers)})
+async def metric_plots(
+    job: JobDep, replica: str, stream: Literal["metrics", "usage"] = "metrics", ended: bool = False
+) -> Response:
+    """Return the plots of the first few replicas that write metrics or usage, always including ``replica``."""
+    ended = ended and (await job.status()).ended
+    client, names = job.cache.client, await job.replicas()
+    if stream == "metrics" and replica not in names and replica.startswith(ITEM_PREFIX):
+        file = await job.stream(replica, stream)
+        own = (await job.cache.run(read_plots, client, {file: ended}))[file]
+        return _json({"replicas": {replica: own} if own["size"] else {}, "writers": 0})
+    plots, writers = await job.cache.run(replica_plots, client, job.app_id, names, stream, replica, ended)
+    return _json({"replicas": plots, "writers": writers})
 
 
-@cached(LRUCache(16 * _MAX_PLOTTED))
-def _metrics_reader(file: Stream) -> MetricsReader:
-    return MetricsReader()
+@app.get("/api/sweep/mapped")
+async def mapped_sweep(viewer: ViewerDep, view: ViewDep, query: _TableQuery) -> Response:
+    by_cluster, problem = await mapped_members(viewer, view.task)
+    return _json(await compare(viewer, view.task.dag_id, by_cluster, query, problem))
+
+
+@app.get("/api/sweep/items")
+async def item_sweep(viewer: ViewerDep, view: ViewDep, job: JobDep, query: _TableQuery) -> Response:
+    members = await job.cache.run(item_members, job.cache.client, job.app_id, await job.status())
+    return _json(await compare(viewer, view.task.dag_id, {job.cache: members}, query))
+
+
+@app.get("/report")
+def report_page() -> Response:
+    return _page("report.html")
+
+
+@app.get("/api/report")
+def usage_report(viewer: ViewerDep, since: _Since = "7d", format: Literal["json", "csv"] = "json") -> Response:
+    try:
+        report = build_report(parse_since(since), viewer.readable_dags())
+    except TorchXError as error:
+        raise HTTPException(422 if isinstance(error, InvalidJob) else 503, str(error)) from None
+    if format == "json":
+        return _json(report)
+    headers = {**_HEADERS, "Content-Disposition": 'attachment; filename="torchx-report.csv"'}
+    return Response(as_csv(report), headers=headers, media_type="text/csv")
+
+
+def _page(name: str) -> Response:
+    return FileResponse(_STATIC / name, headers={**_HEADERS, "Content-Security-Policy": _CSP})
 
 
 def _json(content: Any, status: int = 200) -> Response:

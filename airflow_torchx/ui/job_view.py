@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cachetools import LRUCache, TTLCache, cached
+from torchx.specs import AppState
 
 from airflow_torchx._compat.database import TaskKey, TaskRow, team_connection
 from airflow_torchx.backends import canonical_name
@@ -15,7 +16,8 @@ from airflow_torchx.hooks.connections import not_found, to_connection_fields
 from airflow_torchx.hooks.torchx import hook_for_cluster
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import Handle
-from airflow_torchx.models.status import Attempt
+from airflow_torchx.models.status import Attempt, JobStatus
+from airflow_torchx.task.decisions import was_cleared
 from airflow_torchx.task.state import ClusterRef, SubmittedJob
 from airflow_torchx.ui.status_cache import StatusCache
 
@@ -40,25 +42,51 @@ class JobView(NamedTuple):
         jobs: list[Attempt] = list(row.task_state.attempts) if row.task_state else []
         latest = row.task_state.job if row.task_state else None
         if latest and latest.handle and all(job["handle"] != latest.handle for job in jobs):
-            handle, job_id, state = latest.handle, latest.scheduler_id, latest.end_state or "UNKNOWN"
-            jobs.append(Attempt(handle=handle, scheduler_id=job_id, state=state, kind=None, message=None, host=None))
+            state = AppState[latest.end_state or ("PENDING" if latest.refused else "UNKNOWN")]
+            unfinished = JobStatus(latest.handle, state, scheduler_id=latest.scheduler_id).attempt()
+            jobs.append(cast(Attempt, {**unfinished, **latest.where}))
         return cls(task, row, jobs, latest)
 
     def job_index(self, attempt: int | None) -> int:
         """Return the index of the job that a page asks for. By default, and past the end, it is the latest job's."""
         return len(self.jobs) - 1 if attempt is None else min(attempt, len(self.jobs) - 1)
 
-    def app_id(self, index: int) -> str | None:
-        """Return a job's app id, or None if it went to a different scheduler from the task's latest job."""
-        handle = Handle.parse(self.jobs[index]["handle"])
-        same_scheduler = self.latest and canonical_name(handle.scheduler) == self.latest.cluster.scheduler
-        return handle.app_id if same_scheduler else None
+    @property
+    def is_cleared(self) -> bool:
+        """Whether the task was cleared after these jobs, and has submitted none since."""
+        state = self.row.task_state
+        if not state:
+            return False
+        outlived = self.latest is not None and self.latest.lineage != state.lineage
+        return outlived or was_cleared(state.try_info, state.try_info.updated(**self.row.counters))
 
-    def status_cache(self) -> StatusCache:
-        """Return the cluster's status cache. This blocks while it reads the connection."""
-        if not self.latest:
-            raise ClusterUnreachable("the task does not name its cluster just now")
-        return _status_cache(shared_client(_cluster(self.latest.cluster, self.row.team)))
+    @property
+    def only_watches(self) -> bool:
+        """Whether the task is a sensor, whose job someone else submitted."""
+        return self.latest is not None and self.latest.key is None
+
+    def app_id(self, index: int) -> str:
+        return Handle.parse(self.jobs[index]["handle"]).app_id
+
+    def refusal(self, index: int) -> str | None:
+        """Return why the scheduler has no room for a job, if the task waits for that."""
+        latest = self.latest
+        waits = latest and latest.handle == self.jobs[index]["handle"] and not (latest.submitted or latest.end_state)
+        return latest.refused if latest and waits else None
+
+    def cluster(self, index: int) -> ClusterRef | None:
+        """Return where a job went. Release 0.1.0 kept that only for the latest, which stands for its scheduler."""
+        handle = self.jobs[index]["handle"]
+        if self.row.task_state and (ref := self.row.task_state.cluster_of(handle)):
+            return ref
+        scheduler = canonical_name(Handle.parse(handle).scheduler)
+        return self.latest.cluster if self.latest and self.latest.cluster.scheduler == scheduler else None
+
+    def locate(self, index: int) -> tuple[StatusCache, str]:
+        """Return the status cache of a job's cluster, and its app id. This blocks while it reads the connection."""
+        if not (ref := self.cluster(index)):
+            raise ClusterUnreachable("the task does not name this job's cluster")
+        return _status_cache(shared_client(_cluster(ref, self.row.team))), self.app_id(index)
 
 
 @cached(TTLCache(256, 30), key=lambda ref, team: (ref.model_dump_json(), team), lock=threading.Lock())

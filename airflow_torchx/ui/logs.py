@@ -1,10 +1,13 @@
 """Reads and searches a log of any size in windows. Positions are byte offsets, so no request reads it all."""
 
+import re
 import time
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple, TypedDict
 
 from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange
-from airflow_torchx.runtime.text import last_redraw, readable
+from airflow_torchx.runtime.text import TERMINAL_CODES, last_redraw, readable
 
 WINDOW = 64 << 10
 MAX_LINES = 1000
@@ -13,6 +16,7 @@ _SEARCH_PAGE = 2 << 20
 _SEARCH_SECONDS = 0.5
 #: Bytes shown on each side of a match.
 _CONTEXT = 300
+_TERMINAL_CODES = re.compile(TERMINAL_CODES.pattern.encode())
 
 
 class Stream(NamedTuple):
@@ -67,7 +71,7 @@ def before(log: Stream, offset: int) -> Window:
 
 
 def search(log: Stream, text: str, offset: int) -> Search:
-    """Search a bounded time for lines that contain ``text``, ignoring the case of ASCII letters.
+    """Search a bounded time for lines that contain ``text``, ignoring colour codes and the case of ASCII letters.
 
     It takes no regular expression, since a user's could keep the server busy for ever.
     """
@@ -77,18 +81,30 @@ def search(log: Stream, text: str, offset: int) -> Search:
         _, data, size = log.read(offset, _SEARCH_PAGE)
         # The next page starts with the line that this one cuts, or overlaps it if that line fills the page.
         length = len(data) if offset + len(data) >= size else data.rfind(b"\n") + 1 or len(data) - len(needle) + 1
-        lowered, position = data.lower(), 0
-        while 0 <= (hit := lowered.find(needle, position)) < length:
-            first = data.rfind(b"\n", 0, hit) + 1
-            position = data.find(b"\n", hit) + 1 or len(data)
-            first = max(first, hit - _CONTEXT)
-            line = data[first : min(position, hit + len(needle) + _CONTEXT)]
-            matches.append(Match(offset=offset + first, line=readable(line).rstrip()))
+        for start, end, line in _matching_lines(data, needle, length):
+            matches.append(Match(offset=offset + start, line=readable(line).rstrip()))
             if len(matches) == MAX_MATCHES:
-                return Search(matches=matches, end=offset + position, size=size)
+                return Search(matches=matches, end=offset + end, size=size)
         offset += length
         if offset >= size or not data or time.monotonic() > deadline:
             return Search(matches=matches, end=offset, size=size)
+
+
+def _matching_lines(data: bytes, needle: bytes, length: int) -> Iterator[tuple[int, int, bytes]]:
+    """Yield where each matching line in ``data[:length]`` starts and ends, and its text around the match."""
+    plain = _TERMINAL_CODES.sub(b"", data)  # It has the same lines, as no code spans two.
+    has_codes, lowered = len(plain) < len(data), plain.lower()
+    starts = [0, *accumulate(len(line) + 1 for line in data.split(b"\n"))] if has_codes else []
+    position = number = 0
+    while (hit := lowered.find(needle, position)) >= 0:
+        number += plain.count(b"\n", position, hit)
+        position = plain.find(b"\n", hit) + 1 or len(plain)
+        first = max(plain.rfind(b"\n", 0, hit) + 1, hit - _CONTEXT)
+        start, end = (starts[number], min(starts[number + 1], len(data))) if has_codes else (first, position)
+        if (start if has_codes else hit) >= length:
+            return
+        yield start, end, plain[first : min(position, hit + len(needle) + _CONTEXT)]
+        number += 1
 
 
 def _last_lines(start: int, data: bytes, *, mid_line: bool) -> tuple[int, bytes]:

@@ -1,4 +1,4 @@
-"""Registers the tab with Airflow. Every Airflow process loads this module, so it imports nothing heavy."""
+"""Registers the pages with Airflow. Every Airflow process loads this module, so it imports nothing heavy."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from urllib.parse import quote
 from airflow.plugins_manager import AirflowPlugin
 
 from airflow_torchx.links.job import TAB
+from airflow_torchx.ui.missing_port import MissingPortMiddleware
 
 if TYPE_CHECKING:
     from starlette.types import Receive, Scope, Send
@@ -33,17 +34,28 @@ def _icon(colour: str) -> str:
     return f"data:image/svg+xml,{quote(_ICON.format(colour=colour))}"
 
 
+_ICONS = {"icon": _icon("#52525b"), "icon_dark_mode": _icon("#a1a1aa")}
+
+
 class TorchXPlugin(AirflowPlugin):
     name = "torchx"
     fastapi_apps = [{"name": "TorchX", "app": _LazyApp(), "url_prefix": "/torchx"}]  # noqa: RUF012
+    fastapi_root_middlewares = [{"name": "TorchX", "middleware": MissingPortMiddleware}]  # noqa: RUF012
+    # The addresses are relative, so that they follow a path in `[api] base_url`.
     external_views = [  # noqa: RUF012
         {
             "name": "TorchX",
             "destination": "task_instance",
             "url_route": TAB,
-            # Relative, so that it follows a path in `[api] base_url`.
             "href": "torchx/?dag_id={DAG_ID}&run_id={RUN_ID}&task_id={TASK_ID}&map_index={MAP_INDEX}",
-            "icon": _icon("#52525b"),
-            "icon_dark_mode": _icon("#a1a1aa"),
-        }
+            **_ICONS,
+        },
+        {
+            "name": "TorchX report",
+            "destination": "nav",
+            "category": "browse",
+            "url_route": "torchx-report",
+            "href": "torchx/report",
+            **_ICONS,
+        },
     ]

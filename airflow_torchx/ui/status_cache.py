@@ -30,8 +30,9 @@ class StatusCache:
         # The server's own threads also answer running tasks, and a cluster that hangs must not use those up.
         self._threads = ThreadPoolExecutor(4, thread_name_prefix="torchx-page")
         self._watched: TTLCache[str, None] = TTLCache(4096, 5 * PERIOD, clock)
-        self._ended: TTLCache[str, JobStatus] = TTLCache(256, 300, clock)
-        self._manifests: LRUCache[str, Manifest] = LRUCache(256)
+        self._ended: TTLCache[str, JobStatus] = TTLCache(2048, 300, clock)
+        self._manifests: LRUCache[str, Manifest] = LRUCache(2048)
+        self._has_folder: TTLCache[str, bool] = TTLCache(256, PERIOD, clock)
         self._poll: asyncio.Task[dict[str, JobStatus]] | None = None
         self._polled: set[str] = set()
         self._polled_in_period = 0.0
@@ -40,11 +41,18 @@ class StatusCache:
         """Run a blocking call to the cluster in a thread, with a timeout."""
         return await _with_timeout(asyncio.wrap_future(self._threads.submit(work, *args)))
 
-    async def manifest(self, app_id: str) -> Manifest | None:
-        if app_id not in self._manifests:
-            for manifest in await self.run(self.client.manifests, [app_id]):
-                self._manifests[app_id] = manifest
-        return self._manifests.get(app_id)
+    async def manifests(self, app_ids: Sequence[str]) -> dict[str, Manifest]:
+        found = {app_id: manifest for app_id in app_ids if (manifest := self._manifests.get(app_id))}
+        if missing := [app_id for app_id in app_ids if app_id not in found]:
+            found |= {each["app_id"]: each for each in await self.run(self.client.manifests, missing)}
+            self._manifests.update(found)
+        return found
+
+    async def has_folder(self, app_id: str) -> bool:
+        """Return whether the job's files are still there. Its status outlives them, here and in the scheduler."""
+        if (found := self._has_folder.get(app_id)) is None:
+            found = self._has_folder[app_id] = bool(await self.run(self.client.manifests, [app_id]))
+        return found
 
     async def statuses(self, app_ids: Sequence[str]) -> dict[str, JobStatus]:
         found = {app_id: status for app_id in app_ids if (status := self._ended.get(app_id))}

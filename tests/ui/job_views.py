@@ -5,6 +5,7 @@ from unittest.mock import Mock, patch
 
 from fastapi.testclient import TestClient
 
+from airflow_torchx._compat.auth import Viewer
 from airflow_torchx._compat.database import TaskKey, TaskRow
 from airflow_torchx.task.state import ClusterRef, SubmittedJob, TaskState, TryInfo
 from airflow_torchx.ui import access, job_view
@@ -23,7 +24,8 @@ def running_task(handle, **cluster):
 @contextmanager
 def tab_client(view):
     """Yield an HTTP client of the tab's routes, which show this task instance and ask for no login."""
-    overrides = {get_user: lambda: None, access.log_authorizer: lambda: Mock(), access.requested_view: lambda: view}
+    overrides = {get_user: lambda: None, Viewer: lambda: Mock(), access.requested_view: lambda: view}
     job_view._cluster.cache_clear()  # Tests give the same connection id to different clusters.
-    with patch.dict(app.dependency_overrides, overrides), TestClient(app) as client:
+    no_xcoms = patch("airflow_torchx.ui.overview.read_xcoms", lambda *_: {})
+    with patch.dict(app.dependency_overrides, overrides), no_xcoms, TestClient(app) as client:
         yield client

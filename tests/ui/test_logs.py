@@ -78,6 +78,15 @@ def test_search_finds_each_line_once_in_any_case_and_takes_no_pattern(log_of):
     assert logs.after(log, matches[-1]["offset"])["lines"][0] == lines[::97][-1]
 
 
+def test_search_looks_through_colour_codes_and_not_into_them(log_of):
+    lines = [f"{n} loss \x1b[1;31m{n % 1000}\x1b[0m, done {'-' * 90}" for n in range(30_000)]
+    log = log_of("\n".join(lines))
+    matches = all_matches(log, "loss 999, done")
+    assert [match["line"].split()[0] for match in matches] == [str(n) for n in range(999, 30_000, 1000)]
+    assert logs.after(log, matches[-2]["offset"])["lines"][0] == matches[-2]["line"]
+    assert all_matches(log, "31m") == []
+
+
 @pytest.mark.parametrize("shift", [-6, -3, 0])
 def test_search_finds_text_across_pages_of_one_endless_line(log_of, shift):
     (match,) = all_matches(log_of("x" * ((2 << 20) + shift) + "needle" + "x" * 100_000), "needle")

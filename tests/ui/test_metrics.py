@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_torchx.ui.metrics import MAX_BUCKETS, MAX_CURVES, Curve, MetricsReader
+from airflow_torchx.ui.curves import MAX_BUCKETS, MAX_CURVES, Curve
+from airflow_torchx.ui.metrics import PAGE, MetricsReader, last_values
 from tests.ui.streams import finished_stream
 
 
@@ -21,10 +22,13 @@ def plots_of(finished):
     (stream, path), reader = finished, MetricsReader()
     path.write_bytes(b"")
 
-    def append(data, seconds=math.inf, ended=False):
+    def append(data, pages=math.inf, ended=False):
         with path.open("ab") as file:
             file.write(data.encode() if isinstance(data, str) else data)
-        return reader.update(stream, seconds, ended)
+        while pages:
+            reader.feed(stream.read(reader.offset, PAGE), ended=ended)
+            pages = pages - 1 if reader.behind else 0
+        return reader.plots()
 
     return append
 
@@ -35,18 +39,14 @@ def test_numbers_are_plotted_against_the_step(plots_of):
         {"step": 20, "loss": 1, "lr": None},
     ]
     assert plots_of("".join(f"{json.dumps(entry)}\n" for entry in entries))["curves"] == {
-        "loss": {"x": [10, 20], "y": [2.5, 1], "count": 2},
-        "val/accuracy": {"x": [10], "y": [0.5], "count": 1},
+        "loss": {"x": [10, 20], "y": [2.5, 1], "count": 2, "last": 1, "gaps": []},
+        "val/accuracy": {"x": [10], "y": [0.5], "count": 1, "last": 0.5, "gaps": []},
     }
 
 
 @pytest.mark.parametrize(
     "bad",
     [
-        b'{"loss": NaN}',
-        b'{"loss": -Infinity}',
-        b'{"loss": 1e999}',
-        b'{"loss": 1' + b"0" * 400 + b"}",
         b'{"loss": 0.',
         b"[1, 2]",
         b'{"\xff": 1}',
@@ -55,20 +55,45 @@ def test_numbers_are_plotted_against_the_step(plots_of):
     ],
     ids=lambda line: repr(line[:20]),
 )
-def test_a_broken_or_non_finite_line_is_skipped_and_counted(plots_of, bad):
+def test_a_broken_line_is_skipped_and_counted(plots_of, bad):
     plots = plots_of(b'{"step": 1, "loss": 3}\n\n' + bad + b'\n{"step": 3, "loss": 2}\n')
-    assert (plots["skipped"], plots["curves"]) == (1, {"loss": {"x": [1, 3], "y": [3, 2], "count": 2}})
+    assert (plots["skipped"], list(plots["curves"]), plots["curves"]["loss"]["y"]) == (1, ["loss"], [3, 2])
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [("NaN", "NaN"), ('"NaN"', "NaN"), ("-Infinity", "-Infinity"), ("1e999", "Infinity"), ("9" * 400, "Infinity")],
+    ids=lambda text: text[:10],
+)
+def test_a_value_that_is_not_finite_is_marked_and_its_line_is_kept(plots_of, written, shown):
+    def lines(*losses):
+        return "".join(f'{{"loss": {loss}, "rate": 1}}\n' for loss in losses)
+
+    curves = plots_of(lines(3, written, written))["curves"]
+    assert curves["loss"] == {"x": [1], "y": [3], "count": 1, "last": shown, "gaps": [(2, shown)]}
+    assert curves["rate"]["count"] == 3
+    recovered = plots_of(lines(written, 2))["curves"]["loss"]
+    assert (recovered["last"], recovered["gaps"]) == (2, [(2, shown)])
+
+
+def test_a_byte_order_mark_and_windows_line_ends_change_nothing(plots_of):
+    assert plots_of(b'\xef\xbb\xbf{"loss": 3}\r\n{"loss": 2}\r\n')["curves"]["loss"]["y"] == [3, 2]
+
+
+def test_the_end_of_a_file_gives_each_metrics_last_value():
+    tail = b'ss": 9}\n{"step": 1, "loss": 3, "val": {"loss": 4}}\n{"step": 2, "loss": 2}\n{"loss": 1'
+    assert last_values(tail) == {"loss": 2, "val/loss": 4}
 
 
 def test_a_half_written_line_waits_for_its_end_or_for_the_jobs(plots_of):
     assert plots_of('{"loss": 3}\n{"lo')["skipped"] == 0
     assert plots_of('ss": 2}\n{"loss": 1}')["curves"]["loss"]["y"] == [3, 2]
-    assert plots_of("", ended=True)["curves"]["loss"] == {"x": [1, 2, 3], "y": [3, 2, 1], "count": 3}
+    assert plots_of("", ended=True)["curves"]["loss"]["y"] == [3, 2, 1]
 
 
 def test_a_long_file_is_read_in_turns_into_a_short_curve_that_keeps_a_spike(plots_of):
     text = "".join(f'{{"step": {n}, "loss": {99 if n == 54_321 else 1 / (n + 1)}}}\n' for n in range(100_000))
-    assert plots_of(text, seconds=0)["behind"]
+    assert plots_of(text, pages=1)["behind"]
     plots = plots_of("")
     loss = plots["curves"]["loss"]
     assert (plots["behind"], plots["read"], loss["count"]) == (False, len(text), 100_000)

@@ -1,6 +1,6 @@
-// Requests to the API server about the task instance that this page's URL names.
+// Requests to the API server. The tab's are about the task instance that its URL names.
 
-const task = new URLSearchParams(location.search);
+export const task = new URLSearchParams(location.search);
 // Airflow leaves the placeholder as it is for a task that is not mapped.
 if (!/^\d+$/.test(task.get("map_index"))) task.delete("map_index");
 

@@ -19,7 +19,7 @@ export function fill(node, ...children) {
 
 /** Show the text, or hide the node if there is none. */
 export function setText(node, text) {
-  if (node.textContent !== (text ?? "")) node.textContent = text;
+  if (node.textContent !== (text || "")) node.textContent = text || "";
   node.hidden = !text;
 }
 
@@ -54,6 +54,12 @@ export function choose(listbox, chosen) {
     option.setAttribute("aria-selected", option === chosen);
     option.tabIndex = option === (chosen ?? listbox.firstChild) ? 0 : -1;
   }
+}
+
+/** Fill a description list with the facts that have a value. */
+export function fillFacts(list, facts) {
+  const known = Object.entries(facts).filter(([, value]) => value);
+  return fill(list, ...known.flatMap(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]));
 }
 
 export const isPressed = (button) => button.getAttribute("aria-pressed") === "true";

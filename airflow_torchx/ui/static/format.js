@@ -12,11 +12,38 @@ export function bytes(count) {
   return `${Number((count / 1000 ** power).toFixed(1))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
+/** NaN and the infinities come from the server by name, as JSON lacks them. */
+export const isNotFinite = (value) => ["NaN", "Infinity", "-Infinity"].includes(value);
+
 export function number(value) {
+  if (typeof value !== "number") return value;
   const size = Math.abs(value);
   if (size && (size < 1e-3 || size >= 1e9)) return value.toExponential(2);
   return value.toLocaleString(undefined, size >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 });
 }
+
+export const percent = (share) => `${share && share < 0.01 ? "<1" : Math.round(100 * share)}%`;
+
+export function amount(value) {
+  if (value && value < 0.01) return "<0.01";
+  return value.toLocaleString(undefined, { maximumFractionDigits: value < 10 ? 2 : value < 100 ? 1 : 0 });
+}
+
+export function money(value) {
+  if (value && value < 0.01) return "<0.01";
+  return value.toLocaleString(undefined, { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+}
+
+export const memory = (mb) => (mb < 1024 ? `${Math.round(mb)} MB` : `${amount(mb / 1024)} GB`);
+
+export function duration(seconds) {
+  const minutes = Math.round(seconds / 60);
+  if (seconds < 90) return `${Math.round(seconds)} s`;
+  return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60).toLocaleString()} h ${minutes % 60} min`;
+}
+
+/** What was not measured stays blank. It is not zero. */
+export const orBlank = (format, value) => (value === null || value === undefined ? "" : format(value));
 
 /** Seconds since the epoch, in the time zone that the reader chose in Airflow. */
 export function dateTime(seconds) {

@@ -59,8 +59,7 @@ export class Log {
     this.#clear();
     this.#search.reset(source);
     for (const control of [this.#follow, $("#log-stream")]) control.disabled = !source;
-    if (source) $("#download").href = apiUrl("log/download", source);
-    else $("#download").removeAttribute("href");
+    $("#download").removeAttribute("href");
     return true;
   }
 
@@ -140,6 +139,7 @@ export class Log {
     $("#later").hidden = isPressed(this.#follow) || (whole && this.#ended);
     const part = first || !whole ? `Showing ${bytes(last - first)} of ` : "";
     setText(this.#note, part + bytes(size));
+    if (size) $("#download").href = apiUrl("log/download", this.#source);
     setText($("#no-lines"), size ? "" : `No output${this.#ended ? "" : " yet"}`);
   }
 

@@ -1,20 +1,22 @@
-// The page's entry point. It polls the overview, keeps the reader's selection, and passes both to the panels.
+// The tab's entry point. It polls the overview, keeps the reader's selection, and passes both to the panels.
 
-import { Poller, get } from "./api.js";
+import { Poller, get, task as address } from "./api.js";
 import { $, el, fill, setText, whenChanged } from "./dom.js";
+import { drawEmpty } from "./empty.js";
 import { replicaName, sentenceCase } from "./format.js";
 import { Log } from "./log.js";
 import { Metrics } from "./metrics.js";
+import { airflowPath, openInAirflow } from "./navigate.js";
+import { drawFacts, drawResult, drawUsage } from "./outcome.js";
 import { drawReplicas, onReplicaChosen } from "./replicas.js";
-import { drawRequest } from "./request.js";
-import { drawFacts, drawFailure, drawSummary } from "./summary.js";
+import { showRequest } from "./request.js";
+import { drawFailure, drawProgress, drawReason, drawSummary } from "./summary.js";
+import { Sweep } from "./sweep.js";
 import { followTheme } from "./theme.js";
 import { drawTimeline } from "./timeline.js";
 
-const NOT_STARTED = [null, "scheduled", "queued", "up_for_retry", "restarting"];
-
 /** The reader's selection. The default is the latest job, and its replica that failed first or else its first one. */
-const chosen = { attempt: undefined, replica: undefined };
+const chosen = { attempt: undefined, replica: undefined, item: undefined, view: "job" };
 let overview;
 let lastLive;
 
@@ -22,9 +24,9 @@ const poller = new Poller((problem) => {
   setText($("#notice"), problem);
   if (!overview) $("#empty").hidden = true;
 });
-const [log, metrics] = [new Log(), new Metrics()];
+const [log, metrics, sweep] = [new Log(), new Metrics(), new Sweep(openMember)];
 
-const drawAttempts = whenChanged((labels, attempt) => {
+const drawJobMenu = whenChanged((labels, attempt) => {
   fill($("#attempt"), ...labels.map((label, index) => el("option", { value: index }, label)));
   Object.assign($("#attempt"), { value: attempt, hidden: labels.length < 2 });
 });
@@ -33,44 +35,71 @@ const drawReplicaMenu = whenChanged((names) => {
   $("#log-replica").hidden = !names.length;
 });
 
-function chooseReplica(name) {
-  chosen.replica = name;
+function select(changes) {
+  Object.assign(chosen, changes);
   draw();
+}
+
+function openMember(index) {
+  if (chosen.view === "items") return select({ view: "job", item: `item ${index}`, replica: `item ${index}` });
+  if (String(index) === address.get("map_index")) return select({ view: "job" });
+  const task = ["dags", address.get("dag_id"), "runs", address.get("run_id"), "tasks", address.get("task_id")];
+  return openInAirflow(airflowPath(...task, "mapped", index, "plugin", "torchx"));
 }
 
 function refresh() {
   poller.start(async (signal) => {
     overview = await get("overview", { attempt: chosen.attempt }, signal);
     draw();
-    const settled = overview.task_finished && (overview.job?.ended ?? true);
+    const settled = overview.task.finished && (overview.job?.ended ?? true);
     return settled ? 10000 : 2000;
   });
 }
 
 function draw() {
-  const { job, jobs, attempt, notice } = overview;
+  const { task, job, jobs, attempt, notice } = overview;
+  const offered = { job: true, mapped: task.mapped && (job || /torchx/i.test(task.operator)), items: job?.progress };
+  const view = offered[chosen.view] ? chosen.view : "job";
+  $("#views").hidden = !offered.mapped && !offered.items;
+  for (const button of $("#views").children) {
+    Object.assign(button, { ariaPressed: button.value === view, hidden: !offered[button.value] });
+  }
   setText($("#notice"), notice);
-  $("main").hidden = !job;
-  $("#empty").hidden = Boolean(job);
-  if (!job) return drawEmpty(overview);
-  drawSummary(job.state, job.reason, job.handle, job.scheduler_id, job.replicas.length, job.restarts);
-  drawFailure(job.error, job.headline);
-  drawAttempts(jobs.map(attemptLabel), attempt);
-  drawTimeline(jobs);
+  $("#sweep").hidden = view === "job";
+  $("main").hidden = view !== "job" || !job;
+  $("#empty").hidden = view !== "job" || Boolean(job);
+  $("#summary").hidden = !job;
+  drawJobMenu(jobs.map(jobLabel), attempt);
+  drawProgress(job?.progress);
+  if (job) drawSummary(task, job);
+  else drawEmpty(task, overview.refusal);
+  if (view === "job") sweep.close();
+  else sweep.open({ members: view, attempt });
+  if (view === "job" && job) return drawJob(overview);
+  log.showText();
+  return metrics.close();
+}
+
+function drawJob({ task, job, jobs, attempt, usage }) {
+  drawReason(job.state, job.reason, job.estimated_start);
+  drawFailure(job.error, job.headline, job.state);
+  drawResult(job.result, job.outputs);
+  drawUsage(usage, jobs.length, job.memory_mb);
+  drawTimeline(jobs, task);
   drawFacts({ Handle: job.handle, "Job folder": job.job_dir, Checkpoints: job.checkpoint_dir });
-  drawRequest(job.handle, attempt);
   if (job.live) lastLive = job;
   // A running job has next to nothing in XCom, so through an outage its panels keep what they had.
-  return drawReplica(!job.replicas.length && lastLive?.handle === job.handle ? lastLive : job, attempt);
+  drawReplica(!job.replicas.length && lastLive?.handle === job.handle ? lastLive : job, attempt);
 }
 
 function drawReplica(job, attempt) {
-  const names = job.replicas.map(replicaName);
+  const names = [...job.replicas.map(replicaName), job.live && chosen.item].filter(Boolean);
   const culprit = job.error?.role ? replicaName(job.error) : undefined;
   const replica = [chosen.replica, culprit, names[0]].find((name) => names.includes(name));
   drawReplicas(job.replicas, replica, culprit);
   drawReplicaMenu(names);
   if ($("#log-replica").value !== replica) $("#log-replica").value = replica;
+  $("#log-stream").hidden = Boolean(replica) && replica === chosen.item; // An item has only one stream.
   const queued = job.state === "PENDING" && job.replicas.every(({ host }) => !host);
   if (job.live && replica && !queued) {
     const source = { attempt, replica, stream: $("#log-stream").value };
@@ -82,29 +111,24 @@ function drawReplica(job, attempt) {
   }
 }
 
-function attemptLabel({ state }, index, jobs) {
-  return `Attempt ${index + 1} of ${jobs.length}: ${sentenceCase(state)}`;
+function jobLabel({ state, try_number, conn_id }, index, jobs) {
+  const differ = (key) => new Set(jobs.map((job) => job[key]).filter(Boolean)).size > 1;
+  const about = [differ("try_number") && try_number && `try ${try_number}`, differ("conn_id") && conn_id];
+  return `${[`Job ${index + 1} of ${jobs.length}`, ...about].filter(Boolean).join(", ")}: ${sentenceCase(state)}`;
 }
 
-function drawEmpty({ task_state, task_finished }) {
-  const [title, text] = NOT_STARTED.includes(task_state)
-    ? ["This task has not started", "Its job will appear here as soon as it is submitted."]
-    : task_finished
-      ? ["This task submitted no TorchX job", "If it was meant to, the Logs tab says why it did not."]
-      : ["No TorchX job yet", "If this task submits one, it will appear here."];
-  setText($("#empty h1"), title);
-  setText($("#empty p"), text);
-  log.showText();
-  metrics.close();
-}
-
-onReplicaChosen(chooseReplica);
-$("#log-replica").addEventListener("change", ({ target }) => chooseReplica(target.value));
+onReplicaChosen((replica) => select({ replica }));
+$("#log-replica").addEventListener("change", ({ target }) => select({ replica: target.value }));
 $("#log-stream").addEventListener("change", draw);
+$("#views").addEventListener("click", ({ target }) => target.value && select({ view: target.value }));
+$("#show-request").addEventListener("click", () => showRequest(overview.attempt));
 $("#attempt").addEventListener("change", ({ target }) => {
   const latest = target.selectedIndex === target.length - 1;
-  Object.assign(chosen, { attempt: latest ? undefined : target.selectedIndex, replica: undefined });
+  Object.assign(chosen, { attempt: latest ? undefined : target.selectedIndex, replica: undefined, item: undefined });
   refresh();
 });
-followTheme(() => metrics.redraw());
+followTheme(() => {
+  metrics.redraw();
+  sweep.redraw();
+});
 refresh();

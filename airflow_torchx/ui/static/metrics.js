@@ -1,124 +1,95 @@
-// Live plots of TORCHX_METRICS_FILE: one for each metric, with a curve for each replica.
+// The panel with live plots: of the job's own metrics, or of the CPU, memory and GPUs that its replicas use.
 
-import { Poller, get } from "./api.js";
-import { $, el, fill, isPressed } from "./dom.js";
-import { number, plural } from "./format.js";
-import { drawPlot, erasePlot, loadLibrary, seriesColour } from "./plot.js";
+import { $, fill, isPressed, whenChanged } from "./dom.js";
+import { Figures } from "./figures.js";
+import { amount, dateTime, memory, number } from "./format.js";
+import { drawCurves, swatch } from "./plot.js";
+
+const RESOURCES = {
+  cpu: { title: "CPU", value: (cores) => `${amount(cores)} cores` },
+  memory_mb: { title: "Memory", value: memory },
+  gpu: { title: "GPU", value: (use) => `${Math.round(use)}%`, yaxis: { range: [0, 105], ticksuffix: "%" } },
+  gpu_memory_mb: { title: "GPU memory", value: memory },
+};
+// A job can write to its usage file too.
+const resource = (name) => (Object.hasOwn(RESOURCES, name) ? RESOURCES[name] : { title: name, value: number });
+
+const METRICS = {
+  stream: "metrics",
+  pause: 2000,
+  title: (name) => name,
+  value: (name, value) => number(value),
+  draw: (area, curves) => drawCurves(area, curves, { logScale: isPressed($("#log-scale")) }),
+};
+const USAGE = {
+  stream: "usage",
+  pause: 5000,
+  title: (name) => resource(name).title,
+  value: (name, value) => resource(name).value(value),
+  draw(area, curves, name) {
+    const isMemory = name.endsWith("_mb");
+    const scale = isMemory && curves.some(({ y }) => Math.max(...y) >= 1024) ? 1024 : 1;
+    const ticksuffix = isMemory ? (scale > 1 ? " GB" : " MB") : "";
+    const overTime = curves.map((each) => ({ ...each, x: each.x.map(dateTime), y: each.y.map((y) => y / scale) }));
+    drawCurves(area, overTime, {
+      xaxis: { nticks: 3, tickformatstops: TIME_FORMATS },
+      yaxis: { rangemode: "tozero", exponentformat: "none", ticksuffix, ...resource(name).yaxis },
+    });
+  },
+};
+const TIME_FORMATS = [
+  { dtickrange: [null, 59e3], value: "%H:%M:%S" },
+  { dtickrange: [59e3, 86e6], value: "%H:%M" },
+  { dtickrange: [86e6, null], value: "%b %d" },
+];
+
+const drawLegend = whenChanged((replicas) => fill($("#legend"), ...replicas.map((name, at) => swatch(at, name))));
 
 export class Metrics {
-  #panel = $("#metrics");
-  #note = $("#metrics-note");
-  #logScale = $("#log-scale");
-  #poller = new Poller((problem) => (this.#note.textContent = problem));
-  /** By metric: {figure, value, area, traces, drawn}. */
-  #figures = new Map();
-  #visible = new WeakSet();
-  #job;
-  #key;
-  #ended = false;
-
-  // Plots are costly, so those out of sight wait until they are scrolled to.
-  #observer = new IntersectionObserver((entries) => {
-    for (const { target, isIntersecting } of entries) this.#visible[isIntersecting ? "add" : "delete"](target);
-    this.#paint();
-  });
+  #views = {
+    metrics: new Figures($("#plots"), METRICS, () => this.#show()),
+    usage: new Figures($("#usage-plots"), USAGE, () => this.#show()),
+  };
+  #chosen = "metrics";
 
   constructor() {
-    this.#logScale.addEventListener("click", () => {
-      this.#logScale.setAttribute("aria-pressed", !isPressed(this.#logScale));
-      this.redraw();
-    });
+    for (const name of Object.keys(this.#views)) {
+      $(`#show-${name}`).addEventListener("click", () => {
+        this.#chosen = name;
+        this.#show();
+      });
+    }
+    for (const button of [$("#log-scale"), $("#expand")]) {
+      button.addEventListener("click", () => {
+        button.ariaPressed = !isPressed(button);
+        this.redraw();
+      });
+    }
   }
 
-  /** Plot a job's metrics, among them those of the replica that `source` names. */
   open(job, source, ended) {
-    const key = JSON.stringify([job, source]);
-    const unchanged = key === this.#key && (ended || !this.#ended);
-    this.#ended = ended;
-    if (unchanged) return;
-    if (job !== this.#job) this.close();
-    [this.#job, this.#key] = [job, key];
-    let shown;
-    this.#poller.start(async (signal) => {
-      const last = this.#ended;
-      const { replicas, writers } = await get("metrics", { ...source, ended: last }, signal);
-      const files = Object.values(replicas);
-      if (files.length) await loadLibrary();
-      signal.throwIfAborted();
-      const version = String(files.map(({ read }) => read));
-      if (version !== shown) this.#update(replicas, source.replica);
-      shown = version;
-      this.#note.textContent = statusNote(files, writers);
-      if (files.some(({ behind }) => behind)) return 100;
-      return last ? undefined : 2000;
-    });
+    for (const view of Object.values(this.#views)) view.open(job, source, ended);
   }
 
   close() {
-    this.#poller.stop();
-    this.#job = this.#key = undefined;
-    this.#update({});
+    for (const view of Object.values(this.#views)) view.close();
   }
 
   redraw() {
-    for (const figure of this.#figures.values()) figure.drawn = false;
-    this.#paint();
+    for (const view of Object.values(this.#views)) view.redraw();
   }
 
-  #update(replicas, chosen) {
-    const files = Object.entries(replicas);
-    const names = new Set(files.flatMap(([, { curves }]) => Object.keys(curves)));
-    this.#panel.hidden = !files.length;
-    for (const [name, { figure, area }] of this.#figures) {
-      if (names.has(name)) continue;
-      this.#observer.unobserve(figure);
-      erasePlot(area);
-      figure.remove();
-      this.#figures.delete(name);
+  #show() {
+    const views = this.#views;
+    const shown = [this.#chosen, "metrics", "usage"].find((name) => views[name].replicas.length);
+    $("#metrics").hidden = !shown || !views.metrics.answered;
+    if (!shown) return;
+    for (const [name, view] of Object.entries(views)) {
+      view.grid.hidden = name !== shown;
+      Object.assign($(`#show-${name}`), { ariaPressed: name === shown, hidden: !view.replicas.length });
     }
-    for (const name of names) {
-      const figure = this.#figures.get(name) ?? this.#addFigure(name);
-      figure.traces = files.flatMap(([replica, { curves }], series) =>
-        Object.hasOwn(curves, name) ? [{ replica, series, ...curves[name] }] : [],
-      );
-      const { x, y, count } = figure.traces.find(({ replica }) => replica === chosen) ?? figure.traces[0];
-      figure.value.textContent = number(y.at(-1));
-      figure.area.ariaLabel = `${name}: ${plural(count, "point")}, from ${y[0]} to ${y.at(-1)} at step ${x.at(-1)}`;
-    }
-    fill($("#legend"), ...files.map(([replica], series) => legendEntry(replica, series)));
-    this.redraw();
+    $("#log-scale").hidden = shown !== "metrics";
+    $("#metrics-note").textContent = views[shown].note;
+    drawLegend(views[shown].replicas);
   }
-
-  #addFigure(name) {
-    const [value, area] = [el("b"), el("div", { class: "plot", role: "img" })];
-    const figure = el("figure", {}, el("figcaption", {}, el("span", { title: name }, name), value), area);
-    $("#plots").append(figure);
-    this.#observer.observe(figure);
-    return this.#figures.set(name, { figure, value, area }).get(name);
-  }
-
-  #paint() {
-    for (const each of this.#figures.values()) {
-      if (each.drawn || !this.#visible.has(each.figure)) continue;
-      drawPlot(each.area, each.traces, isPressed(this.#logScale));
-      each.drawn = true;
-    }
-  }
-}
-
-function legendEntry(replica, series) {
-  const entry = el("span", {}, replica);
-  entry.style.setProperty("--state", seriesColour(series));
-  return entry;
-}
-
-function statusNote(files, writers) {
-  const total = (field) => files.reduce((sum, file) => sum + file[field], 0);
-  const notes = [
-    total("behind") && `reading, ${Math.floor((100 * total("read")) / total("size"))}%`,
-    writers > files.length && `${files.length} of ${plural(writers, "replica")}`,
-    total("skipped") && `${plural(total("skipped"), "broken or non-finite line")} skipped`,
-    total("truncated") && "some metrics are left out",
-  ];
-  return notes.filter(Boolean).join(" · ");
 }

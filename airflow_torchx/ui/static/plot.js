@@ -3,8 +3,8 @@
 import { el } from "./dom.js";
 import { token } from "./theme.js";
 
-// These stay apart for colour-blind readers, on a light background and on a dark one.
-const SERIES = ["#3b82f6", "#e08a00", "#14a38b", "#cc6fb0"];
+// These stay apart on a light background and on a dark one, and the first four for colour-blind readers too.
+const SERIES = ["#3b82f6", "#e08a00", "#14a38b", "#cc6fb0", "#8b5cf6", "#84a313", "#0eb5d9", "#a1785a"];
 
 const CONFIG = { displayModeBar: false, showTips: false };
 
@@ -16,7 +16,15 @@ const resizing = new ResizeObserver((entries) => {
 
 export const seriesColour = (series) => SERIES[series % SERIES.length];
 
-/** The library is large, so only a job that has metrics loads it. */
+export const themeColour = (name) => rgb(token(`colors-${name}`));
+
+export function swatch(series, ...children) {
+  const entry = el("span", { class: "swatch" }, ...children);
+  entry.style.setProperty("--series", seriesColour(series));
+  return entry;
+}
+
+/** The library is large, so only a page that has something to plot loads it. */
 export function loadLibrary() {
   return (library ??= new Promise((onload, reject) => {
     const onerror = () => {
@@ -27,39 +35,59 @@ export function loadLibrary() {
   }));
 }
 
-export function drawPlot(area, traces, logScale) {
-  const [text, rule, panel] = ["fg-muted", "border", "bg-panel"].map((name) => rgb(token(`colors-${name}`)));
+/** Draw Plotly's traces. `xaxis`, `yaxis` and the rest add to the layout that all plots share. */
+export function drawPlot(area, traces, { xaxis, yaxis, ...rest }) {
+  const [text, rule, panel] = ["fg-muted", "border", "bg-panel"].map(themeColour);
   const axis = { gridcolor: rule, zeroline: false, automargin: true, exponentformat: "SI", ticklabelstandoff: 4 };
   const layout = {
     margin: { l: 8, r: 8, t: 4, b: 8 },
+    minreducedheight: 20,
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     font: { family: token("fonts-body"), size: 11, color: text },
     showlegend: false,
     hovermode: "x unified",
     hoverlabel: { bgcolor: panel, bordercolor: rule },
-    xaxis: { ...axis, showgrid: false, nticks: 6, spikecolor: text, spikethickness: -2 },
-    yaxis: { ...axis, type: logScale ? "log" : "linear", nticks: 5, exponentformat: "e", minorloglabels: "complete" },
-    uirevision: String(logScale), // New points leave the reader's zoom alone.
+    xaxis: { ...axis, showgrid: false, nticks: 5, tickangle: 0, spikecolor: text, spikethickness: -2, ...xaxis },
+    yaxis: { ...axis, nticks: 5, exponentformat: "e", minorloglabels: "complete", ...yaxis },
+    ...rest,
   };
-  window.Plotly.react(area, traces.map(line).reverse(), layout, CONFIG);
+  window.Plotly.react(area, traces, layout, CONFIG);
   resizing.observe(area);
+}
+
+/** Draw curves, each `{name, series, x, y, gaps}`. A dotted line marks where one stopped being finite. */
+export function drawCurves(area, curves, { logScale = false, xaxis, yaxis } = {}) {
+  const gaps = curves.flatMap(({ gaps, series }) => gaps.map(([x, text]) => ({ x, text, series })));
+  const top = { yref: "paper", y: 1, yanchor: "top", xanchor: "right", showarrow: false };
+  drawPlot(area, curves.map(line).reverse(), {
+    xaxis,
+    yaxis: { type: logScale ? "log" : "linear", ...yaxis },
+    shapes: gaps.map(({ x, series }) => ({
+      ...{ type: "line", yref: "paper", x0: x, x1: x, y0: 0, y1: 1 },
+      line: { color: seriesColour(series), width: 1.5, dash: "dot" },
+    })),
+    annotations: gaps.slice(0, 1).map(({ x, text }) => ({ ...top, x, text, font: { color: themeColour("fg-error") } })),
+    uirevision: String(logScale), // New points leave the reader's zoom alone.
+  });
 }
 
 export function erasePlot(area) {
   resizing.unobserve(area);
-  window.Plotly.purge(area);
+  window.Plotly?.purge(area);
 }
 
-function line({ replica, series, x, y }) {
-  // After a restart the steps go back. A null breaks the line there.
-  const withGaps = (values) => values.flatMap((value, at) => (x[at] < x[at - 1] ? [null, value] : [value]));
+function line({ name, series, x, y, gaps }) {
+  // A null breaks the line: where the steps go back after a restart, and where values were not finite.
+  const breaks = (at) => x[at] < x[at - 1] || gaps.some(([step]) => x[at - 1] < step && step < x[at]);
+  const withBreaks = (values) => values.flatMap((value, at) => (breaks(at) ? [null, value] : [value]));
   return {
-    x: withGaps(x),
-    y: withGaps(y),
+    x: withBreaks(x),
+    y: withBreaks(y),
     // Plotly reads some markup in a name.
-    name: replica.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`),
+    name: name.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`),
     mode: x.length < 20 ? "lines+markers" : "lines",
+    marker: { size: 4 },
     line: { color: seriesColour(series), width: 1.5 },
   };
 }

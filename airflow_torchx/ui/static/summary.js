@@ -1,39 +1,73 @@
-// The summary: the job's state, why it is pending or failed, and its folders.
+// The summary: the job's state, why it waits or failed, and the progress of its items.
 
 import { $, el, fill, whenChanged } from "./dom.js";
-import { plural, replicaName, sentenceCase } from "./format.js";
+import { dateTime, duration, plural, replicaName, sentenceCase } from "./format.js";
 
-export const drawSummary = whenChanged((state, reason, handle, schedulerId, replicas, restarts) => {
-  const parts = [replicas && plural(replicas, "replica"), restarts && plural(restarts, "restart")];
+const PROGRESS = { done: "SUCCEEDED", running: "RUNNING", failed: "FAILED", waiting: "PENDING" };
+
+const drawHeader = whenChanged((state, title, ...remarks) => {
   fill(
     $("#summary"),
     el("span", { class: "badge", "data-state": state }, sentenceCase(state)),
-    el("h1", {}, `${schedulerName(handle)} job ${schedulerId ?? ""}`),
-    el("span", { class: "muted" }, parts.filter(Boolean).join(" · ")),
+    el("h1", {}, title),
+    el("span", { class: "muted" }, remarks.filter(Boolean).join(" · ")),
   );
-  fill($("#reason"), state === "PENDING" && el("b", {}, "Why it waits: "), reason).hidden = !reason;
 });
 
-export const drawFailure = whenChanged((error, headline) => {
+export function drawSummary(task, { state, handle, scheduler_id, conn_id, replicas, restarts }) {
+  const name = `${schedulerName(handle)} job ${scheduler_id ?? ""}`.trim();
+  if (task.cleared) {
+    const earlier = `Below is ${name} (${sentenceCase(state).toLowerCase()}), from before the clear`;
+    return drawHeader(task.finished ? "NOT_RUN" : "NOT_STARTED", "The task was cleared", earlier);
+  }
+  const counts = [replicas.length && plural(replicas.length, "replica"), restarts && plural(restarts, "restart")];
+  return drawHeader(state, name, conn_id && `on ${conn_id}`, ...counts);
+}
+
+export const drawReason = whenChanged((state, reason, estimatedStart) => {
+  const estimate = estimatedStart && el("span", { class: "muted" }, `Expected to start at ${dateTime(estimatedStart)}`);
+  const why = reason && el("span", {}, state === "PENDING" && el("b", {}, "Why it waits: "), reason);
+  fill($("#reason"), why, estimate).hidden = !why && !estimate;
+});
+
+export const drawFailure = whenChanged((error, headline, state) => {
   const panel = $("#failure");
   panel.hidden = !error;
   if (!error) return;
-  const rest = error.message.split("\n").slice(1).join("\n");
-  const detail = error.traceback || rest;
-  const trace = detail && el("pre", { class: "code", tabindex: 0, "aria-label": "Traceback" }, detail);
+  const detail = error.traceback || error.message.split("\n").slice(1).join("\n");
   const about = [
-    error.kind === "application" ? "The program failed" : sentenceCase(error.kind),
+    error.kind === "application" ? "The program failed" : sentenceCase(state === "TIMED_OUT" ? state : error.kind),
     error.role && `first in ${replicaName(error)}`,
     error.exit_code !== null && `exit code ${error.exit_code}`,
   ];
-  panel.dataset.kind = error.kind;
-  fill(panel, el("h2", {}, headline), el("p", { class: "muted" }, about.filter(Boolean).join(" · ")), trace);
-  if (trace) trace.scrollTop = trace.scrollHeight; // The frame that raised is the last.
+  const trace = el("pre", { class: "code", tabindex: 0, "aria-label": "Traceback", hidden: "" }, detail);
+  const onclick = ({ target }) => {
+    trace.hidden = !trace.hidden;
+    target.ariaExpanded = !trace.hidden;
+    trace.scrollTop = trace.scrollHeight; // The frame that raised is the last.
+  };
+  const toggle = el("button", { type: "button", class: "link", "aria-expanded": false, onclick }, "Traceback");
+  panel.dataset.state = state;
+  fill(
+    panel,
+    el("h2", {}, headline),
+    error.hint && el("p", { id: "hint" }, el("b", {}, "What to do: "), error.hint),
+    el("p", { class: "muted" }, about.filter(Boolean).join(" · "), detail && toggle),
+    detail && trace,
+  );
 });
 
-export const drawFacts = whenChanged((facts) => {
-  const known = Object.entries(facts).filter(([, value]) => value);
-  fill($("#facts"), ...known.flatMap(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]));
+export const drawProgress = whenChanged((progress) => {
+  $("#progress").hidden = !progress;
+  if (!progress) return;
+  const parts = Object.entries(PROGRESS).map(([name, state]) => {
+    const part = el("span", { "data-state": state });
+    part.style.flexGrow = progress[name];
+    return part;
+  });
+  const counts = Object.keys(PROGRESS).map((name) => `${progress[name].toLocaleString()} ${name}`);
+  const left = progress.seconds_left === null ? "" : ` · about ${duration(progress.seconds_left)} left`;
+  fill($("#progress"), el("div", { class: "meter grow" }, ...parts), el("span", {}, counts.join(", ") + left));
 });
 
 function schedulerName(handle) {

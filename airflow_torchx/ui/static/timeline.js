@@ -3,22 +3,28 @@
 import { $, el, fill, whenChanged } from "./dom.js";
 import { dateTime, sentenceCase } from "./format.js";
 
-export const drawTimeline = whenChanged((jobs) => {
-  const list = $("#timeline");
-  const atEnd = list.scrollHeight - list.scrollTop - list.clientHeight < 8;
-  fill(list, ...jobs.flatMap((job, index) => jobEntries(job, jobs[index - 1])));
-  if (atEnd) list.scrollTop = list.scrollHeight;
+export const drawTimeline = whenChanged((jobs, task) => {
+  const entries = jobs.flatMap((job, index) => jobEntries(job, jobs[index - 1], task));
+  fill($("#timeline"), ...entries, task.cleared && entry("The task was cleared", { state: "NOT_STARTED" }));
 });
 
-function jobEntries(job, previous) {
-  const name = job.scheduler_id ? `job ${job.scheduler_id}` : "a job";
-  const retried = previous?.try_number && job.try_number && previous.try_number !== job.try_number;
-  const opening = retried ? `Try ${job.try_number} submitted` : previous ? "Resubmitted as" : "Submitted";
+function jobEntries(job, previous, task) {
   return [
-    entry(`${opening} ${name}`, { time: job.created, state: "SUBMITTED" }),
+    entry(opening(job, previous, task), { time: job.created, state: "SUBMITTED" }),
     ...job.events.map(({ time, text }) => entry(text, { time })),
-    job.ended && entry(sentenceCase(job.state), { state: job.state, detail: job.headline }),
+    job.ended && entry(sentenceCase(job.state), { time: job.ended_at, state: job.state, detail: job.headline }),
   ];
+}
+
+function opening(job, previous, task) {
+  if (task.only_watches) return `Watching ${job.scheduler_id ? `job ${job.scheduler_id}` : job.handle}`;
+  const moved = previous && job.conn_id && job.conn_id !== previous.conn_id;
+  const name = `${job.scheduler_id ? `job ${job.scheduler_id}` : "a job"}${moved ? ` on ${job.conn_id}` : ""}`;
+  if (!job.submitted) return `${job.ended ? "Tried" : "Waiting"} to submit ${name}`;
+  const retried = previous?.try_number && job.try_number && previous.try_number !== job.try_number;
+  if (retried) return `Try ${job.try_number} submitted ${name}`;
+  if (job.fallback > (previous?.fallback ?? 0)) return `Fallback ${job.fallback} submitted ${name}`;
+  return `${previous ? "Resubmitted as" : "Submitted"} ${name}`;
 }
 
 function entry(text, { time, state, detail }) {

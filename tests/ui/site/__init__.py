@@ -17,7 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.labs import ROOT, free_port, wait_until
 
 HERE = Path(__file__).parent
-USERS = ("viewer", "outsider", "no_logs")
+ROLES = {"viewer": "viewer", "outsider": "viewer", "no_logs": "viewer", "no_xcoms": "viewer", "admin": "admin"}
 PASSWORD = "correct horse"
 PATIENCE_MS = 120_000
 
@@ -34,6 +34,9 @@ class Server:
         reply = self.http.post(f"{self.url}/auth/token", json={"username": user, "password": PASSWORD})
         return reply.raise_for_status().json()["access_token"]
 
+    def cookie(self, user):
+        return {"name": "_token", "value": self.token(user), "url": f"{self.url}/"}
+
     def get(self, route, task, user="viewer", **query):
         """Ask one of the plugin's routes about a lab's task."""
         where = {"dag_id": task.run.dag_id, "run_id": task.run.run_id, "task_id": task.task_id}
@@ -49,7 +52,7 @@ class Server:
 @contextmanager
 def start_server(lab):
     port, passwords = free_port(), lab.state / "page-passwords.json"
-    passwords.write_text(json.dumps(dict.fromkeys(USERS, PASSWORD)))
+    passwords.write_text(json.dumps(dict.fromkeys(ROLES, PASSWORD)))
     # Under a path, as behind a proxy: nothing may count on being at the root.
     url = f"http://127.0.0.1:{port}/airflow"
     settings = {
@@ -58,7 +61,7 @@ def start_server(lab):
         "AIRFLOW__API__BASE_URL": url,
         "AIRFLOW__CORE__AUTH_MANAGER": "auth_manager.PerDagAuthManager",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "False",
-        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(f"{user}:viewer" for user in USERS),
+        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(f"{user}:{role}" for user, role in ROLES.items()),
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": passwords,
     }
     command = ["bash", "-c", '. "$0" && exec env "$@"', lab.state / "env", *(f"{k}={v}" for k, v in settings.items())]
@@ -85,8 +88,12 @@ def _answers(http, url):
 def install_dags(lab, slurm):
     lab.add_commands(slurm.bin)
     lab.add_connection("page_cluster", slurm.connection)
+    lab.add_connection("page_local", {"conn_type": "torchx", "extra": {"scheduler": "local"}})
+    extra = {**slurm.ssh_connection["extra"], "prices": {"cpu_hour": 0.04, "gpu_hour": 2.5}}
+    lab.add_connection("page_ssh", {**slurm.ssh_connection, "extra": extra})
     (lab.dags / "page_job").mkdir(exist_ok=True)
-    shutil.copy(HERE / "fit.py", lab.dags / "page_job")
+    for program in ("fit.py", "trial.py"):
+        shutil.copy(HERE / program, lab.dags / "page_job")
     lab.add_dags("page", HERE / "dags.py")
 
 
@@ -98,6 +105,6 @@ def signed_in(server, **options):
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_QUIET)
         context = browser.new_context(**{"viewport": {"width": 1600, "height": 1000}, **options})
         context.set_default_timeout(PATIENCE_MS)
-        context.add_cookies([{"name": "_token", "value": server.token("viewer"), "url": f"{server.url}/"}])
+        context.add_cookies([server.cookie("viewer")])
         yield context
         browser.close()

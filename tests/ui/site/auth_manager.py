@@ -10,4 +10,6 @@ class PerDagAuthManager(SimpleAuthManager):
             return False
         if user.username == "no_logs" and access_entity == DagAccessEntity.TASK_LOGS:
             return False
+        if user.username == "no_xcoms" and access_entity == DagAccessEntity.XCOM:
+            return False
         return super().is_authorized_dag(method=method, user=user, access_entity=access_entity, details=details)

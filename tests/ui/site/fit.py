@@ -29,5 +29,5 @@ for step in itertools.count(1):
     with open(os.environ["TORCHX_METRICS_FILE"], "a") as metrics:
         print(json.dumps({"step": step, "loss": loss, "weight": weight}), file=metrics)
         if "--crash" in sys.argv and step == 1:
-            print(json.dumps({"loss": float("nan")}), json.dumps({MARKUP: 1}), sep="\n", file=metrics)
+            print("{broken", json.dumps({MARKUP: 1}), sep="\n", file=metrics)
     time.sleep(0.25)

@@ -1,4 +1,4 @@
-"""The tab in Chromium, on a real API server with logins, for jobs on a real Slurm. All share one DAG run."""
+"""The tab of jobs on a real Slurm, some of them over SSH, and on a real Ray."""
 
 import json
 import re
@@ -11,57 +11,23 @@ from playwright.sync_api import expect
 
 from airflow_torchx.ui.status_cache import PERIOD
 from tests.labs import wait_until
-from tests.ui.site import install_dags, large, signed_in, start_server
+from tests.ui.site import large
 
 pytestmark = pytest.mark.browser
 
 MARKUP = "<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
 ASSETS = ["/static/main.js", "/plotly.js"]
-ROUTES = ["/", "/api/overview", "/api/request", "/api/log", "/api/log/search", "/api/log/download", "/api/metrics"]
+REPORT = ["/report", "/api/report"]
+LOG_ROUTES = ["/api/log", "/api/log/search", "/api/log/download"]
+JOB_ROUTES = ["/api/overview", "/api/request", "/api/metrics", "/api/sweep/items", *LOG_ROUTES]
+ROUTES = ["/", "/api/sweep/mapped", *JOB_ROUTES]
 QUERY = {"replica": "worker/0", "text": "loss"}
 
 
-@pytest.fixture(scope="module")
-def run(airflow_lab, slurm_lab):
-    install_dags(airflow_lab, slurm_lab)
-    run = airflow_lab.trigger("training")
-    yield run
-    run.mark("failed")
-    slurm_lab.cancel_all()
-
-
-@pytest.fixture(scope="module")
-def server(airflow_lab, run):
-    with start_server(airflow_lab) as server:
-        run["crash"].wait("failed", try_number=2)
-        wait_until(lambda: run["train"].xcom("handle") and run["held"].xcom("handle"), timeout=300, interval=1)
-        yield server
-
-
-@pytest.fixture(scope="module")
-def browser(server):
-    with signed_in(server) as context:
-        yield context
-
-
-@pytest.fixture
-def page(browser):
-    page, errors = browser.new_page(), []
-    page.on("pageerror", lambda error: errors.append(error) if "/torchx/" in (error.stack or "") else None)
-    yield page
-    page.close()
-    assert errors == []
-
-
-@pytest.fixture
-def show(page, server):
-    """Open a task's page by itself, which spares loading Airflow's own."""
-
-    def open_page(task):
-        page.goto(str(server.get("/", task).url))
-        return page
-
-    return open_page
+@pytest.fixture(scope="module", autouse=True)
+def _submitted(run):
+    run["crash"].wait("failed", try_number=2)
+    wait_until(lambda: run["train"].xcom("handle") and run["held"].xcom("handle"), timeout=300, interval=1)
 
 
 def last_step(tab):
@@ -69,7 +35,7 @@ def last_step(tab):
 
 
 def points(tab):
-    return tab.locator(".js-plotly-plot").first.evaluate("plot => plot.data.map(trace => trace.x.at(-1))")
+    return tab.locator("#plots .js-plotly-plot").first.evaluate("plot => plot.data.map(trace => trace.x.at(-1))")
 
 
 def test_the_link_leads_to_a_tab_with_growing_logs_and_a_moving_curve_in_airflows_theme(run, server, page):
@@ -81,12 +47,21 @@ def test_the_link_leads_to_a_tab_with_growing_logs_and_a_moving_curve_in_airflow
     page.get_by_role("link", name="TorchX", exact=True).click()
     tab = page.frame_locator("iframe[title=TorchX]")
 
-    expect(tab.locator("#summary")).to_contain_text(re.compile(r"RunningSlurm job \d+2 replicas"))
+    expect(tab.locator("#summary")).to_contain_text(re.compile(r"RunningSlurm job \d+.*2 replicas"))
     expect(tab.locator("#replicas > *")).to_have_text([re.compile(rf"worker/{n}n\dRunning") for n in (0, 1)])
     expect(tab.locator("#legend > *")).to_have_text(["worker/0", "worker/1"])
-    expect(tab.locator("figcaption").first).to_contain_text("loss")
+    expect(tab.locator("#plots figcaption").first).to_contain_text("losslast ")
     step, plotted = last_step(tab), points(tab)
     wait_until(lambda: last_step(tab) > step and min(points(tab)) > max(plotted), "more lines and points")
+
+    newest = tab.locator("#lines > div:last-child > div:last-child")
+    expect(newest).to_be_in_viewport(ratio=0.9)
+    assert 760 < sum(map(tab.locator("#log").bounding_box().get, ("y", "height"))) <= 800
+
+    tab.get_by_role("button", name="Resources").click()
+    captions = [r"CPUlast .* cores", r"Memorylast \d+ MB", "GPUlast 87%", "GPU memorylast 30 GB"]
+    expect(tab.locator("#usage-plots figcaption")).to_have_text([re.compile(each) for each in captions])
+    expect(tab.locator("#usage-plots .scatterlayer .trace")).to_have_count(8)
 
     for scheme in ("dark", "light"):
         page.emulate_media(color_scheme=scheme)
@@ -96,28 +71,45 @@ def test_the_link_leads_to_a_tab_with_growing_logs_and_a_moving_curve_in_airflow
     assert [url for url in asked if not url.startswith((server.url, "blob:"))] == []
 
 
+def test_a_job_on_ray_shows_its_log_metrics_and_resources(airflow_lab, ray_lab, show):
+    airflow_lab.add_connection("page_ray", ray_lab.connection)
+    run = airflow_lab.trigger("on_ray")
+    run["train"].wait("running")
+    tab = show(run["train"])
+    expect(tab.locator("#summary")).to_contain_text("RunningRay job")
+    expect(tab.get_by_role("log")).to_contain_text("replica 0 step")
+    expect(tab.locator("#plots .scatterlayer .trace")).to_have_count(4)
+    tab.get_by_role("button", name="Resources").click()
+    expect(tab.locator("#usage-plots .scatterlayer .trace")).to_have_count(4)
+    run.mark("failed")
+    expect(tab.locator("#summary .badge")).to_have_text("Cancelled")
+
+
 def test_a_failed_job_shows_its_culprit_first_and_its_markup_as_text(run, server, show):
     tab = show(run["crash"])
     expect(tab.locator("main h2").first).to_have_text(
         re.compile(rf"worker/1 on n\d: ValueError: bad batch {re.escape(MARKUP)}")
     )
+    tab.get_by_role("button", name="Traceback").click()
     expect(tab.get_by_label("Traceback")).to_contain_text("in load_batch")
     expect(tab.locator("#replicas [aria-selected=true]")).to_have_text(re.compile(r"worker/1n\dCulpritexit 1"))
     expect(tab.get_by_role("log")).to_contain_text(MARKUP)
-    expect(tab.locator("figcaption span")).to_have_text(["loss", "weight", MARKUP])
+    expect(tab.locator("#plots figcaption span")).to_have_text(["loss", "weight", MARKUP])
     last = server.get("/api/metrics", run["crash"], **QUERY).json()["replicas"]["worker/1"]["curves"]["loss"]["y"][-1]
-    expect(tab.locator("figcaption b").first).to_have_text(f"{last:.4g}")
-    expect(tab.locator("#metrics-note")).to_have_text(re.compile(r"\d broken or non-finite lines skipped"))
+    expect(tab.locator("#plots figcaption b").first).to_have_text(f"{last:.4g}")
+    expect(tab.locator("#metrics-note")).to_have_text(re.compile(r"\d broken lines skipped"))
     story = ["Submitted job", "Restarting", "Failed", "Try 2 submitted job", "Restarting", "Failed"]
     expect(tab.locator("#timeline li")).to_contain_text(story)
 
-    tab.get_by_text("Submitted request").click()
+    tab.get_by_role("button", name="Submitted request").click()
     expect(tab.locator("#request pre")).to_contain_text("#SBATCH")
     assert "hunter2" not in tab.content()
     assert tab.locator("main script, main img").count() == 0
     assert tab.evaluate("window.hacked") is None
 
-    tab.get_by_label("Attempt").select_option("0")
+    tab.keyboard.press("Escape")
+    expect(tab.locator("#attempt option")).to_have_text([f"Job {n} of 2, try {n}: Failed" for n in (1, 2)])
+    tab.get_by_label("Job", exact=True).select_option("0")
     expect(tab.locator("#facts")).to_contain_text(run["crash"].xcom("attempts")[0]["handle"])
 
 
@@ -163,7 +155,7 @@ def test_ten_tabs_ask_slurm_once_a_period_as_one_does(run, server, slurm_lab, tm
         while True:
             last = time.monotonic() > began + PERIOD
             for route in ("/api/overview", "/api/log", "/api/metrics"):
-                server.get(route, run["train"], **QUERY).raise_for_status()
+                server.get(route, run["held"], **QUERY).raise_for_status()
             if last:
                 return
 
@@ -182,38 +174,25 @@ def test_without_its_cluster_the_page_shows_xcom_and_says_so(run, show, slurm_la
     expect(tab.get_by_role("log")).to_contain_text("replica 0 step")
 
 
-def test_a_job_whose_folder_is_gone_shows_its_cause_and_last_lines_from_xcom(run, show):
-    task = run["vanished"]
-    task.wait("failed")
-    folder = Path(task.xcom("job_dir"))
-    folder.rename(folder.parent.parent / folder.name)
-    tab = show(task)
-    expect(tab.locator("#notice")).to_contain_text("XCom")
-    expect(tab.locator("#failure h2")).to_contain_text("worker/0 on ")
-    expect(tab.locator("#replicas")).to_contain_text("exit 3")
-    expect(tab.get_by_role("log")).to_have_text("last words", use_inner_text=True)
-
-
 def test_every_route_refuses_without_a_login_or_permission_on_the_dags_logs(run, server):
     from airflow_torchx.ui.app import app
 
-    assert {route.path.replace("{name}", "main.js") for route in app.routes} == {*ROUTES, *ASSETS}
+    assert {route.path.replace("{name}", "main.js") for route in app.routes} == {*ROUTES, *REPORT, *ASSETS}
 
     def answers(user, routes):
         return {server.get(route, run["train"], user, **QUERY).status_code for route in routes}
 
-    assert answers("viewer", ROUTES + ASSETS) == {200}
-    assert answers(None, ROUTES + ASSETS) == {401}
+    assert answers("viewer", ROUTES + REPORT + ASSETS) == {200}
+    assert answers(None, ROUTES + REPORT + ASSETS) == {401}
     assert answers("outsider", ROUTES) == answers("no_logs", ROUTES) == {403}
 
 
 def test_a_sensor_shows_another_dags_job_only_to_those_who_may_read_both(run, server, airflow_lab):
-    run["sweep", 1].wait("success")
-    sensor = airflow_lab.trigger("watching", {"handle": run["sweep", 1].xcom("handle")})["wait"]
-    sensor.wait("success")
-    assert server.get("/api/log", sensor, **QUERY).json()["lines"] == ["second"]
+    sensor = airflow_lab.trigger("watching", {"handle": run["crash"].xcom("handle")})["wait"]
+    sensor.wait("failed")
+    assert server.get("/api/log", sensor, **QUERY).json()["lines"][0].startswith("replica 0 step 1")
     assert server.get("/", sensor, "outsider").status_code == 200
-    assert {server.get(route, sensor, "outsider", **QUERY).status_code for route in ROUTES[1:]} == {403}
+    assert {server.get(route, sensor, "outsider", **QUERY).status_code for route in JOB_ROUTES} == {403}
 
 
 def test_a_request_cannot_name_a_job_or_a_file(run, server):
@@ -228,21 +207,21 @@ def test_a_request_cannot_name_a_job_or_a_file(run, server):
 
 
 def test_256_replicas_a_gigabyte_and_a_million_points_leave_the_page_small_and_the_server_flat(run, server, show):
-    task = run["sweep", 0]
+    task = run["large"]
     task.wait("success")
     large.enlarge(task.xcom("job_dir"), sparse=True)
     before = server.process.memory_info().rss
     tab = show(task)
     expect(tab.locator("#replicas > *")).to_have_count(large.REPLICAS)
     expect(tab.get_by_role("log")).to_contain_text("the last line")
-    expect(tab.locator(".plot")).to_have_attribute("aria-label", re.compile("1,000,000 points"))
+    expect(tab.locator("#plots .plot")).to_have_attribute("aria-label", re.compile("1,000,000 points"))
     for _ in range(6):
         first = tab.locator("#lines > :first-child > :first-child")
         text = first.inner_text()
         tab.locator("#earlier").click()
         expect(first).not_to_have_text(text)
     assert tab.locator("#lines div div").count() <= 4000
-    assert tab.locator(".plot").evaluate("plot => plot.data[0].x.length") < 1100
+    assert tab.locator("#plots .plot").evaluate("plot => plot.data[0].x.length") < 1100
     assert server.process.memory_info().rss - before < 50 << 20
 
     tab.locator("#replicas > *").first.press("End")
@@ -260,7 +239,6 @@ def test_list_names_each_jobs_task_and_finds_the_one_that_outlived_it(run, serve
     assert "cannot be read" in server.get("/api/overview", run["crash"]).json()["detail"]
     jobs = {job["task_id"]: job for job in listed() if job["run_id"] == run.run_id}
     assert {task: job["orphan"] for task, job in jobs.items()} == {
-        "train": None,
         "crash": None,
         "held": "its task ended as failed",
     }
