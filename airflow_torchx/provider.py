@@ -15,8 +15,7 @@ def get_provider_info() -> dict[str, Any]:
             "relabeling": {"host": "Login node, or Ray's dashboard", "password": "SSH password, or Ray's token"},
             "placeholders": {
                 "host": "Leave empty to run the scheduler's commands on the worker",
-                # Airflow 3.3's button posts a missing port as 0, and its server refuses that before it calls the hook.
-                "port": "Enter 0 for the default. Airflow's Test button fails if this is empty",
+                "port": "Leave empty for the default",
             },
         },
         "conn-fields": {

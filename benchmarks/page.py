@@ -62,7 +62,7 @@ def at_scale(browser: BrowserContext, server: Server, small: Task, big: Task) ->
 
     def plot() -> None:
         show(urls["big"])
-        expect(page.locator(".plot")).to_have_attribute("aria-label", re.compile(f"{large.POINTS:,} points"))
+        expect(page.locator("#plots .plot")).to_have_attribute("aria-label", re.compile(f"{large.POINTS:,} points"))
 
     def search() -> None:
         page.get_by_label("Search the log").fill(large.NEEDLE)
