@@ -14,13 +14,20 @@ import pytest
 from uv import find_uv_bin
 
 from airflow_torchx.client.garbage import collector_for
-from airflow_torchx.exceptions import BuildInterrupted, InvalidJob
+from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks import TorchXHook
+from airflow_torchx.runtime.venvs import builds
 from airflow_torchx.transport.base import LocalTransport
-from tests.labs import free_port, run, wait_until
+from tests.labs import run, wait_until
 from tests.requirements.wheels import serve, wheel
 
-PROJECT = '[project]\nname = "trainer"\nversion = "1"\nrequires-python = ">=3.8"\ndependencies = ["greeting"]\n'
+PROJECT = """[project]
+name = "trainer"
+version = "1"
+readme = "ABSENT.md"
+requires-python = ">=3.8"
+dependencies = ["greeting"]
+"""
 
 
 class Site:
@@ -79,9 +86,15 @@ def test_a_requirement_that_does_not_resolve_is_refused_in_the_resolvers_words_u
     assert site.run(["greeting>=3"]) == ["greeting 3.0"]
 
 
-def test_an_index_that_does_not_answer_is_left_to_a_retry(site):
-    with pytest.raises(BuildInterrupted, match="cannot be installed"):
-        site.submit([f"--index-url http://127.0.0.1:{free_port()}", "greeting"], env={"UV_HTTP_RETRIES": "0"})
+def test_a_build_that_went_silent_on_another_host_is_not_used_even_if_it_finishes(tmp_path):
+    build, claim = builds.Build(f"{tmp_path}/1"), tmp_path / "1.claim"
+    claim.write_text(json.dumps(["another host", 1, "token"]))
+    assert build.state() == builds.RUNNING
+    os.utime(claim, (0, claim.stat().st_mtime - 2 * builds.SILENCE))
+    assert build.state() == builds.KILLED
+    (tmp_path / "1").mkdir()
+    build.end(builds.READY)
+    assert (build.state(), (tmp_path / "1").exists()) == (builds.KILLED, False)
 
 
 def test_a_killed_build_is_made_again_and_so_is_one_that_the_site_purged(site, index):
@@ -118,6 +131,12 @@ def test_a_project_gets_the_newest_versions_and_a_lock_its_own_also_from_the_sit
         assert site.run("pyproject.toml", workspace="trainer") == ["greeting 3.0"]
         assert site.run("uv.lock", workspace="trainer") == ["greeting 2.0"]
         assert not laptop.requests
+
+        with zipfile.ZipFile(index.folder / "words/words-1.0-py3-none-any.whl", "a") as changed:
+            changed.writestr("extra.py", "")
+        assert site.run("trainer/uv.lock", cfg={"job_root": site.root / "changed"}) == ["greeting 2.0"]
+        assert not list(site.root.glob("changed/store/*.venv/**/extra.py"))
+        laptop.requests.clear()
 
         monkeypatch.delenv("PIP_INDEX_URL")
         assert site.run("trainer/uv.lock", cfg={"job_root": site.root / "other"}) == ["greeting 2.0"]

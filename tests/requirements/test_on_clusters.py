@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from airflow_torchx.hooks import TorchXHook
+from tests.labs import free_port
 from tests.labs.dagtest import connection_env
 from tests.labs.sshd import Relay, start_sshd
 
@@ -27,6 +28,8 @@ with DAG("packages", params={"version": "1.0"}, default_args={"env": {"UV_DEFAUL
 
     function()
     TorchXOperator(task_id="absent", entrypoint="true", requirements=["absent=={{ params.version }}"], retries=1)
+    offline = {"UV_DEFAULT_INDEX": CLOSED, "UV_HTTP_RETRIES": "0"}
+    TorchXOperator(task_id="offline", entrypoint="true", requirements=["words"], env=offline, retries=1, retry_delay=0)
 """
 
 
@@ -42,13 +45,15 @@ def output(job):
     return list(status.to_dict()["logs"].values())
 
 
-def test_a_function_imports_what_an_xcom_names_and_a_missing_package_is_not_retried(dag_test, tmp_path, index):
-    (tmp_path / "dag.py").write_text(DAG.replace(": INDEX", f": {index.url!r}"))
+def test_a_function_imports_what_an_xcom_names_and_only_an_outage_is_retried(dag_test, tmp_path, index):
+    (tmp_path / "dag.py").write_text(f"INDEX, CLOSED = {index.url!r}, 'http://127.0.0.1:{free_port()}'{DAG}")
     run = dag_test(tmp_path / "dag.py")
     assert run["function"].xcom["return_value"] == "1.0"
     assert "+ greeting==1.0" in run["function"].log
     assert (run["absent"].state, run["absent"].tries, run["absent"].xcom["state"]) == ("failed", 1, "UNSUBMITTED")
     assert "absent==1.0" in run["absent"].log
+    assert (run["offline"].state, run["offline"].tries) == ("failed", 2)
+    assert "BuildInterrupted" in run["offline"].log
 
 
 @pytest.mark.ssh

@@ -64,7 +64,7 @@ def variables_for_uv(env: Mapping[str, str], pip: Mapping[str, str], uv_toml: st
         "UV_INSECURE_HOST": " ".join(pip.get("trusted-host", "").split()),
         "UV_HTTP_TIMEOUT": pip.get("timeout", pip.get("default-timeout", "")).partition(".")[0],
         "UV_CONSTRAINT": " ".join(pip.get("constraint", "").split()),
-        "SSL_CERT_FILE": pip.get("cert", ""),
+        "SSL_CERT_FILE": pip.get("cert", env.get("REQUESTS_CA_BUNDLE", "")),
         "SSL_CLIENT_CERT": pip.get("client-cert", ""),
         "ALL_PROXY": pip.get("proxy", ""),
     }

@@ -43,6 +43,8 @@ class Installer:
         self._env.update(UV_PYTHON_DOWNLOADS="never", UV_NO_PROGRESS="1", NO_COLOR="1", UV_NO_WRAP="1")
         if "cache-dir" not in uv_toml:  # Beside the environments, they share its files, and a small home is spared.
             self._env.setdefault("UV_CACHE_DIR", self._plan["cache"])
+        if "concurrent-" not in uv_toml:  # By default it takes every CPU, and login nodes limit a user's processes.
+            self._env = {"UV_CONCURRENT_INSTALLS": "8", "UV_CONCURRENT_BUILDS": "2", **self._env}
         self._run(self._uv, "venv", "--quiet", "--no-project", "--python", sys.executable, self._venv)
         self._env.update(UV_PROJECT_ENVIRONMENT=self._venv, UV_PYTHON=f"{self._venv}/bin/python3")
         offline = ["--no-index"] if indexes.forbids_indexes(pip) else []
