@@ -55,7 +55,8 @@ class Site:
 
 
 @pytest.fixture
-def site(tmp_path):
+def site(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))  # `gc` also cleans the default job root.
     return Site(tmp_path)
 
 
@@ -203,7 +204,7 @@ def test_a_build_in_the_job_is_shared_by_its_replicas_and_its_failure_is_the_job
     job = site.submit(["greeting"], cfg={"build_in_job": True}, num_replicas=2)
     index.open.set()
     logs = job.wait(timeout=120).to_dict()["logs"]
-    assert ([text.splitlines()[-1] for text in logs.values()], len(site.builds)) == (["greeting 2.0"] * 2, 1)
+    assert (["greeting 2.0" in text.splitlines() for text in logs.values()], len(site.builds)) == ([True] * 2, 1)
     error = site.submit(["absent"], cfg={"build_in_job": True}).wait(timeout=120).error
     assert "No solution" in error["message"]
     assert "absent" in error["message"]

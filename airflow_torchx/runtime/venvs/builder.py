@@ -131,6 +131,7 @@ def main(arguments: list[str]) -> int:
             venv = waiting.wait(lambda: start(order), waiting.progress, lambda line: print(line, file=sys.stderr))
             sys.stdout.buffer.write(os.fsencode(f"\n{venv}\n{builds.site_packages(venv)}"))
     except (OSError, waiting.BuildError) as error:
-        print(str(error).partition("\n")[0], file=sys.stderr)
+        # Named as an exception, this line is taken for the job's cause, and not the first of uv's several.
+        print(type(error).__name__ + ":", str(error).partition("\n")[0], file=sys.stderr)
         return 1
     return 0
