@@ -111,7 +111,7 @@ class RayLab:
 
 
 def thin_venv(folder: Path) -> Path:
-    """An environment with pip that borrows our packages. Ray copies its whole environment to install requirements."""
+    """An environment with pip that borrows our packages."""
     run(sys.executable, "-m", "virtualenv", "--no-download", "--no-periodic-update", folder)
     (packages,) = folder.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
