@@ -154,6 +154,9 @@ class JobSubmitter:
     def _cancel_previous_job(self, new_cluster: ClusterRef) -> None:
         jobs = self._jobs
         job, state = jobs.job, jobs.state
+        if job.withdrawn and job.end_state:  # It has been cancelled already, and was seen to end.
+            jobs.forget_job(state)
+            return
         if job.end_state:
             self._log(f"The {job.name} of try {job.try_number} ended as {job.end_state}; a new one takes its place")
         else:

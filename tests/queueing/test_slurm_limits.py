@@ -80,6 +80,8 @@ with DAG("capped", default_args={"torchx_conn_id": "capped", "retries": 0, "poll
         )
     TorchXOperator(task_id="stopped", entrypoint="sh", args=["-c", "echo stopped >>MARKS"], cfg={"qos": "two"},
                    deferrable=True)
+    TorchXOperator(task_id="moved", entrypoint="true", cfg={"qos": "two"}, deferrable=True, queue_timeout=20,
+                   fallbacks=[{"torchx_conn_id": "roomy"}])
     TorchXOperator(task_id="never", entrypoint="true", cfg={"qos": "closed"}, retries=2)
 """
 
@@ -88,6 +90,8 @@ def test_tasks_over_the_cap_wait_and_then_each_run_once(slurm, airflow_lab):
     others = [occupy(slurm, "--qos=two") for _ in range(2)]
     with state_dir("capped") as folder:
         airflow_lab.add_connection("capped", slurm.ssh_connection)
+        roomy = {"scheduler": "local", "cfg": {"job_root": str(folder / "roomy")}}
+        airflow_lab.add_connection("roomy", {"conn_type": "torchx", "extra": roomy})
         airflow_lab.add_dags("capped", DAG.replace("MARKS", str(folder / "marks")))
         run = airflow_lab.trigger("capped")
         tasks = [run[name, number] for name in ("blocking", "deferred") for number in range(2)]
@@ -101,6 +105,9 @@ def test_tasks_over_the_cap_wait_and_then_each_run_once(slurm, airflow_lab):
         assert (run["never"].wait(), run["never"].info["try_number"]) == ("failed", 1)
         error = run["never"].xcom("error")
         assert (error["kind"], "allows 0 submitted jobs" in error["message"]) == ("refused", True)
+        assert run["moved"].wait() == "success"
+        assert "limit on submitted jobs is reached" in run["moved"].xcom("attempts")[0]["message"]
+        assert "SUCCEEDED" in airflow_lab.cli("torchx", "status", run["moved"].xcom("handle"))
 
         slurm.run("scancel", *others)
         assert [(task.wait(), task.info["try_number"]) for task in tasks] == [("success", 1)] * 4
