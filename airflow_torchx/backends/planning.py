@@ -19,7 +19,6 @@ from airflow_torchx.models.staging import basename
 from airflow_torchx.runtime import event_files, macros, record
 from airflow_torchx.runtime.job_root import JobRoot, TaskFolder
 from airflow_torchx.runtime.record import (
-    JobFolder,
     Manifest,
     Plan,
     ReplicaRecord,
@@ -51,7 +50,6 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
     workdir = job.workdir and _anchored(job.workdir, workspace["copy"] if workspace else "~")
     # Checkpoints never go inside the copy of the workspace, which a clear or an edit replaces.
     beside = job.workdir if job.workdir and not _is_relative(job.workdir) else "~"
-    outputs = task.outputs if job.each else JobFolder(root.job(app_id_of(key))).outputs
     return Plan(
         version=record.VERSION,
         app_id=app_id_of(key),
@@ -73,7 +71,7 @@ def make_plan(job: JobSpec, key: str, handle: str, root: JobRoot, options: Optio
         checkpoint_dir=_anchored(job.checkpoint_dir, beside) if job.checkpoint_dir else task.checkpoints,
         metrics_dir=job.metrics_dir,
         inputs={name: root.input(each.digest).content(each.basename) for name, each in job.inputs.items()},
-        outputs={name: f"{outputs}/{path}" for name, path in _outputs(job).items()},
+        outputs=_outputs(job, task),
         prepend_cwd=False,
         relay=False,
         grace=options.grace_period,
@@ -95,12 +93,11 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
     manifest["checkpoint_dir"], manifest["metrics_dirs"] = plan["checkpoint_dir"], event_files.folders_of(plan)
     if job.each:
         manifest["items"] = len(job.each.items)
-        manifest["outputs_dir"] = TaskFolder(posixpath.dirname(plan["private_dir"])).outputs
     manifest["uses"] = [*code, posixpath.dirname(plan["private_dir"]), *workspace]
     if requirements := plan["requirements"]:
         manifest["uses"] += [requirements["folder"], requirements["cache"], requirements["uv"]]
     manifest["uses"] += [root.input(each.digest).path for each in job.inputs.values()]
-    manifest["starts_in"], manifest["outputs"] = _starting_folders(plan), _outputs(job)
+    manifest["starts_in"], manifest["outputs"] = _starting_folders(plan), plan["outputs"]
     return manifest
 
 
@@ -120,7 +117,6 @@ def new_manifest(
         outputs={},
         uses=[],
         items=None,
-        outputs_dir=None,
         metrics_dirs={},
     )
 
@@ -154,10 +150,10 @@ def show(request: str, plan: Plan) -> str:
     return storable(redactor.text(text))
 
 
-def _outputs(job: JobSpec) -> dict[str, str]:
-    """Return where the program is to write each output whose path it does not choose, within the job's outputs."""
+def _outputs(job: JobSpec, task: TaskFolder) -> dict[str, str]:
+    """Return where the program is to write each output whose path it does not choose."""
     addresses = {name: output.address for name, output in job.outputs.items() if not output.path}
-    return {name: f"{name}/{'' if to.endswith('/') else basename(to)}" for name, to in addresses.items()}
+    return {name: task.output(name, "" if to.endswith("/") else basename(to)) for name, to in addresses.items()}
 
 
 def _starting_folders(plan: Plan) -> list[str]:

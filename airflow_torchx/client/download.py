@@ -11,7 +11,7 @@ from hashlib import sha256
 from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.backends.outage_retry import OUTAGES, retry_during_outage
 from airflow_torchx.client.native import NativeClient
-from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, TransferFailed
+from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, OutputMissing, TransferFailed
 from airflow_torchx.models import limits
 from airflow_torchx.models.staging import Location, basename, split_job_path
 from airflow_torchx.models.verdict import Observation
@@ -113,7 +113,10 @@ def _bases(manifest: Manifest, folder: JobFolder, macro: str, rest: str) -> tupl
     """Return the folders in which a path may start, and the path within them."""
     if macro.startswith("outputs."):
         name = macro.removeprefix("outputs.")
-        return [folder.outputs], posixpath.join(manifest.get("outputs", {}).get(name, name), rest)
+        if name not in manifest.get("outputs", {}):
+            raise OutputMissing(f"The job was submitted without the output {name!r}; correct the name, or run it again")
+        outputs, *path = manifest["outputs"][name].rsplit("/", 2)
+        return [outputs], posixpath.join(*path, rest)
     if macro == "checkpoint_dir":
         return [str(manifest["checkpoint_dir"])], rest
     if rest.startswith(("/", "~")):

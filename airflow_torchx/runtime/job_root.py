@@ -17,8 +17,8 @@ _SHARED_KINDS = {
     "uv": r".*/store/[0-9a-f]+\.uv",
     "working folder": rf"{_TASK}/(work|workspace-[0-9a-f]+(\.\w+)*)",
     "item journal": rf"{_TASK}/items\.jsonl",
-    "outputs": rf"{_TASK}/outputs",
     "job index": rf"{_TASK}/latest-job",
+    "outputs": rf"{_TASK}/outputs",
     "checkpoints": rf"{_TASK}/checkpoints",
 }
 #: The kinds that a job would take for whole while they are half deleted.
@@ -116,14 +116,13 @@ class TaskFolder(NamedTuple):
         return f"{self.path}/items.jsonl"
 
     @property
-    def outputs(self) -> str:
-        """Where a sweep writes its outputs, as its items may run in several jobs."""
-        return f"{self.path}/outputs"
-
-    @property
     def latest_job(self) -> str:
         """The file that holds the app id of the task's newest job."""
         return f"{self.path}/latest-job"
+
+    def output(self, name: str, basename: str) -> str:
+        """Return the path of ``${outputs.NAME}``. A job that resumes finds there what the one before it wrote."""
+        return f"{self.path}/outputs/{name}/{basename}"
 
     def workspace(self, digest: str) -> str:
         """Return the folder into which a workspace is unpacked."""

@@ -134,14 +134,12 @@ class Manifest(TypedDict):
     checkpoint_dir: str | None
     #: The job starts in the first of these folders that exists. Release 0.1.0 stored neither this nor the next.
     starts_in: list[str]
-    #: The path of each ``${outputs.NAME}`` within ``JobFolder.outputs``.
+    #: As in the plan.
     outputs: dict[str, str]
     #: The shared files and folders that the job uses, which must stay while it does.
     uses: list[str]
     #: How many items the job runs, if it has any. The manifests of release 0.1.0 lack it.
     items: int | None
-    #: The folder that takes the place of ``JobFolder.outputs``, if there is one.
-    outputs_dir: str | None
     #: Where TensorBoard files may be, and whether other jobs may write there too. Release 0.1.0 stored none.
     metrics_dirs: dict[str, bool]
 
@@ -282,8 +280,7 @@ class JobFolder:
         #: What the leader and the scheduler themselves print.
         self.scheduler_log = f"{path}/scheduler.log"
         self.items = f"{path}/{ITEMS}"
-        #: Where the program writes its outputs, and the start of the names under which the files of inputs arrive.
-        self.outputs = f"{path}/outputs"
+        #: The start of the names under which the files of inputs arrive.
         self.input_draft = f"{path}/arriving."
 
     def is_withdrawn(self) -> bool:

@@ -136,7 +136,7 @@ class Destination:
     def _remove_drafts(self) -> None:
         if self._is_object_store:
             self._remove([within(self._drafts, name) for name in list_files(self._location, self._drafts)])
-        else:
+        elif self._fs.exists(self._drafts):
             self._fs.rm(self._drafts, recursive=True)
 
     def _for_each(self, action: Callable[[str], object], items: Iterable[str]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -67,7 +68,7 @@ def test_any_file_or_folder_of_a_job_can_be_fetched(site):
     "script",
     [
         "ln -s $PRIVATE/key ${outputs.model}/key",
-        "ln -s ../../replicas ${outputs.model}/up",
+        "ln -s ../../checkpoints ${outputs.model}/up",
         "rmdir ${outputs.model}; ln -s $PRIVATE ${outputs.model}",
         'mkdir $PRIVATE/model; touch $PRIVATE/model/a; d=$(dirname ${outputs.model}); rm -r "$d"; ln -s $PRIVATE "$d"',
     ],
@@ -122,6 +123,14 @@ def test_a_task_that_runs_again_replaces_its_own_files_and_no_others(site):
     assert site.read("out")["both"] == b"2\n"
     copy_output(site, first, "out", task="another")
     assert sorted(site.read("out")) == ["README", "_SUCCESS", "both", "only-1", "only-2"]
+
+
+def test_a_job_that_resumes_keeps_what_the_one_before_it_wrote(site):
+    for shard in "12":
+        job = site.submit(replace(site.spec(f"touch ${{outputs.model}}/{shard}", outputs=MODEL), lineage="train/1"))
+        job.wait(300)
+    copy_output(site, job, "out")
+    assert sorted(site.read("out")) == ["1", "2", "_SUCCESS"]
 
 
 @pytest.mark.ssh

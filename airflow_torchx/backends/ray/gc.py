@@ -113,7 +113,11 @@ def choose(
         if unknown_jobs or not all(used) or entry["owner"] in in_use or not is_unused(entry):
             return None
         kind = shared_kind(entry["path"])
-        return kind if kind in ("working folder", *BUILT_KINDS) or (checkpoints and kind == "checkpoints") else None
+        return (
+            kind
+            if kind in ("working folder", "outputs", *BUILT_KINDS) or (checkpoints and kind == "checkpoints")
+            else None
+        )
 
     garbage = []
     for node, entry in found.values():

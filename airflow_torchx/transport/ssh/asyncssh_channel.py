@@ -12,8 +12,6 @@ from airflow_torchx.transport.ssh.settings import Host
 
 #: The receive window. With SSH's usual 2 MiB, the answer to a large poll would stall for a round trip.
 _WINDOW = 64 << 20
-#: Each packet costs time in Python, so copying an output is quicker with larger ones than the usual 32 KiB.
-_PACKET = 128 << 10
 
 
 class BuiltInChannel(Channel, asyncssh.SSHClientSession[bytes]):
@@ -30,9 +28,7 @@ class BuiltInChannel(Channel, asyncssh.SSHClientSession[bytes]):
 
     async def open(self, command: str) -> None:
         self._hops = await log_in(self._host)
-        opening = self._hops[-1].create_session(
-            lambda: self, command, encoding=None, request_pty=False, window=_WINDOW, max_pktsize=_PACKET
-        )
+        opening = self._hops[-1].create_session(lambda: self, command, encoding=None, request_pty=False, window=_WINDOW)
         try:
             await asyncio.wait_for(opening, self._host.cmd_timeout)
         except (asyncssh.Error, OSError, asyncio.TimeoutError) as error:
