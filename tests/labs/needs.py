@@ -51,6 +51,7 @@ def missing():
         "services": postgres() or programs("curl", "ps"),
         "celery": package("celery") or programs("redis-server", "sudo") or namespaces(),
         "lmod": programs("/usr/share/lmod/lmod/libexec/lmod"),
+        "languages": programs("gcc", "javac", "java", "rustc") or package("hydra"),
         "mpi": programs("mpirun.mpich", "mpirun.openmpi"),
         "mounts": programs("bindfs", "strace") or namespaces(),
         "s3": programs("weed", "setpriv") or (not PROVIDERS.exists() and f"{PROVIDERS} is not installed"),

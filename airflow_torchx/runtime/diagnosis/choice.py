@@ -6,7 +6,7 @@ import re
 
 from airflow_torchx.runtime.diagnosis import reports, tracebacks
 from airflow_torchx.runtime.diagnosis.lines import Line
-from airflow_torchx.runtime.diagnosis.reason import Reason, Strength
+from airflow_torchx.runtime.diagnosis.reason import Reason, Strength, followed
 
 #: An error with more lines than this after it was logged and survived. Stacks, footers and warnings do not count.
 LAST_LINES = 60
@@ -37,6 +37,11 @@ class Ending:
         ]
         recent = [each for each in self.tracebacks if each.end >= oldest]
         self.reasons = sorted([*recent, *reports.find(lines, self._told)], key=lambda each: each.end)
+        errors = {number for each in self.reasons for number in (each.start, each.end)}
+        others = [number for number in self._told if number not in errors]
+        # A heading or an indented line belongs to another line, if there is any.
+        whole = [number for number in others if not (lines[number].text[0].isspace() or lines[number].text[-1] == ":")]
+        self._plain = whole if whole or self.reasons else others
 
     def best(self) -> Reason | None:
         """Return the last error, or the earlier one that it follows from."""
@@ -50,7 +55,8 @@ class Ending:
             if self.went_on(earlier, until=chosen.start) and not lingered:
                 break
             chosen = choose(earlier, chosen)
-        return chosen
+        words = self.last_words(before=chosen.start) if chosen.is_summary else None
+        return followed(words, chosen) if words and not words.line.shows_progress else chosen
 
     def went_on(self, reason: Reason, until: int | None = None) -> bool:
         """Return whether the process that printed an error went on working."""
@@ -59,20 +65,18 @@ class Ending:
         later = (self.lines[number] for number in self._progress if reason.end < number <= (until or len(self.lines)))
         return any(line.source == reason.line.source for line in later)
 
-    @property
-    def last_line(self) -> Reason | None:
-        """The last line that is not noise, whatever it says."""
-        if not self._told:
+    def last_words(self, after: int = -1, before: int | None = None) -> Reason | None:
+        """Return the last line between two others that is neither noise, nor a detail, nor an error."""
+        numbers = [number for number in self._plain if after < number and (before is None or number < before)]
+        if not numbers:
             return None
-        line = self.lines[self._told[-1]]
-        return Reason(line.text.strip(), Strength.WORDING, line, self._told[-1])
+        line = self.lines[numbers[-1]]
+        return Reason(line.text.strip(), Strength.WORDING, line, numbers[-1])
 
     def _is_buried(self, reason: Reason) -> bool:
         if reason.traceback or (reason.strength > Strength.WORDING and not reason.is_survivable):
             return False
-        ends = {each.end for each in self.reasons} | {each.start for each in self.reasons}
-        after = (self.lines[number].text for number in self._told if number > reason.end and number not in ends)
-        others = sum(not (text[0].isspace() or text.endswith(":")) for text in after)
+        others = sum(number > reason.end for number in self._plain)
         return others > (0 if reason.is_survivable else _LAST_LINES_OF_WORDING)
 
 
@@ -88,19 +92,15 @@ def choose(earlier: Reason, later: Reason) -> Reason:
         is_surer = earlier.strength > later.strength and not earlier.is_survivable
         return earlier if is_cleanup or is_surer else later
     if later.is_summary:
-        # An exception that the program raised is worth showing, and one of its launcher is not.
-        is_own = later.traceback and earlier.is_cause and not _LAUNCHERS_OWN.search(later.message)
-        return _with_effect(earlier, later) if is_own else earlier
+        if _LAUNCHERS_OWN.search(later.message):
+            return earlier
+        if earlier.is_cause:
+            return followed(earlier, later)  # It says which command failed.
+        return later if earlier.is_summary and later.traceback else earlier
     if later.is_echo:
         is_known = earlier.signature and (not earlier.is_echo or earlier.kind == "transient" != later.kind)
         is_fuller = earlier.is_echo and earlier.kind == later.kind and earlier.strength >= later.strength
         return earlier if is_known or is_fuller or (earlier.is_cause and earlier.traceback) else later
     if earlier.is_echo or (earlier.is_cause and (earlier.signature or earlier.traceback or not later.traceback)):
-        return _with_effect(earlier, later)
+        return followed(earlier, later)
     return earlier if earlier.strength > later.strength and not earlier.is_summary else later
-
-
-def _with_effect(cause: Reason, effect: Reason) -> Reason:
-    both = Reason(f"{cause.message} (then {effect.message})", cause.strength, cause.line, cause.start, effect.end)
-    both.evidence, both.traceback = cause.evidence, cause.traceback or effect.traceback
-    return both

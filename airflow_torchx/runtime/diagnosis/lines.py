@@ -45,22 +45,23 @@ _ADVICE = (
 _FOOTER = (
     r"(srun|slurmstepd[\w.-]*|\[[\dT:.-]+\] error): (?!.*(oom[-_]kill|Out Of Memory|memory limit|execve|Unable to))",
     r".*(failed \(exitcode: |closing signal SIG|exits with return code|Killing subprocess)",  # torchrun, DeepSpeed.
-    r"=   |YOUR APPLICATION TERMINATED|This typically refers to|application called MPI_Abort",  # MPICH.
+    r"=   |YOUR APPLICATION TERMINATED|This typically refers to|.*application called MPI_Abort",  # MPICH.
     r".* more process(es)? ha\w+ sent help",  # Open MPI.
     r"g?make(\[\d+\])?: (\*\*\* (\[|Waiting)|Leaving|Entering)|ninja: build stopped|compilation terminated|collect2: ",
     r"\d+ (errors?|warnings?)( generated| detected|$)|error: (aborting due to|could not compile)",
     r"Execution halted|exit status \d+|terminate called (without|recursively)|Node\.js v|wandb: (?!ERROR)",
-    r"\++ |(real|user|sys)\s+\d|\W*$",  # A shell's trace and its timing, and rules.
+    r"\++ |(real|user|sys)\s+\d|=+ .* =+$|\W*$",  # A shell's trace and its timing, and rules.
 )
 _NOISE = re.compile("|".join((*_STACK, *_ADVICE, *_FOOTER)))
 _LOW_LEVEL = re.compile(
-    r"(?!.*NCCL WARN).{0,160}?(\b(WARN(ING)?|INFO|DEBUG)\b|Warning: |\b[Ww]arning( messages?)?:|: [IW] \w+/)"
+    r"(?!.*(NCCL WARN|CUDA initialization: ))"
+    r".{0,160}?(\b(WARN(ING)?|INFO|DEBUG)\b|Warning: |\b[Ww]arning( messages?)?:|: [IW] \w+/)"
     r"|\[?[IW]\d+[ \]]|\[[IW] |\s+warnings\.warn"
 )
 _ERROR_LEVEL = re.compile(r".{0,80}?(\b(ERROR|FATAL|CRITICAL)\b|(Error|Exception|error): )")
 _PROGRESS = re.compile(
     r"(?i)\b(step|iter(ation)?|epoch|episode|batch|loss)\W{1,3}\d|\b(retrying|will retry|trying again|falling back)\b"
-    r"|NCCL INFO (Connected all|.*Init COMPLETE)"
+    r"|NCCL INFO (Connected all|.*Init COMPLETE|NET/Socket : Using)"
 )
 _BAR = re.compile(r"\d%\||(it/s|s/it)[,\]]")
 

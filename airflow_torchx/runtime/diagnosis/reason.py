@@ -18,6 +18,7 @@ _SUMMARY = re.compile(
     r"|non-zero exit|\b(job|training|run|step|task|command|script|build|execution|process|stage)( \S+)? (has )?failed"
     r"( \(.*\)| on \S+| at .*)?\W*$|\b(see|look|check) .{0,20}(above|the logs?|previous)|giving up"
     r"|^\W*(error\W+)?(aborting|exiting)\b)|Error in rule \w+:|subprocess-exited-with-error|Err` value: Any \{"
+    r'|^cfg\["\w+"\] failed: '
 )
 # It says how the program ended, or which call noticed a fault, and leaves the fault itself to an earlier line.
 _SYMPTOM = re.compile(
@@ -28,6 +29,8 @@ _SYMPTOM = re.compile(
     r"|CU(BLAS|DNN)_STATUS_(NOT_INITIALIZED|EXECUTION_FAILED|INTERNAL_ERROR)|Graph execution error"
     r"|[Ee]ngine core initialization failed"
 )
+#: These exceptions are a bug, whatever text they quote.
+MISTAKE = re.compile(r"(Name|UnboundLocal|Attribute|Type|Key|Index|ModuleNotFound|Assertion|Syntax)Error\b")
 
 
 class Strength(enum.IntEnum):
@@ -52,7 +55,9 @@ class Reason:
 
     @functools.cached_property
     def signature(self) -> Signature | None:
-        return signature_of(self.evidence)
+        known = signature_of(self.evidence)
+        blames_cluster = known and known.kind in ("node_failure", "transient")
+        return None if blames_cluster and MISTAKE.match(self.evidence) else known
 
     @property
     def kind(self) -> str:
@@ -76,7 +81,14 @@ class Reason:
     @property
     def is_survivable(self) -> bool:
         """Whether programs often print it and go on."""
-        return self.kind == "transient" or "NCCL WARN" in self.message
+        return self.kind == "transient" or "NCCL WARN" in self.evidence or "Warning: " in self.evidence
+
+
+def followed(cause: Reason, effect: Reason) -> Reason:
+    """Return an error together with a later one that says what came of it."""
+    both = Reason(f"{cause.message} (then {effect.message})", cause.strength, cause.line, cause.start, effect.end)
+    both.evidence, both.traceback = cause.evidence, cause.traceback or effect.traceback
+    return both
 
 
 def chained(outer: str, *causes: str) -> str:

@@ -66,7 +66,7 @@ def _strength(text: str) -> Strength | None:
         return None
     if _CRASH.match(text) or COMPILER_ERROR.match(text) or _REPORT.match(text):
         return Strength.REPORT
-    return Strength.WORDING if known or _WORDING.search(text) else None
+    return Strength.WORDING if known or (_WORDING.search(text) and not text[0].isspace()) else None
 
 
 def _read(lines: list[Line], start: int, strength: Strength) -> Reason:
@@ -93,10 +93,10 @@ def _root_cause(below: list[str]) -> str | None:
     root, is_listing = None, False
     for text in below:
         if cause := _CAUSE.match(text):
-            root = cause[1]
+            root, is_listing = cause[1], False
         elif text.startswith("Caused by"):
             is_listing = True
-        elif text.startswith("Stack backtrace") or _CRASH.match(text) or (_REPORT.match(text) and text[0] not in " \t"):
+        elif not text[0].isspace() and (text.startswith("Stack backtrace") or _strength(text) == Strength.REPORT):
             break
         elif is_listing:
             root = text.strip()

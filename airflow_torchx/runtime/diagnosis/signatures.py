@@ -160,7 +160,8 @@ SIGNATURES = (
     ),
     Signature(
         "host memory",
-        r"(?<![A-Za-z])(_Array|Arrow)?MemoryError\b|DefaultCPUAllocator: (can't allocate|not enough) memory"
+        r"(?<![A-Za-z])(_Array|Arrow)?MemoryError\b(?!.*(CUDA|cuda))"
+        r"|DefaultCPUAllocator: (can't allocate|not enough) memory"
         r"|std::bad_alloc(?!.*(CUDA|cuda|rmm))|cannot allocate (vector|memory block) of size|\[Errno 12\]"
         r"|memory allocation of \d+ bytes failed|runtime: out of memory|OOM when allocating.*device:CPU"
         r"|Allocation would exceed memory limit|OutOfMemoryError\(\)|node (was )?running low on memory",
@@ -204,7 +205,21 @@ SIGNATURES = (
         "patrickbryant1/AFProfile#8",
         memory="gpu",
     ),
-    # Passing faults.
+    Signature(
+        "some memory",
+        r"OutOfMemoryError|(^|: )([Oo]ut of memory|Cannot allocate memory)\b",
+        "out_of_memory",
+        "Hold less data in memory at a time, or ask for more of it.",
+        "https://man7.org/linux/man-pages/man3/errno.3.html",
+    ),
+    # Passing faults, which those of a server that the job itself runs are not.
+    Signature(
+        "local server",
+        r"(Server Error|Client Error|ConnectionPool).*\b(localhost|127\.0\.0\.1)\b",
+        "application",
+        "Check that the job starts the server at this address, and read that server's log.",
+        "facebookresearch/SlowFast#337",
+    ),
     Signature(
         "InfiniBand retries",
         r"Got completion .*(error |status=)(12\b|IBV_WC_RETRY_EXC_ERR)|[Tt]ransport retry count(er)? exceeded",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from airflow_torchx.runtime.diagnosis.lines import HEADER, LAUNCHER_LOG, Line
-from airflow_torchx.runtime.diagnosis.reason import Reason, Strength, chained
+from airflow_torchx.runtime.diagnosis.reason import MISTAKE, Reason, Strength, chained
 from airflow_torchx.runtime.diagnosis.signatures import signature_of
 
 _MAX_TRACEBACK = 16_000
@@ -23,8 +23,6 @@ _IN_THREAD = re.compile(r"Exception in thread ")
 _CAUSED, _HANDLING = "The above exception was the direct cause", "During handling of the above exception"
 # Their messages hold another process's exception.
 _WRAPPER = re.compile(r"[\w.]*(RayTaskError|ActorDiedError|RayActorError)|Exception: Caught")
-# Raised by the handler of another exception, these are a bug in that handler.
-_MISTAKE = re.compile(r"(Name|UnboundLocal|Attribute|Type|Key|Index|Import|ModuleNotFound|Assertion|Value)Error\b")
 
 
 class _Traceback:
@@ -86,7 +84,8 @@ class _Traceback:
         message = chained(outer, *causes[:1], *[each for each in causes[1:] if signature_of(each)][:1])
         strength = Strength.REPORT if _IN_THREAD.match(self.root.above) else Strength.TRACEBACK
         reason = Reason(message, strength, line, self.root.start, self.end)
-        if (known and not known.echo) or (self.handles and _MISTAKE.match(outer)):
+        # A fault that the program was handling is not to blame for a bug in the handler.
+        if (known and not known.echo) or (self.handles and MISTAKE.match(outer)):
             reason.evidence = outer
         texts = [text for each in chain for text in (*each.lines, "\n".join(each.rest)[:_MAX_REST])]
         reason.traceback = "\n".join(texts).rstrip()[-_MAX_TRACEBACK:]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from airflow_torchx.runtime.diagnosis import hosts
 from airflow_torchx.runtime.diagnosis.choice import LAST_LINES, Ending, choose
-from airflow_torchx.runtime.diagnosis.lines import LAUNCHER_LOG, Line, split
-from airflow_torchx.runtime.diagnosis.reason import Reason, Strength
+from airflow_torchx.runtime.diagnosis.lines import LAUNCHER_LOG, Line, shortened, split
+from airflow_torchx.runtime.diagnosis.reason import MAX_MESSAGE, Reason, Strength, followed
 from airflow_torchx.runtime.diagnosis.signatures import signature_of
 from airflow_torchx.runtime.record import Failure, failure
 
@@ -140,18 +140,22 @@ def _find_reason(culprit: _Culprit, printed: Ending, stderr_is_old: bool) -> tup
     went_on = bool(reason and (stderr_is_old or errors.went_on(reason)))
     if reason and went_on and (exit_code < 0 or not reason.traceback):
         reason, went_on = None, False
+    words = errors.last_words(after=reason.end if reason else -1)
     if other and not printed.went_on(other) and not (reason and other.is_summary):
-        reason = choose(other, reason) if reason and not (went_on and other.is_cause) else other
-        went_on = went_on and reason is not other
+        if not reason or (went_on and other.is_cause):
+            reason, went_on = other, False
+        else:
+            reason = choose(other, reason)
     if exit_code < 0 and -exit_code not in _CRASHES:
-        is_last_word = reason and reason.strength > Strength.WORDING and not reason.is_echo
+        is_last_word = reason and reason.strength > Strength.WORDING and not (reason.is_echo or words)
         return (reason, reason.kind == "out_of_memory") if reason and is_last_word else (None, False)
-    if reason:
-        return reason, not (went_on and reason.is_survivable)
-    last = errors.last_line
-    if last and exit_code < 0 and (exit_code != -signal.SIGABRT or stderr_is_old or last.line.shows_progress):
-        return None, False
-    return last, False
+    if not reason:
+        is_abort = exit_code == -signal.SIGABRT and words and not (stderr_is_old or words.line.shows_progress)
+        return words if exit_code >= 0 or is_abort else None, False
+    # The program may have survived the fault, and ended for the reason that it gave afterwards.
+    if reason.is_survivable and not (reason.is_echo or (reason.line.rank and reason.traceback)) and words:
+        return followed(reason, words), False
+    return reason, not (went_on and reason.is_survivable)
 
 
 def _describe(culprit: _Culprit, reason: Reason | None) -> Failure:
@@ -163,7 +167,7 @@ def _describe(culprit: _Culprit, reason: Reason | None) -> Failure:
         # An exception is the usual way for a program to end, and its exit code adds nothing.
         is_exception = code >= 0 and reason.traceback and reason.traceback.startswith("Traceback")
         message = reason.message if is_exception else f"{message}: {reason.message}"
-    traceback = reason.traceback if reason else None
+    message, traceback = shortened(message, MAX_MESSAGE), reason.traceback if reason else None
     return failure("application", message, exit_code=shell_exit_code(code), traceback=traceback)
 
 
