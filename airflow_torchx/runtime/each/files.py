@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, TypedDict
+from typing import Any, BinaryIO, TypedDict
+
+from airflow_torchx.runtime import uncached
 
 #: Each item as a line of JSON, with secrets masked.
 ARGUMENTS = "arguments.jsonl"
@@ -61,19 +63,43 @@ def append(path: str, data: bytes) -> None:
         file.write(data)
 
 
+class LastEntries:
+    """The last entry of each index in an open journal. They stay on the disk, as each may hold a large result."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._offsets: dict[int, int] = {}
+        offset = 0
+        for line in file:
+            for entry in entries([line]):
+                self._offsets[entry["index"]] = offset
+            offset += len(line)
+
+    def __getitem__(self, index: int) -> Entry:
+        self._file.seek(self._offsets[index])
+        return next(entries(self._file))
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._offsets)
+
+
 class Journal:
-    """A file of entries that only grows. What the disk does not take is kept for the next ``flush``."""
+    """A file of entries that only grows. What the disk does not take is kept for the next ``flush``.
+
+    It starts on a new line, as a writer that was killed may have left half of one.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
         self._lines: list[str] = []
-        self._may_be_torn = os.path.exists(path)
+        self._may_be_torn = True
 
     def add(self, entry: Entry) -> None:
         self._lines.append(f"{as_json(entry)}\n")
 
     def flush(self) -> None:
         if self._lines:
-            start, self._may_be_torn = "\n" * self._may_be_torn, True
+            start = "\n" if self._may_be_torn and uncached.exists(self.path) else ""
+            self._may_be_torn = True
             append(self.path, (start + "".join(self._lines)).encode())
             self._lines, self._may_be_torn = [], False

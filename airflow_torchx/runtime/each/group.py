@@ -58,8 +58,8 @@ class ItemGroup(ReplicaGroup):
         self._timed_runs, self._timed_seconds = 0, 0.0
         self._remarks: set[str] = set()
 
-    def resume(self, earlier: Iterable[Entry]) -> list[Entry]:
-        """Take over from the task's earlier runs, given each index's last entry. Return the entries that still hold."""
+    def resume(self, earlier: Iterable[Entry]) -> list[int]:
+        """Take over from the task's earlier runs, given each index's last entry. Return the indexes that are done."""
         succeeded, failed = [], set()
         for entry in earlier:
             index = entry["index"]
@@ -68,7 +68,7 @@ class ItemGroup(ReplicaGroup):
             if entry["digest"] != digest(self._items[index]):
                 self._replaced[index] = entry["digest"]
             elif entry["state"] == "SUCCEEDED":
-                succeeded.append(entry)
+                succeeded.append(index)
                 self._move(index, "SUCCEEDED")
             elif entry["state"] == "FAILED":
                 failed.add(index)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_torchx.runtime import record, uncached
 from airflow_torchx.runtime.each import files, report
-from airflow_torchx.runtime.each.files import Entry, Journal
+from airflow_torchx.runtime.each.files import Entry, Journal, LastEntries
 from airflow_torchx.runtime.each.group import ItemGroup
 from airflow_torchx.runtime.job_root import TaskFolder
 from airflow_torchx.runtime.record import JobFolder, Plan, Record, UnfinishedItem, failure
@@ -62,12 +62,9 @@ class Sweep:
         assert self._plan["each"]
         for path in (self._folder.items, os.path.dirname(self._journal.path)):
             os.makedirs(path, mode=0o700, exist_ok=True)
-        earlier = self._read_journal()
-        for entry in self.group.resume(earlier.values()):
-            self._show(entry)
-        if uncached.exists(self._states.path):  # The job was requeued.
-            for index in sorted(earlier.keys() - self._succeeded):
-                self._states.add(Entry(index=index, state="PENDING"))
+        if uncached.exists(self._journal.path):
+            with open(self._journal.path, "rb", opener=uncached.open_current) as file:
+                self._resume(LastEntries(file))
         self._arguments = to_bytes(Redactor(self._plan["secrets"]).text(self._plan["each"]["items"])) + b"\n"
         self._tenths_told, self._renewed_at = 10 * len(self._succeeded) // self._total, -math.inf
         self._is_open = True
@@ -127,13 +124,12 @@ class Sweep:
             if self._results is not None:
                 current["has_result"], current["result"] = True, list(map(self._results.get, range(self._total)))
 
-    def _read_journal(self) -> dict[int, Entry]:
-        """Return the last entry of each index."""
-        try:
-            with open(self._journal.path, "rb", opener=uncached.open_current) as file:
-                return {entry["index"]: entry for entry in files.entries(file)}
-        except FileNotFoundError:
-            return {}
+    def _resume(self, earlier: LastEntries) -> None:
+        for index in self.group.resume(earlier[index] for index in earlier):
+            self._show(earlier[index])
+        for index in earlier:  # After a requeue, the job's own file has their old states.
+            if index not in self._succeeded:
+                self._states.add(Entry(index=index, state="PENDING"))
 
     def _show(self, entry: Entry) -> None:
         shown = entry.copy()
@@ -183,27 +179,17 @@ class Sweep:
         try:
             if self._fault:
                 raise self._fault
-            _copy_results(self._journal.path, self._succeeded, self._total, path)
+            self._copy_results(path)
         except OSError as error:
             group.error = group.error or failure("application", f"the items' results could not be stored: {error}")
         else:
             group.notes.append(f"The results are over XCom's limit of 1 MiB, so result is None. They are in {path}")
 
-
-def _copy_results(journal: str, succeeded: set[int], total: int, path: str) -> None:
-    """Write the list of results, with only one of them in memory at a time."""
-    with open(journal, "rb") as source, open(f"{path}.tmp", "w") as target:
-        offsets, offset = {}, 0
-        for line in source:
-            for entry in files.entries([line]):
-                if entry["state"] == "SUCCEEDED" and entry["index"] in succeeded:
-                    offsets[entry["index"]] = offset
-            offset += len(line)
-        for index in range(total):
-            result = None
-            if index in offsets:
-                source.seek(offsets[index])
-                result = next(files.entries(source)).get("result")
-            target.write(f"{',' if index else '['}\n{files.as_json(result)}")
-        target.write("\n]\n")
-    os.replace(f"{path}.tmp", path)
+    def _copy_results(self, path: str) -> None:
+        with open(self._journal.path, "rb") as source, open(f"{path}.tmp", "w") as target:
+            stored = LastEntries(source)
+            for index in range(self._total):
+                result = stored[index].get("result") if index in self._succeeded else None
+                target.write(f"{',' if index else '['}\n{files.as_json(result)}")
+            target.write("\n]\n")
+        os.replace(f"{path}.tmp", path)
