@@ -76,8 +76,8 @@ class Download:
                 log.info("%s: an earlier try has copied it to %s", self._what, location.address)
                 return location.address
             missing = destination.missing()
-            rest = f", of which an earlier try left {amount(missing)} to do" if missing != sizes else ""
-            log.info("%s: copying %s%s to %s", self._what, amount(sizes), rest and f"{rest},", location.address)
+            rest = "" if missing == sizes else "what an earlier try left, "
+            log.info("%s: copying to %s (%s%s)", self._what, location.address, rest, amount(missing))
             progress = Progress(self._what, missing)
             with closing(self._read(missing, progress)) as arriving:
                 destination.write(arriving)

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from urllib.parse import quote
 from uuid import uuid4
 
 import httpx
@@ -47,16 +48,16 @@ class S3Lab:
         return name
 
     def put(self, path: str, data: bytes) -> None:
-        self._filer.put(path, content=data).raise_for_status()
+        self._filer.put(quote(path), content=data).raise_for_status()
 
     def files(self, prefix: str) -> dict[str, bytes]:
         """All the objects below `bucket/prefix`, by their names there."""
         prefix, found = prefix.rstrip("/"), {}
-        listing = self._filer.get(f"{prefix}/?limit=10000", headers={"Accept": "application/json"})
+        listing = self._filer.get(f"{quote(prefix)}/?limit=10000", headers={"Accept": "application/json"})
         for entry in (listing.json()["Entries"] or []) if listing.is_success else []:
             name = entry["FullPath"].rpartition("/")[2]
             if not entry["Mode"] >> 31:
-                found[name] = self._filer.get(f"{prefix}/{name}").raise_for_status().content
+                found[name] = self._filer.get(quote(f"{prefix}/{name}")).raise_for_status().content
             elif name != ".uploads":
                 found |= {f"{name}/{key}": data for key, data in self.files(f"{prefix}/{name}").items()}
         return found
