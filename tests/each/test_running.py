@@ -172,3 +172,9 @@ def test_results_over_the_limit_stay_on_the_cluster(sweep):
     assert str(path) in status.events[-1]["text"]
     assert json.loads(path.read_text()) == ["0" * 600_000, None, "0" * 600_000, "0"]
     assert [(item.result, item.result_omitted) for item in job.items()[2:]] == [(None, True), ("0", False)]
+
+
+def test_items_start_once_the_node_check_has_passed(sweep, tmp_path):
+    cfg = {"job_root": str(tmp_path / "root"), "node_check": f"touch {tmp_path}/checked"}
+    status = sweep("[ -e checked ]", each=[1, 2], hook=TorchXHook(scheduler="local", cfg=cfg)).wait(120)
+    assert status.state == AppState.SUCCEEDED

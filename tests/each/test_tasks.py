@@ -25,6 +25,7 @@ with DAG("sweeps"):
         return [item, lr * 2, label]
 
     function(lr="${item.lr}", label="lr-${item.lr}")
+    TorchXOperator(task_id="secret", entrypoint="echo", args=["${item.key}"], each=[{"key": "{{ var.value.api_key }}"}])
     TorchXOperator(task_id="empty", entrypoint="false", each=make([]))
     TorchXOperator(task_id="nothing", entrypoint="true", each=make(None))
     TorchXOperator(
@@ -37,8 +38,11 @@ with DAG("sweeps"):
 
 
 def test_tasks_with_each(dag_test, tmp_path):
-    run = dag_test(TASKS.replace("FOLDER", str(tmp_path)))
+    run = dag_test(TASKS.replace("FOLDER", str(tmp_path)), env={"AIRFLOW_VAR_API_KEY": 'hunter"2000'})
     assert run["function"].xcom["return_value"] == [[{"lr": 0.5}, 1.0, "lr-0.5"], [{"lr": 2}, 4, "lr-2"]]
+
+    assert run["secret"].xcom["logs"] == {"worker/0": "[item 0] ***"}
+    assert Path(run["secret"].xcom["job_dir"], "items/arguments.jsonl").read_text() == '{"key": "***"}\n'
 
     empty = run["empty"]
     assert (empty.state, empty.xcom["result"], empty.xcom["items"], empty.xcom["handle"]) == ("success", [], [], None)

@@ -69,7 +69,7 @@ class ItemGroup(ReplicaGroup):
                 self._replaced[index] = entry["digest"]
             elif entry["state"] == "SUCCEEDED":
                 succeeded.append(index)
-                self._move(index, "SUCCEEDED")
+                self._set_item_state(index, "SUCCEEDED")
             elif entry["state"] == "FAILED":
                 failed.add(index)
         # Those that failed go last, or they could use up one time limit after another.
@@ -210,13 +210,13 @@ class ItemGroup(ReplicaGroup):
 
     def _note_state(self, replica: Replica, state: str) -> Entry:
         index, started, _ = self._current[replica]
-        self._move(index, state)
+        self._set_item_state(index, state)
         entry = Entry(index=index, state=state, digest=digest(self._items[index]), started=started)
         entry["replica"], entry["host"] = replica.name, replica.slot.host or ""
         self.entries.append(entry)
         return entry
 
-    def _move(self, index: int, state: str) -> None:
+    def _set_item_state(self, index: int, state: str) -> None:
         self._counts[self._states[index]] -= 1
         self._counts[state] += 1
         self._states[index] = state
