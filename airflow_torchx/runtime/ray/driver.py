@@ -26,6 +26,7 @@ from airflow_torchx.runtime.ray.slot_actor import Slot
 from airflow_torchx.runtime.record import JobFolder, Record, failure
 from airflow_torchx.runtime.replica_group import Order, ReplicaGroup
 from airflow_torchx.runtime.text import Redactor
+from airflow_torchx.runtime.usage.meter import Allocated
 
 #: Seconds between two checks for nodes that Ray drains, and for nodes that died as the job started.
 _DRAIN_CHECK_INTERVAL, _HOST_CHECK_INTERVAL = 5, 2
@@ -52,6 +53,7 @@ class PlacementGroupAllocation(Allocation):
         self._full_hosts: set[str] = set()
         self._startup_error: str | None = None
         self._next_drain_check = 0.0
+        self._waiting_since = time.monotonic()
 
     def reserve_slots(self, files: JobFiles) -> None:
         """Wait until every slot is reserved and ready. The time limit starts afterwards."""
@@ -75,6 +77,10 @@ class PlacementGroupAllocation(Allocation):
                 raise PlacementError("a host went down")
         self._hosts = ray.get(preparing)
         self._check_checkpoint_dir()
+
+    def allocated(self) -> Allocated:
+        """Ray starts a driver at once, so a job's time in the queue is the driver's wait for its slots."""
+        return super().allocated()._replace(queued_seconds=round(time.monotonic() - self._waiting_since, 2))
 
     def lost_host(self) -> str | None:
         """Return one of the job's hosts that has gone down."""
