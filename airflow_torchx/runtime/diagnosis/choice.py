@@ -14,6 +14,8 @@ LAST_LINES = 60
 _LAST_LINES_OF_WORDING = 5
 #: How the lines start in which torchrun lists the failed ranks, below its own traceback.
 _SUMMARY_LINES = ("  ", "[", "Failures:", "Root Cause")
+#: A heading, an indented line or a listed cause belongs to another line.
+_DETAIL = re.compile(r"^\s|:$|^[Cc]aused by")
 _LAUNCHERS_OWN = re.compile(r"ChildFailedError|SignalException")
 
 
@@ -39,8 +41,7 @@ class Ending:
         self.reasons = sorted([*recent, *reports.find(lines, self._told)], key=lambda each: each.end)
         errors = {number for each in self.reasons for number in (each.start, each.end)}
         others = [number for number in self._told if number not in errors]
-        # A heading or an indented line belongs to another line, if there is any.
-        whole = [number for number in others if not (lines[number].text[0].isspace() or lines[number].text[-1] == ":")]
+        whole = [number for number in others if not _DETAIL.search(lines[number].text)]
         self._plain = whole if whole or self.reasons else others
 
     def best(self) -> Reason | None:

@@ -18,7 +18,7 @@ _SUMMARY = re.compile(
     r"|non-zero exit|\b(job|training|run|step|task|command|script|build|execution|process|stage)( \S+)? (has )?failed"
     r"( \(.*\)| on \S+| at .*)?\W*$|\b(see|look|check) .{0,20}(above|the logs?|previous)|giving up"
     r"|^\W*(error\W+)?(aborting|exiting)\b)|Error in rule \w+:|subprocess-exited-with-error|Err` value: Any \{"
-    r'|^cfg\["\w+"\] failed: '
+    r'|^(cfg\["\w+"\]|SlurmRay\.\w+) failed: '
 )
 # It says how the program ended, or which call noticed a fault, and leaves the fault itself to an earlier line.
 _SYMPTOM = re.compile(

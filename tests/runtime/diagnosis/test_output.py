@@ -79,22 +79,25 @@ MESSAGES = {
         'identifier "x" is undefined',
     ),
     "glog": (
-        "F0102 10:00:00.1 7 net.cc:8] Check failed: n > 0\n*** Check failure stack trace: ***\n    @ 0x7f google::Fail()\n",
+        "F0102 10:00:00.1 7 net.cc:8] Check failed: n > 0\n*** Check failure stack trace: ***\n    @ 0x7f f()\n",
         "Check failed: n > 0",
     ),
     "MPICH": (
-        "the grid has no cells\n\n" + "=" * 80 + "\n=   BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES\n"
+        "the grid has no cells\n\n" + "=" * 80 + "\n=   BAD TERMINATION\n"
         "=   EXIT CODE: 9\n" + "=" * 80 + "\nYOUR APPLICATION TERMINATED WITH THE EXIT STRING: Killed (signal 9)\n"
-        "This typically refers to a problem with your application.\nPlease see the FAQ page for debugging suggestions\n",
+        "This typically refers to a problem with your application.\n"
+        "Please see the FAQ page for debugging suggestions\n",
         "the grid has no cells",
     ),
     "MPI_Abort": (
-        "the grid has no cells\nAbort(1) on node 0 (rank 0 in comm 0): application called MPI_Abort(MPI_COMM_WORLD, 1)\n",
+        "the grid has no cells\n"
+        "Abort(1) on node 0 (rank 0 in comm 0): application called MPI_Abort(MPI_COMM_WORLD, 1)\n",
         "the grid has no cells",
     ),
     "a step's plain words": ("the grid has no cells\nsrun: error: n1: task 0: Exited with exit code 1\n", "no cells"),
     "a step's program is missing": (
-        "slurmstepd: error: execve(): fit: No such file or directory\nsrun: error: n1: task 0: Exited with exit code 2\n",
+        "slurmstepd: error: execve(): fit: No such file or directory\n"
+        "srun: error: n1: task 0: Exited with exit code 2\n",
         "fit: No such file or directory",
     ),
     "a wrapper's last words": (raised("KeyError: 'lr'") + "ERROR: Training failed\n", "KeyError: 'lr'"),
@@ -205,7 +208,8 @@ FAULTS = {
     "above a last progress bar": (1, raised(STALE) + "Epoch 3:  5%|#  | 5/99 [00:01, 4it/s]\n", "", "transient"),
     "in Java": (
         1,
-        'Exception in thread "main" a.B: no data\n\tat a.C.f(C.java:1)\nCaused by: java.io.IOException: Stale file handle\n',
+        'Exception in thread "main" a.B: no data\n\tat a.C.f(C.java:1)\n'
+        "Caused by: java.io.IOException: Stale file handle\n",
         "",
         "transient",
     ),
