@@ -1,6 +1,7 @@
 """The client of Slurm."""
 
 import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -120,7 +121,14 @@ class SlurmClient(BatchClient):
 
     def has_memory_for(self, job: JobSpec) -> bool:
         request = self._request(self._stage_for_a_question(job))
-        return self._could_start(request.script(self._fitted(request)))
+        script = request.script(self._fitted(request))
+        done = self._try_out(script)
+        placement, chosen = parsing.placement(done["stderr"]), re.search(r"in partition (\S+)", done["stderr"])
+        if done["code"] or not (placement and chosen):
+            return not done["code"]
+        # --test-only overlooks MaxMemPerNode, past which a job is queued and never starts.
+        partition = self._ask_if_able("scontrol", "--all", "show", "partition", chosen[1])
+        return memory.is_within_limit(script, math.ceil(placement.cpus / placement.hosts), partition)
 
     def _could_start(self, script: str) -> bool:
         return self._try_out(script)["code"] == 0

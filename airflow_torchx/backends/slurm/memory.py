@@ -19,7 +19,23 @@ def raised(options: Iterable[str], more: MoreMemory) -> list[str]:
 
 def names_an_amount(script: str) -> bool:
     """Return whether a batch script asks for an amount of memory. ``--mem=0`` asks for all that a host has."""
-    return any(map(_OPTION.fullmatch, re.findall(r"^#SBATCH (\S+)$", script, re.MULTILINE)))
+    return bool(_amounts(script))
+
+
+def is_within_limit(script: str, cpus_per_host: int, partition: str) -> bool:
+    """Return whether a script keeps to the ``MaxMemPerNode`` in the output of ``scontrol show partition``."""
+    limit = re.search(r"\bMaxMemPerNode=([1-9]\d*)", partition)
+    amounts = _amounts(script)
+    per_host = (
+        amounts.get("--mem") or amounts.get("--mem-per-cpu", 0) * cpus_per_host or amounts.get("--mem-per-gpu", 0)
+    )
+    return not limit or per_host <= int(limit[1])
+
+
+def _amounts(script: str) -> dict[str, float]:
+    """Return the megabytes of each memory option in a batch script."""
+    options = map(_OPTION.fullmatch, re.findall(r"^#SBATCH (\S+)$", script, re.MULTILINE))
+    return {each[1]: int(each[2]) * _MEGABYTES[each[3].upper()] for each in options if each}
 
 
 def as_option(details: str) -> str | None:
