@@ -51,8 +51,9 @@ class Ending:
             return None
         chosen = reasons.pop()
         for earlier in reversed(reasons):
-            # The peers of a process that has raised may work on for a moment.
-            lingered = earlier.strength == Strength.TRACEBACK and not (chosen.is_cause or earlier.is_survivable)
+            # After an exception, the peers may work on for a moment, and the clean-up may complain.
+            is_aftermath = not chosen.is_cause or (chosen.strength == Strength.WORDING and not earlier.signature)
+            lingered = earlier.strength == Strength.TRACEBACK and is_aftermath and not earlier.is_survivable
             if self.went_on(earlier, until=chosen.start) and not lingered:
                 break
             chosen = choose(earlier, chosen)

@@ -36,6 +36,7 @@ _STACK = (
     r"\S+: In (function|member|instantiation)|\S+:\d+(:\d+)?: note: ",
 )
 _ADVICE = (
+    r"\[ERROR\] *($|To see |Re-run |For more |\[Help |-> )",  # Maven.
     r"\s*(?i:note|hint|help|usage|tip):|(Try|See|Please|Use|Run|Set|Search for|Did you|Compile with|Consider) ",
     r"(For (debugging|more|simplicity|further|help)|To (enable|see|append)|If you|You (can|may)) ",
     r"CUDA kernel errors might be|.*(Received a dump signal|To avoid data inconsistency)",  # PyTorch.

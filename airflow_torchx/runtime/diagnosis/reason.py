@@ -16,7 +16,8 @@ _SUMMARY = re.compile(
     r"ChildFailedError|SignalException|CalledProcessError|ProcessExitedException|Error (building|compiling) \w+"
     r"|(?i:(exit(ed)?|return(ed)?|terminated|crashed|failed) (with )?(a )?(non-?zero |error )?(exit|status|code|return)"
     r"|non-zero exit|\b(job|training|run|step|task|command|script|build|execution|process|stage)( \S+)? (has )?failed"
-    r"( \(.*\)| on \S+| at .*)?\W*$|\b(see|look|check) .{0,20}(above|the logs?|previous)|giving up"
+    r"( \(.*\)| on \S+| at .*)?\W*$|\b(see|look|check) .{0,20}(above|the logs?|previous)|giving up|aborting( now)?\W*$"
+    r""
     r"|^\W*(error\W+)?(aborting|exiting)\b)|Error in rule \w+:|subprocess-exited-with-error|Err` value: Any \{"
     r'|^(cfg\["\w+"\]|SlurmRay\.\w+) failed: '
 )
@@ -86,7 +87,7 @@ class Reason:
 
 def followed(cause: Reason, effect: Reason) -> Reason:
     """Return an error together with a later one that says what came of it."""
-    both = Reason(f"{cause.message} (then {effect.message})", cause.strength, cause.line, cause.start, effect.end)
+    both = Reason(f"{cause.message}; then {effect.message}", cause.strength, cause.line, cause.start, effect.end)
     both.evidence, both.traceback = cause.evidence, cause.traceback or effect.traceback
     return both
 

@@ -21,6 +21,7 @@ _CRASH = re.compile(
     r"|panic: |fatal error: "  # Go.
     r"|\s*what\(\): |terminate called after throwing"  # C++.
     r"|ERROR: (LoadError: |\w+(Error|Exception)\b)"  # Julia.
+    r"| \*\*\* caught [\w ]+ \*\*\*|==\d+==ERROR: "  # R, and the sanitizers.
     r"|Fortran runtime error|forrtl: severe"
     r"|# +(SIG[A-Z]+ \(0x|Internal Error|There is insufficient memory)"  # The JVM itself.
 )

@@ -70,7 +70,7 @@ class _Traceback:
         if "Graph execution error" in first:  # TensorFlow's, in which the line above the node's name has the error.
             nodes = [number for number, line in enumerate(rest) if line.startswith("[[")]
             return f"{first} {rest[nodes[0] - 1]}" if nodes else first
-        return f"{first} {rest[0]}" if first.endswith(":") else first
+        return f"{first} {rest[0]}" if first.endswith((":", "root error(s) found.")) else first
 
     def as_reason(self, line: Line) -> Reason:
         chain = [self]
@@ -85,7 +85,7 @@ class _Traceback:
         strength = Strength.REPORT if _IN_THREAD.match(self.root.above) else Strength.TRACEBACK
         reason = Reason(message, strength, line, self.root.start, self.end)
         # A fault that the program was handling is not to blame for a bug in the handler.
-        if (known and not known.echo) or (self.handles and MISTAKE.match(outer)):
+        if (known and not known.echo) or (self.handles and (MISTAKE.match(outer) or outer.startswith("ValueError"))):
             reason.evidence = outer
         texts = [text for each in chain for text in (*each.lines, "\n".join(each.rest)[:_MAX_REST])]
         reason.traceback = "\n".join(texts).rstrip()[-_MAX_TRACEBACK:]

@@ -137,6 +137,9 @@ MESSAGES = {
         raised("KeyError: 2") + HANDLING + raised("RuntimeError: Connection closed by peer"),
         "KeyError: 2",
     ),
+    "clean-up that complains": (raised("KeyError: 2") + "Stopped at step 5\nSaving failed to start\n", "KeyError: 2"),
+    "a sanitizer": ("==7==ERROR: AddressSanitizer: overflow\n    #0 0x4 in main a.c:3\n==7==ABORTING\n", "overflow"),
+    "Maven": ("[ERROR] No data\n[ERROR] \n[ERROR] Re-run Maven using the -X switch.\n", "No data"),
     "pytest": (
         "E   assert 1 == 2\nFAILED t.py::test_a - assert 1 == 2\n===== 1 failed, 3 passed in 0.12s =====\n",
         "assert 1 == 2",
@@ -148,7 +151,7 @@ MESSAGES = {
 @pytest.mark.parametrize(("stderr", "words"), MESSAGES.values(), ids=MESSAGES)
 def test_the_cause_is_the_error_and_not_what_follows_it(stderr, words):
     error = cause.explain(1, stderr)
-    assert error["message"].partition(" (then ")[0].endswith(words)
+    assert error["message"].partition("; then ")[0].endswith(words)
     assert error["kind"] == "application"
     assert not cause.is_secondary(error)
 
@@ -164,6 +167,7 @@ BUGS = {
     "a warning, then a crash": (-11, "WARNING: Stale file handle, using the cache\n", ""),
     "a tool's complaint, then plain words": (1, "cp: x: Stale file handle\nthe data set is empty\n", ""),
     "a bug in the handler": (1, raised(STALE) + HANDLING + raised("NameError: name 'log' is not defined"), ""),
+    "a wrong setting in the handler": (1, raised(STALE) + HANDLING + raised("ValueError: no such split"), ""),
     "ignored at exit": (1, "the data set is empty\nException ignored in: <f>\n" + raised(STALE), ""),
     "in a thread": (1, "Exception in thread Thread-1:\n" + raised(STALE) + raised("KeyError: 1"), ""),
     "sockets in place of a card, then a hang": (-6, TIMEOUT, NO_CARD + "step 5 loss 0.2\n"),
@@ -212,6 +216,12 @@ FAULTS = {
         "Caused by: java.io.IOException: Stale file handle\n",
         "",
         "transient",
+    ),
+    "among TensorFlow's root errors": (
+        1,
+        raised("ResourceExhaustedError: 2 root error(s) found.") + "  (0) Resource exhausted: OOM when allocating\n",
+        "",
+        "out_of_memory",
     ),
     "a loader that the kernel killed": (
         1,
