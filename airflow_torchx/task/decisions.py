@@ -197,7 +197,7 @@ def with_confirmed_end(fresh: JobStatus, state: AppState, error: Failure | None)
     return fresh
 
 
-def _with_cleared(state: TaskState, *attempts: Attempt) -> tuple[Attempt, ...]:
+def _with_cleared(state: TaskState, *attempts: Attempt) -> tuple[object, ...]:
     return (*state.cleared, *({**each, "message": None} for each in attempts))[-_MOST_CLEARED:]
 
 
