@@ -13,10 +13,11 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from airflow_torchx.backends import planning
 from airflow_torchx.client.garbage import collector_for
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks import TorchXHook
-from airflow_torchx.runtime.venvs import builds
+from airflow_torchx.runtime.venvs import builds, indexes
 from airflow_torchx.transport.base import LocalTransport
 from tests.labs import run, wait_until
 from tests.requirements.wheels import serve, wheel
@@ -199,6 +200,39 @@ def test_the_setups_python_is_used_and_its_packages_come_after_the_requirements(
         site.submit(["greeting"], cfg={"setup": "false"})
 
 
+def test_on_ray_the_nodes_packages_count_as_installed_while_they_satisfy(site, index, tmp_path, monkeypatch):
+    planned = planning._requirements_plan
+    monkeypatch.setattr(planning, "_requirements_plan", lambda *args: {**planned(*args), "on_ray": True})
+    python = tmp_path / "image/bin/python3"
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "image")
+
+    def install(version):
+        run(find_uv_bin(), "pip", "install", "--no-cache", "-p", python, wheel(tmp_path / "built", "words", version))
+
+    def versions(*requirements):
+        return site.run(list(requirements), "greeting; words", cfg={"python": python})
+
+    install("0.9+cuda")
+    assert versions("greeting") == ["greeting 2.0", "words 0.9+cuda"]
+    assert versions("greeting", "words>=1") == ["greeting 2.0", "words 1.0"]
+    assert run(tmp_path / "image/bin/words").strip() == "words 0.9+cuda"
+    install("3.0")
+    site.submit(["greeting"], cfg={"python": python}).wait(timeout=120)
+    assert len(site.builds) == 3
+
+
+def test_pips_options_that_uv_ignores_in_a_file_reach_it_as_variables():
+    variables = indexes.variables_for_uv({}, {"trusted-host": "a"}, "", "--pre\n--trusted-host b:8080\ntorch\n")
+    assert variables == {"UV_PRERELEASE": "allow", "UV_INSECURE_HOST": "a b:8080"}
+
+
+def test_the_items_of_a_sweep_share_one_build(site, index):
+    line = 'echo "\\"$(greeting) ${item}\\"" >$TORCHX_RESULT_FILE'
+    status = site.submit(["greeting"], line, each=["a", "b", "c"], num_replicas=2).wait(timeout=120)
+    assert (status.error, len(site.builds)) == (None, 1)
+    assert status.result == [f"greeting 2.0 {item}" for item in "abc"]
+
+
 def test_a_build_in_the_job_is_shared_by_its_replicas_and_its_failure_is_the_jobs(site, index):
     index.open.clear()
     job = site.submit(["greeting"], cfg={"build_in_job": True}, num_replicas=2)
@@ -211,7 +245,6 @@ def test_a_build_in_the_job_is_shared_by_its_replicas_and_its_failure_is_the_job
 
 
 def test_pip_fetches_uv_for_a_host_that_cannot_run_the_workers(site, index, tmp_path, monkeypatch):
-
     monkeypatch.setattr("airflow_torchx.backends.disk_store.uv_program", lambda: b"\x7fELF for another CPU")
     with zipfile.ZipFile(wheel(tmp_path / "wheels", "uv"), "w") as archive:
         archive.writestr("uv-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: uv\nVersion: 1.0\n")

@@ -34,7 +34,7 @@ class Order(TypedDict):
 
 def start(order: Order) -> waiting.Started:
     """Return the build that is ready or running, and start one if there is none."""
-    folder = f"{order['requirements']['folder']}/{_python_name(order['image'])}"
+    folder = f"{order['requirements']['folder']}/{_python_name(order)}"
     os.makedirs(folder, exist_ok=True)
     with contextlib.suppress(OSError):  # So that `gc` sees it as in use.
         os.utime(folder)
@@ -47,9 +47,17 @@ def start(order: Order) -> waiting.Started:
     return waiting.Started(path=build.path, ready=False)
 
 
-def _python_name(image: str | None) -> str:
+def _keeps_base(order: Order) -> bool:
+    """Return whether this Python's own packages count as installed. Those of a login node may be missing on others."""
+    return bool(order["requirements"]["on_ray"] or order["image"])
+
+
+def _python_name(order: Order) -> str:
     """Return a name for this Python and its platform. Only with the same can an environment be shared."""
-    place = [os.path.realpath(sys.executable), os.path.realpath(sys.prefix), _libc(), image]
+    place = [os.path.realpath(sys.executable), os.path.realpath(sys.prefix), _libc(), order["image"]]
+    if _keeps_base(order):
+        names = [name for folder in filter(os.path.isdir, sys.path) for name in os.listdir(folder)]
+        place += sorted(name for name in names if name.endswith((".dist-info", ".egg-info")))
     digest = hashlib.sha256(json.dumps(place).encode()).hexdigest()[:8]
     return f"{sys.implementation.cache_tag}-{sys.platform}-{platform.machine()}-{digest}"
 
@@ -102,7 +110,7 @@ def _run(order: Order, build: Build) -> None:
 
     try:
         log(f"Building with Python {platform.python_version()} ({sys.executable}) on {platform.node()}")
-        Installer(order["requirements"], build, log).install()
+        Installer(order["requirements"], build, log).install(keep_base=_keeps_base(order))
         return build.end(builds.READY)
     except InterruptedError:
         return build.end(builds.KILLED)

@@ -59,9 +59,13 @@ def uv_settings(env: Mapping[str, str]) -> str:
 
 def variables_for_uv(env: Mapping[str, str], pip: Mapping[str, str], uv_toml: str, requirements: str) -> dict[str, str]:
     """Return ``env`` with pip's settings added under uv's names. uv's own win, and so does the requirements' index."""
+    # uv ignores these two of pip's options in a requirements.txt.
+    trusted = re.findall(r"^\s*--trusted-host[ =]+(\S+)", requirements, re.M)
+    prereleases = re.search(r"^\s*--pre\s*(#|$)", requirements, re.M)
     added = {
+        "UV_PRERELEASE": "allow" if prereleases else "",
         "UV_FIND_LINKS": ",".join(pip.get("find-links", "").split()),
-        "UV_INSECURE_HOST": " ".join(pip.get("trusted-host", "").split()),
+        "UV_INSECURE_HOST": " ".join([*pip.get("trusted-host", "").split(), *trusted]),
         "UV_HTTP_TIMEOUT": pip.get("timeout", pip.get("default-timeout", "")).partition(".")[0],
         "UV_CONSTRAINT": " ".join(pip.get("constraint", "").split()),
         "SSL_CERT_FILE": pip.get("cert", env.get("REQUESTS_CA_BUNDLE", "")),

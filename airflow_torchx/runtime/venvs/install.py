@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import shutil
-import site
 import subprocess
 import sys
 from collections.abc import Callable
@@ -16,8 +15,8 @@ from airflow_torchx.runtime import remote_ops
 from airflow_torchx.runtime.record import RequirementsPlan, WorkspacePlan
 from airflow_torchx.runtime.replica.working_directory import unpack
 from airflow_torchx.runtime.text import readable, to_bytes
-from airflow_torchx.runtime.venvs import indexes
-from airflow_torchx.runtime.venvs.builds import Build, site_packages
+from airflow_torchx.runtime.venvs import base_packages, indexes
+from airflow_torchx.runtime.venvs.builds import Build
 
 #: Variables that would have uv fill another environment, or use another Python.
 _MISLEADING = ["UV_PYTHON", "UV_SYSTEM_PYTHON", "UV_MANAGED_PYTHON", "UV_PROJECT*", "UV_LOCKED", "UV_FROZEN"]
@@ -35,7 +34,8 @@ class Installer:
         self._cwd, self._name = os.path.split(f"{self._source}/{plan['file']}")
         self._env = remote_ops.variables({"drop": [*_MISLEADING, "VIRTUAL_ENV", "PYTHONPATH"]})
 
-    def install(self) -> None:
+    def install(self, *, keep_base: bool) -> None:
+        """With ``keep_base``, what this Python has already is not installed again, unless a lock names it."""
         self._write_source()
         pip, uv_toml = indexes.pip_settings(self._env), indexes.uv_settings(self._env)
         self._uv = self._find_uv()
@@ -51,9 +51,10 @@ class Installer:
         if self._name == "uv.lock":
             self._install_lock(offline, from_site=bool(offline) or indexes.has_mirror(self._env, uv_toml))
         else:
-            # A cached listing would lack the version that was published a minute ago.
-            self._pip_install("--refresh", "--requirements", self._name, *offline, *self._same_ray())
-        self._add_base_packages()
+            with base_packages.counted_as_installed(self._venv) if keep_base else contextlib.nullcontext():
+                # A cached listing would lack the version that was published a minute ago.
+                self._pip_install("--refresh", "--requirements", self._name, *offline, *self._same_ray())
+        base_packages.add_to(self._venv)
 
     def _write_source(self) -> None:
         if archive := self._plan["workspace"]:
@@ -109,12 +110,6 @@ class Installer:
                 remote_ops.write({f"{self._scratch}/ray.txt": f"ray=={metadata.version('ray')}".encode()})
                 return ["--constraints", os.path.relpath(f"{self._scratch}/ray.txt", self._cwd)]
         return []
-
-    def _add_base_packages(self) -> None:
-        """Put this Python's own packages behind the new ones. ``--system-site-packages`` would skip those of a venv."""
-        lines = [f"import site; site.addsitedir({folder!a})\n" for folder in site.getsitepackages()]
-        # Python reads these files in the order of their names.
-        remote_ops.write({f"{site_packages(self._venv)}/zz_torchx_base.pth": "".join(lines).encode()})
 
     def _run(self, *command: str) -> None:
         pipe, both = subprocess.PIPE, subprocess.STDOUT
