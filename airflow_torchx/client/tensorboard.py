@@ -60,7 +60,7 @@ class ScalarReader:
 def _scalars(data: bytes) -> Iterator[tuple[str, str, int, float]]:
     if not data:
         return
-    # It imports NumPy, which only jobs with event files should cost.
+    # These import NumPy, which only jobs with event files should cost.
     from google.protobuf.message import DecodeError
     from tensorboardX.proto.event_pb2 import Event
 

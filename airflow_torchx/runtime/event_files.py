@@ -14,7 +14,7 @@ import struct
 from collections.abc import Iterator
 from typing import Dict, TypedDict
 
-from airflow_torchx.runtime import record, uncached
+from airflow_torchx.runtime import macros, record, uncached
 from airflow_torchx.runtime.record import JobFolder, Plan
 
 #: The name holds the time at which the file was made.
@@ -53,9 +53,12 @@ def folders_of(plan: Plan) -> dict[str, bool]:
     own = plan["workspace"]["copy"] if plan["workspace"] else plan["private_dir"]
     start = plan["workdir"] or (None if plan["workspace"] else plan["dag_folder"]) or own
     if not plan["metrics_dir"]:
-        return {plan["checkpoint_dir"]: False, start: not start.startswith(own), own: False}
-    chosen = plan["metrics_dir"].replace("${checkpoint_dir}", plan["checkpoint_dir"])
-    return {os.path.join(os.path.expanduser(base), os.path.expanduser(chosen)): False for base in (start, own)}
+        outputs = {path: False for path in plan["outputs"].values() if path.endswith("/")}
+        return {plan["checkpoint_dir"]: False, start: not start.startswith(own), own: False, **outputs}
+    paths = {f"outputs.{name}": path for name, path in plan["outputs"].items()}
+    chosen = macros.expand(macros.escape(plan["metrics_dir"]), {"checkpoint_dir": plan["checkpoint_dir"], **paths})
+    # The worker calls this too, so a ~ is left for the cluster to expand.
+    return {chosen if chosen.startswith("~") else os.path.join(base, chosen): False for base in (start, own)}
 
 
 def find(folders: dict[str, bool], since: float, until: float = math.inf) -> Positions:
@@ -68,9 +71,9 @@ def find(folders: dict[str, bool], since: float, until: float = math.inf) -> Pos
                 parent = os.path.dirname(path)
                 found.append((made, is_shared, path, parent if is_shared else os.path.relpath(parent, top)))
     positions: Positions = {}
-    for _, _, path, run in sorted(found)[:_MAX_FILES]:
+    for _, _, path, run in sorted(found):  # Where the folders overlap, a file is found twice.
         positions.setdefault(path, Position(run=run, offset=0))
-    return positions
+    return dict(itertools.islice(positions.items(), _MAX_FILES))
 
 
 def read(positions: Positions) -> Events:

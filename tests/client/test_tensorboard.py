@@ -7,6 +7,7 @@ import pytest
 from torchx.specs import AppDef, Role
 
 from airflow_torchx.client.tensorboard import ScalarReader
+from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.runtime import event_files
 
@@ -57,6 +58,22 @@ def test_in_a_shared_folder_older_files_are_left_out_and_the_folder_is_named(eve
 def test_metrics_dir_is_the_only_place_searched(events, metrics_dir, folder):
     script = f"mkdir {folder}; cp {events('a', loss=[1])} {folder}/{NAME}; cp {events('b', other=[2])} {NAME}"
     assert curves(script, metrics_dir=metrics_dir) == {"loss": [1]}
+
+
+@pytest.mark.parametrize("metrics_dir", ["${app_id}/tb", "${outputs.absent}"])
+def test_an_unknown_macro_in_metrics_dir_is_refused(metrics_dir):
+    with pytest.raises(InvalidJob, match="macro"):
+        curves("true", metrics_dir=metrics_dir)
+
+
+@pytest.mark.parametrize(
+    ("metrics_dir", "folder"),
+    [("~/tb", "~/tb"), ("tb", "~/work/tb"), (None, "/model/"), ("${outputs.model}/runs", "/model/runs")],
+)
+def test_outputs_are_searched_and_the_home_is_left_for_the_cluster_to_expand(metrics_dir, folder):
+    plan = {"workspace": None, "workdir": "~/work", "private_dir": "/own", "checkpoint_dir": "/saved"}
+    folders = event_files.folders_of({**plan, "outputs": {"model": "/model/"}, "metrics_dir": metrics_dir})
+    assert folder in {each.replace("//", "/") for each in folders}
 
 
 def test_a_link_is_not_followed(events):
