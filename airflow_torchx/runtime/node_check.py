@@ -29,6 +29,8 @@ LINES_TIMEOUT, GPU_TIMEOUT, _START_SECONDS = 600, 30, 60
 _USERS_CHECK, _GPU_CHECK = 'cfg["node_check"]', "the GPU check"
 #: The exit codes with which a shell says that it could not run a command.
 _CANNOT_RUN = (126, 127)
+#: In a pipeline or a substitution, the exit code is another command's, and only Bash's message tells.
+_MISSING_COMMAND = re.compile(r"^node_check: .*: command not found$", re.MULTILINE)
 _KEPT_LINES, _MAX_LINE = 200, 64 * 1024
 _MAX_MESSAGE, _MAX_OUTPUT = 500, 4000
 _GPU_IS_GONE = re.compile(r".*(Unable to determine the device handle|GPU is lost|fallen off the bus).*")
@@ -143,6 +145,8 @@ def _run_lines(plan: Plan, role: RolePlan, lines: str) -> Failure | None:
         raise _NoAnswer(last_line or f"it ended with code {done.exit_code}")
     if not done.exit_code:
         return None
+    if missing := _MISSING_COMMAND.search(done.output):
+        raise _NoAnswer(missing[0])
     message = last_line or f"it exited with code {done.exit_code}"
     return failure("node_failure", message, exit_code=done.exit_code, traceback=done.output[-_MAX_OUTPUT:] or None)
 

@@ -130,7 +130,10 @@ def test_the_first_line_that_fails_ends_the_check_and_secrets_stay_secret(tmp_pa
     assert error["message"] == 'cfg["node_check"] failed: link down: ***'
 
 
-@pytest.mark.parametrize("lines", ["no-such-diagnostic -r 1", "if then", "/etc/passwd", "sleep 600", "kill -9 $$"])
+@pytest.mark.parametrize(
+    "lines",
+    ["no-such-diagnostic -r 1", "no-such-ibstat | grep -q Active", "if then", "/etc/passwd", "sleep 600", "kill -9 $$"],
+)
 def test_lines_that_cannot_run_pass_with_a_note(tmp_path, monkeypatch, lines):
     monkeypatch.setattr(node_check, "LINES_TIMEOUT", 0.5)
     found = check(tmp_path, lines)

@@ -6,16 +6,17 @@ import re
 
 from airflow_torchx.runtime.diagnosis import reports, tracebacks
 from airflow_torchx.runtime.diagnosis.lines import Line
-from airflow_torchx.runtime.diagnosis.reason import Reason, Strength, followed
+from airflow_torchx.runtime.diagnosis.reason import ABOUT_A_TRANSFER, Reason, Strength, followed
 
 #: An error with more lines than this after it was logged and survived. Stacks, footers and warnings do not count.
 LAST_LINES = 60
 #: The same, for a line that only its wording marks as an error.
 _LAST_LINES_OF_WORDING = 5
 #: How the lines start in which torchrun lists the failed ranks, below its own traceback.
-_SUMMARY_LINES = ("  ", "[", "Failures:", "Root Cause")
+_SUMMARY_LINE = re.compile(r"  |\[|Failures:|Root Cause|\S+ FAILED$")
 #: A heading, an indented line or a listed cause belongs to another line.
 _DETAIL = re.compile(r"^\s|:$|^[Cc]aused by")
+_DEATH = re.compile(r"Segmentation fault|Floating point exception|Illegal instruction|Killed|SIG(SEGV|FPE|ILL|KILL)")
 _LAUNCHERS_OWN = re.compile(r"ChildFailedError|SignalException")
 
 
@@ -28,7 +29,7 @@ class Ending:
         summaries = [each for each in self.tracebacks if "ChildFailedError" in each.message]
         self._told: list[int] = []
         for number in reversed(range(len(lines))):
-            is_listing = summaries and number > summaries[0].end and lines[number].text.startswith(_SUMMARY_LINES)
+            is_listing = summaries and number > summaries[0].end and _SUMMARY_LINE.match(lines[number].text)
             if not (number in taken or is_listing or lines[number].is_noise):
                 self._told.insert(0, number)
                 if len(self._told) > LAST_LINES:
@@ -82,9 +83,26 @@ class Ending:
         return others > (0 if reason.is_survivable else _LAST_LINES_OF_WORDING)
 
 
+def _is_crash(reason: Reason) -> bool:
+    """Return whether an error ended a program, and has nothing to do with the network or the file system."""
+    is_fatal = (reason.is_cause and reason.strength == Strength.TRACEBACK) or _DEATH.search(reason.message)
+    return bool(is_fatal and reason.kind == "application" and not ABOUT_A_TRANSFER.search(reason.evidence))
+
+
+def _was_survived(earlier: Reason, later: Reason) -> bool:
+    """Return whether a fault that programs often survive does not account for the effect that came after it."""
+    if "NCCL WARN Call to ibv_open_device" in earlier.evidence:  # NCCL goes on without the card, or raises at once.
+        return not (later.is_summary or "NCCL error" in later.evidence)
+    if earlier.kind != "transient" or earlier.is_echo or _LAUNCHERS_OWN.search(later.message):
+        return False
+    return bool(_DEATH.search(later.message) or (later.is_echo and not earlier.traceback))
+
+
 def choose(earlier: Reason, later: Reason) -> Reason:
     """Return the better cause of two errors between which the program did no work."""
     if later.is_cause:
+        if later.kind == "transient" and _is_crash(earlier):
+            return followed(earlier, later)  # The clean-up met the passing fault.
         if not earlier.is_cause:
             return later
         if reports.COMPILER_ERROR.match(earlier.message) and later.strength < Strength.TRACEBACK:
@@ -93,6 +111,8 @@ def choose(earlier: Reason, later: Reason) -> Reason:
         is_cleanup = later.line.text.startswith("terminate called") and earlier.strength == Strength.TRACEBACK
         is_surer = earlier.strength > later.strength and not earlier.is_survivable
         return earlier if is_cleanup or is_surer else later
+    if _was_survived(earlier, later):
+        return later
     if later.is_summary:
         if _LAUNCHERS_OWN.search(later.message):
             return earlier

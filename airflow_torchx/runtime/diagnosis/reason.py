@@ -13,11 +13,11 @@ MAX_MESSAGE = 2000
 
 # A launcher or a script says that something else has failed.
 _SUMMARY = re.compile(
-    r"ChildFailedError|SignalException|CalledProcessError|ProcessExitedException|Error (building|compiling) \w+"
+    r"ChildFailedError|SignalException|CalledProcessError|Process(Exited|Raised)Exception"
+    r"|Error (building|compiling) \w+|Caught \w+ in (DataLoader|replica|pin memory)"
     r"|(?i:(exit(ed)?|return(ed)?|terminated|crashed|failed) (with )?(a )?(non-?zero |error )?(exit|status|code|return)"
     r"|non-zero exit|\b(job|training|run|step|task|command|script|build|execution|process|stage)( \S+)? (has )?failed"
     r"( \(.*\)| on \S+| at .*)?\W*$|\b(see|look|check) .{0,20}(above|the logs?|previous)|giving up|aborting( now)?\W*$"
-    r""
     r"|^\W*(error\W+)?(aborting|exiting)\b)|Error in rule \w+:|subprocess-exited-with-error|Err` value: Any \{"
     r'|^(cfg\["\w+"\]|SlurmRay\.\w+) failed: '
 )
@@ -31,7 +31,21 @@ _SYMPTOM = re.compile(
     r"|[Ee]ngine core initialization failed"
 )
 #: These exceptions are a bug, whatever text they quote.
-MISTAKE = re.compile(r"(Name|UnboundLocal|Attribute|Type|Key|Index|ModuleNotFound|Assertion|Syntax)Error\b")
+MISTAKE = re.compile(
+    r"\b(Name|UnboundLocal|Attribute|Type|Key|Index|ModuleNotFound|Assertion|Syntax|ZeroDivision)Error\b"
+    r"|ImportError: cannot import name"
+)
+# What follows one of these is data, source code or a command, or is denied, or is a logger's own trouble.
+_QUOTING = re.compile(
+    rf"{MISTAKE.pattern}|invalid literal|could not convert|NumberFormatException|\bCommand '|^FAILED \S+::"
+    r"|error: (identifier|use of undeclared|.\w+. (undeclared|was not declared))"
+    r"|\b[Nn]o (uncorrectable|GPU has)|^wandb: "
+)
+#: The words of an error that is, or that restates, a fault of the network or the file system.
+ABOUT_A_TRANSFER = re.compile(
+    r"(?i)connect|download|reach|fetch|request|retr(y|ies)|attempts|time(d )?out|http|url|socket|unavailable"
+    r"|\b(OS|IO)Error|inline_container|with base 16"  # The last two are torch.save's and http.client's.
+)
 
 
 class Strength(enum.IntEnum):
@@ -57,8 +71,10 @@ class Reason:
     @functools.cached_property
     def signature(self) -> Signature | None:
         known = signature_of(self.evidence)
-        blames_cluster = known and known.kind in ("node_failure", "transient")
-        return None if blames_cluster and MISTAKE.match(self.evidence) else known
+        quoting = _QUOTING.search(self.evidence)
+        if known and known.kind != "application" and quoting:
+            return signature_of(self.evidence[: quoting.start()])
+        return known
 
     @property
     def kind(self) -> str:

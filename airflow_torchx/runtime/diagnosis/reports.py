@@ -28,6 +28,7 @@ _CRASH = re.compile(
 _REPORT = re.compile(
     r"(?:.{0,120}?[\s\[:|])?((ERROR|FATAL|CRITICAL)\b|([Ff]atal )?[Ee]rror( in .*| at .*)? ?:|[Ff]atal:)"
     r"|[\w.$]+(Error|Exception)(: |$)|.*(Assertion .* failed|Check failed: )|F\d{4} |Error (in|locating) "
+    r"|GPUassert: |(?i:cuda) (error|failure)"
     # A shell or a tool, with the text of an errno.
     r"|\S+: .*(command not found|No such file or directory|Permission denied|unbound variable|syntax error)"
     r"|double free|(free|malloc|realloc|munmap_chunk)\(\): |corrupted (size|double)|\*\*\* .* \*\*\*: term"  # glibc.

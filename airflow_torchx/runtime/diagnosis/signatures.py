@@ -33,6 +33,7 @@ _RETRY_REQUESTS = "Run the job again, and let the program retry its requests or 
 _LESS_GPU_MEMORY = "Lower the batch size, shard the model, or ask for GPUs with more memory."
 MORE_MEMORY = "Ask for more memory, or hold less data in it at a time."
 _FIND_KERNEL = "Run with CUDA_LAUNCH_BLOCKING=1 to find the call, and suspect the GPU only if just one host fails."
+_THIS_HOST = r"\b(localhost|127\.0\.0\.1|0\.0\.0\.0)\b"
 
 SIGNATURES = (
     # The program's own faults, which make later calls fail in many other ways.
@@ -114,8 +115,9 @@ SIGNATURES = (
     Signature("InfiniBand card", r"local catastrophic error", "node_failure", _REPORT_CARD, "NVIDIA/nccl#230"),
     Signature(
         "InfiniBand card that does not open",
-        # A container that is not given the card gets one of these two errors, on every host.
-        r"ibv_open_device(\(\S*\))? failed(?!.*(Permission denied|No such file|not permitted))",
+        # A container that is not given the card, or a job at one of its limits, fails in these ways on every host.
+        r"ibv_open_device(\(\S*\))? failed"
+        r"(?!.*(Permission denied|No such file|not permitted|Too many open files|Cannot allocate memory))",
         "node_failure",
         _REPORT_CARD,
         "NVIDIA/nccl#2428",
@@ -215,7 +217,7 @@ SIGNATURES = (
     # Passing faults, which those of a server that the job itself runs are not.
     Signature(
         "local server",
-        r"(Server Error|Client Error|ConnectionPool).*\b(localhost|127\.0\.0\.1)\b",
+        rf"(Server Error|Client Error|ConnectionPool|\b50[234]\b).*{_THIS_HOST}|://{_THIS_HOST}.*\b50[234]\b",
         "application",
         "Check that the job starts the server at this address, and read that server's log.",
         "facebookresearch/SlowFast#337",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from airflow_torchx.runtime.diagnosis.lines import HEADER, LAUNCHER_LOG, Line
-from airflow_torchx.runtime.diagnosis.reason import MISTAKE, Reason, Strength, chained
+from airflow_torchx.runtime.diagnosis.reason import ABOUT_A_TRANSFER, MISTAKE, Reason, Strength, chained
 from airflow_torchx.runtime.diagnosis.signatures import signature_of
 
 _MAX_TRACEBACK = 16_000
@@ -84,12 +84,30 @@ class _Traceback:
         message = chained(outer, *causes[:1], *[each for each in causes[1:] if signature_of(each)][:1])
         strength = Strength.REPORT if _IN_THREAD.match(self.root.above) else Strength.TRACEBACK
         reason = Reason(message, strength, line, self.root.start, self.end)
-        # A fault that the program was handling is not to blame for a bug in the handler.
-        if (known and not known.echo) or (self.handles and (MISTAKE.match(outer) or outer.startswith("ValueError"))):
+        if causes and _is_transient(outer) and _is_bug(causes[0]) and any(each.handles for each in chain):
+            reason.evidence = causes[0]  # The clean-up after a bug met a passing fault.
+        elif (known and not known.echo) or (self.handles and _is_handlers_own(outer, message)):
             reason.evidence = outer
         texts = [text for each in chain for text in (*each.lines, "\n".join(each.rest)[:_MAX_REST])]
         reason.traceback = "\n".join(texts).rstrip()[-_MAX_TRACEBACK:]
         return reason
+
+
+def _is_transient(exception: str) -> bool:
+    known = signature_of(exception)
+    return bool(known and known.kind == "transient")
+
+
+def _is_handlers_own(exception: str, chain: str) -> bool:
+    """Return whether an exception is a bug in a handler, for which the fault that it was handling is not to blame."""
+    if MISTAKE.match(exception) or exception.startswith("ValueError"):
+        return True
+    return _is_transient(chain) and not (signature_of(exception) or ABOUT_A_TRANSFER.search(exception))
+
+
+def _is_bug(exception: str) -> bool:
+    """Return whether an exception is no known error, and no usual reason to download something."""
+    return not (signature_of(exception) or ABOUT_A_TRANSFER.search(exception) or "NotFoundError" in exception)
 
 
 def find(lines: list[Line]) -> tuple[list[Reason], set[int]]:

@@ -24,6 +24,8 @@ _FT_HANG = re.compile(r"\[RankMonServer\d+@[^\]]*:(\d+)\] (Did not get .*)")
 _INTERRUPTED = re.compile(r"SignalException|KeyboardInterrupt")
 #: The signals that a program brings on itself. Any other comes from outside, whatever the program last printed.
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
+#: The exit codes of `timeout`, and of the signals that no passing fault brings about.
+_UNRELATED_EXITS = (124, *(128 + each for each in (*_CRASHES, signal.SIGKILL) if each != signal.SIGABRT))
 
 
 class _Culprit(NamedTuple):
@@ -107,7 +109,9 @@ def _find_culprit(exit_code: int, output: str, ending: Ending) -> _Culprit:
     is_ft = any(_FT_END in line.text for line in ending.lines[-LAST_LINES:])
     if not is_ft and not (found and found[-1] in ending.reasons and (found[-1].line.rank or not found[-1].is_cause)):
         return whole
-    raised = next((each for each in found if each.line.rank and each.is_cause), None)
+    # A launcher may have restarted the ranks after a passing fault.
+    causes = (each for each in found if each.line.rank and each.is_cause)
+    raised = min(causes, key=lambda each: each.kind == "transient", default=None)
     if raised:
         return whole._replace(raised=raised)
 
@@ -152,10 +156,22 @@ def _find_reason(culprit: _Culprit, printed: Ending, stderr_is_old: bool) -> tup
     if not reason:
         is_abort = exit_code == -signal.SIGABRT and words and not (stderr_is_old or words.line.shows_progress)
         return words if exit_code >= 0 or is_abort else None, False
+    # A script may show the state of the host, with dmesg or nvidia-smi, whatever becomes of its program.
+    is_shown = reason.kind == "node_failure" and reason.strength == Strength.WORDING and reason.start == reason.end
+    if is_shown and reason is other:
+        words = words or printed.last_words(after=reason.end)
     # The program may have survived the fault, and ended for the reason that it gave afterwards.
-    if reason.is_survivable and not (reason.is_echo or (reason.line.rank and reason.traceback)) and words:
+    may_survive = reason.is_survivable and not (reason.is_echo or (reason.line.rank and reason.traceback))
+    if words and (is_shown or may_survive):
         return followed(reason, words), False
-    return reason, not (went_on and reason.is_survivable)
+    # In a Python thread, it ends only that thread.
+    is_in_thread = reason.strength == Strength.REPORT and _is_pythons(reason) and reason.evidence == reason.message
+    died_otherwise = went_on or is_in_thread or shell_exit_code(exit_code) in _UNRELATED_EXITS
+    return reason, not (died_otherwise and reason.is_survivable)
+
+
+def _is_pythons(reason: Reason) -> bool:
+    return bool(reason.traceback and reason.traceback.startswith("Traceback"))
 
 
 def _describe(culprit: _Culprit, reason: Reason | None) -> Failure:
@@ -165,8 +181,7 @@ def _describe(culprit: _Culprit, reason: Reason | None) -> Failure:
         message = f"rank {culprit.rank} {'was ' * (code < 0)}{message}"
     if reason:
         # An exception is the usual way for a program to end, and its exit code adds nothing.
-        is_exception = code >= 0 and reason.traceback and reason.traceback.startswith("Traceback")
-        message = reason.message if is_exception else f"{message}: {reason.message}"
+        message = reason.message if code >= 0 and _is_pythons(reason) else f"{message}: {reason.message}"
     message, traceback = shortened(message, MAX_MESSAGE), reason.traceback if reason else None
     return failure("application", message, exit_code=shell_exit_code(code), traceback=traceback)
 

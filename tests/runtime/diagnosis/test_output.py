@@ -12,6 +12,7 @@ STALE = "OSError: [Errno 116] Stale file handle: '/data/a'"
 TIMEOUT = "[E ProcessGroupNCCL.cpp:607] [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8)\n"
 RETRIES = "n1:7:8 [0] net_ib.cc:1 NCCL WARN NET/IB : Got completion from peer 10.0.0.2<1> with error 12, opcode 0\n"
 NO_CARD = "n1:7:8 [0] ibvwrap.cc:1 NCCL WARN Call to ibv_open_device failed\n"
+XID = "[12.3] NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.\n"
 HANDLING = "\nDuring handling of the above exception, another exception occurred:\n\n"
 CAUSED = "\nThe above exception was the direct cause of the following exception:\n\n"
 
@@ -184,6 +185,30 @@ BUGS = {
     "an assertion's text": (1, raised("AssertionError: expected 'Stale file handle' in the log"), ""),
     "a shell's trace": (1, "+ grep -q 'fallen off the bus' dmesg.txt\n", ""),
     "a server of its own": (1, raised("HTTPError: 503 Server Error: Unavailable for url: http://localhost:80/v1"), ""),
+    "a server of its own, in Go": (1, 'Error: Post "http://0.0.0.0:80/v1": 502 Bad Gateway\n', ""),
+    "a missing file in the handler": (1, raised(STALE) + HANDLING + raised("FileNotFoundError: 'copy.json'"), ""),
+    "a bug, then a finally block": (1, raised("ZeroDivisionError: division by zero") + HANDLING + raised(STALE), ""),
+    "a bug, then the next command": (1, raised("KeyError: 1") + raised(STALE), ""),
+    "a crash, then the next command": (1, "a.sh: line 4: 7 Segmentation fault ./fit\ncp: x: Stale file handle\n", ""),
+    "logged, then a crash": (-11, raised(STALE), ""),
+    "sockets in place of a card, then a crash": (-11, "", NO_CARD),
+    "a card that a limit keeps shut": (1, f"{NO_CARD.strip()} with error Too many open files\n", ""),
+    "in a thread, then a silent exit": (3, "Exception in thread Thread-1:\n" + raised(STALE), ""),
+    "a logger's trouble": (1, "wandb: ERROR Error while calling W&B API: 502 Bad Gateway\n", ""),
+    "an old line of dmesg": (1, "", f"{XID}starting\nthe data set is empty\n"),
+    "dmesg at exit": (2, "the data set is empty\n", XID),
+    "a clean bill of health": (1, "", "No uncorrectable ECC error detected\n"),
+    "a value": (1, raised("ValueError: could not convert string to float: 'GPU is lost'"), ""),
+    "a command": (1, raised("CalledProcessError: Command 'grep \"off the bus|GPU is lost\"' returned 1."), ""),
+    "an import": (1, raised("ImportError: cannot import name 'NVMLError_GpuIsLost' from 'pynvml'"), ""),
+    "an attribute": (1, raised("AttributeError: module 'torch' has no attribute 'OutOfMemoryError'"), ""),
+    "source code": (2, 'a.cu(3): error: identifier "cudaErrorNvlinkUncorrectable" is undefined\n', ""),
+    "a failed test": (1, "", f"FAILED t.py::test_a - {ECC}\n"),
+    "logged, then a child's crash": (1, raised(STALE) + raised("OSError: worker killed by signal: Killed."), ""),
+    "logged, then a step's crash": (139, f"{STALE}\nsrun: error: n1: task 0: Segmentation fault\n", ""),
+    "logged, then a hang": (-6, f"{STALE}\n{TIMEOUT}", ""),
+    "sockets in place of a card, then a hang at once": (-6, TIMEOUT, NO_CARD),
+    "restarted, then a bug": (1, raised(STALE, "[rank1]: ") + raised("KeyError: 1", "[rank0]: "), ""),
     "a large message": (1, raised("RpcError: RESOURCE_EXHAUSTED: Received message larger than max"), ""),
 }
 
@@ -196,6 +221,20 @@ def test_in_doubt_the_program_is_at_fault(exit_code, stderr, stdout):
 FAULTS = {
     "on stdout": (1, "", raised(ECC), "node_failure"),
     "logged as an error": (1, f"2026-01-01 10:00:00 ERROR train: {ECC}\nExiting\n", "", "node_failure"),
+    "above a script's last words": (1, "GPUassert: uncorrectable ECC error encountered\n", "Done\n", "node_failure"),
+    "restated in a handler": (1, raised(STALE) + HANDLING + raised("Stop: gave up after 3 attempts"), "", "transient"),
+    "below torchrun, before the ranks are marked": (
+        1,
+        raised(STALE) + raised("ChildFailedError: ") + "=====\ntrain.py FAILED\n-----\n",
+        "",
+        "transient",
+    ),
+    "in a data loader": (
+        1,
+        raised("RuntimeError: Caught Stop in DataLoader worker process 0.") + "Original " + raised(STALE),
+        "",
+        "transient",
+    ),
     "in a handler": (1, raised("KeyError: 1") + HANDLING + raised(ECC), "", "node_failure"),
     "wrapped": (1, raised(ECC) + CAUSED + raised("RuntimeError: no forward pass"), "", "node_failure"),
     "above a peer's timeout": (-6, raised(ECC) + TIMEOUT, "", "node_failure"),
