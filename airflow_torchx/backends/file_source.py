@@ -15,7 +15,7 @@ ReadBatch = Callable[[list[Piece]], Sequence[bytes | None]]
 
 class FileSource(ABC):
     @abstractmethod
-    def list_files(self, bases: list[str], path: str, *, follow_base: bool) -> Listing:
+    def list_files(self, bases: list[str], path: str, *, is_private: bool) -> Listing:
         """See ``runtime.transfer.list_files``."""
 
     @abstractmethod
@@ -27,8 +27,8 @@ class DiskFileSource(FileSource):
     def __init__(self, host: SubmitHost) -> None:
         self._host = host
 
-    def list_files(self, bases: list[str], path: str, *, follow_base: bool) -> Listing:
-        return self._host.call(transfer.list_files, bases, path, follow_base)
+    def list_files(self, bases: list[str], path: str, *, is_private: bool) -> Listing:
+        return self._host.call(transfer.list_files, bases, path, is_private)
 
     @contextmanager
     def reading(self, files: Mapping[str, File], batches: list[list[Piece]]) -> Iterator[ReadBatch]:

@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.backends.submit_host import SubmitHost
-from airflow_torchx.exceptions import ClusterUnreachable
+from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob, TransferFailed
 from airflow_torchx.models.staging import Input
 from airflow_torchx.runtime import remote_ops, transfer
 from airflow_torchx.runtime.job_root import JobRoot
@@ -46,10 +46,15 @@ class InputUpload:
     def _send(self, sizes: dict[str, int]) -> None:
         log.info("%s: copying %s (%s) to the cluster", self._what, self._input.location.address, amount(sizes))
         progress = Progress(self._what, sizes)
-        for batch in read_input(self._name, self._input, sizes):
-            pieces = [(within(self._path, piece.name), piece.offset, data, piece.is_last) for piece, data in batch]
-            self._call(transfer.write_pieces, self._job.input_draft, pieces)
-            progress.add([piece for piece, _ in batch])
+        try:
+            for batch in read_input(self._name, self._input, sizes):
+                pieces = [(within(self._path, piece.name), piece.offset, data, piece.is_last) for piece, data in batch]
+                self._call(transfer.write_pieces, self._job.input_draft, pieces)
+                progress.add([piece for piece, _ in batch])
+        except (DiskFull, InvalidJob, TransferFailed):
+            with suppress(ClusterUnreachable):  # Half a file may be what fills the disk, and no later try continues it.
+                self._host.call(transfer.remove_drafts, self._job.input_draft)
+            raise
         progress.finish()
 
     def _missing(self) -> dict[str, int]:

@@ -44,7 +44,7 @@ class Download:
         hosts = {replica["host"] for replica in job.record["replicas"] if replica["host"]} if job.record else set()
         self._source = client.store.file_source(app_id, hosts)
         bases, rest = _bases(job.manifest, JobFolder(job.job_dir), macro, rest)
-        list_files = partial(self._source.list_files, bases, rest, follow_base=not macro.startswith("outputs."))
+        list_files = partial(self._source.list_files, bases, rest, is_private=macro.startswith("outputs."))
         listing = retry_during_outage(list_files, self._limit)
         if listing["problem"]:
             raise TransferFailed(f"{what} cannot be copied: {listing['problem']}")
@@ -73,6 +73,7 @@ class Download:
         with reporting(f"copy {self.path} to {location.address}"):
             destination = Destination(location, sizes, task or self._handle, version)
             if task and "" not in sizes and destination.is_complete():
+                destination.remove_drafts()
                 log.info("%s: an earlier try has copied it to %s", self._what, location.address)
                 return location.address
             missing = destination.missing()

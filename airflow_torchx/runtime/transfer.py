@@ -28,18 +28,18 @@ class Listing(TypedDict):
     problem: str | None
 
 
-def list_files(bases: list[str], path: str, follow_base: bool) -> Listing:
+def list_files(bases: list[str], path: str, is_private: bool) -> Listing:
     """List the file or folder at ``path`` within a base. No link may lead out of the base, or out of that folder.
 
     :param bases: The base is the first of these folders that exists.
-    :param follow_base: Whether the base itself may be a link.
+    :param is_private: Whether the base is a folder that we made for the task. A link in its place is not followed.
     """
     base = next(filter(uncached.exists, map(remote_ops.expand, bases)), remote_ops.expand(bases[-1]))
     named = os.path.normpath(os.path.join(base, path))
     if not uncached.exists(named):
         return Listing(path=named, files={}, problem=None)
     parent, name = os.path.split(base)
-    bound = os.path.realpath(base) if follow_base else os.path.join(os.path.realpath(parent), name)
+    bound = os.path.join(os.path.realpath(parent), name) if is_private else os.path.realpath(base)
     try:
         root = _inside(named, bound)
         return Listing(path=named, files={name: _describe(file) for name, file in walk(root, root)}, problem=None)
@@ -102,6 +102,12 @@ def write_pieces(draft: str, pieces: list[tuple[str, int, bytes, bool]]) -> None
             os.makedirs(os.path.dirname(path), exist_ok=True)
             os.replace(part, path)
             os.chmod(path, 0o444)  # Other jobs share it.
+
+
+def remove_drafts(draft: str) -> None:
+    """Delete the files that ``write_pieces`` has not finished."""
+    folder, start = os.path.split(draft)
+    remote_ops.remove([f"{folder}/{name}" for name in uncached.names(folder) if name.startswith(start)])
 
 
 def _inside(path: str, bound: str) -> str:

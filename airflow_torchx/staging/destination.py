@@ -44,9 +44,9 @@ class Destination:
         """Raise if nothing can be written here, and leave nothing behind."""
         if not self._location.is_local:
             self._put({self._draft: b""})
-            self._remove_drafts()
+            self.remove_drafts()
             return
-        folder = posixpath.dirname(self._drafts)
+        folder = self._path if self._is_folder or os.path.isdir(self._path) else posixpath.dirname(self._path)
         while not os.path.lexists(folder):
             folder = posixpath.dirname(folder)
         if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
@@ -54,7 +54,7 @@ class Destination:
 
     def is_complete(self) -> bool:
         """Return whether an earlier try has copied this very folder."""
-        if self._earlier_marker().get("version") != self._version:
+        if self._read_marker(self._marker).get("version") != self._version:
             return False
         return not self._lacking(self._path)
 
@@ -83,23 +83,37 @@ class Destination:
             self._put({f"{self._draft}/{SUCCESS}": text} if text else {})
             os.replace(self._draft, self._path)
         else:
-            earlier = self._earlier_marker() if text else {}
-            obsolete = [name for name in earlier.get("files", ()) if name not in self._sizes]
-            present = list_files(self._location, self._path) if obsolete else {}
-            self._remove([self._marker] if text else [])
-            self._remove([f"{self._path}/{name}" for name in obsolete if name in present])
+            if text:
+                self._remove_earlier_output()
             self._for_each(self._move, self._sizes)
             self._put({self._marker: text} if text else {})
-        self._remove_drafts()
+        self.remove_drafts()
+
+    def remove_drafts(self) -> None:
+        if self._is_object_store:
+            self._remove([within(self._drafts, name) for name in list_files(self._location, self._drafts)])
+        elif self._fs.exists(self._drafts):
+            self._fs.rm(self._drafts, recursive=True)
+
+    def _remove_earlier_output(self) -> None:
+        """Delete the ``_SUCCESS`` file, and then the owner's files that the new ones do not replace."""
+        # The names are kept with the draft, as the try after a crash has no ``_SUCCESS`` file to tell them.
+        record = f"{self._drafts}/replaced"
+        earlier = {**self._read_marker(self._marker).get("files", {}), **self._read_marker(record).get("files", {})}
+        self._put({record: json.dumps({"owner": self._owner, "files": {**earlier, **self._sizes}}).encode()})
+        obsolete = earlier.keys() - self._sizes.keys()
+        present = list_files(self._location, self._path) if obsolete else {}
+        self._remove([self._marker])
+        self._remove([f"{self._path}/{name}" for name in obsolete if name in present])
 
     def _lacking(self, path: str) -> dict[str, int]:
         found = {name: info["size"] for name, info in list_files(self._location, path).items()}
         return {name: size for name, size in self._sizes.items() if found.get(name) != size}
 
-    def _earlier_marker(self) -> dict[str, Any]:
-        """Return what the folder's ``_SUCCESS`` says, if this owner wrote it."""
+    def _read_marker(self, path: str) -> dict[str, Any]:
+        """Return what a list of an output's files says, if this owner wrote it."""
         with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-            marker = json.loads(self._fs.cat_file(self._marker))
+            marker = json.loads(self._fs.cat_file(path))
             if isinstance(marker, dict) and marker.get("owner") == self._owner:
                 return marker
         return {}
@@ -132,12 +146,6 @@ class Destination:
                 self._fs.rm_file(path)  # `rm` would take a name with a `*` for a pattern.
 
         self._for_each(remove, paths)
-
-    def _remove_drafts(self) -> None:
-        if self._is_object_store:
-            self._remove([within(self._drafts, name) for name in list_files(self._location, self._drafts)])
-        elif self._fs.exists(self._drafts):
-            self._fs.rm(self._drafts, recursive=True)
 
     def _for_each(self, action: Callable[[str], object], items: Iterable[str]) -> None:
         if not self._is_object_store:

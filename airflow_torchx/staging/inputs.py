@@ -1,6 +1,7 @@
 """Listing an input, naming its version, and reading it."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from pathlib import PurePosixPath
@@ -16,6 +17,8 @@ from airflow_torchx.staging.pieces import Piece, batches, read_ahead
 _BATCH_BYTES = 8 * limits.MIB
 #: What the listings of S3, Google Cloud Storage, Azure and disks say of a file's version.
 _VERSION_FIELDS = ("ETag", "LastModified", "generation", "etag", "last_modified", "mtime", "created")
+#: A file in the draft of a folder. The draft of a single file does no harm, as that appears all at once.
+_FOLDER_DRAFT = re.compile(rf"(?P<draft>(?P<output>(?:.*/)?){DRAFT}[^/]*)/[^/]+/")
 
 
 def list_input(name: str, location: Location) -> Input:
@@ -23,8 +26,10 @@ def list_input(name: str, location: Location) -> Input:
     field = f'inputs["{name}"]={location.address!r}'
     with reporting(f"list {field}"):
         found = list_files(location, location.path)
-    if SUCCESS not in found and any(path.startswith(DRAFT) for path in found):
-        raise TransferFailed(f"{field} is an output that is only partly copied; let the task that writes it finish")
+    for draft in filter(None, map(_FOLDER_DRAFT.match, found)):
+        if draft["output"] + SUCCESS not in found:
+            remedy = f"let the task that writes it finish, or delete {draft['draft']}"
+            raise TransferFailed(f"{field} holds an output that is only partly copied; {remedy}")
     files = {path: found[path] for path in sorted(found) if path != SUCCESS and DRAFT not in path}
     if not files:
         where = " on the worker" * location.is_local

@@ -1,11 +1,14 @@
 """A copy of a job's files is whole or absent, is continued after a fault, and stays within those files."""
 
 import json
+import os
 import random
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,6 +20,7 @@ from airflow_torchx.exceptions import InvalidJob, OutputMissing, TransferFailed
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import Handle
 from airflow_torchx.runtime import transfer
+from airflow_torchx.staging.destination import Destination
 from airflow_torchx.staging.locations import open_with_fsspec
 from airflow_torchx.staging.pieces import batches
 from tests.backends.ray.harness import Ray
@@ -125,6 +129,31 @@ def test_a_task_that_runs_again_replaces_its_own_files_and_no_others(site):
     assert sorted(site.read("out")) == ["README", "_SUCCESS", "both", "only-1", "only-2"]
 
 
+@pytest.mark.parametrize("step", ["rm_file", "rm"])
+def test_the_try_after_a_crash_leaves_no_earlier_file_and_no_draft(site, monkeypatch, step):
+    first, second = (site.run(f"echo >${{outputs.model}}/shard-{n}", outputs=MODEL) for n in "12")
+    copy_output(site, first, "out")
+    remove = getattr(LocalFileSystem, step)
+
+    def crashing(fs, path, **options):
+        return remove(fs, path, **options) if path.endswith("_SUCCESS") else sys.exit()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalFileSystem, step, crashing)
+        with pytest.raises(SystemExit):
+            copy_output(site, second, "out")
+    copy_output(site, second, "out")
+    assert sorted(path.name for path in (site.folder / "out").iterdir()) == ["_SUCCESS", "shard-2"]
+
+
+def test_the_check_before_the_job_looks_at_the_folder_that_will_be_written(site, monkeypatch):
+    site.write({"mounted/other": b"", "file": b""})
+    monkeypatch.setattr(os, "access", lambda path, _: path != str(site.folder))
+    Destination(open_with_fsspec(f"{site.folder}/mounted"), {"": 0}, "train", "empty").check_writable()
+    with pytest.raises(PermissionError, match="/file is not a folder"):
+        Destination(open_with_fsspec(f"{site.folder}/file/"), {}, "train", "empty").check_writable()
+
+
 def test_a_job_that_resumes_keeps_what_the_one_before_it_wrote(site):
     for shard in "12":
         job = site.submit(replace(site.spec(f"touch ${{outputs.model}}/{shard}", outputs=MODEL), lineage="train/1"))
@@ -163,7 +192,10 @@ def test_on_ray_the_files_of_all_hosts_come_back(site_of, ray_lab):
         { cat ${inputs.data}/sub/a; hostname; } >${outputs.model}/$(hostname)
         cp ${inputs.large} ${outputs.model}/large
     """
-    copy_output(site, site.run(script, num_replicas=2, **DATA), "out")
+    for spec in (site.spec(script, num_replicas=2, **DATA), site.spec("true", outputs=MODEL)):
+        job = site.submit(replace(spec, lineage=str(site.folder)))  # The second resumes on only one of the hosts.
+        assert job.wait(300).error is None
+    copy_output(site, job, "out")
     copied = site.read("out")
     assert copied.pop("_SUCCESS")
     assert copied == {"ray-head": b"in\nray-head\n", "ray-worker": b"in\nray-worker\n", "large": large}

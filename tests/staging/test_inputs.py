@@ -1,5 +1,6 @@
 """Inputs are whole before a job is queued, and each version is sent once."""
 
+import errno
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import fsspec
 import pytest
 
 from airflow_torchx.client.garbage import collector_for
-from airflow_torchx.exceptions import InvalidJob, TransferFailed
+from airflow_torchx.exceptions import DiskFull, InvalidJob, TransferFailed
 from airflow_torchx.runtime import transfer
 from airflow_torchx.staging import inputs
 
@@ -74,10 +75,30 @@ def test_gc_takes_an_input_only_when_no_job_uses_it(site, tmp_path):
     assert not stored.exists()
 
 
-def test_an_output_that_is_partly_copied_is_no_input(site):
-    site.write({"model/config.json": b"{}", "model/_temporary-torchx-1/2/weights": b"0"})
-    with pytest.raises(TransferFailed, match="only partly copied"):
-        site.spec("true", inputs={"model": "model"})
+@pytest.mark.parametrize("address", ["models/monday", "models"])
+def test_an_output_that_is_partly_copied_is_no_input(site, address):
+    site.write({"models/monday/config.json": b"{}", "models/monday/_temporary-torchx-1/2/weights": b"0"})
+    with pytest.raises(TransferFailed, match=r"only partly copied.*_temporary-torchx-1$"):
+        site.spec("true", inputs={"model": address})
+
+
+def test_the_draft_of_a_single_file_is_passed_over(site):
+    site.write({"tables/a.csv": b"a", "tables/_temporary-torchx-1/2": b"b"})
+    assert site.spec("true", inputs={"tables": "tables"}).inputs["tables"].files == {"a.csv": 1}
+
+
+def test_an_input_that_does_not_fit_leaves_no_half_file_on_the_full_disk(site, sent, monkeypatch, tmp_path):
+    site.write({"data/a.txt": b"longer than a batch\n"})
+    write_pieces = transfer.write_pieces
+
+    def filling(draft, pieces):
+        write_pieces(draft, pieces)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(transfer, "write_pieces", filling)
+    with pytest.raises(DiskFull):
+        site.submit(site.spec(SHOW, inputs={"data": "data"}))
+    assert not list((tmp_path / "root").rglob("arriving.*"))
 
 
 def test_an_objects_name_cannot_lead_out_of_its_input(site):

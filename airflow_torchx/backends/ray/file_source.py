@@ -22,8 +22,8 @@ class RayFileSource(FileSource):
         self._calls, self._app_id, self._hosts = calls, app_id, hosts
         self._node_of: dict[str, str] = {}
 
-    def list_files(self, bases: list[str], path: str, *, follow_base: bool) -> Listing:
-        answers = self._calls.run(downloads.list_on_hosts, {"*": [sorted(self._hosts), bases, path, follow_base]})
+    def list_files(self, bases: list[str], path: str, *, is_private: bool) -> Listing:
+        answers = self._calls.run(downloads.list_on_hosts, {"*": [sorted(self._hosts), bases, path, is_private]})
         found: dict[str, tuple[str, Listing]] = {node: answer for node, answer in answers.items() if answer}
         problems = [f"on {host}, {listing['problem']}" for host, listing in found.values() if listing["problem"]]
         if gone := set(self._hosts) - {host for host, _ in found.values()}:

@@ -32,8 +32,11 @@ def localize(container: Container, launch: Launch, plan: Plan) -> Container:
     mounts = [mount.copy() for mount in container["mounts"]]
     for mount in mounts:
         mount["source"] = mount["source"] if mount["kind"] == "volume" else absolute(mount["source"])
-    job_folders = [launch.job_folder, launch.checkpoint_dir, *plan["inputs"].values()]
-    job_folders += map(os.path.dirname, plan["outputs"].values())
+    # An input's own name may hold a colon, which ends a path for pyxis. A mounted output could not be replaced.
+    for folder in sorted(set(map(os.path.dirname, plan["inputs"].values()))):
+        mounts.append(Mount(kind="bind", source=folder, target=folder, access="r"))
+    job_folders = [launch.job_folder, launch.checkpoint_dir]
+    job_folders += (path.rsplit("/", 2)[0] for path in plan["outputs"].values())
     if plan["workspace"]:
         job_folders.append(plan["workspace"]["copy"])
     if plan["requirements"]:

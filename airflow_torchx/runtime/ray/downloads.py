@@ -9,10 +9,10 @@ from airflow_torchx.runtime.ray.driver_config import logs_folder
 from airflow_torchx.runtime.transfer import File, Listing
 
 
-def list_on_hosts(hosts: list[str], bases: list[str], path: str, follow_base: bool) -> tuple[str, Listing] | None:
-    """Return this host's name and its listing, if it is one of ``hosts``."""
+def list_on_hosts(hosts: list[str], bases: list[str], path: str, is_private: bool) -> tuple[str, Listing] | None:
+    """Return this host's name and listing. Other hosts count only for a folder that the task's earlier jobs shared."""
     host = socket.gethostname()
-    return (host, transfer.list_files(bases, path, follow_base)) if host in hosts else None
+    return (host, transfer.list_files(bases, path, is_private)) if is_private or host in hosts else None
 
 
 def copy_to_logs(batches: dict[str, list[tuple[File, int, int]]]) -> None:
