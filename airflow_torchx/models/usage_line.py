@@ -19,14 +19,20 @@ def usage_line_of(outputs: Mapping[str, Any]) -> str | None:
     if AppState[outputs["state"]] not in ENDED:
         return None
     limits = [attempt.get("allocated_memory_mb") or 0 for attempt in outputs["attempts"]]
-    return usage_line(outputs["usage"], max(limits, default=None))
+    ran_out = any(attempt["kind"] == "out_of_memory" for attempt in outputs["attempts"])
+    return usage_line(outputs["usage"], max(limits, default=None), ran_out=ran_out)
 
 
-def usage_line(usage: Usage, memory_limit_mb: int | None = None) -> str | None:
-    """Return the line, or None if nothing was measured. ``memory_limit_mb`` is that of the largest replica."""
+def usage_line(usage: Usage, memory_limit_mb: int | None = None, *, ran_out: bool = False) -> str | None:
+    """Return the line, or None if nothing was measured.
+
+    :param memory_limit_mb: That of the largest replica.
+    :param ran_out: Whether a job ran out of memory. The samples may have missed its peak, so no advice rests on that.
+    """
     if usage["run_seconds"] is None:
         return None
-    advice = _advice(usage, memory_limit_mb) if usage["run_seconds"] >= _ADVICE_SECONDS else ()
+    is_telling = usage["run_seconds"] >= _ADVICE_SECONDS
+    advice = _advice(usage, None if ran_out else memory_limit_mb) if is_telling else ()
     return ". ".join([f"Usage: {'; '.join(_facts(usage, memory_limit_mb))}", *advice])
 
 

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from airflow_torchx.models.usage import never_started, total, unmeasured, usage_of
-from airflow_torchx.models.usage_line import usage_line
+from airflow_torchx.models.usage_line import usage_line, usage_line_of
 from airflow_torchx.runtime.slurm.allocated import parse
 from airflow_torchx.runtime.usage import process_tree, tracker
 from airflow_torchx.runtime.usage.meter import Allocated, Meter
-from tests.usage.stored import run
+from tests.usage.stored import attempt, run
 
 TOTALS = {"cpu_seconds": 1.0, "peak_memory_mb": 10.0}
 
@@ -74,6 +74,14 @@ def test_advice_is_given_only_where_it_is_plain(changes, advice):
     assert given.startswith(advice) if advice else not given
 
 
+@pytest.mark.parametrize(("kind", "advised"), [("application", True), ("out_of_memory", False)])
+def test_a_job_that_ran_out_of_memory_between_samples_is_not_told_to_ask_for_less(kind, advised):
+    failed = attempt("a", kind)
+    line = usage_line_of({"state": "FAILED", "attempts": [failed], "usage": failed["usage"]})
+    assert "used 3 of 64 GB" in line
+    assert ("Ask for less memory" in line) == advised
+
+
 def test_slurms_own_figures_win_over_what_was_asked_for():
     listing = "100|160|cpu=8,mem=1.5G,node=1,gres/gpu=2,gres/gpu:a100=2\n100|160|cpu=4,mem=1G\n"
     asked = Allocated(1, 1, None, None)
@@ -89,28 +97,56 @@ def test_a_large_jobs_memory_is_seldom_walked_and_its_forks_still_count_once(mon
     assert (process_tree._Memory().megabytes(ranks + workers), walked) == (40_000, [])
 
 
-@pytest.fixture
-def watch_gpus(monkeypatch):
-    """Give a leader's tracker two replicas' GPU readings, a pair for each minute, and return its notes."""
+def test_what_a_pools_workers_allocate_counts_without_a_walk():
+    parent = process_tree._Stat(10, 0, 1, 0, 200, is_fork=False)
+    workers = [process_tree._Stat(pid, 0, 10, 0, 10_200, is_fork=True) for pid in range(11, 27)]
+    assert process_tree._Memory().megabytes([parent, *workers]) == 160_200
 
-    def watch(readings, timeout=None):
-        clock = SimpleNamespace(now=0.0)
-        monkeypatch.setattr(tracker, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+class TwoGpus:
+    """A leader's tracker for two replicas with a GPU each, and its clock."""
+
+    def __init__(self, monkeypatch, timeout=None):
+        self.now = 0.0
+        monkeypatch.setattr(tracker, "time", SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now))
         monkeypatch.setattr(tracker, "slot_roles", lambda plan: [{"gpus": 1}] * 2)
         plan = {"idle_gpu_timeout": timeout, "grace": 1}
         replicas = [SimpleNamespace(slot=SimpleNamespace(number=n), state="RUNNING") for n in range(2)]
-        group = SimpleNamespace(replicas=replicas, notes=[], winding_down=False)
+        self.group = group = SimpleNamespace(replicas=replicas, notes=[], winding_down=False, ended=False)
         group.interrupt = lambda *args, **kwargs: setattr(group, "winding_down", True)
-        usage = tracker.UsageTracker(SimpleNamespace(plan=plan, allocated=lambda: Allocated(2, 2, None, 0)), group)
-        for pair in readings:
-            for _ in range(2):
-                clock.now += 30
-                for slot, percent in enumerate(pair):
-                    usage.add(slot, TOTALS, {"cpu": 1} if percent is None else {"gpu": percent, "gpu_memory_mb": 1})
-                usage.check_gpus()
-        return group.notes
+        self.usage = tracker.UsageTracker(SimpleNamespace(plan=plan, allocated=lambda: Allocated(2, 2, None, 0)), group)
 
-    return watch
+    def watch(self, readings):
+        """Pass a minute for each reading of the replicas' GPUs, and return the notes."""
+        for percents in readings:
+            for _ in range(2):
+                self.now += 30
+                for slot, percent in enumerate(percents):
+                    sample = {"cpu": 1} if percent is None else {"gpu": percent, "gpu_memory_mb": 1}
+                    self.usage.add(slot, TOTALS, sample)
+                self.usage.check_gpus()
+        return self.group.notes
+
+
+@pytest.fixture
+def watch_gpus(monkeypatch):
+    return lambda readings, timeout=None: TwoGpus(monkeypatch, timeout).watch(readings)
+
+
+def test_a_gpu_whose_replica_has_finished_counts_as_unused(monkeypatch):
+    job = TwoGpus(monkeypatch)
+    job.watch([(100, 100)] * 10)
+    job.group.replicas[1].state = "SUCCEEDED"
+    job.watch([(100,)] * 30)
+    assert job.usage.runs(None)[0]["gpu_utilization"] == 50 / 80
+
+
+def test_a_slow_start_is_run_time_and_a_suspension_is_not(monkeypatch):
+    job = TwoGpus(monkeypatch)
+    job.now += 300
+    assert job.usage.runs(None)[0]["seconds"] == 300
+    job.now += 3600
+    assert job.usage.runs(None)[0]["seconds"] <= 330
 
 
 def test_half_an_hour_of_idle_gpus_gets_one_warning(watch_gpus):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from airflow_torchx.runtime.record import RunUsage
@@ -31,6 +31,8 @@ class _SlotGpus:
 
     def __init__(self) -> None:
         self.percent_seconds = self.measured_seconds = 0.0
+        #: For how long no replica ran in the slot.
+        self.unused_seconds = 0.0
         self.peak_memory_mb = 0
         self.sampled_at = 0.0
         #: The first of the samples, up to the latest, that all showed 0%.
@@ -61,6 +63,13 @@ class Meter:
         if sample and ("gpu" in sample or slot in self._gpus):
             self._gpus.setdefault(slot, _SlotGpus()).add(sample, now)
 
+    def add_unused(self, running: Collection[int], seconds: float, now: float) -> None:
+        """Count the last seconds at 0% for the slots in which nothing runs: spares, and those that have finished."""
+        for slot, gpus in self._gpus.items():
+            if slot not in running:
+                gpus.unused_seconds += seconds
+                gpus.sampled_at = min(gpus.sampled_at + seconds, now)
+
     def idle_seconds(self, slots: Iterable[int]) -> float:
         """Return for how long all GPUs of these slots were seen at 0%. A GPU that cannot be read is not idle."""
         held = [self._gpus[slot] for slot in slots if slot in self._gpus and self.allocated.is_sampled]
@@ -78,7 +87,7 @@ class Meter:
         peaks = [each["peak_memory_mb"] for each in totals if each["peak_memory_mb"]]
         weighted = [(self._slot_gpus[slot] or 1, gpus) for slot, gpus in self._gpus.items()]
         busy = sum(count * gpus.percent_seconds / 100 for count, gpus in weighted)
-        measured = sum(count * gpus.measured_seconds for count, gpus in weighted)
+        measured = sum(count * (gpus.measured_seconds + gpus.unused_seconds) for count, gpus in weighted)
         return RunUsage(
             queued_seconds=allocated.queued_seconds,
             seconds=round(now, 2),

@@ -132,16 +132,18 @@ class _Memory:
         sizes = [each.resident_mb for each in family]
         if len(family) < 2:
             return sum(sizes)
+        # Until a walk tells more, a fork is taken to share all that it can have from its parent.
+        resident = {each.pid: each.resident_mb for each in family}
+        inherited = {each.pid: resident.get(each.parent, each.resident_mb) * each.is_fork for each in family}
         if sum(sizes) <= (time.monotonic() - self._walked_at) * _WALKED_MB_PER_SECOND:
             before = time.thread_time()
-            self._shared_mb = {each[:2]: _shared_mb(each) for each in family}
+            self._shared_mb = {each[:2]: mb for each in family if (mb := _shared_mb(each)) is not None}
             self._walked_at = time.monotonic()
             self.walk_seconds += time.thread_time() - before
-        # A process that was forked since the walk has started with only its parent's pages.
-        shared = (self._shared_mb.get(each[:2], each.resident_mb * each.is_fork) for each in family)
+        shared = (self._shared_mb.get(each[:2], inherited[each.pid]) for each in family)
         return max(sum(max(size - part, 0) for size, part in zip(sizes, shared)), *sizes)
 
 
-def _shared_mb(process: _Stat) -> float:
+def _shared_mb(process: _Stat) -> float | None:
     sizes = _RSS_AND_PSS.search(processes.read_proc(process.pid, "smaps_rollup"))
-    return (int(sizes[1]) - int(sizes[2])) / 1024 if sizes else process.resident_mb * process.is_fork
+    return (int(sizes[1]) - int(sizes[2])) / 1024 if sizes else None

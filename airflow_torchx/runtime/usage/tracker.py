@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,7 @@ class UsageTracker:
         self.earlier: list[RunUsage] = []
         self._current: RunUsage | None = None
         self._seconds, self._counted_to = self._meter.allocated.elapsed, time.monotonic()
+        self._checked_at = 0.0
         self._warned_of_idling = self._warned_of_no_reading = False
 
     def add(self, slot: int, totals: Totals, sample: Sample | None) -> None:
@@ -49,7 +51,10 @@ class UsageTracker:
         group, timeout = self._group, self._plan.get("idle_gpu_timeout")
         if not self._meter.allocated.gpus or group.winding_down:
             return
-        idle = self._meter.idle_seconds(each.slot.number for each in group.replicas if each.state == "RUNNING")
+        running = {each.slot.number for each in group.replicas if each.state == "RUNNING"}
+        before, self._checked_at = self._checked_at, self._now()
+        self._meter.add_unused(running, self._checked_at - before, self._checked_at)
+        idle = self._meter.idle_seconds(running)
         if timeout and idle >= timeout:
             message = f"the job's GPUs were idle for {timeout:g} s"
             group.notes.append(f"Stalled: {message}")
@@ -73,5 +78,6 @@ class UsageTracker:
 
     def _now(self) -> float:
         before, self._counted_to = self._counted_to, time.monotonic()
-        self._seconds += min(self._counted_to - before, _LONGEST_STEP)
+        # Before its first record, the leader may spend minutes on unpacking the workspace.
+        self._seconds += min(self._counted_to - before, _LONGEST_STEP if self._current else math.inf)
         return self._seconds
