@@ -179,9 +179,16 @@ class Supervisor:
             if self._plan["stall_timeout"]:
                 self._report_activity(run, self._plan["stall_timeout"])
         if ended:
-            self._loop.deliver_signals()  # The leader must learn of a SIGTERM before the exit that it caused.
             self._run = None
+            if self._items:
+                self._wait_for_signal(self._items.signal_wait())
+            self._loop.deliver_signals()  # The leader must learn of a SIGTERM before the exit that it caused.
             self._report(ended)
+
+    def _wait_for_signal(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._signalled and (left := deadline - time.monotonic()) > 0:
+            self._loop.run_once(left)
 
     def _report(self, ended: Exit) -> None:
         if self._items:

@@ -50,8 +50,8 @@ class ItemGroup(ReplicaGroup):
         self._waiting = deque(range(len(items)))
         self._current: dict[Replica, _Running] = {}
         self._item_restarts: Counter[int] = Counter()
-        #: The digest of what an earlier job had at each index at which this one has another item.
-        self._replaced: dict[int, str] = {}
+        #: The indexes at which an earlier job had another item, until they are handed out.
+        self._replaced: set[int] = set()
         #: The exit code and the message of each item that ran, and has not succeeded.
         self._problems: dict[int, tuple[int | None, str]] = {}
         self._first_failure: tuple[int, Replica, Failure] | None = None
@@ -66,7 +66,7 @@ class ItemGroup(ReplicaGroup):
             if index >= len(self._items):
                 continue
             if entry["digest"] != digest(self._items[index]):
-                self._replaced[index] = entry["digest"]
+                self._replaced.add(index)
             elif entry["state"] == "SUCCEEDED":
                 succeeded.append(index)
                 self._set_item_state(index, "SUCCEEDED")
@@ -183,7 +183,8 @@ class ItemGroup(ReplicaGroup):
         self._current[replica] = _Running(index, round(time.time(), 2), time.monotonic())
         self._note_state(replica, "RUNNING")
         slot = replica.slot
-        item = {"index": index, "json": self._items[index], "replaces": self._replaced.pop(index, None)}
+        item = {"index": index, "json": self._items[index], "replaces": index in self._replaced}
+        self._replaced.discard(index)
         # An item has no peers, so it is its own rank 0.
         assignment = {"rank0_host": slot.address, "rank0_port": slot.port, "restarts": self._item_restarts[index]}
         hosts = host_variables([(self._role["name"], slot.address)])

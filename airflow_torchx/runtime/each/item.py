@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import time
 from collections.abc import Callable
 from typing import Any, TypedDict, cast
 
@@ -15,14 +16,18 @@ from airflow_torchx.runtime.replica import launch
 from airflow_torchx.runtime.replica.output import BufferedLog
 from airflow_torchx.runtime.replica.run import Exit
 
+#: An item's exit is held back for this share of its run time, up to the longest wait. Below a millisecond, which is
+#: the least that the event loop waits, it is not held back.
+_SIGNAL_WAIT_SHARE, _SHORTEST_SIGNAL_WAIT, _LONGEST_SIGNAL_WAIT = 0.02, 0.001, 1.0
+
 
 class AssignedItem(TypedDict):
     """The part of the leader's order that says which item to run."""
 
     index: int
     json: str
-    #: The digest of another item, which an earlier job had at this index.
-    replaces: str | None
+    #: Whether an earlier job had another item at this index.
+    replaces: bool
 
 
 class ItemExit(Exit):
@@ -44,7 +49,7 @@ class ItemRunner:
     def __init__(self, folder: JobFolder, plan: Plan, role: RolePlan, send: Callable[..., None]) -> None:
         self._folder, self._plan, self._role, self._send = folder, plan.copy(), role, send
         self._plan["each"] = None
-        self._index = 0
+        self._index, self._began = 0, 0.0
         #: The streams whose last line has not ended.
         self.open_lines: set[str] = set()
         self._launch: launch.Launch | None = None
@@ -53,7 +58,7 @@ class ItemRunner:
     def prepare(self, assignment: launch.Assignment) -> launch.Launch:
         item: AssignedItem = cast("dict[str, Any]", assignment)["item"]
         index, value = item["index"], json.loads(item["json"])
-        self._index, self.open_lines = index, set()
+        self._index, self._began, self.open_lines = index, time.monotonic(), set()
         replica_folder = self._folder.replica(record.replica_name(self._role["name"], assignment["replica"]))
         metrics_file = f"{replica_folder}/metrics.{index}.unsent"
         if not self._plan["relay"]:
@@ -93,6 +98,15 @@ class ItemRunner:
     def flush(self) -> None:
         if self._log:
             self._log.flush()
+
+    def signal_wait(self) -> float:
+        """Return how long to wait for a signal, now that the item has exited.
+
+        A scheduler may signal an item before its supervisor. If it then exits with 0 at once, only the supervisor's
+        own signal tells that from a success.
+        """
+        seconds = (time.monotonic() - self._began) * _SIGNAL_WAIT_SHARE
+        return min(seconds, _LONGEST_SIGNAL_WAIT) if seconds >= _SHORTEST_SIGNAL_WAIT else 0
 
     def finish(self, ended: Exit, *, signalled: bool) -> ItemExit:
         """Close the item's log, and delete those of its files that are empty or have been read."""
