@@ -80,7 +80,7 @@ class SubmittedJob(Stored):
     fallback: int = 0
     #: Its cluster's ``storage``.
     storage: str | None = None
-    #: When the task first tried to submit it, in seconds since the epoch. ``queue_timeout`` counts from here.
+    #: When it was queued or first met a limit, in seconds since the epoch. ``queue_timeout`` counts from here.
     since: float | None = None
     #: The limit for which the scheduler has not taken it yet.
     refused: str | None = None

@@ -132,12 +132,13 @@ class JobSubmitter:
         except QueueFull as limit:
             if jobs.job.refused != str(limit) or jobs.job.try_number != state.try_info.try_number:
                 self._log(f"Waiting for room in the queue: {limit}")
-            jobs.update(job=jobs.job.updated(refused=str(limit), try_number=state.try_info.try_number))
+            jobs.update(job=self._in_line().updated(refused=str(limit), try_number=state.try_info.try_number))
             raise
         if sent.scheduler_id is None and not is_new:  # An earlier try withdrew the key before it had a job.
             jobs.mark_for_cancel()
             return False
-        job = jobs.job.updated(handle=client.handle(sent.app_id), scheduler_id=sent.scheduler_id, submitted=True)
+        job = jobs.job if sent.adopted else self._in_line()
+        job = job.updated(handle=client.handle(sent.app_id), scheduler_id=sent.scheduler_id, submitted=True)
         job = job.updated(refused=None)
         jobs.update(job=job if sent.adopted else job.updated(try_number=state.try_info.try_number))
         if sent.adopted and not is_new:
@@ -145,6 +146,11 @@ class JobSubmitter:
         else:
             self._log(f"Submitted {job.name} as {job.handle}")
         return True
+
+    def _in_line(self) -> SubmittedJob:
+        """Return the job with its wait begun. Sending its inputs and building its environment were no part of that."""
+        job = self._jobs.job
+        return job if job.refused else job.updated(since=time.time())
 
     def _adopt(self) -> None:
         jobs = self._jobs

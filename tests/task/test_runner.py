@@ -1,5 +1,6 @@
 """`TaskRunner` on the local scheduler, where the connection or the trigger lets a task down."""
 
+import time
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -73,3 +74,9 @@ def test_a_worker_does_not_wait_out_an_outage_again_after_its_trigger(task, monk
     with pytest.raises(ClusterUnreachable, match="the token has expired"):
         task.run(event=UNREACHABLE)
     assert task.cluster.statuses.call_count == 1
+
+
+def test_the_queue_timeout_starts_after_the_inputs_are_sent(task, monkeypatch):
+    start, sent_at = task.cluster.start, []
+    monkeypatch.setattr(task.cluster, "start", lambda *args: (start(*args), sent_at.append(time.time()))[0])
+    assert task.next_try().job.since >= sent_at[0]

@@ -14,8 +14,11 @@ from torchx.specs import AppState, BindMount, DeviceMount
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.models.handle import Handle
 from airflow_torchx.models.job_spec import Sweep
+from airflow_torchx.models.staging import Output
 from airflow_torchx.models.workspace import snapshot
 from airflow_torchx.runtime.macros import escape
+from airflow_torchx.staging.inputs import list_input
+from airflow_torchx.staging.locations import open_with_fsspec
 from tests.bare import cluster, finish, role, shell, submit, wait_for_line
 from tests.labs import run
 from tests.labs.lsf import LsfLab
@@ -31,7 +34,7 @@ TRAINER = {"trainer.sh": Path(__file__).with_name("trainer.sh").read_text()}
 def site():
     with start_sshd() as sshd:
         image = sshd.state / "image"
-        for name in ("sh", "bash", "cat", "sleep", "touch", "id"):
+        for name in ("sh", "bash", "cat", "sleep", "touch", "id", "mkdir", "rmdir"):
             program = shutil.which(name, path="/bin")
             for path in (program, *re.findall(r"/\S+", run("ldd", program))):
                 (image / path[1:]).parent.mkdir(parents=True, exist_ok=True)
@@ -98,6 +101,20 @@ def test_each_item_of_a_sweep_has_its_value_and_its_own_files(site):
     assert (status.state, status.result) == (AppState.SUCCEEDED, ["the image"] * 3), status.error
     assert Path(status.checkpoint_dir, "1/item").read_text().startswith(ODD[:40])
     assert list(job.logs(item=2))[-1] == "3"
+
+
+def test_an_input_is_read_only_and_an_outputs_folder_can_be_replaced(site, tmp_path):
+    (data := tmp_path / "12:00").mkdir()
+    (data / "rows").write_text("rows")
+    script = """
+        touch "$TORCHX_INPUT_DATA/cache" 2>/dev/null || echo read-only
+        rmdir ${outputs.model}; mkdir ${outputs.model}; cat ${inputs.data}/rows >${outputs.model}/weights
+    """
+    staged = {"inputs": {"data": list_input("data", open_with_fsspec(str(data)))}, "outputs": {"model": Output("/m/")}}
+    job, status = finish(apptainer(site), inside(site, role("sh", "-ec", script)), **staged)
+    assert (status.state, list(job.logs(stream="stdout"))) == (AppState.SUCCEEDED, ["read-only"]), status.error
+    job.download("${outputs.model}/weights", tmp_path / "weights")
+    assert (tmp_path / "weights").read_text() == "rows"
 
 
 def test_signals_reach_a_trainer_behind_a_shell_and_a_cancelled_job_leaves_nothing(site):
