@@ -10,6 +10,7 @@ from airflow_torchx.backends.containers import plan_container, warn_of_unused
 from airflow_torchx.backends.disk_store import DiskJobStore
 from airflow_torchx.backends.planning import make_plan, show
 from airflow_torchx.backends.submit_host import SubmitHost
+from airflow_torchx.models import array_verdict
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import app_id_of, handle_of, new_key
 from airflow_torchx.models.job_spec import JobSpec
@@ -33,6 +34,8 @@ class StagedJob(NamedTuple):
     folder: JobFolder
     #: The command that the scheduler is to run, once, on the allocation's first host.
     leader: list[str]
+    #: The indices to submit, if the job is an array.
+    elements: Sequence[int] = ()
 
     @property
     def app_id(self) -> str:
@@ -67,6 +70,10 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
 
     def submit(self, job: JobSpec, key: str) -> str:
         staged = self._stage(job, key, self.store.open_folder(app_id_of(key)))
+        if job.array:
+            # An array cannot be empty. An element that has succeeded before exits at once.
+            left = self.store.elements_to_run(staged.folder, staged.plan, job.array.indices)
+            staged = staged._replace(elements=left or job.array.indices[:1])
         script = self._script(staged)
         with self.store.staged(job, staged.plan, staged.folder, show(script, staged.plan)):
             scheduler_id = self._send(staged, script)
@@ -75,7 +82,7 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
 
     def add_states(self, observations: Mapping[str, Observation], listed: Listing) -> None:
         for app_id, job in observations.items():
-            job.scheduler_state = job.pick(listed.get(app_id, ()))
+            set_state(job, listed.get(app_id, ()))
         self._add_history({app_id: job for app_id, job in observations.items() if job.needs_history})
         self._explain_failed_starts(observations.values())
 
@@ -102,17 +109,44 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
         for role, planned in zip(job.app.roles, plan["roles"], strict=True):
             planned["container"] = plan_container(role, job, scheduler, options)
         leader = [self._python, "-IS", root.runtime(runtime().digest), self.leader_module, folder.path]
+        if job.array:
+            return StagedJob(job, plan, folder, [*leader, "array"], job.array.indices)
         return StagedJob(job, plan, folder, leader)
 
     def _explain_failed_starts(self, jobs: Iterable[Observation]) -> None:
         """Quote the scheduler's log for jobs that failed before their leader could write a record."""
         failed = [
-            (job, state, JobFolder(job.job_dir).scheduler_log)
-            for job in jobs
-            if (state := job.scheduler_state) and state.is_plain_failure and job.job_dir and not job.record
+            (job, state, log)
+            for whole in jobs
+            for job, log in _with_scheduler_logs(whole)
+            if (state := job.scheduler_state) and state.is_plain_failure and not job.record
         ]
         logs = self.host.call(remote_ops.read, [(path, 0, 2000, True) for _, _, path in failed]) if failed else []
         for (job, state, _), (_, data, _) in zip(failed, logs, strict=True):
             cause = readable(data).strip().rpartition("\n")[2] or state.reason
             remedy = 'check that its nodes share cfg["job_root"], and have cfg["python"]'
             job.scheduler_state = state._replace(reason=f"the job could not start: {cause}; {remedy}")
+
+
+def set_state(job: Observation, rows: Sequence[SchedulerState]) -> None:
+    """Take a job's state from the rows that the scheduler, or its history, has under the job's name."""
+    if job.elements:
+        array_verdict.add_rows(job, rows)
+    else:
+        job.scheduler_state = job.pick(rows)
+
+
+def with_ended_elements(jobs: Iterable[Observation]) -> list[Observation]:
+    """Return the jobs, and the elements of those arrays that are over."""
+    return [
+        each for job in jobs for each in (job, *(job.elements.values() if job.elements and not job.is_live else ()))
+    ]
+
+
+def _with_scheduler_logs(job: Observation) -> list[tuple[Observation, str]]:
+    if not job.job_dir or job.is_live:
+        return []
+    folder = JobFolder(job.job_dir)
+    if job.elements:
+        return [(element, folder.element_log(str(index))) for index, element in job.elements.items()]
+    return [(job, folder.scheduler_log)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models.array import Array
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class Header:
     submit_folder: tuple[str, ...]
     #: The options that are passed on to the scheduler, as ``JobSpec.directives``.
     options: list[str] = field(default_factory=list)
+    array: Array | None = None
     #: Variables that the directives set, and those that the scheduler would have set otherwise than it now does.
     env: dict[str, str] = field(default_factory=dict)
     scheduler_env: dict[str, str] = field(default_factory=dict)
@@ -53,6 +55,14 @@ def words(line: str) -> list[str]:
             found.append("".join(pieces))
             pieces = []
     return found
+
+
+def read_array(text: str, option: str, refuse: Refuse) -> Array:
+    """Return the array that an option asks for with these indices."""
+    try:
+        return Array.parse(text)
+    except ValueError as problem:
+        refuse(option[:100], str(problem))
 
 
 def assignments(items: Iterable[str]) -> dict[str, str]:

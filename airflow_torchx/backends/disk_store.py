@@ -1,17 +1,19 @@
 """The job store on a disk that a cluster's nodes share. Each job has a folder there."""
 
 import json
+import posixpath
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from errno import EACCES, EEXIST, ENOENT, ENOTDIR, EPERM, EROFS
 from functools import cached_property
 from uuid import uuid4
 
 from torchx.specs import AppState
 
+from airflow_torchx.backends.array_store import EndedElements, live_jobs
 from airflow_torchx.backends.base import JobStore
 from airflow_torchx.backends.client import TASK_LABEL, LogChunk, LogRange, newest_job
 from airflow_torchx.backends.file_source import DiskFileSource
@@ -27,8 +29,9 @@ from airflow_torchx.models.requirements import uv_program
 from airflow_torchx.models.status import ENDED
 from airflow_torchx.models.verdict import ABANDONED, Observation, SchedulerState
 from airflow_torchx.runtime import record, remote_ops, secret_files
+from airflow_torchx.runtime.array.files import carry_over
 from airflow_torchx.runtime.event_files import Events, Positions, read_job
-from airflow_torchx.runtime.job_root import JobRoot
+from airflow_torchx.runtime.job_root import JobRoot, TaskFolder
 from airflow_torchx.runtime.record import JobFolder, Manifest, Plan, Record
 from airflow_torchx.runtime.text import to_bytes
 from airflow_torchx.transport.runtime_zip import runtime
@@ -51,6 +54,7 @@ class _CachedJob:
     #: The record of a job that had not ended, and the stamp that changes when the record does.
     record: Record | None = None
     stamp: str | None = None
+    elements: EndedElements = field(default_factory=EndedElements)
 
     def observation(self) -> Observation:
         claimed_by = self.record["scheduler_id"] if self.record else None
@@ -131,6 +135,11 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
                 self.host.call(remote_ops.unstage, folder.path)
             raise
 
+    def elements_to_run(self, folder: JobFolder, plan: Plan, indices: Sequence[int]) -> list[int]:
+        """Return those of an array's elements that have not succeeded in the task's earlier jobs."""
+        task = TaskFolder(posixpath.dirname(plan["private_dir"]))
+        return self.host.call(carry_over, folder.path, task.elements, list(indices))
+
     def write_receipt(self, folder: JobFolder, scheduler_id: str) -> None:
         with suppress(ClusterUnreachable, DiskFull):  # The job can be found by its name too.
             self.host.call(remote_ops.write, {folder.receipt: scheduler_id.encode()})
@@ -156,7 +165,7 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         if len(self._cache) > len(app_ids) + _MAX_IDLE_JOBS:
             self._cache = self._cached(app_ids)
         live = {name: jobs[0].state for name, jobs in listed.items() if len(jobs) == 1 and jobs[0].state not in ENDED}
-        return self._read_folders(app_ids, live)
+        return self._read_folders(app_ids, live, listed)
 
     def look_up(self, app_id: str) -> Observation:
         self._cache.pop(app_id, None)
@@ -218,22 +227,43 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
                 raise ClusterUnreachable(job.fault)
         return self._cached(app_ids)
 
-    def _read_folders(self, app_ids: Sequence[str], live: Mapping[str, AppState]) -> dict[str, Observation]:
-        """Read the folders in one round trip. That of a ``live`` job is read only if its record has changed."""
+    def _read_folders(
+        self,
+        app_ids: Sequence[str],
+        live: Mapping[str, AppState],
+        listed: Mapping[str, Sequence[SchedulerState]] | None = None,
+    ) -> dict[str, Observation]:
+        """Read the folders in one round trip. That of a ``live`` job is read only if its record has changed.
+
+        :param listed: The scheduler's listing. Without it, the elements of arrays are not read.
+        """
         cached = self._cached(app_ids)
         paths = {each: cached[each].folder.path if each in cached else None for each in app_ids if is_ours(each)}
         stamps = {each: stamp for each in live if each in cached and (stamp := cached[each].stamp) is not None}
         pending = [app_id for app_id, state in live.items() if state == AppState.PENDING]
-        found = self.host.call(remote_ops.read_job_files, self.roots, paths, stamps, pending) if paths else {}
+        arrays = None if listed is None else self._elements_to_skip(app_ids, listed)
+        found = self.host.call(remote_ops.read_job_files, self.roots, paths, stamps, pending, arrays) if paths else {}
 
         def observation(app_id: str) -> Observation:
             if app_id in found:
-                return self._parse(app_id, found[app_id])
+                return self._parse(app_id, found[app_id], (listed or {}).get(app_id, ()))
             return cached[app_id].observation() if app_id in cached else Observation(foreign=True)
 
         return {app_id: observation(app_id) for app_id in app_ids}
 
-    def _parse(self, app_id: str, files: remote_ops.Files) -> Observation:
+    def _elements_to_skip(
+        self, app_ids: Sequence[str], listed: Mapping[str, Sequence[SchedulerState]]
+    ) -> dict[str, list[int]]:
+        """Return the elements that need no reading, for each live job that is an array or is not known yet."""
+        cached = self._cached(app_ids)
+        arrays = {
+            each: listed.get(each, ()) for each in app_ids if each not in cached or cached[each].manifest.get("array")
+        }
+        return {
+            each: cached[each].elements.to_skip(arrays[each]) if each in cached else [] for each in live_jobs(arrays)
+        }
+
+    def _parse(self, app_id: str, files: remote_ops.Files, rows: Sequence[SchedulerState]) -> Observation:
         job = Observation(job_dir=files["path"], withdrawn=files["withdrawn"], fault=files["fault"])
         job.certain, job.has_plan, job.waited = files["idle"] > ABANDONED, files["has_plan"], files["waited"]
         if not files["path"]:  # The folder was deleted, if it ever existed.
@@ -249,5 +279,9 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         if cached := self._cache.get(app_id):
             job.manifest = cached.manifest
             reusable = not job.fault and (not job.record["ended"] if job.record else not files["claim"])
+            if array := cached.manifest.get("array"):
+                reusable = False
+                if files["array"]:
+                    cached.elements.observe(job, array["indices"], files["array"], rows)
             cached.record, cached.stamp = (job.record, files["stamp"]) if reusable else (None, None)
         return job

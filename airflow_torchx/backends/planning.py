@@ -19,6 +19,7 @@ from airflow_torchx.models.staging import basename
 from airflow_torchx.runtime import event_files, macros, record
 from airflow_torchx.runtime.job_root import JobRoot, TaskFolder
 from airflow_torchx.runtime.record import (
+    ArrayManifest,
     Manifest,
     Plan,
     ReplicaRecord,
@@ -93,6 +94,12 @@ def make_manifest(job: JobSpec, plan: Plan, root: JobRoot) -> Manifest:
     manifest["checkpoint_dir"], manifest["metrics_dirs"] = plan["checkpoint_dir"], event_files.folders_of(plan)
     if job.each:
         manifest["items"] = len(job.each.items)
+    if array := job.array:
+        resumes = bool(job.recovery and job.recovery.time_limit)
+        manifest["items"] = len(array.indices)
+        manifest["array"] = ArrayManifest(
+            indices=list(array.indices), allow_failures=array.allow_failures, resumes_at_time_limit=resumes
+        )
     manifest["uses"] = [*code, posixpath.dirname(plan["private_dir"]), *workspace]
     if requirements := plan["requirements"]:
         manifest["uses"] += [requirements["folder"], requirements["cache"], requirements["uv"]]
@@ -117,6 +124,7 @@ def new_manifest(
         outputs={},
         uses=[],
         items=None,
+        array=None,
         metrics_dirs={},
     )
 

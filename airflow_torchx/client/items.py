@@ -32,9 +32,13 @@ class Item(NamedTuple):
     result: Any = None
     #: The result is over 4 KiB, and so is only in the job's own.
     result_omitted: bool = False
+    #: It is an array's element, and so has its replica to itself.
+    is_element: bool = False
 
     def log_range(self, offset: int, limit: int, stream: str = "combined", newest: bool = False) -> LogRange:
         """Return a part of the item's ``combined`` or ``metrics`` stream."""
+        if self.is_element and self.replica:
+            return LogRange(self.app_id, self.replica, offset, limit, stream, newest)
         return LogRange(self.app_id, ITEMS, offset, limit, files.stream_file(self.index, stream), newest)
 
 
@@ -48,7 +52,9 @@ class ItemTable:
         self._values_read = 0
 
     def read(self, status: JobStatus) -> list[Item]:
-        """Return the items in order, or none for a job without ``each``."""
+        """Return the items in order, or none for a job that has neither ``each`` nor an array."""
+        if status.elements:
+            return [self._element(entry) for entry in status.elements]
         if not status.progress:
             return []
         items = self._items = self._items or [Item(index, self._app_id) for index in range(status.progress["total"])]
@@ -63,6 +69,10 @@ class ItemTable:
         return [
             each._replace(state="CANCELLED") if status.ended and each.state == "RUNNING" else each for each in items
         ]
+
+    def _element(self, entry: files.Entry) -> Item:
+        known: dict[str, Any] = {"app_id": self._app_id, **entry}
+        return Item(**known, value=entry["index"], is_element=True)
 
     def _new_lines(self, name: str) -> Iterator[bytes]:
         while True:

@@ -12,6 +12,7 @@ from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange, Su
 from airflow_torchx.backends.disk_store import DiskJobStore
 from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob
+from airflow_torchx.models.array_verdict import judge_array
 from airflow_torchx.models.handle import app_id_of, is_ours
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import JobStatus, headline
@@ -139,8 +140,11 @@ class NativeClient(ClusterClient):
 
     def _confirmed_status(self, app_id: str, job: Observation) -> JobStatus:
         """Return the job's status. An ending that may yet change is UNKNOWN until it has lasted long enough."""
-        status, wait = judge(self.handle(app_id), job)
-        status = with_usage(status, job, self.cluster.prices)
+        if job.elements:
+            status, wait = judge_array(self.handle(app_id), job, self.cluster.prices)
+        else:
+            status, wait = judge(self.handle(app_id), job)
+            status = with_usage(status, job, self.cluster.prices)
         if not wait:
             self._unconfirmed.pop(app_id, None)
             return status

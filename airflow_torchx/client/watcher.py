@@ -12,7 +12,7 @@ from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange
 from airflow_torchx.backends.outage_retry import OUTAGES, Outage
 from airflow_torchx.client.logs import LogReader
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
-from airflow_torchx.models.status import JobStatus
+from airflow_torchx.models.status import ENDED, JobStatus
 from airflow_torchx.models.verdict import CONFIRM_SECONDS
 from airflow_torchx.runtime.record import replica_name
 
@@ -51,6 +51,8 @@ class Watch:
         self._estimate: float = cursor.get("estimate", 0)
         self._changed = time.monotonic()
         self._outage: Outage | None = None
+        #: The elements of an array that have ended, and whose logs have been read since.
+        self._finished: set[str] = set()
 
     @property
     def cursor(self) -> dict[str, Any]:
@@ -60,6 +62,8 @@ class Watch:
 
     def log_ranges(self, status: JobStatus) -> list[LogRange]:
         started = [replica_name(each["role"], each["replica"]) for each in status.replicas if each["state"] != _PENDING]
+        if not status.ended and (skipped := self._finished & _ended_elements(status)):
+            started = [name for name in started if name not in skipped]
         return self._reader.log_ranges(started) if self._reader and started else []
 
     def on_status(self, status: JobStatus, chunks: Sequence[tuple[LogRange, LogChunk]], outage_limit: float) -> Update:
@@ -67,9 +71,11 @@ class Watch:
         ended, state = status.ended, status.state.name
         lines = [event["text"] for event in status.events[self._events :]]
         self._events += len(lines)
+        self._finished = _ended_elements(status)
         for part, chunk in chunks:
-            if self._reader and (chunk.data or ended):
-                lines += self._reader.new_lines(part.replica, chunk, last=ended)
+            last = ended or part.replica in self._finished
+            if self._reader and (chunk.data or last):
+                lines += self._reader.new_lines(part.replica, chunk, last=last)
         summary = f"{state}: {status.reason}" if status.reason else state
         if summary != self._last_logged:
             self._last_logged, self._changed = summary, time.monotonic()
@@ -157,6 +163,11 @@ def known_status(
     """Poll until the job's state is not UNKNOWN, and return its status. Return None if ``timeout`` passes first."""
     updates = follow(client, Watch(app_id, logs=False, interval=interval), timeout)
     return next((status for status, _ in updates if status and status.state != AppState.UNKNOWN), None)
+
+
+def _ended_elements(status: JobStatus) -> set[str]:
+    replicas = status.replicas if status.elements else ()
+    return {replica_name(each["role"], each["replica"]) for each in replicas if AppState[each["state"]] in ENDED}
 
 
 def _caught(step: Callable[P, Update], *args: P.args, **kwargs: P.kwargs) -> Update | ClusterUnreachable:

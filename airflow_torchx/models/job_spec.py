@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torchx.specs import AppDef, Role
 
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.models.array import Array
 from airflow_torchx.models.recovery import Recovery
 from airflow_torchx.models.requirements import Requirements
 from airflow_torchx.models.staging import Input, Output
@@ -70,6 +71,8 @@ class JobSpec:
     files: Mapping[str, str] = field(default_factory=dict, repr=False)
     #: For an existing batch script, its options for the scheduler. They size the allocation, and its role runs once.
     directives: tuple[str, ...] | None = None
+    #: For such a script, the array that it asks for. The ``directives`` leave it out.
+    array: Array | None = None
     recovery: Recovery | None = None
     #: The task's, then the connection's.
     failure_rules: tuple[FailureRule, ...] = ()

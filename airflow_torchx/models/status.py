@@ -10,6 +10,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.exceptions import JobFailed
 from airflow_torchx.models.usage import Usage, unmeasured
+from airflow_torchx.runtime.each.files import Entry
 from airflow_torchx.runtime.record import (
     Event,
     Failure,
@@ -58,6 +59,7 @@ class JobStatus:
     :param unreadable: True if the job's folder cannot be read just now, so that the job may exist after all.
     :param progress: For a job with items, how many are done, running, failed and waiting, and the time left.
     :param items: The items that did not succeed, once the job has ended. None if it was killed before it could tell.
+    :param elements: For an array, the state of each element, as ``Job.items`` returns it.
     :param usage: What the job has used so far, at its connection's prices.
     :param runs: The figures behind ``usage``, for each time that the scheduler started the job.
     :param ended_at: When the job ended, in seconds since the epoch, if that is known.
@@ -81,6 +83,7 @@ class JobStatus:
     unreadable: bool = False
     progress: Progress | None = None
     items: list[UnfinishedItem] | None = field(default_factory=list)
+    elements: Sequence[Entry] = field(default=(), repr=False)
     usage: Usage = field(default_factory=unmeasured)
     runs: Sequence[RunUsage] = ()
     ended_at: float | None = None

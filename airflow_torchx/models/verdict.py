@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torchx.specs import AppState
 
+from airflow_torchx.models.array import array_id
 from airflow_torchx.models.status import ENDED, JobStatus
 from airflow_torchx.models.usage import never_started, usage_of
 from airflow_torchx.runtime.each import report
@@ -82,6 +83,20 @@ class Observation:
     may_run_for: float = 0.0
     #: For a job that ended before it had started, the seconds for which it had waited.
     waited: float | None = None
+    #: An array has no record. These are its elements by index, and where their results are if XCom cannot hold them.
+    elements: "dict[int, Observation] | None" = None
+    results_file: str | None = None
+    #: For an element, whether its record was read without its large result.
+    result_omitted: bool = False
+
+    @property
+    def ran_in(self) -> str | None:
+        """For an element that succeeded in an earlier job, that job's app id."""
+        return self.record.get("ran_in") if self.record else None
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self.scheduler_state and self.scheduler_state.state not in ENDED)
 
     @property
     def has_outcome(self) -> bool:
@@ -96,7 +111,7 @@ class Observation:
 
     def pick(self, listed: Sequence[SchedulerState]) -> SchedulerState | None:
         """Return the job that holds the claim, else a live one. A submission that timed out can leave several."""
-        candidates = [row for row in listed if self.claimed_by in (None, row.scheduler_id)]
+        candidates = [row for row in listed if self.claimed_by in (None, row.scheduler_id, array_id(row.scheduler_id))]
         return next((row for row in candidates if row.state not in ENDED), candidates[-1] if candidates else None)
 
 

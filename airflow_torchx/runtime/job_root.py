@@ -16,7 +16,7 @@ _SHARED_KINDS = {
     "package cache": r".*/store/uv-cache(\.deleted)?",
     "uv": r".*/store/[0-9a-f]+\.uv",
     "working folder": rf"{_TASK}/(work|workspace-[0-9a-f]+(\.\w+)*)",
-    "item journal": rf"{_TASK}/items\.jsonl",
+    "item journal": rf"{_TASK}/(items\.jsonl|elements)",
     "job index": rf"{_TASK}/latest-job",
     "outputs": rf"{_TASK}/outputs",
     "checkpoints": rf"{_TASK}/checkpoints",
@@ -114,6 +114,11 @@ class TaskFolder(NamedTuple):
     def items(self) -> str:
         """The journal of how a sweep's items ended, in any of the task's jobs."""
         return f"{self.path}/items.jsonl"
+
+    @property
+    def elements(self) -> str:
+        """The folder with the record of each element of an array that has succeeded, in any of the task's jobs."""
+        return f"{self.path}/elements"
 
     @property
     def latest_job(self) -> str:

@@ -16,7 +16,7 @@ from airflow_torchx.runtime.allocation import Allocation
 from airflow_torchx.runtime.checkpoint_watch import CheckpointWatch
 from airflow_torchx.runtime.event_loop import ENDING_SIGNALS, USER_SIGNALS, Loop
 from airflow_torchx.runtime.fence import POLL_SECONDS, Fence
-from airflow_torchx.runtime.record import Event, Failure, Record, failure
+from airflow_torchx.runtime.record import Event, Failure, JobFolder, Record, failure
 from airflow_torchx.runtime.record_writer import RecordWriter
 from airflow_torchx.runtime.replica.output import LogFiles
 from airflow_torchx.runtime.replica.working_directory import starting_folder
@@ -37,14 +37,21 @@ _MAX_EVENTS = 1000
 _CANCELLED = failure("cancelled", "the job was cancelled")
 
 
+def claim(folder: JobFolder, scheduler_id: str) -> bool:
+    """Return whether this job may run: no other has its key, and the key is not withdrawn."""
+    record.write(folder.claim, scheduler_id.encode(), replace=False)
+    holder = record.read(folder.claim)
+    # Whoever withdraws a key writes first and looks for jobs second. We claim first and look second, so one sees it.
+    if holder != scheduler_id or folder.is_withdrawn():
+        print(f"Job {scheduler_id} runs nothing: its key is withdrawn or taken by {holder}", file=sys.stderr)
+        return False
+    return True
+
+
 def lead(allocation: Allocation) -> int:
     """Run the job, unless another has its key or the key was withdrawn. Return the exit code for the scheduler."""
     folder = allocation.folder
-    record.write(folder.claim, allocation.scheduler_id.encode(), replace=False)
-    holder = record.read(folder.claim)
-    # Whoever withdraws a key writes first and looks for jobs second. We claim first and look second, so one sees it.
-    if holder != allocation.scheduler_id or folder.is_withdrawn():
-        print(f"Job {allocation.scheduler_id} runs nothing: its key is withdrawn or taken by {holder}", file=sys.stderr)
+    if not claim(folder, allocation.scheduler_id):
         return 1
     error = Leader(allocation).run()
     # The scheduler is asked only about a job that has secrets. The worker deletes any other plan soon enough.

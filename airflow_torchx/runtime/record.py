@@ -121,6 +121,14 @@ class RunUsage(TypedDict):
     peak_gpu_memory_mb: int | None
 
 
+class ArrayManifest(TypedDict):
+    #: Of all elements, also those that succeeded in earlier jobs.
+    indices: list[int]
+    allow_failures: int
+    #: Whether an element that meets its time limit is to go on in the next job, and so has not failed.
+    resumes_at_time_limit: bool
+
+
 class Manifest(TypedDict):
     """What was submitted. It holds no secret."""
 
@@ -140,6 +148,7 @@ class Manifest(TypedDict):
     uses: list[str]
     #: How many items the job runs, if it has any. The manifests of release 0.1.0 lack it.
     items: int | None
+    array: ArrayManifest | None
     #: Where TensorBoard files may be, and whether other jobs may write there too. Release 0.1.0 stored none.
     metrics_dirs: dict[str, bool]
 
@@ -237,6 +246,8 @@ class _SweepRecord(TypedDict, total=False):
     progress: Progress
     #: Those that did not succeed, once the job has ended.
     items: list[UnfinishedItem] | None
+    #: For an array's element that succeeded in an earlier job, that job's app id.
+    ran_in: str
 
 
 class Record(_SweepRecord):
@@ -280,12 +291,18 @@ class JobFolder:
         #: What the leader and the scheduler themselves print.
         self.scheduler_log = f"{path}/scheduler.log"
         self.items = f"{path}/{ITEMS}"
+        #: An array has a job folder here for each element that has started, named by its index.
+        self.elements = f"{path}/elements"
         #: The start of the names under which the files of inputs arrive.
         self.input_draft = f"{path}/arriving."
 
     def is_withdrawn(self) -> bool:
         """Return whether the key is withdrawn, also if this host has cached that it is not."""
         return os.path.basename(self.withdrawn) in uncached.names(self.path)
+
+    def element_log(self, index: str) -> str:
+        """Return the ``scheduler_log`` of an array's element. Slurm opens it before the element has a folder."""
+        return f"{self.elements}/{index}.log"
 
     def requeue_marker(self, run: int) -> str:
         """Return the empty file with which the job's ``run``-th requeue tells the runs before it to stop."""

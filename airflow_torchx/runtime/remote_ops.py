@@ -20,6 +20,7 @@ import time
 from typing import TypedDict
 
 from airflow_torchx.runtime import processes, record, uncached
+from airflow_torchx.runtime.array.files import Survey, survey
 from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.record import JobFolder, Plan
 from airflow_torchx.runtime.text import to_bytes
@@ -62,6 +63,7 @@ class Files(TypedDict):
     has_plan: bool
     #: It changes when the record does. None if that is unknown.
     stamp: str | None
+    array: Survey | None
 
 
 def run(command: list[str], stdin: str, timeout: float, environment: Environment) -> Completed:
@@ -193,16 +195,21 @@ def list_jobs(roots: list[str]) -> list[str]:
 
 
 def read_job_files(
-    roots: list[str], jobs: dict[str, str | None], stamps: dict[str, str], waiting: list[str]
+    roots: list[str],
+    jobs: dict[str, str | None],
+    stamps: dict[str, str],
+    waiting: list[str],
+    live_arrays: dict[str, list[int]] | None = None,
 ) -> dict[str, Files]:
     """Read each job's small files. Where the caller gives the job's folder, it has the manifest too.
 
     A job whose record still has its stamp in ``stamps`` is left out. For one that is ``waiting`` in a queue, the
-    file system's cached stamp is good enough.
+    file system's cached stamp is good enough. With ``live_arrays``, every array's elements are read too, but for those
+    that it lists.
     """
     queued = set(waiting)
     return {
-        app_id: _survey(roots, app_id, path)
+        app_id: _survey(roots, app_id, path, live_arrays)
         for app_id, path in jobs.items()
         if not (path and app_id in stamps and stamps[app_id] == _stamp(path, cached=app_id in queued))
     }
@@ -268,7 +275,7 @@ def _stamp(path: str, *, cached: bool = False) -> str | None:
     return f"{status.st_ino} {status.st_mtime_ns} {status.st_size}"
 
 
-def _survey(roots: list[str], app_id: str, known: str | None) -> Files:
+def _survey(roots: list[str], app_id: str, known: str | None, live_arrays: dict[str, list[int]] | None) -> Files:
     files = Files(
         path=known,
         fault=None,
@@ -281,24 +288,27 @@ def _survey(roots: list[str], app_id: str, known: str | None) -> Files:
         waited=None,
         has_plan=False,
         stamp=None,
+        array=None,
     )
     try:
         files["path"] = known or JobRoot(expand(roots[0])).job(app_id)  # Reported if the search fails.
         files["path"] = path = known or find(roots, app_id)
         if path and uncached.exists(path):
-            _read_folder(JobFolder(path), files, with_manifest=not known)
+            folder = JobFolder(path)
+            present = {f"{path}/{name}" for name in uncached.names(path)}
+            _read_folder(folder, present, files, with_manifest=not known)
+            if live_arrays is not None and folder.elements in present:
+                files["array"] = survey(folder, live_arrays.get(app_id))
         else:
             # This raises if the disk is not mounted, which must not pass for a missing job.
             os.stat(os.path.dirname(path) if path else JobRoot(expand(roots[0])).jobs)
             files["path"] = None if known else path
-    except OSError as error:
+    except (OSError, ValueError) as error:
         files["fault"] = f"the job's folder cannot be read: {error}"
     return files
 
 
-def _read_folder(folder: JobFolder, files: Files, *, with_manifest: bool) -> None:
-    present = {f"{folder.path}/{name}" for name in uncached.names(folder.path)}
-
+def _read_folder(folder: JobFolder, present: set[str], files: Files, *, with_manifest: bool) -> None:
     def text(path: str) -> str | None:
         return record.read(path) if path in present else None
 

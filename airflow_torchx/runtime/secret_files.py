@@ -23,6 +23,10 @@ def remove_secrets(folder: JobFolder, *, keep_plan: bool = False) -> None:
         replicas = f"{folder.path}/replicas"
         for replica in uncached.names(replicas) if uncached.exists(replicas) else ():
             _remove(f"{replicas}/{replica}", *_REPLICA_FILES)
+        for name in uncached.names(folder.elements) if uncached.exists(folder.elements) else ():
+            element = JobFolder(f"{folder.elements}/{name}")
+            if name.isdecimal() and uncached.exists(element.plan):
+                remove_secrets(element)
         if not keep_plan:
             unused = (record.reserve_of(folder.record), record.reserve_of(folder.claim))
             _remove(folder.path, *map(os.path.basename, (*unused, f"{folder.plan}.*.tmp", folder.plan)))

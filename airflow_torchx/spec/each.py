@@ -20,8 +20,8 @@ _PASS_A_PATH = "put the data in files, and make their paths the items"
 def with_items(spec: JobSpec, params: JobParams, scheduler: str) -> JobSpec:
     """Return the job as a sweep if the params have ``each``."""
     if params.each is None:
-        if params.allow_failures and params.set_explicitly("allow_failures") and not params.has("script"):
-            raise InvalidJob("allow_failures counts the items of each; give each too, or remove allow_failures")
+        if params.allow_failures and params.set_explicitly("allow_failures") and not spec.array:
+            raise InvalidJob("allow_failures counts the items of each or of an array; give each too, or remove it")
         if params.entrypoint:
             check_item_macros(None, [params.entrypoint, *(params.args or ()), *(params.env or {}).values()])
         return spec

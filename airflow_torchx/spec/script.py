@@ -39,7 +39,7 @@ def with_script(spec: JobSpec, params: JobParams, cluster: Cluster, folder: Path
     header = _PARSERS[cluster.scheduler](text, name, cluster.options)
     if spec.workdir:
         header.chdir = None
-    for_node = json.dumps({**asdict(header), "options": None, "env": None}, default=sorted)
+    for_node = json.dumps({**asdict(header), "options": None, "env": None, "array": None}, default=sorted)
     site = Site(cluster.scheduler, folder, {**spec.files, "script": runnable(text), "header.json": for_node})
     _, starter = site.python("torchx_script.py")
     role = Role(
@@ -50,7 +50,9 @@ def with_script(spec: JobSpec, params: JobParams, cluster: Cluster, folder: Path
         env={name: escape(value) for name, value in header.env.items()},
         resource=roles.unset_resource(),
     )
-    return replace(spec, app=replace(spec.app, roles=[role]), files=site.files, directives=tuple(header.options))
+    array = header.array and replace(header.array, allow_failures=params.allow_failures or 0)
+    app = replace(spec.app, roles=[role])
+    return replace(spec, app=app, files=site.files, directives=tuple(header.options), array=array)
 
 
 def _load(script: object, folder: Path | None) -> tuple[str, str]:

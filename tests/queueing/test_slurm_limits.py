@@ -8,6 +8,8 @@ import pytest
 from airflow_torchx.backends import commands
 from airflow_torchx.exceptions import InvalidJob, QueueFull
 from airflow_torchx.models.handle import app_id_of, new_key
+from airflow_torchx.spec.build import build_spec
+from airflow_torchx.spec.params import JobParams
 from tests import bare
 from tests.labs import state_dir, wait_until
 from tests.labs.slurm import start_slurm
@@ -125,3 +127,12 @@ def test_a_full_job_table_is_a_wait(slurm, tmp_path, monkeypatch):
     for job in JOB, sized:
         with pytest.raises(QueueFull, match="temporarily"):
             client.start(job, new_key("test"))
+
+
+def test_an_array_that_is_larger_than_the_limit_is_refused_at_once(slurm, tmp_path):
+    client = bare.client("slurm", qos="two", job_root=str(tmp_path))
+    (tmp_path / "array.sh").write_text("#!/bin/sh\n#SBATCH --array=1-5:2\ntrue\n")
+    job = build_spec(JobParams(script="array.sh"), client.cluster, folder=tmp_path, default_name="array")
+    occupy(slurm, "--qos=two")
+    with pytest.raises(InvalidJob, match="allows 2 submitted jobs, and this counts as 3"):
+        client.start(job, new_key("array"))

@@ -64,9 +64,9 @@ def test_the_tasks_gpu_type_wins():
 @pytest.mark.parametrize(
     ("connection", "line", "complaint"),
     [
-        (SLURM, "#SBATCH --array=1-3", r"'--array=1-3'.*expand"),
-        (SLURM, "#SBATCH -a 1-3", "'--array=1-3'"),
-        (SLURM, "#SBATCH --arr 1-3", "'--array=1-3'"),
+        (SLURM, "#SBATCH --array=3-1", "'--array=3-1' is not a list of indices"),
+        (SLURM, "#SBATCH -a 1-$N", "is not a list of indices"),
+        (SLURM, "#SBATCH --arr 1-9999999999", "over the limit of 10,000 elements"),
         (SLURM, "#SBATCH --exclusive\n#SBATCH hetjob", "'hetjob'"),
         (SLURM, "#SBATCH -M other", "'--clusters=other'"),
         (SLURM, "#SBATCH -d singleton", "singleton.*max_active_tis_per_dag"),
@@ -75,7 +75,7 @@ def test_the_tasks_gpu_type_wins():
         (SLURM, "#SBATCH --nodes=2 two of them", "'two' is not an option"),
         (SLURM, "#BSUB -n 2", "for lsf, and the scheduler is slurm"),
         (LSF, "#SBATCH -N 2", "for slurm, and the scheduler is lsf"),
-        (LSF, '#BSUB -J "sweep[1-9]"', r"sweep\[1-9\].*array"),
+        (LSF, '#BSUB -J "sweep[0-9]"', r"sweep\[0-9\].*index 0"),
         (LSF, "#BSUB -Is", "'-Is' needs a terminal"),
         ({"extra": {"scheduler": "local"}}, "#SBATCH -N 2", "for slurm, and the scheduler is local"),
     ],

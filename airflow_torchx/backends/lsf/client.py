@@ -15,13 +15,14 @@ from typing import cast
 from torchx.specs import AppState
 
 from airflow_torchx.backends import poll_cache
-from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob
+from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob, set_state, with_ended_elements
 from airflow_torchx.backends.commands import CommandMissing, Commands, output_of
 from airflow_torchx.backends.lsf import parsing
 from airflow_torchx.backends.lsf.memory import MEGABYTES
 from airflow_torchx.backends.lsf.options import LsfOptions
 from airflow_torchx.backends.lsf.request import Part, Request, fits, sizes_of
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
+from airflow_torchx.models.array import array_id
 from airflow_torchx.models.handle import is_ours
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import ENDED
@@ -129,11 +130,13 @@ class LsfClient(BatchClient):
         # This takes two commands at most: one for our jobs, and one for others' jobs or else for why ours wait.
         jobs = self._jobs(app_ids)
         if all(map(is_ours, app_ids)):
-            self._refresh_pending_reasons([row.scheduler_id for _, row in jobs if row.state == AppState.PENDING])
+            # One element tells why its array waits.
+            waiting = {array_id(row.scheduler_id): row.scheduler_id for _, row in jobs if row.state == AppState.PENDING}
+            self._refresh_pending_reasons(list(waiting.values()))
         rows = defaultdict(list)
         for name, row in jobs:
             waits = row.state == AppState.PENDING and not row.reason
-            rows[name].append(row._replace(reason=self._reasons.get(row.scheduler_id, "")) if waits else row)
+            rows[name].append(row._replace(reason=self._reasons.get(array_id(row.scheduler_id), "")) if waits else row)
         return rows
 
     def counted_jobs(self) -> dict[str, bool]:
@@ -150,7 +153,8 @@ class LsfClient(BatchClient):
             listing = self._commands.listing(*_BJOBS, "-a", *named, names=ours, check=_listed)
             jobs += [(name, row) for name, row in parsing.bjobs(listing) if is_ours(name)]
         if foreign:
-            rows = [row for _, row in parsing.bjobs(_listed(self._commands.run(*_BJOBS, *foreign)))]
+            found = parsing.bjobs(_listed(self._commands.run(*_BJOBS, *foreign)))
+            rows = [row._replace(scheduler_id=array_id(row.scheduler_id)) for _, row in found]
             # An array's elements share its id, and failed ones come last.
             rows.sort(key=lambda row: row.state != AppState.SUCCEEDED)
             jobs += [(row.scheduler_id, row) for row in rows]
@@ -177,7 +181,7 @@ class LsfClient(BatchClient):
                     names[job_id] = app_id
         if unexplained:
             self._explain_endings(unexplained, names)
-        for job in observations.values():
+        for job in with_ended_elements(observations.values()):
             row, record = job.scheduler_state, job.record
             if row and row.kind == "node_failure" and record and not record["error"]:
                 # A job outlives the loss of any host but its first, which is the leader's.
@@ -199,7 +203,10 @@ class LsfClient(BatchClient):
             pass
         for job_id, job in unexplained:
             row = history.get(job_id)
-            if row and (row.state in ENDED or not job.scheduler_state):
+            if job.elements and (rows := [each for name, each in history.items() if array_id(name) == job_id]):
+                # An element that bjobs still lists as ended may have no end in the history yet.
+                set_state(job, [each for each in rows if each.state in ENDED or not job.scheduler_state])
+            elif row and (row.state in ENDED or not job.scheduler_state):
                 # A dropped job is never requeued.
                 job.scheduler_state = row if job.scheduler_state else row._replace(settle=0.0)
             elif fault and not (job.scheduler_state or job.certain or (job.record and job.record["ended"])):
@@ -208,7 +215,8 @@ class LsfClient(BatchClient):
     def cancel(self, app_id: str) -> None:
         if not (is_ours(app_id) or _JOB_ID.fullmatch(app_id)):
             raise InvalidJob(f"{app_id!r} is not an LSF job id")
-        job_ids = {row.scheduler_id for name, row in self._jobs([app_id]) if name == app_id and row.state not in ENDED}
+        rows = [row for name, row in self._jobs([app_id]) if name == app_id and row.state not in ENDED]
+        job_ids = {array_id(row.scheduler_id) for row in rows}
         if job_ids:
             self._ask("bkill", *sorted(job_ids))
 

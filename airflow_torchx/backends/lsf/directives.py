@@ -2,13 +2,13 @@
 
 import re
 
-from airflow_torchx.backends.directives import Header, assignments, pattern, refuse, words
+from airflow_torchx.backends.directives import Header, assignments, pattern, read_array, refuse, words
 from airflow_torchx.backends.lsf import arguments
 from airflow_torchx.models.options import Options
 
 PREFIX = "#BSUB"
 
-_SYMBOLS = {"%J": "{LSB_JOBID}", "%I": "0", "%U": "{USER}"}
+_SYMBOLS = {"%J": "{LSB_JOBID}", "%I": "{LSB_JOBINDEX}", "%U": "{USER}"}
 
 
 def parse(script: str, name: str, options: Options) -> Header:
@@ -26,13 +26,27 @@ def parse(script: str, name: str, options: Options) -> Header:
     return header
 
 
+def _set_name(header: Header, value: str) -> None:
+    """Note the job's name, and the array that ``name[1-100]%5`` asks for."""
+    name, bracket, rest = value.partition("[")
+    header.scheduler_env, header.array = {"LSB_JOBNAME": name if name else header.scheduler_env["LSB_JOBNAME"]}, None
+    if not bracket:
+        return
+    indices, closing, throttle = rest.partition("]")
+    if not closing or throttle[:1] not in ("", "%"):
+        refuse(f"-J {value}", "is not an array; write it as in name[1-100] or name[1-100]%5")
+    header.array = array = read_array(indices + throttle, f"-J {value}", refuse)
+    if not array.indices[0]:
+        refuse(f"-J {value}", "has the index 0, which LSF does not allow; start at 1")
+    # A retry submits fewer elements, and a script that divides its work by these must still see the whole array.
+    header.scheduler_env |= {"LSB_JOBINDEX_END": str(array.indices[-1]), "LSB_JOBINDEX_STEP": str(array.step)}
+
+
 def _set_for_process(header: Header, flag: str, value: str) -> None:
     """Note an option that concerns the script's process."""
     path = pattern(value, "|".join(_SYMBOLS), lambda match: _SYMBOLS[match[0]])
     if flag == "-J":
-        if "[" in value:
-            refuse(f"-J {value}", "is an array, which makes many jobs of one task; map the task with .expand()")
-        header.scheduler_env["LSB_JOBNAME"] = value
+        _set_name(header, value)
     elif flag == "-env":
         header.env = assignments(value.split(","))
     elif flag == "-cwd":

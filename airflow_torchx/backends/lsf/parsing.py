@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from torchx.specs import AppState
 
+from airflow_torchx.models.array import array_id
 from airflow_torchx.models.verdict import SchedulerState
 
 BJOBS_FIELDS = "jobid stat job_name"
@@ -53,6 +54,7 @@ _NO_ANSWER = re.compile(
 )
 _REFUSED = re.compile(r"not submitted|illegal option|invalid option|option requires|^Usage:", re.I | re.MULTILINE)
 _NONE_FOUND = re.compile(r"No (unfinished |matching )?job found|is not found")
+_INDEX = re.compile(r"(\[\d+\])(?:%\d+)?$")
 _EVENT = re.compile(r"^\w{3} \w{3} +\d+ [\d:]{8}(?: \d{4})?: +(.*)", re.MULTILINE)
 
 
@@ -83,15 +85,19 @@ def bjobs_answered(stdout: str, stderr: str) -> bool:
 
 
 def bjobs(text: str) -> list[tuple[str, SchedulerState]]:
-    """Return each job's name and state, oldest first."""
+    """Return each job's name and state, oldest first. An array's element has its index in its id, as in ``7[3]``."""
     jobs = sorted((job for job in _records(text) or () if "STAT" in job), key=lambda job: int(job["JOBID"]))
-    return [(job.get("JOB_NAME", ""), _scheduler_state(job["JOBID"], job["STAT"])) for job in jobs]
+    names = (_INDEX.split(job.get("JOB_NAME", ""), maxsplit=1) for job in jobs)
+    return [
+        (name, _scheduler_state(job["JOBID"] + "".join(index[:1]), job["STAT"]))
+        for job, (name, *index) in zip(jobs, names, strict=True)
+    ]
 
 
 def pending_reasons(text: str) -> dict[str, str]:
     """Read ``bjobs -UF``: why each job waits."""
     blocks = ((number, re.search(r"PENDING REASONS:\s*\n((?:.+\n?)+)", block)) for number, block in _blocks(text))
-    return {number: " ".join(reasons[1].split()).rstrip(";") for number, reasons in blocks if reasons}
+    return {array_id(number): " ".join(reasons[1].split()).rstrip(";") for number, reasons in blocks if reasons}
 
 
 def bhist(text: str, names: Mapping[str, str] | None = None) -> dict[str, SchedulerState]:
@@ -100,11 +106,18 @@ def bhist(text: str, names: Mapping[str, str] | None = None) -> dict[str, Schedu
     LSF uses an id again after a million jobs or so. An id that is in ``names`` counts only under that name.
     """
     states: dict[str, SchedulerState] = {}
-    for number, block in _blocks(text):
-        if names and number in names and f"JobName<{names[number]}>" not in "".join(block.split()):
+    for job_id, block in _blocks(text):
+        number = array_id(job_id)
+        if (
+            names
+            and number in names
+            and not re.search(rf"JobName<{re.escape(names[number])}[>\[]", "".join(block.split()))
+        ):
             continue
+        if job_id != number and names and number in names:
+            states[job_id] = _ending(job_id, _EVENT.findall(block))
         # An array has a block for each element, and is done only if all are.
-        if number not in states or states[number].state == AppState.SUCCEEDED:
+        elif number not in states or states[number].state == AppState.SUCCEEDED:
             states[number] = _ending(number, _EVENT.findall(block))
     return states
 
@@ -139,7 +152,7 @@ def _scheduler_state(number: str, state: str) -> SchedulerState:
 
 def _blocks(text: str) -> Iterator[tuple[str, str]]:
     """Yield each job's id and text from long output, which wraps in mid-word."""
-    parts = re.split(r"^Job <(\d+)(?:\[\d+\])?>,", text.replace("\n" + " " * 21, ""), flags=re.MULTILINE)
+    parts = re.split(r"^Job <(\d+(?:\[\d+\])?)>,", text.replace("\n" + " " * 21, ""), flags=re.MULTILINE)
     return zip(parts[1::2], parts[2::2], strict=True)
 
 

@@ -16,9 +16,12 @@ from airflow_torchx.backends.lsf.memory import MEGABYTES, raised, reserved_mb
 from airflow_torchx.backends.lsf.options import LsfOptions
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import parsers
+from airflow_torchx.models.array import spell
 from airflow_torchx.models.job_spec import spares
 
 _SECTION = re.compile(r"(select|order|rusage|span|same|cu|affinity)\s*\[((?:[^\[\]]|\[[^\]]*\])*)\]")
+#: The most characters that an array's name and indices may have.
+_LONGEST_ARRAY = 255
 _JOINERS = {"select": " && ", "rusage": ":"}
 
 
@@ -62,7 +65,11 @@ class Request:
     @property
     def script(self) -> str:
         """The script for bsub. It redirects the leader's output, as LSF writes ``-o`` only once the job has ended."""
-        start = f"exec {shlex.join(self._staged.leader)} >>{shlex.quote(self._staged.folder.scheduler_log)} 2>&1"
+        folder = self._staged.folder
+        log = shlex.quote(folder.scheduler_log)
+        if self._staged.job.array:
+            log = '"$LSB_JOBINDEX"'.join(map(shlex.quote, folder.element_log("\0").split("\0")))
+        start = f"exec {shlex.join(self._staged.leader)} >>{log} 2>&1"
         if "\n" in start:  # bsub would take a #BSUB after it for an option.
             raise InvalidJob('cfg["job_root"] or cfg["python"] holds a line break; keep it on one line')
         return f"{self._shebang}\nunset LSB_NTRIES\n{start}\n"
@@ -93,6 +100,9 @@ class Request:
 
     def command(self, parts: Sequence[Part], avoid: Sequence[str] = ()) -> list[str]:
         flags = {**self.flags, "-J": self._staged.app_id, "-o": f"{self._staged.folder.path}/lsf-report.log"}
+        if array := self._staged.job.array:
+            room = _LONGEST_ARRAY - len(f"{self._staged.app_id}[]{array.throttle}")
+            flags["-J"] = f"{self._staged.app_id}[{spell(self._staged.elements, room)}]{array.throttle}"
         if comment := self._staged.job.comment:
             flags.setdefault("-Jd", comment)
         if self._options.exclusive:

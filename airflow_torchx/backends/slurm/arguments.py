@@ -31,7 +31,6 @@ _LONG_ONLY = (
 # fmt: on
 _ALIASES = {"workdir": "chdir", "cluster": "clusters", "packjob": "hetjob", "tasks-per-node": "ntasks-per-node"}
 _REFUSED = {
-    "array": "makes many jobs of one task; remove it, and map the task with .expand()",
     "clusters": "sends the job where it cannot be followed; remove it, and use that cluster's connection",
     "hetjob": "makes a heterogeneous job; give its parts as the roles of an app",
     "export-file": "cannot be honoured; pass the variables in env",
@@ -95,6 +94,10 @@ def name_of(option: str) -> str:
 def value_of(name: str, options: Sequence[str]) -> str | None:
     """Return the value that sbatch would take for an option, which is its last."""
     return next((option.partition("=")[2] for option in reversed(options) if name_of(option) == name), None)
+
+
+def without(name: str, options: Sequence[str]) -> list[str]:
+    return [option for option in options if name_of(option) != name]
 
 
 def count_of(name: str, options: Sequence[str]) -> int | None:

@@ -13,12 +13,13 @@ from typing import cast
 from torchx.specs import AppState
 
 from airflow_torchx.backends import poll_cache
-from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob
+from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob, set_state, with_ended_elements
 from airflow_torchx.backends.commands import CommandMissing, Commands, output_of
 from airflow_torchx.backends.slurm import limits, memory, parsing
 from airflow_torchx.backends.slurm.options import SlurmOptions
 from airflow_torchx.backends.slurm.request import Group, Request, excluding, fit_to_site
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, QueueFull
+from airflow_torchx.models.array import array_id
 from airflow_torchx.models.handle import is_ours
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import ENDED
@@ -63,7 +64,8 @@ class SlurmClient(BatchClient):
 
     @cached_property
     def _queries(self) -> Commands:
-        return replace(self._commands, sets={"SLURM_TIME_FORMAT": "%s"})
+        # By default, a long list of an array's pending elements is cut short.
+        return replace(self._commands, sets={"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"})
 
     def _request(self, staged: StagedJob) -> Request:
         return Request(staged, cast(SlurmOptions, self.cluster.options), self.host.shebang)
@@ -90,6 +92,9 @@ class SlurmClient(BatchClient):
             by_cpu = [group._replace(per_host=None, memory_by_gpu=False) for group in groups]
             if "--mem-per-cpu" in output_of(done) and groups != by_cpu:  # Some sites take no --mem, and say so.
                 groups = by_cpu
+            elif "Invalid job array specification" in output_of(done):
+                remedy = "its indices must be below MaxArraySize in `scontrol show config`; lower them, or use each"
+                raise InvalidJob(f"sbatch refused the array ({output_of(done)}): {remedy}")
             elif avoid:  # Slurm itself knows best whether the job fits without those hosts.
                 log.info("The job may not fit without %s, so that host is allowed again", avoid.pop())
             else:
@@ -179,7 +184,7 @@ class SlurmClient(BatchClient):
     def add_states(self, observations: Mapping[str, Observation], listed: Listing) -> None:
         super().add_states(observations, listed)
         down = cache(self._down_nodes)
-        for job in observations.values():
+        for job in with_ended_elements(observations.values()):
             row, record = job.scheduler_state, job.record
             if row and record and row.kind == "node_failure":
                 # The record cannot tell which host failed: a leader that is cut off takes its peers for dead.
@@ -208,7 +213,7 @@ class SlurmClient(BatchClient):
         if not wanted or not self._has_accounting:
             return
         try:
-            done = self._commands.run(*_SACCT, f"--jobs={','.join(wanted)}")
+            done = self._queries.run(*_SACCT, f"--jobs={','.join(wanted)}")
         except CommandMissing:
             self._has_accounting = False
             return
@@ -222,7 +227,7 @@ class SlurmClient(BatchClient):
         rows = [(name, row) for name, row in parsing.sacct(done["stdout"]) if row.state in ENDED]
         history = {**_by_name(rows), **_by_id(rows)}
         for app_id, job in dropped.items():
-            job.scheduler_state = job.pick(history.get(app_id, ()))
+            set_state(job, history.get(app_id, ()))
 
     def cancel(self, app_id: str) -> None:
         if not (is_ours(app_id) or _JOB_ID.fullmatch(app_id)):
@@ -234,7 +239,7 @@ class SlurmClient(BatchClient):
         listed = self.list_jobs([app_id]).get(app_id, ())
         row = self.store.look_up(app_id).pick(listed)
         if row and row.state not in ENDED:  # It may have been renamed.
-            self._scancel(row.scheduler_id)
+            self._scancel(array_id(row.scheduler_id))
 
     def _scancel(self, *selection: str) -> None:
         done = self._commands.run("scancel", "--quiet", *selection)

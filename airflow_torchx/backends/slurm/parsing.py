@@ -15,6 +15,8 @@ from airflow_torchx.runtime.record import JobFolder
 SQUEUE_FIELDS = "JobArrayID:|,State:|,BatchHost:|,Reason:@,StartTime:|,Name:|,StdOut:"
 SACCT_FORMAT = "JobID,State,NodeList,ExitCode,JobName,WorkDir"
 
+_ELEMENT_LOG = re.compile(JobFolder("").element_log("[^/]+") + "$")
+
 _RUNNING = {"RUNNING", "COMPLETING", "STAGE_OUT", "SIGNALING", "RESIZING", "UPDATE_DB"}
 _WAITING = {"PENDING", "CONFIGURING", "POWER_UP_NODE", "REQUEUED", "REQUEUE_FED", "EXPEDITING", "SUSPENDED", "STOPPED"}
 _HELD = {"REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
@@ -97,6 +99,7 @@ def _rows(text: str, suffix: str = "") -> Iterator[list[str]]:
 
 def _submitted_name(name_and_path: str, suffix: str) -> str:
     """Return a job's name. If one of ours was renamed, its path still ends in the app id and ``suffix``."""
+    name_and_path = _ELEMENT_LOG.sub(suffix, name_and_path) if suffix else name_and_path
     name, folder = name_and_path.partition("|")[0], name_and_path.removesuffix(suffix).rpartition("/")[2]
     return folder if name_and_path.endswith(suffix) and not is_ours(name) and is_ours(folder) else name
 

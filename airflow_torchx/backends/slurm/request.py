@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 from torchx.specs import Role
 
 from airflow_torchx.backends.batch import StagedJob
+from airflow_torchx.backends.directives import refuse_in_cfg
 from airflow_torchx.backends.slurm import arguments
 from airflow_torchx.backends.slurm.memory import raised
 from airflow_torchx.backends.slurm.options import SlurmOptions
 from airflow_torchx.backends.slurm.parsing import Placement
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import parsers
+from airflow_torchx.models.array import spell
 from airflow_torchx.models.job_spec import spares
+from airflow_torchx.runtime.record import JobFolder
 
 _PASSED_ON = ("partition", "account", "qos", "constraint", "reservation", "comment", "mail_user", "mail_type")
 _TRIAL_MB_PER_CPU = 100
@@ -41,7 +44,9 @@ class Request:
         self._staged, self._options, self._shebang = staged, options, shebang
         spec, more = staged.job, staged.job.more_memory
         given = [*filter(None, [more.default]), *arguments.read_sbatch_args(options.sbatch_args)]
-        self._sbatch_args = raised(given, more)
+        if not spec.array and (indices := arguments.value_of("array", given)) is not None:
+            refuse_in_cfg("sbatch_args", f"--array={indices}", "only a script can use; remove it, and use each")
+        self._sbatch_args = raised(arguments.without("array", given), more)
         # Without --no-kill, Slurm ends the whole job with the first node that fails.
         self._no_kill = ["--no-kill"] if any(map(spares, spec.app.roles)) else []
         #: It is empty for a script, whose directives size the job.
@@ -64,8 +69,11 @@ class Request:
         for part in parts:
             if staged.job.comment and arguments.value_of("comment", part) is None:
                 part.append(f"--comment={staged.job.comment}")
-        parts[0] += [f"--chdir={folder.path}", f"--output={folder.scheduler_log.replace('%', '%%')}"]
-        parts[0].append("--open-mode=append")
+        escaped = JobFolder(folder.path.replace("%", "%%"))
+        output = escaped.element_log("%a") if staged.job.array else escaped.scheduler_log
+        parts[0] += [f"--chdir={folder.path}", f"--output={output}", "--open-mode=append"]
+        if staged.job.array:
+            parts[0].append(f"--array={spell(staged.elements)}{staged.job.array.throttle}")
         directives = "\n#SBATCH hetjob\n".join(_directives(part) for part in parts)
         return f"{self._shebang}\n{directives}\nexec {shlex.join(staged.leader)}\n"
 

@@ -15,6 +15,8 @@ ARGUMENTS = "arguments.jsonl"
 STATES = "states.jsonl"
 #: The list of all results, if that is too large for XCom.
 RESULTS = "results.json"
+#: The bytes of the largest result that is shown with its item's state.
+SHOWN_RESULT = 4096
 
 _SUFFIXES = {"combined": "log", "metrics": "metrics.jsonl"}
 

@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 #: Each change of the record is a write to the shared disk. So the counts are renewed after the first of these seconds
 #: if they have changed, and after the second for the time left.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
-#: The bytes of the largest result that is shown with its item's state.
-_SHOWN_RESULT = 4096
 #: Tries to store the last entries, a second apart.
 _LAST_TRIES = 30
 
@@ -145,7 +143,7 @@ class Sweep:
                 self._results[entry["index"]] = entry["result"]
             else:
                 self._results = None
-            if size > _SHOWN_RESULT:
+            if size > files.SHOWN_RESULT:
                 shown["result"], shown["result_omitted"] = None, True
         self._states.add(shown)
 

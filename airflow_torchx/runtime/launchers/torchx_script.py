@@ -18,6 +18,8 @@ def main() -> None:
     with open(header_file) as file:
         header = json.load(file)
     os.environ.update({**header["scheduler_env"], **dict.fromkeys(header["submit_folder"], os.getcwd())})
+    if "LSB_JOBNAME" in header["scheduler_env"] and os.environ.get("LSB_JOBINDEX", "0") != "0":
+        os.environ["LSB_JOBNAME"] += f"[{os.environ['LSB_JOBINDEX']}]"
     if "SLURM_TASK_PID" in os.environ:
         os.environ["SLURM_TASK_PID"] = str(os.getpid())
     if header["truncate"]:  # Our own log is appended to, and the script's srun would inherit that.

@@ -93,4 +93,9 @@ def main(arguments: list[str]) -> int:
     os.environ["TORCHX_HOST_NAME"] = slot_hosts()[0]
     # LSF suspends a parallel job with SIGTSTP, which may not stop us. Our clocks must not run meanwhile.
     signal.signal(signal.SIGTSTP, lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
+    if "array" in arguments[1:]:
+        from airflow_torchx.runtime.array.element import lead_element
+
+        array, index = os.environ["LSB_JOBID"], os.environ["LSB_JOBINDEX"]
+        return lead_element(LsfAllocation, folder, array, int(index), f"{array}[{index}]")
     return lead(LsfAllocation(folder, record.read_plan(folder), os.environ["LSB_JOBID"]))

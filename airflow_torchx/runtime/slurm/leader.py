@@ -165,7 +165,7 @@ class SlurmAllocation(Allocation):
 
     def kill_programs(self) -> None:
         """Kill the tasks of the steps too, which run below slurmstepd and not below the leader."""
-        processes.kill_marked("SLURM_JOB_ID", self.scheduler_id)
+        processes.kill_marked("SLURM_JOB_ID", os.environ["SLURM_JOB_ID"])
 
     def is_batch_shell(self) -> bool:
         return self.is_script()
@@ -228,4 +228,10 @@ def main(arguments: list[str]) -> int:
     from airflow_torchx.runtime.leader import lead  # The worker imports this module too, and needs no leader.
 
     folder = JobFolder(arguments[0])
+    if "array" in arguments[1:]:
+        from airflow_torchx.runtime.array.element import lead_element
+
+        # One element has the array's own number as its SLURM_JOB_ID, and to squeue that means all of them.
+        array, index = os.environ["SLURM_ARRAY_JOB_ID"], os.environ["SLURM_ARRAY_TASK_ID"]
+        return lead_element(SlurmAllocation, folder, array, int(index), f"{array}_{index}")
     return lead(SlurmAllocation(folder, record.read_plan(folder), os.environ["SLURM_JOB_ID"]))

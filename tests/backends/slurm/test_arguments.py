@@ -21,9 +21,7 @@ def in_sbatch_args(text):
     ("text", "named"),
     [
         ("--cluster=x", "--clusters=x"),
-        ("--arr=1-3", "--array=1-3"),
-        ("--ar 1-3", "--array=1-3"),
-        ("-Ha1-3", "--array=1-3"),
+        ("-HMx", "--clusters=x"),
         ("--wr=true", "--wrap=true"),
         ("--test", "--test-only"),
         ("--export-f=x", "--export-file=x"),

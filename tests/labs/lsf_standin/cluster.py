@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import res
-from .request import Term, run_limit_minutes
+from .request import Term, elements, run_limit_minutes
 
 HOSTS = ("lsf1", "lsf2", "lsf3")
 SLOTS, MEMORY_MB, GPUS = 64, 256_000, 8
@@ -37,6 +37,7 @@ class Site:
     notice: str = ""  # Printed on stdout before every answer.
     dispatch: bool = True  # False: every job stays pending.
     max_pending: int = 0  # MAX_PEND_JOBS; 0 is no limit.
+    max_array_size: int = 1000  # MAX_JOB_ARRAY_SIZE
     down: bool = False  # mbatchd refuses connections.
     down_message: str = "LSF is down. Please wait ..."  # Sites reword or blank it.
     history: bool = True  # False: bhist cannot read the event log.
@@ -70,9 +71,16 @@ class Job:
     shares: list[Share] = field(default_factory=list)
     tasks: dict = field(default_factory=dict)  # Process to host; the first is the job's script.
     events: list = field(default_factory=list)
+    index: int = 0  # In an array, whose elements share its id.
+
+    @property
+    def full_id(self):
+        return f"{self.id}[{self.index}]" if self.index else str(self.id)
 
     @property
     def name(self):
+        if self.index:
+            return f"{self.options['-J'].partition('[')[0]}[{self.index}]"
         return self.options.get("-J", self.script.strip().replace("\n", ";"))
 
     @property
@@ -102,22 +110,31 @@ class Cluster:
         self.spool = spool
         self.uid = uid  # The one user who submits and runs jobs.
         self.site = Site()
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[str, Job] = {}  # By full id.
         self.dead_hosts = set()
         self.calls = []
         self.changed = threading.Condition()
         self._ids = itertools.count(101)
 
     def submit(self, options, terms, script, env, cwd):
-        job = Job(next(self._ids), options, terms, script, env, cwd, "PSUSP" if "-H" in options else "PEND")
-        job.log(f"Submitted from host <login>, to Queue <{job.queue}>, CWD <{cwd}>")
-        self.jobs[job.id] = job
+        number = next(self._ids)
+        for index, span in elements(options, self.site).items():
+            own = dict(zip(("LSB_JOBINDEX_END", "LSB_JOBINDEX_STEP"), map(str, span), strict=True)) if span else {}
+            job = Job(
+                number, options, terms, script, env | own, cwd, "PSUSP" if "-H" in options else "PEND", index=index
+            )
+            job.log(f"Submitted from host <login>, to Queue <{job.queue}>, CWD <{cwd}>")
+            self.jobs[job.full_id] = job
         return job
+
+    def _is_throttled(self, job):
+        limit = job.options["-J"].partition("%")[2] if job.index else ""
+        return limit and int(limit) <= sum(bool(other.tasks) for other in self.jobs.values() if other.id == job.id)
 
     def dispatch(self):
         if self.site.dispatch:
             for job in self.jobs.values():
-                if job.state == "PEND" and (shares := self._place(job)):
+                if job.state == "PEND" and not self._is_throttled(job) and (shares := self._place(job)):
                     self._start(job, shares)
         self.changed.notify_all()
 
@@ -150,14 +167,16 @@ class Cluster:
         job.state, job.shares, job.exit_code, job.reason = "RUN", shares, None, ""
         slots = [share.host for share in shares for _ in range(share.slots)]
         job.log(f"Dispatched {len(slots)} Task(s) on Host(s) " + " ".join(f"<{s.slots}*{s.host}>" for s in shares))
-        script, hostfile, output = (self.spool / f"{job.id}.{suffix}" for suffix in ("shell", "hostfile", "out"))
+        script, hostfile, output = (
+            self.spool / f"{job.id}.{job.index}.{suffix}" for suffix in ("shell", "hostfile", "out")
+        )
         script.write_text(job.script if job.script.startswith("#!") else f"#!/bin/sh\n{job.script}")
         script.chmod(0o700)
         os.chown(script, self.uid, -1)
         hostfile.write_text("".join(f"{host}\n" for host in slots))
         env = job.env | {
             "LSB_JOBID": str(job.id),
-            "LSB_JOBINDEX": "0",
+            "LSB_JOBINDEX": str(job.index),
             "LSB_JOBNAME": job.name,
             "LSB_QUEUE": job.queue,
             "LSB_HOSTS": " ".join(slots),

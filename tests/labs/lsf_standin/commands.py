@@ -43,9 +43,9 @@ def _options(call, switches, values):
 
 def _parse(call, switches, values):
     options, args = _options(call, switches, values)
-    if bad := [arg for arg in args if not re.fullmatch(r"[1-9]\d*", arg)]:
+    if bad := [arg for arg in args if not re.fullmatch(r"[1-9]\d*(\[[1-9]\d*\])?", arg)]:
         raise Usage(f"{bad[0]}: Illegal job ID.")  # 0 is refused too: to LSF it means every job.
-    return options, [int(arg) for arg in args]
+    return options, args
 
 
 def _reach_daemon(cluster, call):
@@ -68,6 +68,7 @@ def bsub(cluster, call):
             return 255
         terms = request.terms(options, cluster.site)
         _admit(cluster.site, call, options, terms, script)
+        request.elements(options, cluster.site)
         if 0 < cluster.site.max_pending <= sum(job.state == "PEND" for job in cluster.jobs.values()):
             raise request.Refused("User <user>: Pending job threshold reached")
     except request.Refused as refusal:
@@ -103,10 +104,10 @@ def _admit(site, call, options, terms, script):
 
 
 def _select(jobs, options, ids):
-    jobs = [job for job in jobs if fnmatch.fnmatchcase(job.name, options.get("-J", "*"))]
+    jobs = [job for job in jobs if fnmatch.fnmatchcase(job.name.partition("[")[0], options.get("-J", "*"))]
     if ids:
         wanted = set(ids)
-        return [job for job in jobs if job.id in wanted]
+        return [job for job in jobs if wanted & {str(job.id), job.full_id}]
     return [job for job in jobs if "-a" in options or not job.finished]
 
 
@@ -121,7 +122,7 @@ def bjobs(cluster, call):
     up = _reach_daemon(cluster, call)
     known = [job for job in cluster.jobs.values() if up and not job.cleaned and job.shown_as != "MISSING"]
     jobs = _select(known, options, ids)
-    missing = sorted(set(ids) - {job.id for job in jobs}) if up else []
+    missing = sorted(set(ids) - {name for job in jobs for name in (str(job.id), job.full_id)}) if up else []
     rows = [{name.upper(): _cell(name, width, job, cluster.site) for name, width in columns} for job in jobs]
     if "-json" in options:
         rows += [{"JOBID": str(number), "ERROR": f"Job <{number}> is not found"} for number in missing]
@@ -170,7 +171,7 @@ def _long(jobs, wrap, status):
     def block(job):
         command = job.script.strip().replace("\n", ";")
         state = f"Status <{job.shown_as or job.state}>, " if status else ""
-        lines = [f"Job <{job.id}>, Job Name <{job.name}>, User <{getpass.getuser()}>, {state}Command <{command}>"]
+        lines = [f"Job <{job.full_id}>, Job Name <{job.name}>, User <{getpass.getuser()}>, {state}Command <{command}>"]
         lines += [f"{time.ctime(when)[:19]}: {text};" for when, text in job.events]
         if "-W" in job.options:
             lines += ["", " RUNLIMIT                ", f" {request.run_limit_minutes(job.options):.1f} min"]
@@ -193,7 +194,11 @@ def bkill(cluster, call):
     if not _reach_daemon(cluster, call):
         return 255
     code = 0
-    for number in ids:
+    # An array's id stands for its unfinished elements. Those that wait go first, or they would take the others' place.
+    elements = [job for job in _select(cluster.jobs.values(), {}, ids) if job.index and not job.finished]
+    arrays = {name for job in elements for name in (str(job.id), job.full_id)}
+    elements.sort(key=lambda job: bool(job.tasks))
+    for number in [*(job.full_id for job in elements), *(number for number in ids if number not in arrays)]:
         job, problem = cluster.jobs.get(number), ""
         if job is None or job.cleaned:
             problem = "No matching job found"
@@ -247,7 +252,8 @@ def bqueues(cluster, call):
 
 
 def blaunch(cluster, call):
-    job = cluster.jobs.get(int(call.env.get("LSB_JOBID", "0")))
+    number, index = call.env.get("LSB_JOBID"), call.env.get("LSB_JOBINDEX")
+    job = cluster.jobs.get(number) or cluster.jobs.get(f"{number}[{index}]")
     if job is None or not job.tasks:
         raise Usage("blaunch can be used only inside an LSF job.")
     hosts, command = _blaunch_arguments(job, list(call.args))

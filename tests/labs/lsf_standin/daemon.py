@@ -36,7 +36,7 @@ class Controls:
 
     def jobs(self):
         return [
-            {"id": str(job.id), "name": job.name, "state": job.state, "options": job.options, "script": job.script}
+            {"id": job.full_id, "name": job.name, "state": job.state, "options": job.options, "script": job.script}
             | {"env": job.env, "shares": [dataclasses.asdict(share) for share in job.shares]}
             for job in self._cluster.jobs.values()
         ]
@@ -46,7 +46,7 @@ class Controls:
 
     def purge(self, job_ids):
         for job_id in job_ids:
-            del self._cluster.jobs[int(job_id)]
+            del self._cluster.jobs[str(job_id)]
 
     def terminate(self, job_id, reason):
         if not self._job(job_id).finished:
@@ -72,7 +72,7 @@ class Controls:
         self._cluster.changed.wait_for(lambda: job.finished, timeout=120)
         job.cleaned = True
         if history:
-            del self._cluster.jobs[job.id]
+            del self._cluster.jobs[job.full_id]
 
     def stop_host(self, host):
         self._cluster.stop_host(host)
@@ -81,7 +81,7 @@ class Controls:
         self._cluster.dead_hosts.discard(host)
 
     def _job(self, job_id):
-        return self._cluster.jobs[int(job_id)]
+        return self._cluster.jobs[str(job_id)]
 
 
 class Call(socketserver.StreamRequestHandler):

@@ -20,7 +20,7 @@ VALUES = {
     **dict.fromkeys(("-C", "-D", "-F", "-M", "-S", "-v"), SIZE),
     **dict.fromkeys(("-c", "-W", "-We", "-wt"), MINUTES),
     **dict.fromkeys(("-p", "-sp", "-T"), r"\d+"),
-    "-J": r"[^\[\]]{1,4094}",  # Brackets make a job array, which the stand-in does not run.
+    "-J": r"[^\[\]]{1,4094}|(?=.{1,255}$)[\w.-]+\[[\d:, -]+\](%\d+)?",
     "-n": r"[1-9]\d*(,\d+)?",
     "-gpu": rf"-|{GPU_PART}(:{GPU_PART})*",
 }
@@ -70,6 +70,22 @@ def directives(script):
     """The options in every ``#BSUB`` line, even one inside a here-document."""
     lines = re.findall(r"^#BSUB[ \t]+(.*)", script, re.MULTILINE)
     return parse_options([word for line in lines for word in shlex.split(line, comments=True)])[0]
+
+
+def elements(options, site):
+    """Each index of the array that ``-J`` asks for, with the end and the step of its range. A plain job has index 0."""
+    if not (array := re.search(r"\[(.*)\]", options.get("-J", ""))):
+        return {0: None}
+    found = {}
+    for text in array[1].split(","):
+        span = re.fullmatch(r" *([1-9]\d*)(?:-([1-9]\d*)(?::([1-9]\d*))?)? *", text)
+        if not span:
+            raise Refused("Bad job name")
+        end, step = int(span[2] or span[1]), int(span[3] or 1)
+        if end > site.max_array_size:
+            raise Refused("Job array index too large")
+        found |= dict.fromkeys(range(int(span[1]), end + 1, step), (end, step))
+    return found
 
 
 def run_limit_minutes(options):
