@@ -39,7 +39,7 @@ class Array:
 
 
 def spell(indices: Sequence[int], longest: int | None = None) -> str:
-    """Write rising indices as ``1-9:2,12``. To stay within ``longest`` characters, take in those of the smallest gaps."""
+    """Write rising indices as ``1-9:2,12``. To stay within ``longest`` characters, fill the smallest gaps."""
     spans: list[list[int]] = []
     for index in indices:
         last = spans[-1] if spans else []

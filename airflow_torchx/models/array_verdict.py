@@ -50,8 +50,7 @@ def add_rows(job: Observation, rows: Sequence[SchedulerState]) -> None:
 
 def judge_array(handle: str, job: Observation, prices: Mapping[str, float]) -> Verdict:
     """Return the array's status, and how long it must hold before it is reported. It ends with its last element."""
-    assert job.manifest and job.elements is not None
-    array, elements = job.manifest["array"], job.elements
+    array, elements = job.manifest and job.manifest["array"], job.elements or {}
     assert array
     whole = judge(handle, job).status
     is_over = not job.fault and not job.is_live
@@ -186,8 +185,8 @@ def _made_progress(ran: Sequence[JobStatus]) -> bool | None:
 
 def _milestones(job: Observation, progress: Progress) -> list[Event]:
     """Return the events of an array that may still run. A log shows them by their place, so the list only grows."""
-    assert job.manifest and job.elements
-    total, earlier = progress["total"], sum(bool(element.ran_in) for element in job.elements.values())
+    assert job.manifest
+    total, earlier = progress["total"], sum(bool(each.ran_in) for each in (job.elements or {}).values())
     texts = [f"Items: {earlier:,} of {total:,} succeeded in earlier jobs, and do not run again"] if earlier else []
     tenths = range(10 * earlier // total + 1, min(10 * (progress["done"] + progress["failed"]) // total, 9) + 1)
     texts += [f"Items: {10 * tenth}% of {total:,} have ended" for tenth in tenths if total >= 10]

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from . import res
@@ -83,6 +84,11 @@ class Job:
             return f"{self.options['-J'].partition('[')[0]}[{self.index}]"
         return self.options.get("-J", self.script.strip().replace("\n", ";"))
 
+    @cached_property
+    def throttle(self):
+        """How many elements of its array may run at a time."""
+        return float(self.options["-J"].partition("%")[2] or "inf") if self.index else math.inf
+
     @property
     def queue(self):
         return self.options.get("-q", DEFAULT_QUEUE)
@@ -127,14 +133,12 @@ class Cluster:
             self.jobs[job.full_id] = job
         return job
 
-    def _is_throttled(self, job):
-        limit = job.options["-J"].partition("%")[2] if job.index else ""
-        return limit and int(limit) <= sum(bool(other.tasks) for other in self.jobs.values() if other.id == job.id)
-
     def dispatch(self):
         if self.site.dispatch:
+            running = Counter(job.id for job in self.jobs.values() if job.tasks)
             for job in self.jobs.values():
-                if job.state == "PEND" and not self._is_throttled(job) and (shares := self._place(job)):
+                if job.state == "PEND" and running[job.id] < job.throttle and (shares := self._place(job)):
+                    running[job.id] += 1
                     self._start(job, shares)
         self.changed.notify_all()
 
