@@ -14,7 +14,7 @@ from airflow_torchx.client.logs import LogReader
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError
 from airflow_torchx.models.status import ENDED, JobStatus
 from airflow_torchx.models.verdict import CONFIRM_SECONDS
-from airflow_torchx.runtime.record import replica_name
+from airflow_torchx.runtime.record import Manifest, replica_name
 
 P = ParamSpec("P")
 
@@ -116,8 +116,8 @@ class Watch:
         """Return the log lines that have not been shown yet, for a caller that gives up and has no status."""
         if not self._reader:
             return []
-        replicas = [each for manifest in client.manifests([self.app_id]) for each in manifest["replicas"]]
-        ranges = self._reader.log_ranges([replica_name(each["role"], each["replica"]) for each in replicas])
+        names = [name for manifest in client.manifests([self.app_id]) for name in _replica_names(manifest)]
+        ranges = self._reader.log_ranges(names)
         chunks = zip(ranges, client.read(ranges), strict=True)
         return [line for part, chunk in chunks for line in self._reader.new_lines(part.replica, chunk, last=True)]
 
@@ -163,6 +163,13 @@ def known_status(
     """Poll until the job's state is not UNKNOWN, and return its status. Return None if ``timeout`` passes first."""
     updates = follow(client, Watch(app_id, logs=False, interval=interval), timeout)
     return next((status for status, _ in updates if status and status.state != AppState.UNKNOWN), None)
+
+
+def _replica_names(manifest: Manifest) -> list[str]:
+    replicas = manifest["replicas"]
+    if array := manifest.get("array"):
+        return [replica_name(replicas[0]["role"], index) for index in array["indices"]]
+    return [replica_name(each["role"], each["replica"]) for each in replicas]
 
 
 def _ended_elements(status: JobStatus) -> set[str]:

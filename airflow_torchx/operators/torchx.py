@@ -50,7 +50,7 @@ class TorchXOperator(TorchXBaseOperator):
     :param app: An ``AppDef``, the same as plain dicts, or a function of the context that returns one.
     :param script: An existing batch script.
     :param each: A list of JSON values. The command runs once for each, as ``${item}``, on the next free replica.
-    :param allow_failures: How many items may fail without failing the task. By default none.
+    :param allow_failures: How many items, or elements of an array, may fail without failing the task. By default none.
     :param image: The container image of ``entrypoint``.
     :param num_replicas: How many times ``entrypoint`` runs side by side.
     :param min_replicas: The fewest with which the job goes on; with ``HOT_SPARE``, the number that run.

@@ -65,7 +65,8 @@ class RequestedJob(NamedTuple):
         return (await self.cache.statuses([self.app_id]))[self.app_id]
 
     async def replicas(self) -> list[str]:
-        replicas = self.manifest["replicas"] if self.manifest else (await self.status()).replicas
+        fixed = self.manifest if self.manifest and not self.manifest.get("array") else None
+        replicas = fixed["replicas"] if fixed else (await self.status()).replicas
         return [replica_name(each["role"], each["replica"]) for each in replicas]
 
     async def stream(self, replica: str, name: str) -> Stream:
