@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
+from torchx.specs import AppState
+
 from airflow_torchx.exceptions import InvalidJob, QueueTimeout, TorchXError
 from airflow_torchx.runtime.record import failure
 from airflow_torchx.task.background_cancel import BackgroundCancel
@@ -15,6 +17,7 @@ from airflow_torchx.task.job_manager import JobManager, no_outputs
 REFUSED = "refused"
 #: A killed task has five seconds. If it has not seen its job end by then, the background cancel takes over.
 _WAIT_WHEN_KILLED = 3.0
+_MARKED = ("failed", "success")
 
 
 class Cleanup:
@@ -27,6 +30,7 @@ class Cleanup:
         try:
             if jobs := self._with_running_job:
                 self._leave_or_cancel(jobs, error)
+            self._push_last_job()
             self._push_outputs(error)
         except Exception as problem:  # It must not hide the failure itself.
             self._task.log(f"Could not finish up after the task's failure: {problem}")
@@ -41,10 +45,12 @@ class Cleanup:
                 elif jobs := self._with_running_job:  # Nothing is pushed, as the XComs are the next try's.
                     self._leave(jobs)
                 return evicted
+            if state in _MARKED:  # This comes first, as SIGKILL may cut the rest short.
+                self._push_last_job()
             with suppress(Exception):  # Airflow refuses to save the state of a try that was cleared.
                 if jobs := self._with_running_job:
                     jobs.cancel(why_killed(state), _WAIT_WHEN_KILLED)
-        if state in ("failed", "success"):
+        if state in _MARKED:
             with suppress(Exception):
                 self._push_outputs()
         return self._task.killed_error(why_killed(state).capitalize())
@@ -62,6 +68,11 @@ class Cleanup:
 
     def _leave(self, jobs: JobManager) -> None:
         self._task.log(f"Leaving {jobs.job.name} to the next try")
+
+    def _push_last_job(self) -> None:
+        with suppress(Exception):  # At worst, the report lacks this job's hours.
+            if (jobs := self._with_running_job) and jobs.status and jobs.status.state == AppState.RUNNING:
+                self._task.push_last_job(jobs.status.attempt())
 
     def _push_outputs(self, error: BaseException | None = None) -> None:
         values = no_outputs()

@@ -74,6 +74,9 @@ class Task(Protocol):
 
     def push_outputs(self, outputs: dict[str, Any], *, failed: bool) -> None: ...
 
+    def push_last_job(self, attempt: Attempt) -> None:
+        """Tell the report what a job has used so far, in case no worker sees it end."""
+
     def count_ended_job(self, attempt: Attempt, cluster: ClusterRef) -> None:
         """Send the job's figures to Airflow's metrics."""
 

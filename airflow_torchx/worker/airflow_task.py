@@ -143,13 +143,14 @@ class AirflowTask:
         if (error := outputs["error"]) and error["kind"] == REFUSED:  # It may quote an argument.
             for secret in masked_parts(error["message"]):
                 error["message"] = error["message"].replace(secret, MASK)
-        if failed and outputs["state"] == "RUNNING":
-            self._push({LAST_JOB_KEY: outputs["attempts"][-1]})
         # Only on success does Airflow push the return value, and with `multiple_outputs` each of its keys.
         if failed and self.returns_outputs:
             self._push({**outputs, "return_value": outputs})
         elif not (self.returns_outputs and self.operator.multiple_outputs):
             self._push(outputs)
+
+    def push_last_job(self, attempt: Attempt) -> None:
+        self._push({LAST_JOB_KEY: attempt})
 
     def count_ended_job(self, attempt: Attempt, cluster: ClusterRef) -> None:
         JobMetrics(self._ti, cluster.conn_id).job_ended(attempt)

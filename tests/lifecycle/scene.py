@@ -40,7 +40,7 @@ class WatchedTask(Task):
 
     @property
     def info(self):
-        columns = ("state", "try_number", "pid")
+        columns = ("state", "try_number", "pid", "start_date")
         # Airflow 3.4 keeps a row for each try, and has another name for the map index.
         index = "coalesce(to_jsonb(ti) ->> 'region_index', to_jsonb(ti) ->> 'map_index')::int"
         rows = self.run.lab.sql(

@@ -257,9 +257,9 @@ def test_marking_cancels_the_job_although_a_retry_remains(scene, mode, what, sta
     getattr(scene, what).mark(state)
     scene.wait_until_cancelled()
     assert scene.task.state == state
-    if state == "success":  # No worker may have seen the job end, but the report has what it used.
-        until(lambda: scene.task.xcom("_torchx_last_job") or scene.task.xcom("attempts"))
-        since = scene.task.info["start_date"]
+    if (state, mode) == ("success", "deferred"):  # No worker sees the job end, but the report has what it used.
+        until(lambda: scene.task.xcom("_torchx_last_job"), "the XCom for the report")
+        since = scene.task.info["start_date"].isoformat()
         printed = scene.airflow.cli("torchx", "report", "-o", "json", "--since", since, "--dag-id", scene.run.dag_id)
         assert json.loads(printed[printed.index('{\n  "since"') :])["total"]["run_seconds"] > 0
 

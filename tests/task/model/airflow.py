@@ -146,6 +146,9 @@ class Try:
     def push_handle(self, handle):
         pass
 
+    def push_last_job(self, attempt):
+        pass
+
     def push_outputs(self, outputs, *, failed):
         pass
 
