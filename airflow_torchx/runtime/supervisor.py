@@ -146,7 +146,7 @@ class Supervisor:
     def _start(self, assignment: launch.Assignment) -> None:
         self._replica = record.replica_name(self._role["name"], assignment["replica"])
         if self._plan["relay"] and assignment["replica"] == 0 and not self._role["helper"]:
-            self._event_relay = self._event_relay or EventRelay(self._plan)
+            self._event_relay = self._event_relay or EventRelay(self._folder, self._plan)
         self._signalled = False
         try:
             self._logs = None if self._plan["relay"] else LogFiles(self._folder, self._replica)

@@ -75,9 +75,8 @@ class TimeLimit:
                 self._group.notes.append(_NO_HANDLER.format(why=why))
 
     def _ask_to_save(self, name: str) -> None:
-        self._group.broadcast(
-            "save", helpers=False, signal=name
-        )  # A server that stopped would keep the trainers from saving.
+        # A server that stopped would keep the trainers from saving.
+        self._group.broadcast("save", helpers=False, signal=name)
         self._unanswered = {order.slot for order in self._group.orders if order.topic == "save"}
         outcome = self._allocation.ask_to_save(name)
         self.on_signals_sent(None, outcome.sent)

@@ -10,6 +10,8 @@ from airflow_torchx.client.tensorboard import ScalarReader
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.runtime import event_files
+from airflow_torchx.runtime.record import JobFolder
+from airflow_torchx.runtime.replica.event_relay import EventRelay
 
 NAME = "events.out.tfevents.$(date +%s).host"
 
@@ -74,6 +76,14 @@ def test_outputs_are_searched_and_the_home_is_left_for_the_cluster_to_expand(met
     plan = {"workspace": None, "workdir": "~/work", "private_dir": "/own", "checkpoint_dir": "/saved"}
     folders = event_files.folders_of({**plan, "outputs": {"model": "/model/"}, "metrics_dir": metrics_dir})
     assert folder in {each.replace("//", "/") for each in folders}
+
+
+def test_on_ray_a_file_that_two_roles_see_is_relayed_once(events, tmp_path):
+    plan = {"workspace": None, "workdir": None, "dag_folder": None, "metrics_dir": None, "outputs": {}}
+    plan["private_dir"] = plan["checkpoint_dir"] = str(tmp_path / "a")
+    relays = [EventRelay(JobFolder(str(tmp_path / "job")), plan) for _ in range(2)]
+    events("a", loss=[1])
+    assert [len(list(relay.new_events(last=True))) for relay in relays] == [1, 0]
 
 
 def test_a_link_is_not_followed(events):

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import os
 import time
 from collections.abc import Iterator
 
-from airflow_torchx.runtime import event_files
-from airflow_torchx.runtime.record import Plan
+from airflow_torchx.runtime import event_files, record
+from airflow_torchx.runtime.record import JobFolder, Plan
 
 _MAX_SEARCH_INTERVAL = 120
 
 
 class EventRelay:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, folder: JobFolder, plan: Plan) -> None:
+        self._claims, self._token = f"{folder.path}/event-files", os.urandom(8).hex()
         self._folders = event_files.folders_of(plan)
         self._positions: event_files.Positions = {}
         self._began = time.time()
@@ -23,7 +27,9 @@ class EventRelay:
         now = time.time()
         if last or now >= self._next_search:
             self._next_search = now + min(now - self._began, _MAX_SEARCH_INTERVAL)
-            self._positions = {**event_files.find(self._folders, self._began), **self._positions}
+            for path, start in event_files.find(self._folders, self._began).items():
+                if path not in self._positions and self._claim(path):
+                    self._positions[path] = start
         while self._positions:
             events = event_files.read(self._positions)
             self._positions = events["positions"]
@@ -31,3 +37,12 @@ class EventRelay:
                 yield events["data"]
             if not (last and events["behind"]):
                 return
+
+    def _claim(self, path: str) -> bool:
+        """Return whether this relay is to send a file. Those of two roles find the same files on a common disk."""
+        claim = f"{self._claims}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"
+        with contextlib.suppress(OSError):
+            os.makedirs(self._claims, exist_ok=True)
+            record.write(claim, self._token.encode(), replace=False)
+            return record.read(claim) == self._token
+        return True
