@@ -1,5 +1,7 @@
 """The decisions of a sweep, over any order of exits, interruptions and lost hosts."""
 
+import os
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -71,3 +73,14 @@ def test_the_list_of_unfinished_items_fits_xcom_and_keeps_the_failures():
     kept = report.unfinished(items)
     assert 10_000 < len(kept) < 20_000
     assert (kept[0], kept[-1]) == (items[0], items[-1])
+
+
+def test_a_journal_is_synced_only_when_it_has_grown(tmp_path, monkeypatch):
+    sizes, journal = [], Journal(str(tmp_path / "items.jsonl"))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: sizes.append(os.fstat(descriptor).st_size))
+    journal.sync()
+    journal.add({"index": 0})
+    journal.flush()
+    journal.sync()
+    journal.sync()
+    assert sizes == [len('{"index":0}\n')]

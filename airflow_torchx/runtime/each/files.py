@@ -94,7 +94,7 @@ class Journal:
     def __init__(self, path: str) -> None:
         self.path = path
         self._lines: list[str] = []
-        self._may_be_torn = True
+        self._may_be_torn, self._is_synced = True, True
 
     def add(self, entry: Entry) -> None:
         self._lines.append(f"{as_json(entry)}\n")
@@ -104,4 +104,11 @@ class Journal:
             start = "\n" if self._may_be_torn and uncached.exists(self.path) else ""
             self._may_be_torn = True
             append(self.path, (start + "".join(self._lines)).encode())
-            self._lines, self._may_be_torn = [], False
+            self._lines, self._may_be_torn, self._is_synced = [], False, False
+
+    def sync(self) -> None:
+        """Make what was flushed outlast this host. Lustre and GPFS keep it in the host's memory after a close."""
+        if not self._is_synced:
+            with open(self.path, "ab") as file:
+                os.fsync(file.fileno())
+            self._is_synced = True

@@ -81,6 +81,8 @@ class Sweep:
         self.group.entries.clear()
         if is_due:
             self._next_flush = time.monotonic() + _SHORTEST_PAUSE
+            with contextlib.suppress(OSError):
+                self._journal.sync()
             self._flush_for_readers()
             self._tell_progress()
 
