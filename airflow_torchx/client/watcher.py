@@ -19,7 +19,7 @@ from airflow_torchx.runtime.record import Manifest, replica_name
 P = ParamSpec("P")
 
 CURSOR_VERSION = 1
-_MIN_PAUSE = 0.25
+_MIN_PAUSE, _MIN_PAUSE_AT_THE_END = 0.25, 1.0
 #: The least seconds until an estimated start that is logged, and by which it must move to be logged again.
 _NEAR, _MOVED = 30, 600
 _PENDING = AppState.PENDING.name
@@ -50,6 +50,7 @@ class Watch:
         self._last_logged: str = cursor.get("told", "")
         self._estimate: float = cursor.get("estimate", 0)
         self._changed = time.monotonic()
+        self._expected_end = math.inf
         self._outage: Outage | None = None
         #: The elements of an array that have ended, and whose logs have been read since.
         self._finished: set[str] = set()
@@ -81,14 +82,21 @@ class Watch:
             self._last_logged, self._changed = summary, time.monotonic()
             lines.insert(len(lines) if ended else 0, f"The job is {summary}")
         lines += self._new_estimate(status.estimated_start)
-        # Polls start quick, and slow down for as long as the job stays as it is.
-        self.pause = min(self.interval, max(_MIN_PAUSE, (time.monotonic() - self._changed) / 4))
+        self.pause = self._next_pause(status.progress["seconds_left"] if status.progress else None)
         if status.state == AppState.UNKNOWN:
             self._outage = self._outage or Outage(max(outage_limit, 2 * CONFIRM_SECONDS))
             self._outage.pause(status.reason)
         else:
             self._outage = None
         return Update(status, lines)
+
+    def _next_pause(self, seconds_left: float | None) -> float:
+        """Polls start quick, and slow down while the job stays as it is. They do so once more at a sweep's end."""
+        now = time.monotonic()
+        if seconds_left is not None and now < self._expected_end:  # An estimate that has passed is not renewed.
+            self._expected_end = now + seconds_left
+        near_the_end = max(self._expected_end - now, (now - self._expected_end) / 4, _MIN_PAUSE_AT_THE_END)
+        return min(self.interval, near_the_end, max(_MIN_PAUSE, (now - self._changed) / 4))
 
     def _new_estimate(self, start: float | None) -> list[str]:
         """Return a line for the estimated start, unless it is near, or has not moved by much. It moves all the time."""
