@@ -2,8 +2,9 @@
 
 Trials of 1 s go through Airflow's four services, as one task with `each` and as mapped tasks, timed from the DAG run's
 start to its end. Trials of `true` are timed from the submission until the job is seen to have ended: with `each`, with
-`xargs -P 4` in a plain sbatch job, as submitit's array, and with HyperQueue's server and one worker in a plain sbatch
-job, writing no output files. The memory is the sum of the peaks of the leader and of what the submitter allocates.
+`xargs -P 4` in a plain sbatch job, and with HyperQueue's server and one worker in a plain sbatch job, writing no output
+files. submitit's array makes a job of each trial and is slow, so it gets a twentieth of the trials, and `each` is timed
+again on that number. The memory is the sum of the peaks of the leader and of what the submitter allocates.
 The files are those that the trials of `true` leave, with a workspace of one file. SWEEP_SCALE=0.1 runs a tenth of it.
 """
 
@@ -95,7 +96,6 @@ def against_rivals(lab: SlurmLab, folder: Path) -> list[Row]:
     ours = seconds(lambda: run_each(lab, folder, trials))
     xargs = seconds(lambda: run_script(lab, folder, f"seq {trials} | xargs -n 1 -P {SLOTS} true"))
     hyperqueue = seconds(lambda: run_script(lab, folder, f"{sys.executable} {program} {trials} {SLOTS}"))
-    array = seconds(lambda: run_submitit(lab, folder, trials))
     extra = (ours - xargs) / trials * 1000
     return [
         Row(
@@ -104,11 +104,20 @@ def against_rivals(lab: SlurmLab, folder: Path) -> list[Row]:
             "at most 10 ms more",
             extra <= 10,
         ),
-        Row(
-            "The same, against submitit's array", f"{array / ours:.0f}x faster ({array:.0f} s)", "faster", ours < array
-        ),
         files_left(folder / f"root-{trials}"),
     ]
+
+
+def against_submitit(lab: SlurmLab, folder: Path) -> Row:
+    trials = scaled(100)
+    ours = seconds(lambda: run_each(lab, folder, trials))
+    array = seconds(lambda: run_submitit(lab, folder, trials))
+    return Row(
+        f"{trials} trials of `true`, against submitit's array",
+        f"{array / ours:.1f}x faster ({ours:.1f} s, {array:.1f} s)",
+        "faster",
+        ours < array,
+    )
 
 
 def files_left(root: Path) -> Row:
@@ -155,4 +164,4 @@ def measure() -> list[Row]:
         folder = Path(name)
         (folder / "code").mkdir()
         (folder / "code/train.py").write_text("pass\n")
-        return [*rows, *against_rivals(lab, folder), growth(folder)]
+        return [*rows, *against_rivals(lab, folder), against_submitit(lab, folder), growth(folder)]
