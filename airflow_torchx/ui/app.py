@@ -151,7 +151,7 @@ def report_page() -> Response:
 @app.get("/api/report")
 def usage_report(viewer: ViewerDep, since: _Since = "7d", format: Literal["json", "csv"] = "json") -> Response:
     try:
-        report = build_report(parse_since(since), viewer.readable_dags())
+        report = build_report(parse_since(since, "since"), viewer.readable_dags())
     except TorchXError as error:
         raise HTTPException(422 if isinstance(error, InvalidJob) else 503, str(error)) from None
     if format == "json":

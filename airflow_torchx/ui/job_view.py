@@ -74,6 +74,11 @@ class JobView(NamedTuple):
         waits = latest and latest.handle == self.jobs[index]["handle"] and not (latest.submitted or latest.end_state)
         return latest.refused if latest and waits else None
 
+    def cancel_reason(self, index: int) -> str | None:
+        """Return why the task itself cancelled a job, if it did."""
+        job, state = self.jobs[index], self.row.task_state
+        return state.cancel_reasons.get(job["handle"]) if state and job["state"] == "CANCELLED" else None
+
     def cluster(self, index: int) -> ClusterRef | None:
         """Return where a job went. Release 0.1.0 kept that only for the latest, which stands for its scheduler."""
         handle = self.jobs[index]["handle"]

@@ -14,6 +14,7 @@ from airflow_torchx._compat.mapped import MappedInstance, mapped_instances
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.models.status import ENDED, headline
 from airflow_torchx.runtime.record import replica_name
+from airflow_torchx.task.decisions import OUT_OF_TIME
 from airflow_torchx.ui.access import permitted_manifests
 from airflow_torchx.ui.job_view import JobView
 from airflow_torchx.ui.logs import Stream
@@ -73,6 +74,8 @@ def _member(instance: MappedInstance, view: JobView, result: Any) -> Member:
         return Member(index, _WITHOUT_A_JOB.get(instance.state or "", "NOT_STARTED"), view.row.error, arguments)
     job = view.jobs[-1]
     message = (job["message"] or view.refusal(-1) or "").partition("\n")[0] or None
+    if view.cancel_reason(-1) == OUT_OF_TIME:
+        return Member(index, "TIMED_OUT", None, arguments, ended=True)
     return Member(index, job["state"], message, arguments, result, ended=AppState[job["state"]] in ENDED)
 
 

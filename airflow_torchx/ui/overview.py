@@ -9,6 +9,7 @@ from torchx.specs import AppState
 
 from airflow_torchx._compat.auth import Viewer
 from airflow_torchx._compat.database import read_xcoms
+from airflow_torchx.backends import NATIVE_SCHEDULERS
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.models.status import ENDED, Attempt, JobStatus, headline
 from airflow_torchx.models.usage import total, unmeasured
@@ -88,13 +89,20 @@ async def _from_cluster(viewer: Viewer, view: JobView, selected: int) -> tuple[d
         }
         if selected not in live:
             return live, _why_unknown(view, selected)
-        ended = statuses[app_id].ended or AppState[view.jobs[selected]["state"]] in ENDED
-        had_folder = app_id in manifests or not view.only_watches
-        if ended and had_folder and not await cache.has_folder(app_id):
+        if _left_files(view, selected, live[selected]) and not await cache.has_folder(app_id):
             return live, "The job's folder is gone from the cluster, or the API server cannot read it"
         return live, None
     except TorchXError as error:
         return {}, f"The cluster cannot be reached: {str(error).rstrip('.')}"
+
+
+def _left_files(view: JobView, index: int, job: _JobInfo) -> bool:
+    """Return whether the job ran under our runtime and has ended, so that its folder should hold its output."""
+    status, cluster = job.status, view.cluster(index)
+    ended = status.ended or AppState[view.jobs[index]["state"]] in ENDED
+    never_started = status.replicas and not any(replica["host"] for replica in status.replicas)
+    is_ours = cluster and cluster.scheduler in NATIVE_SCHEDULERS and (job.manifest or not view.only_watches)
+    return bool(ended and is_ours and not never_started)
 
 
 def _why_unknown(view: JobView, index: int) -> str:
@@ -121,7 +129,7 @@ def _from_task_state(view: JobView, index: int) -> _JobInfo:
     status = JobStatus(
         job["handle"],
         AppState[job["state"]],
-        reason=f"the cluster has no room for another job: {refusal}" if refusal else "",
+        reason=refusal or "",
         error=_error(job),
         scheduler_id=job["scheduler_id"],
         usage=job.get("usage") or unmeasured(),
@@ -155,9 +163,9 @@ def _outcome(viewer: Viewer, view: JobView, status: JobStatus) -> dict[str, Any]
 
 
 def _summary(view: JobView, index: int, job: _JobInfo) -> dict[str, Any]:
-    status, manifest, state = job.status, job.manifest, view.row.task_state
+    status, manifest = job.status, job.manifest
     cause = headline(status.error) if status.error else None
-    why = state.cancel_reasons.get(status.handle) if state and status.state == AppState.CANCELLED else None
+    why = view.cancel_reason(index)
     if why == OUT_OF_TIME:
         cause = "The task reached its timeout, so it stopped the job"
     elif why:

@@ -49,9 +49,9 @@ class StatusCache:
         return found
 
     async def has_folder(self, app_id: str) -> bool:
-        """Return whether the job's files are still there. Its status outlives them, here and in the scheduler."""
+        """Return whether the job's files are still there, by reading one. Its status and manifest outlive them."""
         if (found := self._has_folder.get(app_id)) is None:
-            found = self._has_folder[app_id] = bool(await self.run(self.client.manifests, [app_id]))
+            found = self._has_folder[app_id] = bool(await self.run(self.client.request, app_id))
         return found
 
     async def statuses(self, app_ids: Sequence[str]) -> dict[str, JobStatus]:

@@ -1,7 +1,7 @@
 // The summary: the job's state, why it waits or failed, and the progress of its items.
 
 import { $, el, fill, whenChanged } from "./dom.js";
-import { dateTime, duration, plural, replicaName, sentenceCase } from "./format.js";
+import { dateTime, duration, orBlank, plural, replicaName, sentenceCase } from "./format.js";
 
 const PROGRESS = { done: "SUCCEEDED", running: "RUNNING", failed: "FAILED", waiting: "PENDING" };
 
@@ -18,7 +18,7 @@ export function drawSummary(task, { state, handle, scheduler_id, conn_id, replic
   const name = `${schedulerName(handle)} job ${scheduler_id ?? ""}`.trim();
   if (task.cleared) {
     const earlier = `Below is ${name} (${sentenceCase(state).toLowerCase()}), from before the clear`;
-    return drawHeader(task.finished ? "NOT_RUN" : "NOT_STARTED", "The task was cleared", earlier);
+    return drawHeader(task.finished ? "NO_NEW_JOB" : "NOT_STARTED", "The task was cleared", earlier);
   }
   const counts = [replicas.length && plural(replicas.length, "replica"), restarts && plural(restarts, "restart")];
   return drawHeader(state, name, conn_id && `on ${conn_id}`, ...counts);
@@ -66,7 +66,7 @@ export const drawProgress = whenChanged((progress) => {
     return part;
   });
   const counts = Object.keys(PROGRESS).map((name) => `${progress[name].toLocaleString()} ${name}`);
-  const left = progress.seconds_left === null ? "" : ` · about ${duration(progress.seconds_left)} left`;
+  const left = orBlank((seconds) => ` · about ${duration(Math.max(seconds, 1))} left`, progress.seconds_left);
   fill($("#progress"), el("div", { class: "meter grow" }, ...parts), el("span", {}, counts.join(", ") + left));
 });
 

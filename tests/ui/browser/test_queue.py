@@ -1,4 +1,4 @@
-"""A job that waits: for room under a limit, for its start, or in vain."""
+"""A job that waits: for room under a limit, or in vain."""
 
 import re
 
@@ -14,16 +14,17 @@ exit 1
 """
 
 
-def test_a_task_waits_for_room_and_then_shows_when_its_job_should_start(site, slurm_lab, show):
+def test_a_task_that_waits_for_room_under_a_limit_says_so(site, run, endings, slurm_lab, show):
+    run["crash"].wait("failed", try_number=2)  # The limit must not hold up the other tests' jobs.
+    endings["moved"].wait("success")
     with slurm_lab.wrapped("sbatch", REFUSE):
-        run = site.trigger("limited")
-        run["train"].wait("running")
-        tab = show(run["train"])
-        expect(tab.locator("#reason")).to_contain_text(re.compile("no room .*QOSMaxSubmitJobPerUserLimit"))
+        limited = site.trigger("limited")
+        limited["train"].wait("running")
+        tab = show(limited["train"])
+        expect(tab.locator("#reason")).to_contain_text(re.compile("Why it waits: .*QOSMaxSubmitJobPerUserLimit"))
         expect(tab.locator("#summary .badge")).to_have_text("Pending")
         expect(tab.locator("#timeline li")).to_have_text(["Waiting to submit a job"])
-    expect(tab.locator("#reason")).to_contain_text(re.compile(r"BeginTime.*Expected to start at \d{4}-"))
-    run.mark("failed")
+        limited.mark("failed")
 
 
 def test_each_job_of_a_task_that_moved_is_read_from_its_own_cluster(endings, show):

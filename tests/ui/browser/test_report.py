@@ -46,4 +46,4 @@ def test_the_report_has_only_the_dags_that_the_viewer_may_read(run, sweeps, serv
     expect(page.get_by_role("link", name="sweeps", exact=True).first).to_be_visible()
     expect(page.get_by_role("link", name="training", exact=True)).to_have_count(0)
     assert "training," not in server.get("/api/report", run["crash"], "outsider", format="csv").text
-    assert "is not an age" in server.get("/api/report", run["crash"], since="soon").json()["detail"]
+    assert "since='soon' is not" in server.get("/api/report", run["crash"], since="soon").json()["detail"]

@@ -55,7 +55,7 @@ def test_each_shows_its_progress_and_its_items_are_compared_and_opened(sweeps, s
     expect(tab.locator("#sweep thead button")).to_have_text(["#", "State", "rate", "score", "loss", "tokens"])
     expect(tab.locator("#sweep .scatterlayer .trace")).to_have_count(3)
 
-    slurm_lab.ssh("touch", "page-go")
+    slurm_lab.ssh("sh", "-c", "touch ~/page-go")
     expect(tab.locator("#progress")).to_have_text("4 done, 0 running, 1 failed, 0 waiting")
     for order in (["4", "3", "0", "2", "1"], ["2", "0", "3", "4", "1"]):
         tab.get_by_role("button", name="score").click()

@@ -139,10 +139,10 @@ def test_the_keyboard_alone_chooses_a_replica_searches_its_log_and_downloads_it(
     expect(tab.locator("#follow")).to_have_attribute("aria-pressed", "false")
 
 
-def test_a_pending_job_says_why_and_a_task_not_started_is_empty(run, show):
+def test_a_pending_job_says_why_and_until_when_and_a_task_not_started_is_empty(run, show):
     tab = show(run["held"])
     expect(tab.locator("#summary")).to_contain_text("Pending")
-    expect(tab.locator("#reason")).to_contain_text("Why it waits: JobHeld")
+    expect(tab.locator("#reason")).to_have_text(re.compile(r"Why it waits: BeginTimeExpected to start at \d{4}-"))
     expect(show(run["evaluate"]).locator("#empty")).to_contain_text("This task has not started")
 
 

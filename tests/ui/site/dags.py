@@ -34,7 +34,7 @@ with DAG("training"):
         cfg={"job_root": "~/page-jobs"},
         **on_slurm,
     )
-    TorchXOperator(task_id="held", args=["fit.py"], cfg={"sbatch_args": ["--hold"]}, **on_slurm)
+    TorchXOperator(task_id="held", args=["fit.py"], cfg={"sbatch_args": ["--begin=now+1day"]}, **on_slurm)
     TorchXOperator(task_id="large", entrypoint="true")
     train >> TorchXOperator(task_id="evaluate", entrypoint="true")
 
@@ -77,7 +77,7 @@ with DAG("on_ray"):
     TorchXOperator(task_id="train", torchx_conn_id="page_ray", args=["fit.py"], num_replicas=2, **python)
 
 with DAG("limited"):
-    TorchXOperator(task_id="train", cfg={"sbatch_args": ["--begin=now+1hour"]}, **on_slurm)
+    TorchXOperator(task_id="train", **on_slurm)
 
 with DAG("watching"):
     TorchXSensor(task_id="wait", handle="{{ dag_run.conf.handle }}", torchx_conn_id="page_cluster")
