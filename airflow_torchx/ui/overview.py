@@ -23,7 +23,7 @@ from airflow_torchx.ui.job_view import JobView
 _XCOMS = {"error": dict, "replicas": list, "job_dir": str, "checkpoint_dir": str, "logs": dict, "result": object}
 _MAX_JOBS = 50
 _LONGEST_RESULT = 10_000
-_FALLBACK = "This page shows what the task's XCom and state hold."
+_FALLBACK = "Below is what XCom holds."
 
 
 class _JobInfo(NamedTuple):

@@ -31,7 +31,8 @@ export function amount(value) {
 
 export function money(value) {
   if (value && value < 0.01) return "<0.01";
-  return value.toLocaleString(undefined, { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+  const digits = value < 10_000 ? 2 : 0;
+  return value.toLocaleString(undefined, { minimumFractionDigits: digits, maximumFractionDigits: digits });
 }
 
 export const memory = (mb) => (mb < 1024 ? `${Math.round(mb)} MB` : `${amount(mb / 1024)} GB`);

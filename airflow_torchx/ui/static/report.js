@@ -52,8 +52,8 @@ function draw() {
   drawRanking($("#kinds"), total.failures_by_kind, sentenceCase);
   drawRanking($("#hosts"), total.failures_by_host, String);
   drawTasks();
-  const unmeasured = total.unmeasured_jobs;
-  setText($("#left-out"), unmeasured ? `The usage of ${plural(unmeasured, "job")} was not measured.` : "");
+  const unmeasured = total.unmeasured_jobs && plural(total.unmeasured_jobs, "job");
+  setText($("#left-out"), unmeasured && `Usage leaves out ${unmeasured}, unfinished or not measured.`);
 }
 
 function drawDays() {
