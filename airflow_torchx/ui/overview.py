@@ -146,7 +146,7 @@ def _xcoms_of(view: JobView, status: JobStatus, *keys: str) -> dict[str, Any]:
 
 def _with_xcoms(view: JobView, status: JobStatus) -> _JobInfo:
     xcoms = _xcoms_of(view, status, *_XCOMS)
-    fields = {key: value for key, value in xcoms.items() if value is not None and isinstance(value, _XCOMS[key])}
+    fields: dict[str, Any] = {key: value for key, value in xcoms.items() if isinstance(value, _XCOMS[key])}
     logs = fields.pop("logs", None)
     return _JobInfo(replace(status, **fields), logs=logs)
 

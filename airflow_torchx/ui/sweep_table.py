@@ -126,7 +126,9 @@ def _differing(rows: Sequence[Mapping[str, Cell]]) -> list[str]:
 
 def _order(values: Sequence[Cell | None], descending: bool) -> list[int]:
     """Return positions: of numbers, then of text, then of what is missing or not finite, which never comes first."""
-    numbers, texts, rest = [], [], []
+    numbers: list[tuple[Cell, int]] = []
+    texts: list[tuple[Cell, int]] = []
+    rest: list[tuple[Cell, int]] = []
     for at, value in enumerate(values):
         try:
             number = math.nan if value is None else float(value)
