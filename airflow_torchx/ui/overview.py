@@ -115,7 +115,9 @@ def _why_unknown(view: JobView, index: int) -> str:
 
 
 def _as_the_task_saw_it(status: JobStatus, job: Attempt) -> JobStatus:
-    """The scheduler calls a job cancelled that the task withdrew at its ``queue_timeout``."""
+    """Keep the prices at which a job ran, and the reason of one that was withdrawn and so looks cancelled."""
+    if (usage := job.get("usage")) and usage["run_seconds"] is not None:
+        status = replace(status, usage=usage)
     withdrawn = job["kind"] == "queue_timeout"
     return replace(status, state=AppState[job["state"]], error=_error(job)) if withdrawn else status
 
