@@ -9,7 +9,7 @@ import math
 import signal
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from airflow_torchx.runtime import node_check, processes, record, secret_files
 from airflow_torchx.runtime.allocation import Allocation
@@ -25,9 +25,6 @@ from airflow_torchx.runtime.supervisor import CONNECT_SECONDS, UNREACHABLE, acti
 from airflow_torchx.runtime.supervisor_sockets import Connections
 from airflow_torchx.runtime.time_limit import TimeLimit
 from airflow_torchx.runtime.usage.tracker import UsageTracker
-
-if TYPE_CHECKING:
-    pass
 
 #: Seconds for all supervisors to join, for a stalled program to print its stacks, and for supervisors to exit.
 _JOIN_SECONDS, _STACKS_SECONDS, _EXIT_SECONDS = 600, 2, 5
