@@ -22,6 +22,8 @@ with DAG("fail_over", default_args={"torchx_conn_id": "hpc", "poll_interval": 1,
     job("nowhere", cfg=BUSY, queue_timeout=1, fallbacks=[{"cfg": {"partition": "scavenge"}}], deferrable=True)
     job("to_ray", cfg=BUSY, queue_timeout="{{ 15 }}", fallbacks=[{**RAY, "num_replicas": 2}], deferrable=True)
 
+    job("from_ray", torchx_conn_id="cloud", cpu=1000, queue_timeout=10, fallbacks=[{"torchx_conn_id": "hpc", "cpu": 1}])
+
     down = {"torchx_conn_id": "down", "fallbacks": [{"torchx_conn_id": "hpc"}], "cfg": {"outage_limit": 2}}
     detached = job("detached", **down, wait_for_completion=False)
     TorchXSensor(task_id="sensor", handle=detached.output["handle"], torchx_conn_id="down")
@@ -78,6 +80,12 @@ def test_a_job_that_waits_on_slurm_is_withdrawn_and_runs_on_ray_at_the_fallbacks
     assert slurm_lab.queue("--states=all", f"--jobs={first['scheduler_id']}", fields="%T") == ["CANCELLED"]
     assert first["message"] == "the job did not start within its queue_timeout of 15 s (BeginTime)"
     assert task.log.count("The scheduler expects the job to start at ") == 1
+
+
+def test_a_job_that_waits_on_ray_is_withdrawn_and_runs_on_slurm(run, marks):
+    task = run["from_ray"]
+    assert (task.state, path_of(task)) == ("success", [("cloud", 0, "queue_timeout"), ("hpc", 1, None)]), task.log
+    assert runs_of("from_ray", marks) == ["from_ray 0"]
 
 
 def test_after_the_last_fallback_the_task_fails_with_queue_timeout(run, marks):

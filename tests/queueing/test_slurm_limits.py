@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from airflow_torchx.backends import commands
+from airflow_torchx.client.cancel import cancel
+from airflow_torchx.client.garbage import collector_for
 from airflow_torchx.exceptions import InvalidJob, QueueFull
 from airflow_torchx.models.handle import app_id_of, new_key
 from airflow_torchx.spec.build import build_spec
@@ -22,7 +24,7 @@ JOB = bare.spec(bare.role("true"))
 
 @pytest.fixture(scope="module")
 def capped():
-    with start_slurm(nodes=1, ssh=True, conf=f"{ENFORCED}\nMaxJobCount=60") as lab:
+    with start_slurm(nodes=1, ssh=True, conf=f"{ENFORCED}\nMaxJobCount=25") as lab:
         add_qos(lab, "two", "MaxSubmitJobsPerUser=2")
         add_qos(lab, "closed", "MaxSubmitJobsPerUser=0")
         add_qos(lab, "account", "MaxSubmitJobsPerAccount=1")
@@ -52,6 +54,22 @@ def test_a_key_that_met_a_limit_is_taken_once_there_is_room(slurm, tmp_path, qos
     assert slurm.queue("--states=all", fields="%j").count(app_id_of(key)) == 1
 
 
+def test_gc_keeps_a_key_that_waits_for_room_until_it_is_withdrawn(slurm, tmp_path):
+    client, key = bare.client("slurm", qos="group", job_root=str(tmp_path)), new_key("test")
+    occupy(slurm, "--qos=group")
+    with pytest.raises(QueueFull):
+        client.start(JOB, key)
+
+    def is_garbage():
+        found = collector_for(client).find(0, checkpoints=False, needed=lambda manifests: ())
+        return any(each.path.endswith(app_id_of(key)) for each in found)
+
+    assert not is_garbage()
+    assert client.bar_start(app_id_of(key))
+    cancel(client, app_id_of(key))
+    assert is_garbage()
+
+
 def test_an_associations_limit_is_a_wait_unless_it_is_zero(slurm, tmp_path):
     def limit(count):
         slurm.run("sacctmgr", "--immediate", "modify", "user", getpass.getuser(), "set", f"MaxSubmitJobs={count}")
@@ -75,7 +93,8 @@ DAG = """
 from airflow.sdk import DAG
 from airflow_torchx.operators import TorchXOperator
 
-with DAG("capped", default_args={"torchx_conn_id": "capped", "retries": 0, "poll_interval": 1}):
+# Every six intervals, a waiting task starts a worker to try again. A shorter interval would keep the machine busy.
+with DAG("capped", default_args={"torchx_conn_id": "capped", "retries": 0, "poll_interval": 5}):
     for name, deferrable in ("blocking", False), ("deferred", True):
         TorchXOperator.partial(task_id=name, entrypoint="sh", cfg={"qos": "two"}, deferrable=deferrable).expand(
             args=[["-c", f"echo {name}{number} >>MARKS"] for number in range(2)]
@@ -108,10 +127,10 @@ def test_tasks_over_the_cap_wait_and_then_each_run_once(slurm, airflow_lab):
         error = run["never"].xcom("error")
         assert (error["kind"], "allows 0 submitted jobs" in error["message"]) == ("refused", True)
         assert run["moved"].wait() == "success"
-        assert "limit on submitted jobs is reached" in run["moved"].xcom("attempts")[0]["message"]
-        assert "SUCCEEDED" in airflow_lab.cli("torchx", "status", run["moved"].xcom("handle"))
 
         slurm.run("scancel", *others)
+        assert "limit on submitted jobs is reached" in run["moved"].xcom("attempts")[0]["message"]
+        assert "SUCCEEDED" in airflow_lab.cli("torchx", "status", run["moved"].xcom("handle"))
         assert [(task.wait(), task.info["try_number"]) for task in tasks] == [("success", 1)] * 4
         assert sorted((folder / "marks").read_text().split()) == ["blocking0", "blocking1", "deferred0", "deferred1"]
         assert [len(task.xcom("attempts")) for task in tasks] == [1] * 4
