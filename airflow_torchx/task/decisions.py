@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from torchx.specs import AppState
 
+from airflow_torchx.exceptions import QueueTimeout
 from airflow_torchx.models.recovery import Recovery, may_resubmit
 from airflow_torchx.models.status import Attempt, JobStatus
 from airflow_torchx.runtime.record import Failure
@@ -143,13 +144,14 @@ def after_end(state: TaskState, status: JobStatus) -> TaskState:
         return state.updated(cleared=_with_cleared(state, attempt))
     if job.started or status.started or _is_lost(status):
         state = state.updated(checkpoints_on=job.storage)
-    in_vain = attempt["kind"] == "time_limit" and status.made_progress is False
-    state = state.updated(
-        jobs_without_progress=state.jobs_without_progress + 1 if in_vain else 0,
+    if attempt["kind"] != QueueTimeout.kind:  # A job that was withdrawn says nothing about progress.
+        in_vain = attempt["kind"] == "time_limit" and status.made_progress is False
+        state = state.updated(jobs_without_progress=state.jobs_without_progress + 1 if in_vain else 0)
+    return state.updated(
+        attempts=(*state.attempts, {**attempt, **job.where}),
+        clusters={**state.clusters, status.handle: job.cluster},
         failed_hosts=tuple(dict.fromkeys([*status.failed_hosts, *state.failed_hosts]))[:_MOST_FAILED_HOSTS],
     )
-    clusters = {**state.clusters, status.handle: job.cluster}
-    return state.updated(attempts=(*state.attempts, {**attempt, **job.where}), clusters=clusters)
 
 
 def wants_resubmit(state: TaskState, recovery: Recovery | None) -> bool:

@@ -65,6 +65,7 @@ class Destinations:
                 if destination.number:
                     self._task.log(f"Going to {destination.name}")
                 return destination
+        jobs.save(jobs.state)  # Without a state, the retry would send nothing until every cluster had answered.
         remedy = "raise queue_timeout, or add fallbacks"
         if suitable != candidates:
             remedy = "raise queue_timeout, or clear the task to start over without its checkpoints"

@@ -14,7 +14,7 @@ from airflow_torchx.models.status import JobStatus
 from airflow_torchx.runtime.record import failure
 from airflow_torchx.task import decisions
 from airflow_torchx.task.interface import Task
-from airflow_torchx.task.job_manager import JobManager
+from airflow_torchx.task.job_manager import JobManager, fetch_status
 
 
 class StartDeadline:
@@ -44,11 +44,16 @@ class StartDeadline:
             return None
         if status and status.started:
             jobs.update(job=job.updated(started=True))
-        elif self.seconds_left <= 0:
+        elif self.seconds_left <= 0 and not self._was_cancelled_at_a_limit():
             reason = job.refused or (status and status.reason)
             late = f"the job did not start within its queue_timeout of {self._task.settings.queue_timeout:g} s"
             return self._withdraw(f"{late} ({reason})" if reason else late)
         return None
+
+    def _was_cancelled_at_a_limit(self) -> bool:
+        """Nothing watches a job that waits for room, and one that a person has cancelled must not go to a fallback."""
+        jobs = self._jobs
+        return bool(jobs.job.refused) and fetch_status(jobs.client, jobs.app_id).state == AppState.CANCELLED
 
     def _withdraw(self, why: str) -> JobStatus | None:
         jobs, client = self._jobs, self._jobs.client

@@ -148,7 +148,6 @@ class Submitter(Stored):
     started: float
     lineage: str
     fallback: int = 0
-    since: float | None = None
     checkpoints_on: str | None = None
 
 

@@ -42,7 +42,7 @@ class JobSubmitter:
 
     def recover(self, clusters: Sequence[tuple[ClusterRef, ClusterClient]]) -> None:
         """Rebuild a lost task state from the task's latest job. Every cluster that may have it must answer."""
-        latest = [found for number, each in enumerate(clusters) if (found := self._latest_job(number, *each))]
+        latest = list(filter(None, (self._latest_job(number, *each) for number, each in enumerate(clusters))))
         if not latest:
             return
         _, by, manifest, cluster, client = max(latest, key=lambda found: found.rank)
@@ -55,7 +55,6 @@ class JobSubmitter:
             handle=client.handle(manifest["app_id"]),
             fallback=by.fallback,
             storage=client.cluster.storage,
-            since=by.since,
         )
         self._log(f"The task's state is gone, but the cluster has {job.name} from try {job.try_number}")
         found = TaskState(try_info=by.try_info, started=by.started, lineage=by.lineage, job=job)
@@ -99,58 +98,76 @@ class JobSubmitter:
         self._task.push_handle(str(jobs.job.handle))
 
     def _submit(self, cluster: ClusterRef, client: ClusterClient, spec: JobSpec, fallback: int) -> bool:
-        jobs = self._jobs
+        """Submit under the stored key, or under a new one. Return False if an earlier try had withdrawn the key."""
+        jobs, this_try = self._jobs, self._jobs.state.try_info.try_number
         spec = recovering(client, spec, jobs.state, Quarantine(self._task, cluster, spec.recovery))
-        if spec.more_memory.factor > 1 and not jobs.state.job:
-            self._log(f"Asking for {spec.more_memory.factor:.3g} times the task's memory, as an earlier job ran out")
         is_new = jobs.state.job is None
         if is_new:
-            key = new_key(spec.app.name)
-            app_id = client.app_id_for(key)
-            where = {
-                "host": app_id and client.local_host_for(app_id),
-                "endpoint": endpoint_digest(client),
-                "fallback": fallback,
-                "storage": client.cluster.storage,
-                "since": time.time(),
-                **jobs.origin(cluster),
-            }
-            job = SubmittedJob(key=key, handle=app_id and client.handle(app_id), **where)
-            jobs.update(job=job, cursor=None)
+            if (factor := spec.more_memory.factor) > 1:
+                self._log(f"Asking for {factor:.3g} times the task's memory, as an earlier job ran out")
+            self._save_new_key(cluster, client, new_key(spec.app.name), fallback)
         elif jobs.job.handle and jobs.job.host:
             client.check_host(jobs.app_id, jobs.job.host)
-        state = jobs.state
-        by = Submitter(key=str(jobs.job.key), try_info=state.try_info, started=state.started, lineage=state.lineage)
-        by = by.updated(fallback=jobs.job.fallback, since=jobs.job.since, checkpoints_on=state.checkpoints_on)
-        labels = {**spec.labels, TASK_LABEL: self._task.identity, SUBMITTER_LABEL: by.model_dump_json(by_alias=True)}
+        was_waiting, spec = bool(jobs.job.refused) and jobs.job.try_number == this_try, self._labelled(spec)
         try:
-            sent = client.start(replace(spec, lineage=state.lineage, labels=labels), by.key)
+            sent = client.start(spec, str(jobs.job.key))
         except (InvalidJob, DiskFull):
             if is_new:  # Nothing was queued.
                 jobs.update(job=None)
             raise
         except QueueFull as limit:
-            if jobs.job.refused != str(limit) or jobs.job.try_number != state.try_info.try_number:
+            if not (was_waiting and jobs.job.refused == str(limit)):
                 self._log(f"Waiting for room in the queue: {limit}")
-            jobs.update(job=self._in_line().updated(refused=str(limit), try_number=state.try_info.try_number))
+            self._save_answer(refused=str(limit), try_number=this_try)
             raise
-        if sent.scheduler_id is None and not is_new:  # An earlier try withdrew the key before it had a job.
+        # If this very try was waiting with the key, it was a person who cancelled it, and the task reports that.
+        if sent.scheduler_id is None and not (is_new or was_waiting):
             jobs.mark_for_cancel()
             return False
-        job = jobs.job if sent.adopted else self._in_line()
-        job = job.updated(handle=client.handle(sent.app_id), scheduler_id=sent.scheduler_id, submitted=True)
-        job = job.updated(refused=None)
-        jobs.update(job=job if sent.adopted else job.updated(try_number=state.try_info.try_number))
+        self._save_answer(
+            handle=client.handle(sent.app_id),
+            scheduler_id=sent.scheduler_id,
+            submitted=True,
+            refused=None,
+            try_number=jobs.job.try_number if sent.adopted else this_try,
+        )
         if sent.adopted and not is_new:
             self._adopt()
         else:
-            self._log(f"Submitted {job.name} as {job.handle}")
+            self._log(f"Submitted {jobs.job.name} as {jobs.job.handle}")
         return True
 
-    def _in_line(self) -> SubmittedJob:
-        """Return the job with its wait begun. Sending its inputs and building its environment were no part of that."""
+    def _save_new_key(self, cluster: ClusterRef, client: ClusterClient, key: str, fallback: int) -> None:
+        app_id = client.app_id_for(key)
+        job = SubmittedJob(
+            key=key,
+            handle=app_id and client.handle(app_id),
+            host=app_id and client.local_host_for(app_id),
+            endpoint=endpoint_digest(client),
+            fallback=fallback,
+            storage=client.cluster.storage,
+            **self._jobs.origin(cluster),
+        )
+        self._jobs.update(job=job, cursor=None)
+
+    def _labelled(self, spec: JobSpec) -> JobSpec:
+        """Return the job with the labels from which ``recover`` rebuilds the task state."""
+        state, job = self._jobs.state, self._jobs.job
+        by = Submitter(
+            key=str(job.key),
+            try_info=state.try_info,
+            started=state.started,
+            lineage=state.lineage,
+            fallback=job.fallback,
+            checkpoints_on=state.checkpoints_on,
+        )
+        labels = {**spec.labels, TASK_LABEL: self._task.identity, SUBMITTER_LABEL: by.model_dump_json(by_alias=True)}
+        return replace(spec, lineage=state.lineage, labels=labels)
+
+    def _save_answer(self, **changes: object) -> None:
+        """Save what the scheduler answered. Its first answer starts the ``queue_timeout``."""
         job = self._jobs.job
-        return job if job.refused else job.updated(since=time.time())
+        self._jobs.update(job=job.updated(since=time.time() if job.since is None else job.since, **changes))
 
     def _adopt(self) -> None:
         jobs = self._jobs

@@ -70,6 +70,15 @@ def test_gc_keeps_a_key_that_waits_for_room_until_it_is_withdrawn(slurm, tmp_pat
     assert is_garbage()
 
 
+def test_an_array_that_is_larger_than_the_limit_is_refused_at_once(slurm, tmp_path):
+    client = bare.client("slurm", qos="two", job_root=str(tmp_path))
+    (tmp_path / "array.sh").write_text("#!/bin/sh\n#SBATCH --array=1-5:2\ntrue\n")
+    job = build_spec(JobParams(script="array.sh"), client.cluster, folder=tmp_path, default_name="array")
+    occupy(slurm, "--qos=two")
+    with pytest.raises(InvalidJob, match="allows 2 submitted jobs, and this counts as 3"):
+        client.start(job, new_key("array"))
+
+
 def test_an_associations_limit_is_a_wait_unless_it_is_zero(slurm, tmp_path):
     def limit(count):
         slurm.run("sacctmgr", "--immediate", "modify", "user", getpass.getuser(), "set", f"MaxSubmitJobs={count}")
@@ -146,12 +155,3 @@ def test_a_full_job_table_is_a_wait(slurm, tmp_path, monkeypatch):
     for job in JOB, sized:
         with pytest.raises(QueueFull, match="temporarily"):
             client.start(job, new_key("test"))
-
-
-def test_an_array_that_is_larger_than_the_limit_is_refused_at_once(slurm, tmp_path):
-    client = bare.client("slurm", qos="two", job_root=str(tmp_path))
-    (tmp_path / "array.sh").write_text("#!/bin/sh\n#SBATCH --array=1-5:2\ntrue\n")
-    job = build_spec(JobParams(script="array.sh"), client.cluster, folder=tmp_path, default_name="array")
-    occupy(slurm, "--qos=two")
-    with pytest.raises(InvalidJob, match="allows 2 submitted jobs, and this counts as 3"):
-        client.start(job, new_key("array"))

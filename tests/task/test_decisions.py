@@ -184,3 +184,9 @@ def test_a_task_state_of_version_1_stays_readable():
 def test_a_task_state_that_cannot_be_read_is_never_taken_for_none(stored):
     with pytest.raises(TorchXError, match="cannot be read"):
         decode(stored)
+
+
+@pytest.mark.parametrize(("kind", "count"), [("queue_timeout", 1), ("preempted", 0)])
+def test_a_withdrawn_job_does_not_break_a_row_of_jobs_without_progress(kind, count):
+    state = task_state().updated(jobs_without_progress=1)
+    assert decisions.after_end(state, failed(kind)).jobs_without_progress == count

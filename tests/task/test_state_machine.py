@@ -30,7 +30,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends.disk_store import DiskJobStore
 from airflow_torchx.client import native
-from airflow_torchx.exceptions import ApplicationFailed
+from airflow_torchx.exceptions import ApplicationFailed, ClusterUnreachable
 from airflow_torchx.models import verdict
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.options import Options
@@ -338,6 +338,30 @@ def test_a_resubmit_waits_at_a_limit_and_spends_no_try(tmp_path, deferrable):
         machine.time_passes(600)
         assert machine.task.stored["job"]["refused"] == "too many jobs"
     assert (machine.task.state, [job.ran for job in machine.cluster.jobs]) == ("success", [True, True])
+
+
+@pytest.mark.parametrize("deferrable", [False, True])
+@pytest.mark.parametrize("has_deadline", [False, True])
+def test_a_job_that_a_person_cancels_while_it_waits_for_room_goes_nowhere(tmp_path, deferrable, has_deadline):
+    with with_fallbacks(tmp_path, retries=1, deferrable=deferrable) as machine:
+        if not has_deadline:
+            machine.task.queueing = {}
+        machine.the_limits_change(steps=0, full={"here"})
+        machine.time_passes(1)
+        record.write(f"{tmp_path}/here/jobs/{machine.named()}/withdrawn", record.CANCELLED.encode())
+        machine.time_passes(120)
+    assert (machine.task.state, len(machine.task.tries), machine.cluster.jobs) == ("failed", 1, [])
+
+
+def test_a_retry_goes_to_a_fallback_after_a_try_that_reached_no_cluster(tmp_path, monkeypatch):
+    with with_fallbacks(tmp_path, retries=1) as machine:
+        machine.some_clusters_are_down(steps=0, down="scheduler", struck=set(SITES))
+        machine.time_passes(200)
+        assert machine.task.state == "up_for_retry"
+        monkeypatch.setattr(DiskJobStore, "latest_job", Mock(side_effect=ClusterUnreachable("its login node is down")))
+        machine.some_clusters_are_down(steps=0, down="scheduler", struck={"here"})
+        machine.time_passes(75)
+        assert [job.site for job in machine.cluster.jobs] == ["there"]
 
 
 def lose_the_state_of_a_job_on_the_last_fallback(root, down=False):
