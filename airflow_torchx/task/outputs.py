@@ -8,7 +8,7 @@ from airflow_torchx.staging.locations import reporting
 from airflow_torchx.task.interface import Task
 
 
-def check_destinations(task: Task) -> None:
+def check_outputs(task: Task) -> None:
     """Raise if an output cannot be written, which is better known before the job than after it."""
     for name, output in () if task.settings.dryrun else task.settings.outputs.items():
         location = task.open_address(output.address)

@@ -23,7 +23,7 @@ from airflow_torchx.task.cleanup import Cleanup
 from airflow_torchx.task.destinations import Destination, Destinations, errors_of
 from airflow_torchx.task.interface import Task
 from airflow_torchx.task.job_manager import JobManager, no_outputs
-from airflow_torchx.task.outputs import check_destinations, copy_outputs
+from airflow_torchx.task.outputs import check_outputs, copy_outputs
 from airflow_torchx.task.queue_timeout import StartDeadline
 from airflow_torchx.task.sigterm import Killed
 from airflow_torchx.task.state import Outcome
@@ -173,7 +173,7 @@ class TaskRunner:
         with self._task.kill_switch.held(), errors_of(destination.number):  # The user's own code may call Airflow.
             spec = build(destination.client.cluster, destination.fallback)
         if self._task.settings.wait_for_completion:
-            check_destinations(self._task)
+            check_outputs(self._task)
             return spec
         if spec.recovery:
             raise InvalidJob("recovery needs a task that watches its job; drop it, or drop wait_for_completion=False")
