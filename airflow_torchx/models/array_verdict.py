@@ -43,7 +43,7 @@ def add_rows(job: Observation, rows: Sequence[SchedulerState]) -> None:
     if live := next((row for state in _LIVE for row in own if row.state == state), None):
         job.scheduler_state = live._replace(scheduler_id=job.scheduler_id or "")
     elif not any(element.needs_history for element in job.elements.values()):
-        states = {row.state for element in job.elements.values() if (row := element.scheduler_state)}
+        states = {each.scheduler_state.state for each in job.elements.values() if each.scheduler_state}
         state = AppState.FAILED if states - {AppState.SUCCEEDED} else AppState.SUCCEEDED
         job.scheduler_state = SchedulerState(job.scheduler_id or "", state)
 
