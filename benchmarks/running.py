@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable
 
 from airflow_torchx.models.status import JobStatus
-from airflow_torchx.runtime import record
+from airflow_torchx.runtime import atomic_files, record
 from airflow_torchx.runtime.record import JobFolder, Record
 from airflow_torchx.runtime.replica.output import LogFiles
 
@@ -27,5 +27,5 @@ def give_files(jobs: Iterable[JobStatus]) -> None:
             events=[],
         )
         LogFiles(folder, "worker/0").write("stdout", b"")
-        record.write(folder.claim, job.scheduler_id.encode())
-        record.write(folder.record, json.dumps(running).encode())
+        atomic_files.write(folder.claim, job.scheduler_id.encode())
+        atomic_files.write(folder.record, json.dumps(running).encode())

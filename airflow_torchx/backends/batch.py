@@ -18,7 +18,8 @@ from airflow_torchx.models.status import ENDED
 from airflow_torchx.models.verdict import Observation, SchedulerState
 from airflow_torchx.runtime import remote_ops
 from airflow_torchx.runtime.job_root import JobRoot
-from airflow_torchx.runtime.record import JobFolder, Plan
+from airflow_torchx.runtime.plan import Plan
+from airflow_torchx.runtime.record import JobFolder
 from airflow_torchx.runtime.text import readable
 from airflow_torchx.transport.runtime_zip import runtime
 

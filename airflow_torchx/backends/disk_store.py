@@ -28,11 +28,12 @@ from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.requirements import uv_program
 from airflow_torchx.models.status import ENDED
 from airflow_torchx.models.verdict import ABANDONED, Observation, SchedulerState
-from airflow_torchx.runtime import record, remote_ops, secret_files
+from airflow_torchx.runtime import atomic_files, record, remote_ops, secret_files
 from airflow_torchx.runtime.array.files import carry_over
 from airflow_torchx.runtime.event_files import Events, Positions, read_job
 from airflow_torchx.runtime.job_root import JobRoot, TaskFolder
-from airflow_torchx.runtime.record import JobFolder, Manifest, Plan, Record
+from airflow_torchx.runtime.plan import Plan, role_to_build_for
+from airflow_torchx.runtime.record import JobFolder, Manifest, Record
 from airflow_torchx.runtime.text import to_bytes
 from airflow_torchx.transport.runtime_zip import runtime
 
@@ -122,7 +123,7 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         files[folder.manifest] = json.dumps(manifest).encode()
         files |= dict.fromkeys(indexes[:1], plan["app_id"].encode())
         try:
-            if role := record.role_to_build_for(plan):
+            if role := role_to_build_for(plan):
                 build_and_stage(self.host, folder, plan, role, files)
             else:
                 self.host.call(remote_ops.stage, folder.path, plan, files)
@@ -152,7 +153,7 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         # Only the first to write the claim gets it, so either the job's leader has it or no leader ever will.
         claim = JobFolder(self.host.call(remote_ops.open_job, self.roots, app_id)).claim
         self.host.call(remote_ops.write, {claim: record.UNCLAIMABLE.encode()}, replace=False)
-        return self.host.call(record.read, claim) == record.UNCLAIMABLE
+        return self.host.call(atomic_files.read, claim) == record.UNCLAIMABLE
 
     def remove_secrets(self, finished: Sequence[Observation]) -> None:
         if paths := [job.job_dir for job in finished if job.job_dir and job.has_plan]:
@@ -211,7 +212,7 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
 
     def _read_if_permitted(self, path: str) -> str | None:
         try:
-            return self.host.call(record.read, path)
+            return self.host.call(atomic_files.read, path)
         except ClusterUnreachable as error:
             if not isinstance(error.__cause__, PermissionError):  # A root may lie in a home that is closed to the user.
                 raise

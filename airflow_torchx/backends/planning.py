@@ -18,16 +18,8 @@ from airflow_torchx.models.requirements import uv_digest
 from airflow_torchx.models.staging import basename
 from airflow_torchx.runtime import event_files, macros, record
 from airflow_torchx.runtime.job_root import JobRoot, TaskFolder
-from airflow_torchx.runtime.record import (
-    ArrayManifest,
-    Manifest,
-    Plan,
-    ReplicaRecord,
-    RequirementsPlan,
-    RolePlan,
-    SweepPlan,
-    WorkspacePlan,
-)
+from airflow_torchx.runtime.plan import Plan, RequirementsPlan, RolePlan, SweepPlan, WorkspacePlan
+from airflow_torchx.runtime.record import ArrayManifest, Manifest, ReplicaRecord
 from airflow_torchx.runtime.text import MASK, Redactor, storable
 from airflow_torchx.runtime.venvs.indexes import without_credentials
 from airflow_torchx.transport.runtime_zip import runtime

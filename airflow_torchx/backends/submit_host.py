@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.exceptions import ClusterUnreachable, DiskFull
 from airflow_torchx.models.cluster import Cluster
-from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.runtime import atomic_files, remote_ops
 from airflow_torchx.transport import transport_for
 from airflow_torchx.transport.base import P, R, Transport
 
@@ -24,7 +24,7 @@ class SubmitHost:
         try:
             return self.transport.call(function, *args, **kwargs)
         except OSError as error:
-            if error.errno in record.FULL:
+            if error.errno in atomic_files.FULL:
                 where = f"{self.cluster.job_root} on {self.transport.location}"
                 remedy = 'free some with `airflow torchx gc`, or name another cfg["job_root"]'
                 raise DiskFull(f"There is no room in {where} ({error}); {remedy}") from error

@@ -9,7 +9,8 @@ from airflow_torchx.backends.submit_host import SubmitHost
 from airflow_torchx.exceptions import BuildInterrupted, DiskFull, InvalidJob, TorchXError
 from airflow_torchx.runtime import remote_ops
 from airflow_torchx.runtime.job_root import JobRoot
-from airflow_torchx.runtime.record import JobFolder, Plan, RolePlan
+from airflow_torchx.runtime.plan import Plan, RolePlan
+from airflow_torchx.runtime.record import JobFolder
 from airflow_torchx.runtime.venvs import host as on_host
 from airflow_torchx.runtime.venvs import waiting
 

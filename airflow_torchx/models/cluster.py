@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any
 
 from airflow_torchx.models.options import Options
-from airflow_torchx.runtime.record import FailureRule
+from airflow_torchx.runtime.plan import FailureRule
 
 DEFAULT_JOB_ROOT = "~/.airflow-torchx"
 

@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import collection_parsers, parsers
 from airflow_torchx.models.validation import UnquotedError, parsed_by
-from airflow_torchx.runtime.record import FailureRule
+from airflow_torchx.runtime.plan import FailureRule
 from airflow_torchx.runtime.text import storable
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from airflow_torchx.models.recovery import Recovery
 from airflow_torchx.models.requirements import Requirements
 from airflow_torchx.models.staging import Input, Output
 from airflow_torchx.models.workspace import Snapshot
-from airflow_torchx.runtime.record import FailureRule
+from airflow_torchx.runtime.plan import FailureRule
 
 #: The key of ``Role.metadata`` that overrides ``retry_policy``, whose members differ between TorchX's releases.
 RESTART_POLICY = "airflow_torchx.restart_policy"

@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 from airflow_torchx.runtime import processes, remote_ops
-from airflow_torchx.runtime.record import Failure, JobFolder, Plan, slot_roles
+from airflow_torchx.runtime.plan import Plan, slot_roles
+from airflow_torchx.runtime.record import Failure, JobFolder
 from airflow_torchx.runtime.text import readable
 from airflow_torchx.runtime.usage.meter import Allocated
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import TypedDict
 
-from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.runtime import atomic_files, record, remote_ops
 from airflow_torchx.runtime.job_root import BUILT_KINDS, JobRoot, TaskFolder, shared_kind
 from airflow_torchx.runtime.record import JobFolder, Manifest
 
@@ -92,7 +92,9 @@ def _job(app_id: str, path: str) -> StoredJob:
     folder = JobFolder(path)
     job = StoredJob(app_id=app_id, path=path, scheduler=None, links=[], over=False, uses=None, named=None)
     with contextlib.suppress(OSError, ValueError):
-        manifest, status = (text and record.decode(text) for text in map(record.read, (folder.manifest, folder.record)))
+        manifest, status = (
+            text and record.decode(text) for text in map(atomic_files.read, (folder.manifest, folder.record))
+        )
         job["over"] = bool(status and status["ended"]) or os.path.exists(folder.withdrawn)
         if manifest:
             job["scheduler"], job["named"] = manifest["scheduler"], _named_checkpoints(manifest, path)

@@ -14,8 +14,9 @@ import struct
 from collections.abc import Iterator
 from typing import Dict, TypedDict
 
-from airflow_torchx.runtime import macros, record, uncached
-from airflow_torchx.runtime.record import JobFolder, Plan
+from airflow_torchx.runtime import atomic_files, macros, record, uncached
+from airflow_torchx.runtime.plan import Plan
+from airflow_torchx.runtime.record import JobFolder
 
 #: The name holds the time at which the file was made.
 _NAME = re.compile(r"events\.out\.tfevents\.(\d+)")
@@ -95,7 +96,9 @@ def read(positions: Positions) -> Events:
 def read_job(path: str, positions: Positions, search: bool, ended: bool) -> Events:
     """Read a job's new events from a shared disk. With ``search``, first look for files that it has made since."""
     folder = JobFolder(path)
-    manifest, status = (record.read(folder.manifest), record.read(folder.record)) if search else (None, None)
+    manifest, status = (
+        (atomic_files.read(folder.manifest), atomic_files.read(folder.record)) if search else (None, None)
+    )
     if manifest and status and (events := record.decode(status)["events"]):
         until = os.path.getmtime(folder.record) if ended else math.inf
         positions = {**find(record.decode(manifest).get("metrics_dirs", {}), events[0]["time"], until), **positions}

@@ -11,7 +11,7 @@ import contextlib
 import threading
 import time
 
-from airflow_torchx.runtime import record, uncached
+from airflow_torchx.runtime import atomic_files, record, uncached
 from airflow_torchx.runtime.allocation import Allocation
 
 #: Seconds between two reads of the job's folder.
@@ -33,7 +33,7 @@ class Fence:
         while uncached.exists(marker(self.run)):
             self.run += 1
         with contextlib.suppress(OSError):  # A job can start on a full disk.
-            record.write(marker(self.run), b"")
+            atomic_files.write(marker(self.run), b"")
 
     def check_markers(self) -> bool:
         """Return whether the job must stop. If another is taking its place, kill its programs and exit instead."""

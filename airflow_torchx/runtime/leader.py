@@ -11,7 +11,7 @@ import sys
 import time
 from typing import Any
 
-from airflow_torchx.runtime import node_check, processes, record, secret_files
+from airflow_torchx.runtime import atomic_files, node_check, processes, record, secret_files
 from airflow_torchx.runtime.allocation import Allocation
 from airflow_torchx.runtime.checkpoint_watch import CheckpointWatch
 from airflow_torchx.runtime.event_loop import ENDING_SIGNALS, USER_SIGNALS, Loop
@@ -36,8 +36,8 @@ _CANCELLED = failure("cancelled", "the job was cancelled")
 
 def claim(folder: JobFolder, scheduler_id: str) -> bool:
     """Return whether this job may run: no other has its key, and the key is not withdrawn."""
-    record.write(folder.claim, scheduler_id.encode(), replace=False)
-    holder = record.read(folder.claim)
+    atomic_files.write(folder.claim, scheduler_id.encode(), replace=False)
+    holder = atomic_files.read(folder.claim)
     # Whoever withdraws a key writes first and looks for jobs second. We claim first and look second, so one sees it.
     if holder != scheduler_id or folder.is_withdrawn():
         print(f"Job {scheduler_id} runs nothing: its key is withdrawn or taken by {holder}", file=sys.stderr)
@@ -118,7 +118,7 @@ class Leader:
         return group.error
 
     def _start(self) -> None:
-        text = record.read(self._folder.record)
+        text = atomic_files.read(self._folder.record)
         earlier = record.decode(text) if text else None
         if earlier:
             self._events, self._usage.earlier = earlier["events"], earlier.get("usage", [])
@@ -208,7 +208,7 @@ class Leader:
         if state == "cancelled":
             # The marker says so even if the scheduler kills us before the replicas end, and then forgets the job.
             with contextlib.suppress(OSError):
-                record.write(self._folder.withdrawn, record.CANCELLED.encode(), replace=False)
+                atomic_files.write(self._folder.withdrawn, record.CANCELLED.encode(), replace=False)
             self._group.halt(_CANCELLED)
             return
         kind = "time_limit" if self._time_limit.is_near(self._loop.now) else self._allocation.interruptions[name]

@@ -16,8 +16,9 @@ import socket
 import time
 from typing import TYPE_CHECKING, ClassVar
 
-from airflow_torchx.runtime import processes, record, remote_ops, uncached
+from airflow_torchx.runtime import atomic_files, processes, record, remote_ops, uncached
 from airflow_torchx.runtime.allocation import Allocation
+from airflow_torchx.runtime.plan import slot_roles
 from airflow_torchx.runtime.record import JobFolder
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def detach(leader: list[str], more_path: str | None) -> str:
     env["PATH"] = os.pathsep.join(filter(None, [env.get("PATH", os.defpath), more_path]))
     done = remote_ops.run(leader, "", 120, {"keep": [], "set": env})
     output = done["stdout"].strip() or done["stderr"].strip().rpartition("\n")[2]
-    for number in record.FULL:
+    for number in atomic_files.FULL:
         if output.startswith(f"OSError: [Errno {number}]"):
             raise OSError(number, os.strerror(number), leader[-1])
     return output
@@ -63,14 +64,14 @@ def _live_leader(folder: JobFolder, longest_silence: float) -> str | None:
     with lock:
         # A shared lock, so that two readers do not take each other for the job.
         is_free = _try_lock(lock.fileno(), fcntl.LOCK_SH)
-        owner = json.loads(record.read(owner_file) or "{}")
-        pid = owner.get("pid") or record.read(folder.claim) or lock.read().strip()
+        owner = json.loads(atomic_files.read(owner_file) or "{}")
+        pid = owner.get("pid") or atomic_files.read(folder.claim) or lock.read().strip()
     if is_free is False:
         return pid
     if is_free and owner.get("machine") == _this_machine():
         return pid if _is_leader(pid, folder) else None  # Each mount of a disk may have locks of its own.
     try:
-        last = record.decode(record.read(folder.record) or "") if uncached.exists(folder.record) else None
+        last = record.decode(atomic_files.read(folder.record) or "") if uncached.exists(folder.record) else None
     except ValueError:  # The caller reads the record too, and reports that.
         return None
     # A job from an earlier release names no owner, but its record names its host.
@@ -93,7 +94,7 @@ class LocalAllocation(Allocation):
     _dead_supervisors = 0
 
     def start_supervisors(self, port: int) -> None:
-        shares = [role["gpus"] for role in record.slot_roles(self.plan)]
+        shares = [role["gpus"] for role in slot_roles(self.plan)]
         devices = iter(gpus(sum(shares))) if self.plan["scheduler"]["share_gpus"] and any(shares) else None
         for slot, share in enumerate(shares):
             own = {"CUDA_VISIBLE_DEVICES": ",".join(itertools.islice(devices, share))} if devices else {}
@@ -129,8 +130,8 @@ def main(arguments: list[str]) -> int:
         return 0
     # Two machines can have the same pid, so the claim alone would not tell their leaders apart.
     me = {"machine": _this_machine(), "pid": str(os.getpid())}
-    record.write(owner, json.dumps(me).encode(), replace=False)
-    while not (first := record.read(owner)):
+    atomic_files.write(owner, json.dumps(me).encode(), replace=False)
+    while not (first := atomic_files.read(owner)):
         time.sleep(0.01)
     print(json.loads(first)["pid"], flush=True)
     if json.loads(first) != me:  # The key has its job already.

@@ -16,7 +16,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from airflow_torchx.runtime import macros, processes, record, remote_ops
-from airflow_torchx.runtime.record import Failure, JobFolder, Plan, RolePlan, failure
+from airflow_torchx.runtime.plan import Plan, RolePlan
+from airflow_torchx.runtime.record import Failure, JobFolder, failure
 from airflow_torchx.runtime.replica.working_directory import starting_folder
 from airflow_torchx.runtime.text import Redactor, readable, storable, to_bytes
 

@@ -1,20 +1,19 @@
-"""A job's folder: the name and the format of every file in it."""
+"""A job's folder: the name of every file in it, and the formats of the manifest and the record."""
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import functools
 import json
 import os
 import re
 import time
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import Any, TypedDict, cast
 
 from airflow_torchx.runtime import uncached
-
-if TYPE_CHECKING:
-    from airflow_torchx.runtime.containers.command import Container
+from airflow_torchx.runtime.atomic_files import read as read
+from airflow_torchx.runtime.atomic_files import reserve_of
+from airflow_torchx.runtime.atomic_files import write as write
+from airflow_torchx.runtime.plan import Plan as Plan
 
 #: The format of the manifest, the plan and the record. Jobs outlive upgrades: readers must open every released version.
 VERSION = 1
@@ -30,8 +29,6 @@ REPLACED = (REQUEUED, REVOKED)
 #: Seconds within which a cut-off host kills its programs, once its link is given up or its job is replaced.
 FENCE_SECONDS = 15.0
 
-#: The errors of a disk or a quota that has no room left.
-FULL = (errno.ENOSPC, errno.EDQUOT)
 #: Bytes that are set aside for a job's last record, so that it fits on a full disk.
 OUTCOME_ROOM = 64 * 1024
 
@@ -58,15 +55,6 @@ class Failure(TypedDict):
     #: Which memory ran out, ``host`` or ``gpu``. It is None for the other kinds, and the records of 0.1.0 lack it.
     memory: str | None
     #: What to do about it, if the error is a known one. The records of 0.1.0 lack it.
-    hint: str | None
-
-
-class FailureRule(TypedDict):
-    """A user's rule. An exit that has the code and whose last lines have the pattern is a failure of this kind."""
-
-    kind: str
-    exit_code: int | None
-    pattern: str | None
     hint: str | None
 
 
@@ -151,95 +139,6 @@ class Manifest(TypedDict):
     array: ArrayManifest | None
     #: Where TensorBoard files may be, and whether other jobs may write there too. Release 0.1.0 stored none.
     metrics_dirs: dict[str, bool]
-
-
-class RolePlan(TypedDict):
-    name: str
-    command: list[str]
-    env: dict[str, str]
-    #: The slots to fill, the replicas to run at a time, and the fewest with which the job goes on after losing hosts.
-    seats: int
-    replicas: int
-    quorum: int
-    cpus: int
-    gpus: int
-    memory_mb: int
-    policy: str
-    max_restarts: int
-    #: It serves the other roles, and is stopped when they have ended.
-    helper: bool
-    container: Container | None
-
-
-class WorkspacePlan(TypedDict):
-    archive: str
-    copy: str
-
-
-class RequirementsPlan(TypedDict):
-    #: The file to install, and the texts of that file and of those that it needs, by relative path.
-    file: str
-    files: dict[str, str]
-    #: The workspace's archive, if the files name something in it.
-    workspace: str | None
-    #: Paths in the store: the environments of these requirements, uv's cache, uv, and the runtime.
-    folder: str
-    cache: str
-    uv: str
-    runtime: str
-    #: The Python that the task names, and the one to use if the task neither names nor loads one.
-    python: str | None
-    leader_python: str
-    #: Whether the build is left to the replicas.
-    in_job: bool
-    on_ray: bool
-
-
-class SweepPlan(TypedDict):
-    #: A line of JSON for each item. As one string, they cost next to nothing to those who need only the rest.
-    items: str
-    allow_failures: int
-
-
-class Plan(TypedDict):
-    """What the leader and the supervisors are to do. Only its owner may read it."""
-
-    version: int
-    app_id: str
-    handle: str
-    #: The secret with which a supervisor authenticates to the leader.
-    token: str
-    leader_port: int
-    roles: list[RolePlan]
-    each: SweepPlan | None
-    secret_env: dict[str, str]
-    secrets: list[str]
-    setup: str | None
-    node_check: str | None
-    files: dict[str, str]
-    workdir: str | None
-    workspace: WorkspacePlan | None
-    requirements: RequirementsPlan | None
-    dag_folder: str | None
-    #: Where the job starts when nothing else applies.
-    private_dir: str
-    checkpoint_dir: str
-    #: The paths of ``${inputs.NAME}`` and ``${outputs.NAME}``. That of a folder to create ends with a slash.
-    inputs: dict[str, str]
-    outputs: dict[str, str]
-    metrics_dir: str | None
-    prepend_cwd: bool
-    #: The hosts share no disk, so supervisors send their output to the leader, who writes it.
-    relay: bool
-    grace: float
-    time_limit: float | None
-    checkpoint_signal: str | None
-    checkpoint_lead: float | None
-    stall_timeout: float | None
-    idle_gpu_timeout: float | None
-    failure_rules: list[FailureRule]
-    #: For the scheduler's own ``Allocation``.
-    scheduler: dict[str, Any]
 
 
 class _SweepRecord(TypedDict, total=False):
@@ -336,17 +235,6 @@ def _file_name(replica: str) -> str:
     return f"{safe.decode()}.{int(number)}"
 
 
-def slot_roles(plan: Plan) -> list[RolePlan]:
-    """Return the role of each slot, in order."""
-    return [role for role in plan["roles"] for _ in range(role["seats"])]
-
-
-def role_to_build_for(plan: Plan) -> RolePlan | None:
-    """Return the role whose environment is built before the job starts. One in a container builds its own."""
-    ahead = plan["requirements"] and not plan["requirements"]["in_job"]
-    return next((role for role in plan["roles"] if ahead and not role["container"]), None)
-
-
 def replica_name(role: str, replica: int) -> str:
     return f"{role}/{replica}"
 
@@ -381,72 +269,6 @@ def decode(data: str | bytes) -> Any:
     if version != VERSION:
         raise ValueError(f"its format is version {version}, and this release reads {VERSION}; upgrade the provider")
     return document
-
-
-def read(path: str) -> str | None:
-    """Return a small file's current text, or None if it is absent. Any other fault is raised."""
-    try:
-        with open(path, "rb", buffering=0, opener=uncached.open_current) as file:
-            return file.read().decode()
-    except FileNotFoundError:
-        return None
-
-
-def write(path: str, data: bytes, *, replace: bool = True) -> None:
-    """Write a private file whole or not at all.
-
-    Without ``replace``, the first writer wins, also on NFS, and a full disk is met with the file's reserve.
-    """
-    if replace:
-        _write(path, data, replace=True)
-    elif not uncached.exists(path):
-        write_or_use_reserve(path, data, replace=False)
-
-
-def reserve_of(path: str) -> str:
-    """Return the file that sets room aside for one write of ``path``."""
-    return f"{path}.reserve"
-
-
-def write_or_use_reserve(path: str, data: bytes, *, replace: bool = True) -> None:
-    """Write a file. If the disk is full, overwrite the file's reserve and rename that, which takes no new room."""
-    try:
-        _write(path, data, replace=replace)
-    except OSError as error:
-        if error.errno not in FULL or not uncached.exists(reserve_of(path)):
-            raise
-        _write(path, data, replace=replace, reserve=reserve_of(path))
-
-
-def _write(path: str, data: bytes, *, replace: bool, reserve: str | None = None) -> None:
-    temporary = f"{path}.{os.urandom(6).hex()}.tmp"
-    try:
-        if reserve:
-            os.rename(reserve, temporary)
-        with open(os.open(temporary, os.O_WRONLY | (0 if reserve else os.O_CREAT | os.O_EXCL), 0o600), "wb") as file:
-            file.write(data)
-            if reserve:
-                file.truncate()
-        if replace:
-            os.replace(temporary, path)
-        else:
-            _publish_if_first(temporary, path, took_reserve=bool(reserve))
-    finally:
-        if os.path.lexists(temporary):
-            os.unlink(temporary)
-
-
-def _publish_if_first(temporary: str, path: str, *, took_reserve: bool) -> None:
-    with contextlib.suppress(FileExistsError):
-        try:
-            os.link(temporary, path)
-        except FileExistsError:
-            raise
-        except OSError as error:
-            # There are no hard links here, or no room for a name. Of two on a full disk, only one gets the reserve.
-            if not (took_reserve and error.errno in FULL):
-                os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-            os.replace(temporary, path)
 
 
 def read_plan(folder: JobFolder) -> Plan:

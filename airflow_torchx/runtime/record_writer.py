@@ -7,7 +7,7 @@ import json
 import os
 import time
 
-from airflow_torchx.runtime import record
+from airflow_torchx.runtime import atomic_files, record
 from airflow_torchx.runtime.record import JobFolder, Record, failure
 
 _HEARTBEAT_SECONDS = 60
@@ -25,7 +25,7 @@ class RecordWriter:
         self._next_heartbeat = 0.0
         self._reserved = 0
         with contextlib.suppress(OSError):
-            self._reserved = os.path.getsize(record.reserve_of(folder.record))
+            self._reserved = os.path.getsize(atomic_files.reserve_of(folder.record))
 
     def save(self, current: Record) -> None:
         """Write the record if it differs from the last one that was written."""
@@ -35,7 +35,7 @@ class RecordWriter:
         data = json.dumps(current).encode()
         if data != self._saved:
             with contextlib.suppress(OSError):
-                record.write(self._folder.record, data)
+                atomic_files.write(self._folder.record, data)
                 self._saved = data
                 self._keep_room_for(len(data))
         # The file's time shows other hosts that the leader is alive, and takes no room on the disk.
@@ -47,7 +47,7 @@ class RecordWriter:
     def _keep_room_for(self, size: int) -> None:
         if self._reserved < size + record.OUTCOME_ROOM // 2:
             room = 2 * size + record.OUTCOME_ROOM
-            record.write(record.reserve_of(self._folder.record), os.urandom(room))
+            atomic_files.write(atomic_files.reserve_of(self._folder.record), os.urandom(room))
             self._reserved = room
 
     def _save_outcome(self, outcome: Record) -> None:
@@ -60,7 +60,7 @@ class RecordWriter:
         self._write_outcome(json.dumps(_summary(outcome, problem)).encode())
 
     def _write_outcome(self, data: bytes) -> OSError | None:
-        write = record.write_or_use_reserve if len(data) <= self._reserved else record.write
+        write = atomic_files.write_or_use_reserve if len(data) <= self._reserved else atomic_files.write
         try:
             write(self._folder.record, data)
         except OSError as error:

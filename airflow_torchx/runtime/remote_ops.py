@@ -19,10 +19,11 @@ import sys
 import time
 from typing import TypedDict
 
-from airflow_torchx.runtime import processes, record, uncached
+from airflow_torchx.runtime import atomic_files, processes, record, uncached
 from airflow_torchx.runtime.array.files import Survey, survey
 from airflow_torchx.runtime.job_root import JobRoot
-from airflow_torchx.runtime.record import JobFolder, Plan
+from airflow_torchx.runtime.plan import Plan
+from airflow_torchx.runtime.record import JobFolder
 from airflow_torchx.runtime.text import to_bytes
 
 #: Errors that concern one file. Any other concerns the disk, and so is an outage.
@@ -152,7 +153,7 @@ def missing_paths(paths: list[str]) -> list[str]:
 def write(files: dict[str, bytes], replace: bool = True) -> None:
     for path, data in files.items():
         os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
-        record.write(path, data, replace=replace)
+        atomic_files.write(path, data, replace=replace)
 
 
 def stage(path: str, plan: Plan, files: dict[str, bytes]) -> None:
@@ -163,12 +164,12 @@ def stage(path: str, plan: Plan, files: dict[str, bytes]) -> None:
     folder = JobFolder(path)
     write(folder.reserves(), replace=False)
     data = json.dumps(plan).encode()
-    record.write(folder.plan, data, replace=False)
-    first = record.read(folder.plan)
+    atomic_files.write(folder.plan, data, replace=False)
+    first = atomic_files.read(folder.plan)
     if not first:
         raise OSError(errno.EAGAIN, "another host is writing the plan", folder.plan)
     if first.encode() != data:
-        record.write(folder.plan, json.dumps({**plan, "token": json.loads(first)["token"]}).encode())
+        atomic_files.write(folder.plan, json.dumps({**plan, "token": json.loads(first)["token"]}).encode())
     write(files)
 
 
@@ -176,7 +177,7 @@ def unstage(path: str) -> None:
     """Delete what a refused submission wrote, unless another submission of the key was accepted."""
     folder = JobFolder(path)
     if not (uncached.exists(folder.receipt) or uncached.exists(folder.claim)):
-        remove([folder.manifest, folder.plan, record.reserve_of(folder.record)])
+        remove([folder.manifest, folder.plan, atomic_files.reserve_of(folder.record)])
 
 
 def remove(paths: list[str]) -> None:
@@ -310,7 +311,7 @@ def _survey(roots: list[str], app_id: str, known: str | None, live_arrays: dict[
 
 def _read_folder(folder: JobFolder, present: set[str], files: Files, *, with_manifest: bool) -> None:
     def text(path: str) -> str | None:
-        return record.read(path) if path in present else None
+        return atomic_files.read(path) if path in present else None
 
     files["stamp"] = _stamp(folder.path) if folder.record in present else ""
     files["has_plan"] = folder.plan in present

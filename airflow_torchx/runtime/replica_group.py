@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from airflow_torchx.runtime.record import Failure, ReplicaRecord, RolePlan, failure, replica_name
+from airflow_torchx.runtime.plan import RolePlan
+from airflow_torchx.runtime.record import Failure, ReplicaRecord, failure, replica_name
 from airflow_torchx.runtime.replica import cause
 from airflow_torchx.runtime.role_hosts import host_variables
 

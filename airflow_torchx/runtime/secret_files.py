@@ -7,7 +7,7 @@ import fnmatch
 import os
 import shutil
 
-from airflow_torchx.runtime import record, uncached
+from airflow_torchx.runtime import atomic_files, uncached
 from airflow_torchx.runtime.record import JobFolder
 
 #: What a supervisor copies from the plan into a replica's folder, and the result, which the record has redacted.
@@ -28,7 +28,7 @@ def remove_secrets(folder: JobFolder, *, keep_plan: bool = False) -> None:
             if name.isdecimal() and uncached.exists(element.plan):
                 remove_secrets(element)
         if not keep_plan:
-            unused = (record.reserve_of(folder.record), record.reserve_of(folder.claim))
+            unused = (atomic_files.reserve_of(folder.record), atomic_files.reserve_of(folder.claim))
             _remove(folder.path, *map(os.path.basename, (*unused, f"{folder.plan}.*.tmp", folder.plan)))
 
 

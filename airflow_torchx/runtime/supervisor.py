@@ -14,7 +14,8 @@ from airflow_torchx.runtime import processes, record, trainer_processes
 from airflow_torchx.runtime.event_loop import ENDING_SIGNALS, USER_SIGNALS, Loop
 from airflow_torchx.runtime.leader_socket import Link
 from airflow_torchx.runtime.node_check import Checks
-from airflow_torchx.runtime.record import JobFolder, Plan
+from airflow_torchx.runtime.plan import Plan, slot_roles
+from airflow_torchx.runtime.record import JobFolder
 from airflow_torchx.runtime.replica import launch
 from airflow_torchx.runtime.replica.event_relay import EventRelay
 from airflow_torchx.runtime.replica.output import LogFiles
@@ -38,7 +39,7 @@ _PORTS = range(20000, 32000)
 class Supervisor:
     def __init__(self, folder: JobFolder, plan: Plan, slot: int) -> None:
         self._folder, self._plan, self._slot = folder, plan, slot
-        self._role = record.slot_roles(plan)[slot]
+        self._role = slot_roles(plan)[slot]
         self._loop = Loop((*ENDING_SIGNALS, *USER_SIGNALS, *_PAUSES), self._on_signal)
         self._run: Run | None = None
         self._checks: Checks | None = None

@@ -21,7 +21,7 @@ from airflow_torchx.client.poller import follow_async
 from airflow_torchx.client.watcher import Watch, follow, poll
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.models.handle import Handle
-from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.runtime import atomic_files, remote_ops
 from tests.bare import client, cluster, finish, role, shell, submit, wait_for_line
 from tests.labs import wait_until
 
@@ -150,7 +150,7 @@ def test_a_silent_job_has_no_file_read_until_its_record_changes(monkeypatch):
         patch.setattr(remote_ops, "_survey", lambda *args: read.append(args))
         assert (poll(local, [followed])[0].status.state, read) == (AppState.RUNNING, [])
     path = Path(job.status().job_dir, "status.json")
-    record.write(str(path), json.dumps({**json.loads(path.read_text()), "restarts": 7}).encode())
+    atomic_files.write(str(path), json.dumps({**json.loads(path.read_text()), "restarts": 7}).encode())
     assert poll(local, [followed])[0].status.restarts == 7
     job.cancel()
 

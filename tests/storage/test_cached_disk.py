@@ -11,7 +11,7 @@ import pytest
 
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.models.handle import Handle
-from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.runtime import atomic_files, remote_ops
 from airflow_torchx.runtime.record import JobFolder
 from tests.bare import client, finish, shell
 
@@ -43,15 +43,15 @@ def test_a_node_that_has_cached_no_withdrawal_sees_one(cached_disk):
     (cached_disk.server / "withdrawn").write_text("cancelled")
     assert not os.path.exists(folder.withdrawn)
     assert folder.is_withdrawn()
-    assert record.read(folder.withdrawn) == "cancelled"
+    assert atomic_files.read(folder.withdrawn) == "cancelled"
 
 
 def test_a_node_that_has_cached_no_claim_does_not_take_it(cached_disk):
     claim = JobFolder(str(cached_disk.client)).claim
     assert not os.path.exists(claim)
     (cached_disk.server / "claim").write_text("1")
-    record.write(claim, b"2", replace=False)
-    assert record.read(claim) == "1"
+    atomic_files.write(claim, b"2", replace=False)
+    assert atomic_files.read(claim) == "1"
 
 
 @pytest.mark.parametrize("call", ["lstat", "listdir", "open"])
@@ -75,8 +75,8 @@ def test_a_job_runs_and_is_watched_without_hard_links_or_locks(monkeypatch):
 
 def test_the_first_writer_wins_without_hard_links(monkeypatch, tmp_path):
     def claim(number):
-        record.write(path, b"%d" % number, replace=False)
-        return record.read(path) == str(number)
+        atomic_files.write(path, b"%d" % number, replace=False)
+        return atomic_files.read(path) == str(number)
 
     monkeypatch.setattr(os, "link", failing_with(errno.ENOTSUP))
     with ThreadPoolExecutor(8) as threads:
@@ -90,4 +90,4 @@ def test_a_second_submitter_of_a_key_spoils_nothing_for_the_first_ones_job(tmp_p
     remote_ops.stage(folder.path, {"token": "first"}, {folder.receipt: b"1"})
     remote_ops.stage(folder.path, {"token": "second"}, {})
     remote_ops.unstage(folder.path)
-    assert json.loads(record.read(folder.plan)) == {"token": "first"}
+    assert json.loads(atomic_files.read(folder.plan)) == {"token": "first"}

@@ -35,7 +35,7 @@ from airflow_torchx.models import verdict
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.options import Options
 from airflow_torchx.models.status import ENDED
-from airflow_torchx.runtime import leader, record
+from airflow_torchx.runtime import atomic_files, leader, record
 from airflow_torchx.spec.fallbacks import Fallback
 from airflow_torchx.task import cleanup
 from airflow_torchx.task.state import SUBMITTER_LABEL
@@ -275,7 +275,7 @@ class OneTaskWithFallbacks(OneTask):
 
 
 def lineage_of(job):
-    labels = json.loads(record.read(job.folder.manifest))["labels"]
+    labels = json.loads(atomic_files.read(job.folder.manifest))["labels"]
     return json.loads(labels[SUBMITTER_LABEL])["lineage"]
 
 
@@ -348,7 +348,7 @@ def test_a_job_that_a_person_cancels_while_it_waits_for_room_goes_nowhere(tmp_pa
             machine.task.queueing = {}
         machine.the_limits_change(steps=0, full={"here"})
         machine.time_passes(1)
-        record.write(f"{tmp_path}/here/jobs/{machine.named()}/withdrawn", record.CANCELLED.encode())
+        atomic_files.write(f"{tmp_path}/here/jobs/{machine.named()}/withdrawn", record.CANCELLED.encode())
         machine.time_passes(120)
     assert (machine.task.state, len(machine.task.tries), machine.cluster.jobs) == ("failed", 1, [])
 
@@ -455,9 +455,11 @@ def test_a_kill_is_not_lost_in_an_outage_while_an_old_job_is_being_cancelled(tmp
 
 
 def no_claim(patch):
-    write = record.write
+    write = atomic_files.write
     patch.setattr(
-        record, "write", lambda path, data, replace=True: write(path, data, replace=replace or path.endswith("claim"))
+        atomic_files,
+        "write",
+        lambda path, data, replace=True: write(path, data, replace=replace or path.endswith("claim")),
     )
 
 

@@ -23,8 +23,9 @@ from airflow_torchx.models.read_requirements import with_requirements
 from airflow_torchx.models.requirements import uv_digest, uv_program
 from airflow_torchx.runtime import record
 from airflow_torchx.runtime.job_root import JobRoot
+from airflow_torchx.runtime.plan import Plan
 from airflow_torchx.runtime.ray.driver_config import DriverConfig, Reservation
-from airflow_torchx.runtime.record import Manifest, Plan
+from airflow_torchx.runtime.record import Manifest
 from airflow_torchx.transport.runtime_zip import runtime
 
 #: Keys of a submission's metadata. Jobs outlive upgrades, so these must not change.

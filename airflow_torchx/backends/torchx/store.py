@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import app_id_of
-from airflow_torchx.runtime import record
+from airflow_torchx.runtime import atomic_files, record
 
 
 class Receipt(TypedDict):
@@ -75,9 +75,9 @@ class Receipts:
 
 
 def _read(file: Path) -> object:
-    text = record.read(str(file))
+    text = atomic_files.read(str(file))
     return None if text is None else record.decode(text)
 
 
 def _write(file: Path, document: object) -> None:
-    record.write(str(file), json.dumps(document).encode())
+    atomic_files.write(str(file), json.dumps(document).encode())

@@ -7,7 +7,7 @@ import re
 
 from airflow_torchx.runtime import remote_ops
 from airflow_torchx.runtime.containers.command import ENGINES, Container, Instance, Mount, is_file
-from airflow_torchx.runtime.record import Plan, RolePlan, slot_roles
+from airflow_torchx.runtime.plan import Plan, RolePlan, slot_roles
 from airflow_torchx.runtime.replica.launch import Launch
 from airflow_torchx.runtime.venvs.host import paths_to_mount
 

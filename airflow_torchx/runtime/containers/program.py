@@ -11,11 +11,11 @@ import shutil
 import signal
 import subprocess
 
-from airflow_torchx.runtime import processes, record, remote_ops
+from airflow_torchx.runtime import atomic_files, processes, remote_ops
 from airflow_torchx.runtime.containers import host
 from airflow_torchx.runtime.containers.command import ENGINES, command_line
+from airflow_torchx.runtime.plan import Plan, RolePlan
 from airflow_torchx.runtime.processes import Process
-from airflow_torchx.runtime.record import Plan, RolePlan
 from airflow_torchx.runtime.replica.launch import Launch, exports, read_resource, slurm_overrides
 from airflow_torchx.runtime.replica.program import CannotStart, Program, ignored_signals
 
@@ -38,10 +38,10 @@ class ContainerProgram(Program):
         self._hold = f"{launch.folder}/{self._name}.hold"
         env = {**host.inner_variables(container, instance, launch), **slurm_overrides(plan, role)}
         env.update({**launch.env, _MARK: self._name})
-        record.write(script, read_resource("containers/init.sh"))
+        atomic_files.write(script, read_resource("containers/init.sh"))
         # A runtime does not pass on which signals it was started to ignore.
         traps = b"".join(b"trap '' %d\n" % number for number in ignored_signals(plan))
-        record.write(variables, traps + exports(env))
+        atomic_files.write(variables, traps + exports(env))
         arguments = [script, variables, self._hold, container["workdir"] or launch.cwd, *launch.command]
         command = command_line(container, instance, arguments)
         if not shutil.which(command[0]):
@@ -81,7 +81,7 @@ class ContainerProgram(Program):
     def _terminate(self, family: list[Process]) -> None:
         if family:
             with contextlib.suppress(OSError):
-                record.write(self._hold, b"")
+                atomic_files.write(self._hold, b"")
             self._send_sigterm(family)
 
     def _release_hold(self) -> None:

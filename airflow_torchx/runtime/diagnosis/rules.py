@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 
 from airflow_torchx.runtime.diagnosis.lines import shortened
 from airflow_torchx.runtime.diagnosis.reason import MAX_MESSAGE
-from airflow_torchx.runtime.record import Failure, FailureRule
+from airflow_torchx.runtime.plan import FailureRule
+from airflow_torchx.runtime.record import Failure
 
 #: The lines at the end of each stream in which a pattern is looked for.
 _LAST_LINES = 200

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from airflow_torchx.runtime.each import report
 from airflow_torchx.runtime.each.files import Entry
-from airflow_torchx.runtime.record import Failure, Progress, RolePlan, UnfinishedItem, failure
+from airflow_torchx.runtime.plan import RolePlan
+from airflow_torchx.runtime.record import Failure, Progress, UnfinishedItem, failure
 from airflow_torchx.runtime.replica_group import Order, Replica, ReplicaGroup, Slot
 from airflow_torchx.runtime.role_hosts import host_variables
 

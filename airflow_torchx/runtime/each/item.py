@@ -11,7 +11,8 @@ from typing import Any, TypedDict, cast
 
 from airflow_torchx.runtime import macros, record
 from airflow_torchx.runtime.each import files
-from airflow_torchx.runtime.record import JobFolder, Plan, RolePlan
+from airflow_torchx.runtime.plan import Plan, RolePlan
+from airflow_torchx.runtime.record import JobFolder
 from airflow_torchx.runtime.replica import launch
 from airflow_torchx.runtime.replica.output import BufferedLog
 from airflow_torchx.runtime.replica.run import Exit

@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from airflow_torchx.runtime import record, uncached
+from airflow_torchx.runtime import atomic_files, record, uncached
 from airflow_torchx.runtime.each import files, report
 from airflow_torchx.runtime.each.files import Entry, Journal, LastEntries
 from airflow_torchx.runtime.each.group import ItemGroup
 from airflow_torchx.runtime.job_root import TaskFolder
-from airflow_torchx.runtime.record import JobFolder, Plan, Record, UnfinishedItem, failure
+from airflow_torchx.runtime.plan import Plan
+from airflow_torchx.runtime.record import JobFolder, Record, UnfinishedItem, failure
 from airflow_torchx.runtime.replica.result import MAX_BYTES
 from airflow_torchx.runtime.text import Redactor, to_bytes
 
@@ -163,7 +164,7 @@ class Sweep:
     def _flush_for_readers(self) -> None:
         with contextlib.suppress(OSError):  # A full disk must not end the sweep.
             if self._arguments:
-                record.write(f"{self._folder.items}/{files.ARGUMENTS}", self._arguments)
+                atomic_files.write(f"{self._folder.items}/{files.ARGUMENTS}", self._arguments)
                 self._arguments = b""
             self._states.flush()
 

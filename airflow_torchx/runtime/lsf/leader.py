@@ -13,6 +13,7 @@ from typing import ClassVar
 from airflow_torchx.runtime import record, remote_ops
 from airflow_torchx.runtime.allocation import Allocation, module_command, own_names
 from airflow_torchx.runtime.leader import lead
+from airflow_torchx.runtime.plan import slot_roles
 from airflow_torchx.runtime.record import JobFolder
 from airflow_torchx.runtime.usage.meter import Allocated
 
@@ -43,7 +44,7 @@ class LsfAllocation(Allocation):
             super().start_supervisors(port)
             return
         hosts, first = slot_hosts(), 0
-        gpus = [role["gpus"] for role in record.slot_roles(self.plan)]
+        gpus = [role["gpus"] for role in slot_roles(self.plan)]
         taken: Counter[str] = Counter()
         # Each of our slots takes one or more of the job slots that LSF counts.
         for slot, width in enumerate(self.plan["scheduler"]["slots"]):

@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from airflow_torchx.runtime import record
+from airflow_torchx.runtime import atomic_files, record
 from airflow_torchx.runtime.allocation import Allocation
 from airflow_torchx.runtime.leader import lead
 from airflow_torchx.runtime.ray import driver_config
@@ -99,7 +99,7 @@ class PlacementGroupAllocation(Allocation):
 
     def start_supervisors(self, port: int) -> None:
         # Ray stops a job with SIGTERM to its driver. The leader then finds the key withdrawn.
-        signal.signal(signal.SIGTERM, lambda *_: record.write(self.folder.withdrawn, record.CANCELLED.encode()))
+        signal.signal(signal.SIGTERM, lambda *_: atomic_files.write(self.folder.withdrawn, record.CANCELLED.encode()))
         job_config = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])
         job_config["runtime_env"] = {"py_modules": job_config["runtime_env"]["py_modules"]}
         leader = ",".join(self.addresses())
@@ -185,9 +185,9 @@ def run_job(config_uri: str, config: DriverConfig, files: JobFiles) -> int:
     allocation = PlacementGroupAllocation(config_uri, config)
     try:
         folder = open_folder(config)
-        if record.read(folder.claim):  # The head was restarted, and has forgotten that this key had its job.
+        if atomic_files.read(folder.claim):  # The head was restarted, and has forgotten that this key had its job.
             return 1
-        record.write(folder.request, config["request"].encode(errors="replace"))
+        atomic_files.write(folder.request, config["request"].encode(errors="replace"))
         allocation.reserve_slots(files)
     except (PlacementError, OSError, RayError) as problem:
         message = Redactor(config["plan"]["secrets"]).text(str(problem))

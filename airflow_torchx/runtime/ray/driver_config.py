@@ -7,8 +7,9 @@ import os
 import sys
 from typing import TypedDict, cast
 
-from airflow_torchx.runtime import record
-from airflow_torchx.runtime.record import JobFolder, Manifest, Plan
+from airflow_torchx.runtime import atomic_files, record
+from airflow_torchx.runtime.plan import Plan
+from airflow_torchx.runtime.record import JobFolder, Manifest
 
 
 class Reservation(TypedDict):
@@ -84,7 +85,7 @@ def open_folder(config: DriverConfig) -> JobFolder:
     """Make the job's folder on this node."""
     os.makedirs(os.path.dirname(config["job_dir"]), exist_ok=True)
     os.makedirs(config["job_dir"], mode=0o700, exist_ok=True)
-    record.write(manifest_file(config["job_dir"]), json.dumps(config["manifest"]).encode(), replace=False)
+    atomic_files.write(manifest_file(config["job_dir"]), json.dumps(config["manifest"]).encode(), replace=False)
     return JobFolder(config["job_dir"])
 
 

@@ -7,7 +7,7 @@ import os
 import socket
 from typing import TypedDict
 
-from airflow_torchx.runtime import disk_usage, record, remote_ops
+from airflow_torchx.runtime import atomic_files, disk_usage, record, remote_ops
 from airflow_torchx.runtime.job_root import BUILT_KINDS, JobRoot, shared_kind
 from airflow_torchx.runtime.ray.driver_config import logs_folder, manifest_file
 from airflow_torchx.runtime.ray.job_files import MARKERS, job_file
@@ -48,8 +48,8 @@ def take_node_inventory(roots: list[str], checkpoint_dirs: list[str]) -> NodeInv
     manifests, ended = [], []
     for path in jobs:
         with contextlib.suppress(OSError, ValueError):
-            manifests.append(record.decode(record.read(manifest_file(path)) or ""))
-            if record.decode(record.read(JobFolder(path).record) or "")["ended"]:
+            manifests.append(record.decode(atomic_files.read(manifest_file(path)) or ""))
+            if record.decode(atomic_files.read(JobFolder(path).record) or "")["ended"]:
                 ended.append(os.path.basename(path))
     paths = [*in_tasks, *built, *jobs, *matching(logs_folder(), job_file("*", "").rstrip("/"))]
     entries = []

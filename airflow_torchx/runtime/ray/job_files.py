@@ -24,7 +24,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TypedDict
 
-from airflow_torchx.runtime import record
+from airflow_torchx.runtime import atomic_files, record
 from airflow_torchx.runtime.record import JobFolder, Manifest, Record
 
 MARKERS = "torchx/marks"
@@ -140,7 +140,7 @@ class JobFiles:
             os.symlink(self._folder.items, self._path(ITEM_FILES))
 
     def put(self, name: str, data: bytes) -> None:
-        record.write(self._path(name), data)
+        atomic_files.write(self._path(name), data)
 
     @contextlib.contextmanager
     def publishing(self) -> Iterator[None]:
@@ -162,7 +162,7 @@ class JobFiles:
 
     def publish(self, *, last: bool = False) -> None:
         """Write the logs, then the state, then the markers, so that nothing refers to what is not there yet."""
-        text = None if self.startup_failure else record.read(self._folder.record)
+        text = None if self.startup_failure else atomic_files.read(self._folder.record)
         for pages in self._streams.values():
             with contextlib.suppress(OSError):
                 pages.catch_up()

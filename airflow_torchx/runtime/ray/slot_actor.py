@@ -14,10 +14,11 @@ import sys
 import tempfile
 from typing import Any, cast
 
-from airflow_torchx.runtime import processes, record
+from airflow_torchx.runtime import atomic_files, processes, record
+from airflow_torchx.runtime.plan import Plan, role_to_build_for, slot_roles
 from airflow_torchx.runtime.ray.driver_config import fetch_config, open_folder, runtime_folder
 from airflow_torchx.runtime.ray.memory import RaySupervisor
-from airflow_torchx.runtime.record import JobFolder, Plan
+from airflow_torchx.runtime.record import JobFolder
 from airflow_torchx.runtime.replica import launch
 from airflow_torchx.runtime.replica.working_directory import starting_folder
 from airflow_torchx.runtime.secret_files import remove_secrets
@@ -37,14 +38,14 @@ class Slot:
         open_folder(self._config)
         plan = self._config["plan"]
         starting_folder(plan)
-        if record.role_to_build_for(plan):
-            venvs.build(plan, record.slot_roles(plan)[number])
+        if role_to_build_for(plan):
+            venvs.build(plan, slot_roles(plan)[number])
         return socket.gethostname()
 
     def touch(self, name: str) -> None:
         folder = self._config["plan"]["checkpoint_dir"]
         os.makedirs(folder, exist_ok=True)
-        record.write(os.path.join(folder, name), b"")
+        atomic_files.write(os.path.join(folder, name), b"")
 
     def sees(self, name: str) -> bool:
         return os.path.exists(os.path.join(self._config["plan"]["checkpoint_dir"], name))
@@ -84,7 +85,7 @@ class Slot:
         own_paths = os.pathsep.join(path for path in paths if path and "_ray_pkg_torchx_" not in path)
         return {
             **env,
-            **({} if record.slot_roles(self._config["plan"])[self._number]["gpus"] else _NO_GPUS),
+            **({} if slot_roles(self._config["plan"])[self._number]["gpus"] else _NO_GPUS),
             **({"PYTHONPATH": own_paths} if own_paths else {}),
             "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
             "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({**job_config, "runtime_env": runtime_env}),
@@ -97,7 +98,7 @@ def set_up_worker() -> None:
         plan = fetch_config(os.environ[_CONFIG_URI])["plan"]
     except SystemExit:  # A detached actor, restarted after its job ended.
         return
-    role = record.slot_roles(plan)[int(os.environ[_SLOT])]
+    role = slot_roles(plan)[int(os.environ[_SLOT])]
     plan["setup"] = None
     if plan["requirements"]:
         plan["requirements"]["python"] = sys.executable

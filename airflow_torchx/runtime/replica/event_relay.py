@@ -8,8 +8,9 @@ import os
 import time
 from collections.abc import Iterator
 
-from airflow_torchx.runtime import event_files, record
-from airflow_torchx.runtime.record import JobFolder, Plan
+from airflow_torchx.runtime import atomic_files, event_files
+from airflow_torchx.runtime.plan import Plan
+from airflow_torchx.runtime.record import JobFolder
 
 _MAX_SEARCH_INTERVAL = 120
 
@@ -43,6 +44,6 @@ class EventRelay:
         claim = f"{self._claims}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"
         with contextlib.suppress(OSError):
             os.makedirs(self._claims, exist_ok=True)
-            record.write(claim, self._token.encode(), replace=False)
-            return record.read(claim) == self._token
+            atomic_files.write(claim, self._token.encode(), replace=False)
+            return atomic_files.read(claim) == self._token
         return True

@@ -8,8 +8,9 @@ import shlex
 from collections.abc import Mapping
 from typing import NamedTuple, TypedDict
 
-from airflow_torchx.runtime import macros, processes, record, uncached
-from airflow_torchx.runtime.record import JobFolder, Plan, RolePlan
+from airflow_torchx.runtime import atomic_files, macros, processes, record, uncached
+from airflow_torchx.runtime.plan import Plan, RolePlan
+from airflow_torchx.runtime.record import JobFolder
 from airflow_torchx.runtime.replica.working_directory import starting_folder
 from airflow_torchx.runtime.text import to_bytes
 
@@ -58,7 +59,7 @@ def prepare(
     for path in (f"{replica_folder}/files", checkpoints):
         os.makedirs(path, exist_ok=True)
     for filename, text in plan["files"].items():
-        record.write(f"{replica_folder}/files/{filename}", to_bytes(text))
+        atomic_files.write(f"{replica_folder}/files/{filename}", to_bytes(text))
         os.chmod(f"{replica_folder}/files/{filename}", 0o700)
     result_file = item.result_file if item else f"{replica_folder}/result.json"
     if uncached.exists(result_file):  # An earlier run's result must not pass for this one's.
@@ -118,7 +119,7 @@ def inherited_variables(plan: Plan, role: RolePlan, replica_folder: str) -> dict
     original, wrapper = env.get("BASH_ENV"), f"{replica_folder}/{_BASH_ENV}"
     if original and os.path.basename(original) != _BASH_ENV:  # A job that a job submitted has a wrapper already.
         path = shlex.quote(os.path.expanduser(os.path.expandvars(original)))
-        record.write(wrapper, to_bytes(f"__torchx_original={path}\n") + read_resource("replica/bash_env.sh"))
+        atomic_files.write(wrapper, to_bytes(f"__torchx_original={path}\n") + read_resource("replica/bash_env.sh"))
         env["BASH_ENV"] = re.sub(r"[$`\\]", r"\\\g<0>", wrapper)  # Bash expands it.
     return env
 
@@ -164,9 +165,9 @@ def _activation(plan: Plan, role: RolePlan) -> bytes:
 def wrap_in_setup(setup: str | None, command: list[str], after: bytes, replica_folder: str) -> list[str]:
     """Return a command that runs the user's bash lines, then ours in ``after``, and then ``command``."""
     start, lines, variables = f"{replica_folder}/start.sh", f"{replica_folder}/setup.sh", f"{replica_folder}/env.sh"
-    record.write(start, read_resource("replica/setup.sh"))
-    record.write(lines, to_bytes(setup or ""))
-    record.write(variables, after)
+    atomic_files.write(start, read_resource("replica/setup.sh"))
+    atomic_files.write(lines, to_bytes(setup or ""))
+    atomic_files.write(variables, after)
     return ["bash", start, 'cfg["setup"]', lines, variables, *command]
 
 

@@ -8,8 +8,8 @@ import signal
 import subprocess
 
 from airflow_torchx.runtime import processes
+from airflow_torchx.runtime.plan import Plan, RolePlan
 from airflow_torchx.runtime.processes import Process
-from airflow_torchx.runtime.record import Plan, RolePlan
 from airflow_torchx.runtime.replica.launch import Launch, inherited_variables
 from airflow_torchx.runtime.text import to_bytes
 

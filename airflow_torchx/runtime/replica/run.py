@@ -11,10 +11,12 @@ import time
 from collections.abc import Callable
 from typing import TypedDict
 
+from airflow_torchx.runtime.atomic_files import read
 from airflow_torchx.runtime.diagnosis import rules
 from airflow_torchx.runtime.diagnosis.signatures import MORE_MEMORY
 from airflow_torchx.runtime.event_loop import Loop
-from airflow_torchx.runtime.record import Failure, Plan, RolePlan, read
+from airflow_torchx.runtime.plan import Plan, RolePlan
+from airflow_torchx.runtime.record import Failure
 from airflow_torchx.runtime.replica import cause, program, result
 from airflow_torchx.runtime.replica.launch import Launch
 from airflow_torchx.runtime.replica.output import Stream

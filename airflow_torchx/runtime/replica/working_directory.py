@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from airflow_torchx.runtime.record import Plan, WorkspacePlan
+from airflow_torchx.runtime.plan import Plan, WorkspacePlan
 
 
 def starting_folder(plan: Plan) -> tuple[str, str]:

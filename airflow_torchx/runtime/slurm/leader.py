@@ -12,7 +12,8 @@ import time
 
 from airflow_torchx.runtime import processes, record, remote_ops
 from airflow_torchx.runtime.allocation import NODE_TIMEOUT, Allocation, JobState, SentSignals, module_command, own_names
-from airflow_torchx.runtime.record import Failure, JobFolder, Plan
+from airflow_torchx.runtime.plan import Plan
+from airflow_torchx.runtime.record import Failure, JobFolder
 from airflow_torchx.runtime.slurm.allocated import ask_slurm, seconds_in
 from airflow_torchx.runtime.usage.meter import Allocated
 

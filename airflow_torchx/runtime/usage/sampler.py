@@ -10,7 +10,7 @@ import threading
 import time
 from typing import TypedDict
 
-from airflow_torchx.runtime.record import Plan, RolePlan
+from airflow_torchx.runtime.plan import Plan, RolePlan
 from airflow_torchx.runtime.usage.gpus import GpuReader
 from airflow_torchx.runtime.usage.process_tree import ProcessTree, exited_use
 

@@ -6,7 +6,8 @@ import math
 import time
 from typing import TYPE_CHECKING
 
-from airflow_torchx.runtime.record import RunUsage, failure, slot_roles
+from airflow_torchx.runtime.plan import slot_roles
+from airflow_torchx.runtime.record import RunUsage, failure
 from airflow_torchx.runtime.usage.meter import Meter
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ import threading
 import time
 from typing import TypedDict
 
-from airflow_torchx.runtime.record import RequirementsPlan
+from airflow_torchx.runtime.plan import RequirementsPlan
 from airflow_torchx.runtime.text import Redactor, to_bytes
 from airflow_torchx.runtime.venvs import builds, indexes, waiting
 from airflow_torchx.runtime.venvs.builds import Build

@@ -13,7 +13,7 @@ import shutil
 import socket
 import sys
 
-from airflow_torchx.runtime import processes, record, uncached
+from airflow_torchx.runtime import atomic_files, processes, uncached
 
 RUNNING, READY, FAILED, KILLED = "running", "ready", "failed", "killed"
 #: Seconds between a builder's signs of life, and the silence after which other hosts take it for dead.
@@ -42,8 +42,8 @@ class Build:
     def claim(self) -> bool:
         """Make this process the builder, unless another was first."""
         me = json.dumps([_process_table(), os.getpid(), os.urandom(8).hex()])
-        record.write(self._claim, me.encode(), replace=False)
-        return record.read(self._claim) == me
+        atomic_files.write(self._claim, me.encode(), replace=False)
+        return atomic_files.read(self._claim) == me
 
     def beat(self) -> None:
         with contextlib.suppress(OSError):
@@ -51,9 +51,9 @@ class Build:
 
     def end(self, outcome: str) -> None:
         """Write the outcome, unless there is one. Delete whatever is of no more use."""
-        record.write(self._outcome, outcome.encode(), replace=False)
+        atomic_files.write(self._outcome, outcome.encode(), replace=False)
         shutil.rmtree(self.scratch, ignore_errors=True)
-        if record.read(self._outcome) in (FAILED, KILLED):
+        if atomic_files.read(self._outcome) in (FAILED, KILLED):
             self.discard()
 
     def discard(self) -> None:
@@ -62,9 +62,9 @@ class Build:
 
     def state(self) -> str:
         """Return the outcome, or ``RUNNING``. A build whose builder has died is ended here."""
-        if not record.read(self._outcome) and self._builder_is_dead():
+        if not atomic_files.read(self._outcome) and self._builder_is_dead():
             self.end(KILLED)
-        return record.read(self._outcome) or RUNNING
+        return atomic_files.read(self._outcome) or RUNNING
 
     def is_intact(self) -> bool:
         """Return whether the environment is still there. Sites delete old files from their scratch disks."""

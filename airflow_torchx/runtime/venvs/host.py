@@ -14,9 +14,9 @@ import sys
 import tempfile
 from typing import Any, cast
 
-from airflow_torchx.runtime import macros, record, remote_ops
+from airflow_torchx.runtime import atomic_files, macros, remote_ops
 from airflow_torchx.runtime.job_root import JobRoot
-from airflow_torchx.runtime.record import Plan, RequirementsPlan, RolePlan
+from airflow_torchx.runtime.plan import Plan, RequirementsPlan, RolePlan
 from airflow_torchx.runtime.replica import launch
 from airflow_torchx.runtime.replica.working_directory import starting_folder
 from airflow_torchx.runtime.text import Redactor, readable, to_bytes
@@ -57,7 +57,7 @@ def start(plan: Plan, role: RolePlan) -> Started:
         # A workdir may be on the nodes' own disks.
         output = Redactor(plan["secrets"]).text(_run(command, inherited, cwd if os.path.isdir(cwd) else "/")).strip()
         with contextlib.suppress(ValueError):
-            return cast(Started, json.loads((record.read(answer) or "").strip().rpartition("\n")[2]))
+            return cast(Started, json.loads((atomic_files.read(answer) or "").strip().rpartition("\n")[2]))
     cause = output.rpartition("\n")[2] or 'cfg["setup"] did not return'
     raise BuildError(f"the requirements cannot be installed: {cause}\n{output}")
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from importlib import metadata
 
 from airflow_torchx.runtime import remote_ops
-from airflow_torchx.runtime.record import RequirementsPlan, WorkspacePlan
+from airflow_torchx.runtime.plan import RequirementsPlan, WorkspacePlan
 from airflow_torchx.runtime.replica.working_directory import unpack
 from airflow_torchx.runtime.text import readable, to_bytes
 from airflow_torchx.runtime.venvs import base_packages, indexes

@@ -9,7 +9,7 @@ from torchx.specs import AppState
 from airflow_torchx.backends.batch import BatchClient
 from airflow_torchx.exceptions import ClusterUnreachable, QueueFull
 from airflow_torchx.models.verdict import SchedulerState
-from airflow_torchx.runtime import leader, record, remote_ops
+from airflow_torchx.runtime import atomic_files, leader, record, remote_ops
 from airflow_torchx.runtime.record import JobFolder, Record, failure
 from airflow_torchx.transport.base import LocalTransport
 
@@ -93,11 +93,11 @@ class Program:
         job.ran = job.running = True
         job.succeeded = job.failed = False
         self._record(ended=False)
-        while job.exit_code is None and not job.signalled and not record.read(job.folder.withdrawn):
+        while job.exit_code is None and not job.signalled and not atomic_files.read(job.folder.withdrawn):
             self._world.sleep(LOOK_FOR_WITHDRAWAL)
         if job.exit_code is None:
             self._world.sleep(GRACE)
-            error = failure("cancelled" if record.read(job.folder.withdrawn) else "preempted", "stopped")
+            error = failure("cancelled" if atomic_files.read(job.folder.withdrawn) else "preempted", "stopped")
         elif job.exit_code:
             error = {**failure("application", "it failed", exit_code=job.exit_code), "role": "worker", "replica": 0}
         job.running = False
@@ -111,7 +111,7 @@ class Program:
         replica = {"role": "worker", "replica": 0, "host": "n1", "state": "RUNNING", "exit_code": None}
         rest = {"host": "n1", "replicas": [replica], "restarts": 0, "events": []}
         status = Record(version=record.VERSION, scheduler_id=self._job.scheduler_id, **outcome, **rest)
-        record.write(self._job.folder.record, json.dumps(status).encode())
+        atomic_files.write(self._job.folder.record, json.dumps(status).encode())
 
 
 class ModelCluster:

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from airflow_torchx.exceptions import ClusterUnreachable
-from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.runtime import atomic_files, remote_ops
 from tests.labs import wait_until
 
 pytestmark = pytest.mark.ssh
@@ -87,7 +87,7 @@ def test_a_call_that_hangs_ends_at_its_timeout_and_the_next_one_works(ssh, sshd)
     transport = ssh(cmd_timeout=3)
     wait_until(lambda: answers(transport))
     with pytest.raises(ClusterUnreachable, match="read gave no answer in 3 s"):
-        transport.call(record.read, str(fifo))
+        transport.call(atomic_files.read, str(fifo))
     fifo.write_text("")
     wait_until(lambda: answers(transport))
 

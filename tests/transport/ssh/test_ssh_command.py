@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
-from airflow_torchx.runtime import record, remote_ops
+from airflow_torchx.runtime import atomic_files, remote_ops
 from airflow_torchx.spec import ConnectionFields, resolve_cluster
 from airflow_torchx.transport import transport_for
 from tests.labs import free_port, wait_until
@@ -51,7 +51,7 @@ def test_calls_travel_over_the_control_socket_with_no_login_of_their_own(site, s
     path, data = f"{sshd.home('bash')}/blob", random.Random(0).randbytes(3_000_000)
     with site.logged_in():
         logins, transport = sshd.logins, through(site.command)
-        transport.call(record.write, path, data)
+        transport.call(atomic_files.write, path, data)
         assert transport.call(remote_ops.read, [(path, 0, len(data), False)]) == [[0, data, len(data)]]
         assert (transport.remote, server(transport), sshd.logins) == (True, server(through(site.command)), logins)
 
