@@ -68,11 +68,11 @@ class OneTask(RuleBasedStateMachine):
                 self.patches.setattr(module, "time", self.world)
         self.patches.setattr(tempfile, "tempdir", str(root))  # Where waiting tasks keep their turns.
         self.patches.setattr(leader, "Leader", Program)
-        self.patches.setattr(leader, "record", SimpleNamespace(read=self.slow("read"), write=self.slow("write")))
+        self.patches.setattr(leader, "atomic_files", SimpleNamespace(read=self.slow("read"), write=self.slow("write")))
         self.patches.setattr(cleanup, "BackgroundCancel", Mock(side_effect=OSError("the worker must do without")))
 
     def slow(self, name):
-        return lambda *args, **kwargs: self.world.step() or getattr(record, name)(*args, **kwargs)
+        return lambda *args, **kwargs: self.world.step() or getattr(atomic_files, name)(*args, **kwargs)
 
     @initialize(retries=st.integers(0, 2), deferrable=st.booleans(), timeouts=TIMEOUTS, final_errors=POLICIES)
     def define(self, retries, deferrable, timeouts, final_errors=()):
