@@ -14,7 +14,7 @@ from airflow.sdk.log import mask_secret
 from airflow_torchx._compat.process import started_by_airflow
 from airflow_torchx.models.cluster import Endpoint
 from airflow_torchx.spec.connection import ConnectionFields, read_connection
-from airflow_torchx.spec.local_fallback import ConnectionNotFound
+from airflow_torchx.spec.implicit_local import ConnectionNotFound
 
 log = logging.getLogger(__name__)
 

@@ -47,7 +47,7 @@ class Cluster:
     prices: Mapping[str, float] = field(default_factory=dict)
     failure_rules: tuple[FailureRule, ...] = ()
     #: True if the scheduler is ``local`` only because no connection was found and nothing names a scheduler.
-    is_fallback: bool = False
+    is_implicitly_local: bool = False
     #: Reads the connection again, for credentials that expire. It is None if there is no connection.
     reread: Callable[[], Endpoint] | None = field(default=None, repr=False, compare=False)
 

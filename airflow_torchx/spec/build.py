@@ -23,7 +23,7 @@ from airflow_torchx.models.read_requirements import with_requirements
 from airflow_torchx.models.recovery import read_recovery
 from airflow_torchx.models.workspace import snapshot
 from airflow_torchx.runtime.macros import escape
-from airflow_torchx.spec import local_fallback, roles
+from airflow_torchx.spec import implicit_local, roles
 from airflow_torchx.spec.components import call_component
 from airflow_torchx.spec.each import fit_to_items, with_items
 from airflow_torchx.spec.helper_roles import check_helper_roles
@@ -90,7 +90,7 @@ def build_spec(
             _apply_cluster_defaults(role, cluster)
     if cluster.scheduler in NATIVE_SCHEDULERS:
         spec = replace(spec, app=appdef.with_free_port(spec.app))
-    local_fallback.check_gpus(spec.app, cluster)
+    implicit_local.check_gpus(spec.app, cluster)
     appdef.check(spec)
     spec = with_items(spec, params, cluster.scheduler)
     check_helper_roles(spec.app, spec.helper_roles)

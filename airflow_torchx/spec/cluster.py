@@ -12,7 +12,7 @@ from airflow_torchx.models import parsers
 from airflow_torchx.models.cluster import DEFAULT_JOB_ROOT, Cluster
 from airflow_torchx.models.options import Options, plain_key
 from airflow_torchx.models.validation import AnyDict, Text, validate
-from airflow_torchx.spec import local_fallback
+from airflow_torchx.spec import implicit_local
 from airflow_torchx.spec.connection import ConnectionFields, ConnectionSettings, read_connection
 from airflow_torchx.spec.params import ROLE_FIELDS
 from airflow_torchx.spec.torchxconfig import TorchXConfig
@@ -54,8 +54,8 @@ def resolve_cluster(
         filled = {key: value for key, value in settings.cfg.items() if not parsers.is_blank(value)}
         connection_cfg = _checked(kind, flat, name) | _checked(kind, filled, name)
     task_cfg = validate(AnyDict, cfg, "cfg")
-    is_fallback = not connection and parsers.is_blank(scheduler) and not config.run_default("scheduler")
-    if is_fallback:
+    is_implicitly_local = not connection and parsers.is_blank(scheduler) and not config.run_default("scheduler")
+    if is_implicitly_local:
         _refuse_cluster_options(task_cfg, config)
     merged |= connection_cfg | _checked(kind, {key: each for key, each in task_cfg.items() if each is not None}, name)
     return Cluster(
@@ -67,30 +67,30 @@ def resolve_cluster(
         default_resource=settings.default_resource.model_dump(exclude_unset=True),
         prices=settings.prices,
         failure_rules=settings.failure_rules,
-        is_fallback=is_fallback,
+        is_implicitly_local=is_implicitly_local,
     )
 
 
 def _refuse_cluster_options(cfg: Mapping[str, Any], config: TorchXConfig) -> None:
-    """Refuse to fall back on the worker with an option that only means something on a cluster."""
+    """Refuse an implicitly local job with an option that only means something on a cluster."""
     for key, value in cfg.items():
         if plain_key(key) in ("gpu_type", "exclusive"):  # Every scheduler takes these, but only a cluster honours them.
             for_cluster = getattr(Options.parse({key: value}), plain_key(key))
         else:
             for_cluster = not parsers.is_blank(value) and _scheduler_with(key) not in (None, "local")
         if for_cluster:
-            raise local_fallback.needs_a_cluster(f'cfg["{key}"] is an option for a cluster')
+            raise implicit_local.needs_a_cluster(f'cfg["{key}"] is an option for a cluster')
     sections = {name: path for path, file in config.files.items() for name in file if name in NATIVE_SCHEDULERS}
     if sections and "local" not in sections:
         name, path = sections.popitem()
-        raise local_fallback.needs_a_cluster(f"{path} has options for [{name}] and none for [local]")
+        raise implicit_local.needs_a_cluster(f"{path} has options for [{name}] and none for [local]")
 
 
 def _scheduler(asked: object, settings: ConnectionSettings, config: TorchXConfig, source: str) -> str:
     own = settings.scheduler and canonical_name(settings.scheduler)
     if parsers.is_blank(asked):
         name = own or config.run_default("scheduler")
-        # To fall back would run a cluster's job on the worker, or on a login node.
+        # Defaulting to local would run a cluster's job on the worker, or on a login node.
         if not name and (settings.endpoint.remote_host or not all(map(_options_type("local").key_for, settings.cfg))):
             what = "a host" if settings.endpoint.remote_host else "a cluster's options"
             raise InvalidJob(f'{source} has {what} but no scheduler; add one to its extra: {{"scheduler": "slurm"}}')

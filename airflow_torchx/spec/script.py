@@ -16,7 +16,7 @@ from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.validation import Text, validate
 from airflow_torchx.runtime.macros import FILES, escape
-from airflow_torchx.spec import local_fallback, roles
+from airflow_torchx.spec import implicit_local, roles
 from airflow_torchx.spec.params import JobParams
 
 _PARSERS = {"slurm": slurm.parse, "lsf": lsf.parse}
@@ -25,8 +25,8 @@ _WRITTEN_FOR = {slurm.PREFIX: "slurm", lsf.PREFIX: "lsf"}
 
 def with_script(spec: JobSpec, params: JobParams, cluster: Cluster, folder: Path | None) -> JobSpec:
     """Return the spec with the script's directives, and with one replica that runs the script."""
-    if cluster.is_fallback:
-        raise local_fallback.needs_a_cluster("script is a batch script")
+    if cluster.is_implicitly_local:
+        raise implicit_local.needs_a_cluster("script is a batch script")
     name, text = _load(params.script, folder)
     if re.fullmatch(r"(#!.*)?", text.strip()):
         raise InvalidJob(f"script={name!r} is empty; write the commands to run in it")

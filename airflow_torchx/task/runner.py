@@ -17,7 +17,7 @@ from airflow_torchx.models.handle import new_key
 from airflow_torchx.models.job_spec import JobSpec, NoItems
 from airflow_torchx.models.status import JobStatus, exception_for
 from airflow_torchx.spec.fallbacks import Fallback
-from airflow_torchx.spec.local_fallback import ConnectionNotFound, needs_a_cluster
+from airflow_torchx.spec.implicit_local import ConnectionNotFound, needs_a_cluster
 from airflow_torchx.task import decisions
 from airflow_torchx.task.cleanup import Cleanup
 from airflow_torchx.task.destinations import Destination, Destinations, errors_of
@@ -114,7 +114,8 @@ class TaskRunner:
     def _recover_state(self) -> None:
         destinations = self._destinations.all()
         JobSubmitter(self._task, self._jobs).recover([(each.cluster, each.client) for each in destinations])
-        if self._event is not None and destinations[0].client.cluster.is_fallback and not self._jobs.has_saved_state:
+        own_cluster = destinations[0].client.cluster
+        if self._event is not None and own_cluster.is_implicitly_local and not self._jobs.has_saved_state:
             raise needs_a_cluster("The task was waiting for a job that this host does not have")
 
     def _accept_event(self) -> bool:
@@ -150,7 +151,7 @@ class TaskRunner:
 
     def _submit_to(self, destination: Destination, build: BuildJob) -> None:
         jobs, (number, _, cluster, client) = self._jobs, destination
-        if client.cluster.is_fallback and jobs.state.job and jobs.job.cluster.conn_id and not jobs.job.fallback:
+        if client.cluster.is_implicitly_local and jobs.state.job and jobs.job.cluster.conn_id and not jobs.job.fallback:
             raise needs_a_cluster("The task's last job ran on a cluster")
         if decisions.lost_default_connection(jobs.state, cluster):
             raise ConnectionNotFound(

@@ -26,7 +26,7 @@ from airflow_torchx.models.status import Attempt
 from airflow_torchx.models.usage_line import usage_line_of
 from airflow_torchx.runtime.text import MASK
 from airflow_torchx.spec.fallbacks import Fallback
-from airflow_torchx.spec.local_fallback import ConnectionNotFound
+from airflow_torchx.spec.implicit_local import ConnectionNotFound
 from airflow_torchx.task.cleanup import REFUSED
 from airflow_torchx.task.decisions import killed_on_purpose
 from airflow_torchx.task.interface import Settings

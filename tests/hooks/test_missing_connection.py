@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from airflow_torchx.hooks import TorchXHook
-from airflow_torchx.spec.local_fallback import ConnectionNotFound
+from airflow_torchx.spec.implicit_local import ConnectionNotFound
 from tests.labs import ROOT, run
 from tests.labs.dagtest import migrated_database
 

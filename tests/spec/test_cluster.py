@@ -6,7 +6,7 @@ import pytest
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.spec import ConnectionFields, resolve_cluster
-from airflow_torchx.spec.local_fallback import ConnectionNotFound
+from airflow_torchx.spec.implicit_local import ConnectionNotFound
 
 
 def connection(host=None, **extra):

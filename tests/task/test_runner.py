@@ -8,7 +8,7 @@ import pytest
 
 from airflow_torchx.client.job import Job
 from airflow_torchx.exceptions import ApplicationFailed, ClusterUnreachable
-from airflow_torchx.spec.local_fallback import ConnectionNotFound
+from airflow_torchx.spec.implicit_local import ConnectionNotFound
 from airflow_torchx.task.interface import Settings
 from airflow_torchx.task.runner import TaskRunner
 from airflow_torchx.task.sigterm import KillSwitch
@@ -52,7 +52,7 @@ def test_a_retry_that_names_a_scheduler_does_not_move_to_the_worker_while_the_co
 
 
 def test_a_deferred_task_that_has_lost_its_state_and_its_connection_does_not_move_to_the_worker(task):
-    task.cluster.cluster = replace(task.cluster.cluster, is_fallback=True)
+    task.cluster.cluster = replace(task.cluster.cluster, is_implicitly_local=True)
     with pytest.raises(ConnectionNotFound):
         task.run(event={})
     assert not task.marks.exists()

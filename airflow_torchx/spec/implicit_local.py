@@ -24,9 +24,9 @@ def needs_a_cluster(reason: str) -> ConnectionNotFound:
 
 
 def check_gpus(app: AppDef, cluster: Cluster) -> None:
-    """Refuse a job that falls back on the worker and asks for more GPUs than the worker has."""
+    """Refuse a job that is implicitly local and asks for more GPUs than the worker has."""
     needed = sum(max(role.resource.gpu, 0) * role.num_replicas for role in app.roles)
-    if cluster.is_fallback and needed:
+    if cluster.is_implicitly_local and needed:
         from airflow_torchx.runtime.local_scheduler import gpus
 
         try:
