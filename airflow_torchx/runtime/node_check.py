@@ -23,7 +23,7 @@ from airflow_torchx.runtime.text import Redactor, readable, storable, to_bytes
 
 if TYPE_CHECKING:
     from airflow_torchx.runtime.allocation import Allocation
-    from airflow_torchx.runtime.replica_group import Slot
+    from airflow_torchx.runtime.slots import Slot
 
 #: Seconds for the user's lines and for nvidia-smi to answer, and for the scheduler to start a check on another host.
 LINES_TIMEOUT, GPU_TIMEOUT, _START_SECONDS = 600, 30, 60

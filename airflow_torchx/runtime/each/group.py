@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from airflow_torchx.runtime.each import report
 from airflow_torchx.runtime.each.files import Entry
 from airflow_torchx.runtime.plan import RolePlan
 from airflow_torchx.runtime.record import Failure, Progress, UnfinishedItem, failure
-from airflow_torchx.runtime.replica_group import Order, Replica, ReplicaGroup, Slot
+from airflow_torchx.runtime.replica_group import ReplicaGroup
 from airflow_torchx.runtime.role_hosts import host_variables
+from airflow_torchx.runtime.slots import Order, Replica
 
 if TYPE_CHECKING:
     from airflow_torchx.runtime.each.item import ItemExit
     from airflow_torchx.runtime.replica.run import Exit
-
-    NodeChecks = Callable[[Sequence[Slot]], dict[int, dict[str, Any]]]
+    from airflow_torchx.runtime.slots import NodeChecks
 
 #: How many failures, and how many remarks on single items, are told in the task log.
 _MAX_NOTES = 100

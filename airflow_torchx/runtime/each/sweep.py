@@ -20,7 +20,7 @@ from airflow_torchx.runtime.replica.result import MAX_BYTES
 from airflow_torchx.runtime.text import Redactor, to_bytes
 
 if TYPE_CHECKING:
-    from airflow_torchx.runtime.each.group import NodeChecks
+    from airflow_torchx.runtime.slots import NodeChecks
 
 #: Each change of the record is a write to the shared disk. So the counts are renewed after the first of these seconds
 #: if they have changed, and after the second for the time left.

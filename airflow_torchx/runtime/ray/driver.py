@@ -24,7 +24,8 @@ from airflow_torchx.runtime.ray.memory import LARGEST_PROCESS, NODE_IS_FULL, mem
 from airflow_torchx.runtime.ray.placement import PlacementError, reserve
 from airflow_torchx.runtime.ray.slot_actor import Slot
 from airflow_torchx.runtime.record import JobFolder, Record, failure
-from airflow_torchx.runtime.replica_group import Order, ReplicaGroup
+from airflow_torchx.runtime.replica_group import ReplicaGroup
+from airflow_torchx.runtime.slots import Order
 from airflow_torchx.runtime.text import Redactor
 from airflow_torchx.runtime.usage.meter import Allocated
 
