@@ -20,7 +20,7 @@ from airflow_torchx.runtime import remote_ops
 from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.plan import Plan
 from airflow_torchx.runtime.record import JobFolder
-from airflow_torchx.runtime.text import readable
+from airflow_torchx.runtime.text import last_line, readable
 from airflow_torchx.transport.runtime_zip import runtime
 
 #: The jobs that a scheduler lists under each name. A submission that timed out can leave more than one.
@@ -124,7 +124,7 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
         ]
         logs = self.host.call(remote_ops.read, [(path, 0, 2000, True) for _, _, path in failed]) if failed else []
         for (job, state, _), (_, data, _) in zip(failed, logs, strict=True):
-            cause = readable(data).strip().rpartition("\n")[2] or state.reason
+            cause = last_line(readable(data)) or state.reason
             remedy = 'check that its nodes share cfg["job_root"], and have cfg["python"]'
             job.scheduler_state = state._replace(reason=f"the job could not start: {cause}; {remedy}")
 

@@ -8,6 +8,7 @@ from airflow_torchx.client.native import disk_store_of
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.handle import new_key
 from airflow_torchx.runtime import remote_ops
+from airflow_torchx.runtime.text import last_line
 
 _VERSION_TEST = "import sys; sys.exit(sys.version_info < (3, 8) and 'it is ' + sys.version.split()[0])"
 
@@ -47,6 +48,6 @@ def check_python(client: ClusterClient) -> str | None:
     program = store.host.call(remote_ops.expand, python) if python.startswith("~") else python
     done = store.host.call(remote_ops.run, [program, "-IS", "-c", _VERSION_TEST], "", 60, remote_ops.Environment())
     if done["code"] != 0:
-        why = done["stderr"].strip().rpartition("\n")[2] or f"exit code {done['code']}"
+        why = last_line(done["stderr"]) or f"exit code {done['code']}"
         raise InvalidJob(f'cfg["python"]={python!r} is no Python 3.8+ on {store.host.transport.location} ({why})')
     return f"{python} runs"

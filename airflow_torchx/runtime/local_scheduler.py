@@ -20,6 +20,7 @@ from airflow_torchx.runtime import atomic_files, processes, record, remote_ops, 
 from airflow_torchx.runtime.allocation import Allocation
 from airflow_torchx.runtime.plan import slot_roles
 from airflow_torchx.runtime.record import JobFolder
+from airflow_torchx.runtime.text import last_line
 
 if TYPE_CHECKING:
     from airflow_torchx.runtime.replica_group import ReplicaGroup
@@ -34,7 +35,7 @@ def detach(leader: list[str], more_path: str | None) -> str:
     env = remote_ops.variables({})
     env["PATH"] = os.pathsep.join(filter(None, [env.get("PATH", os.defpath), more_path]))
     done = remote_ops.run(leader, "", 120, {"keep": [], "set": env})
-    output = done["stdout"].strip() or done["stderr"].strip().rpartition("\n")[2]
+    output = done["stdout"].strip() or last_line(done["stderr"])
     for number in atomic_files.FULL:
         if output.startswith(f"OSError: [Errno {number}]"):
             raise OSError(number, os.strerror(number), leader[-1])

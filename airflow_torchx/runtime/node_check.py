@@ -19,7 +19,7 @@ from airflow_torchx.runtime import macros, processes, record, remote_ops
 from airflow_torchx.runtime.plan import Plan, RolePlan
 from airflow_torchx.runtime.record import Failure, JobFolder, failure
 from airflow_torchx.runtime.replica.working_directory import starting_folder
-from airflow_torchx.runtime.text import Redactor, readable, storable, to_bytes
+from airflow_torchx.runtime.text import Redactor, last_line, readable, storable, to_bytes
 
 if TYPE_CHECKING:
     from airflow_torchx.runtime.allocation import Allocation
@@ -94,7 +94,7 @@ class Checks:
         done = remote_ops.run(command, "", timeout + _START_SECONDS, environment)
         self.reports += reports_in(done["stdout"])
         if done["code"] != 0:
-            why = _last_line(_clean(self._plan, done["stderr"]))
+            why = _message_in(_clean(self._plan, done["stderr"]))
             self.reports.append(Report(error=None, note=f"Some hosts pass unchecked, as {command[0]} failed: {why}"))
 
 
@@ -117,10 +117,10 @@ def gpu_problem(exit_code: int, output: str, wanted: int, visible: Sequence[str]
         return gone[0].strip()
     # Slurm also names AMD's GPUs in that variable, and a site's image may have nvidia-smi on every host.
     if exit_code in _GPU_FAULTS or (exit_code == _NO_DRIVER and visible and not os.path.exists("/dev/kfd")):
-        return _last_line(output) or f"nvidia-smi exited with code {exit_code}"
+        return _message_in(output) or f"nvidia-smi exited with code {exit_code}"
     listed = len(re.findall(r"^ *(?:GPU \d+:|MIG .*Device +\d+:)", output, re.MULTILINE))
     if not listed and "No devices were found" not in output:
-        raise _NoAnswer(f"nvidia-smi said {_last_line(output) or 'nothing'}")
+        raise _NoAnswer(f"nvidia-smi said {_message_in(output) or 'nothing'}")
     if listed < wanted:
         return f"nvidia-smi lists {listed} of the {wanted} GPUs that were asked for"
     # Where cgroups hide the other jobs' GPUs, the numbers that nvidia-smi shows may not be the scheduler's.
@@ -141,14 +141,14 @@ def _run_lines(plan: Plan, role: RolePlan, lines: str) -> Failure | None:
     # A file would hold any secret in the lines, and a command line would show it.
     read_and_run = 'lines=$(cat); bash -n <<<"$lines" || exit 127; set -e; eval "$lines" </dev/null'
     done = _run(plan, role, ["bash", "-c", read_and_run, "node_check"], lines, LINES_TIMEOUT)
-    last_line = _last_line(done.output)
+    said = _message_in(done.output)
     if done.exit_code in _CANNOT_RUN or done.exit_code < 0:
-        raise _NoAnswer(last_line or f"it ended with code {done.exit_code}")
+        raise _NoAnswer(said or f"it ended with code {done.exit_code}")
     if not done.exit_code:
         return None
     if missing := _MISSING_COMMAND.search(done.output):
         raise _NoAnswer(missing[0])
-    message = last_line or f"it exited with code {done.exit_code}"
+    message = said or f"it exited with code {done.exit_code}"
     return failure("node_failure", message, exit_code=done.exit_code, traceback=done.output[-_MAX_OUTPUT:] or None)
 
 
@@ -217,8 +217,8 @@ def _clean(plan: Plan, text: str) -> str:
     return storable(Redactor(plan["secrets"]).text(text))
 
 
-def _last_line(output: str) -> str:
-    return output.strip().rpartition("\n")[2].strip()[:_MAX_MESSAGE]
+def _message_in(output: str) -> str:
+    return last_line(output).strip()[:_MAX_MESSAGE]
 
 
 def main(arguments: list[str]) -> int:

@@ -24,7 +24,7 @@ from airflow_torchx.runtime.array.files import Survey, survey
 from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.plan import Plan
 from airflow_torchx.runtime.record import JobFolder
-from airflow_torchx.runtime.text import to_bytes
+from airflow_torchx.runtime.text import last_line, to_bytes
 
 #: Errors that concern one file. Any other concerns the disk, and so is an outage.
 _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENXIO)
@@ -80,7 +80,7 @@ def run(command: list[str], stdin: str, timeout: float, environment: Environment
         try:
             out, err = process.communicate(to_bytes(stdin), timeout)
         except subprocess.TimeoutExpired as late:
-            said = (late.stderr or b"").decode(errors="replace").strip().rpartition("\n")[2]
+            said = last_line((late.stderr or b"").decode(errors="replace"))
             problem = f"{command[0]} did not answer in {timeout:g} s" + (f" ({said})" if said else "")
             return Completed(code=None, stdout="", stderr=problem)
         finally:

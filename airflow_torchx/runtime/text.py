@@ -51,6 +51,11 @@ def last_redraw(line: bytes) -> str:
     return readable(line).rstrip("\r").rpartition("\r")[2]
 
 
+def last_line(output: str) -> str:
+    """Return the last line that is not blank, which is where a command says why it failed."""
+    return output.strip().rpartition("\n")[2]
+
+
 def to_bytes(text: str) -> bytes:
     """Encode an argument or a variable, whatever the node's locale."""
     return text.encode(errors="surrogateescape")
@@ -98,9 +103,9 @@ class Redactor:
 
     def _safe_length(self, data: bytes) -> int:
         """Return the length that leaves out an unfinished secret at the end, and splits no whole one."""
-        cut, last_line = len(data), data.rfind(b"\n") + 1
-        for secret in self._multiline if last_line == len(data) else self._secrets:
-            start = data.find(secret[:1], max(0 if b"\n" in secret else last_line, len(data) - len(secret) + 1))
+        cut, line_start = len(data), data.rfind(b"\n") + 1
+        for secret in self._multiline if line_start == len(data) else self._secrets:
+            start = data.find(secret[:1], max(0 if b"\n" in secret else line_start, len(data) - len(secret) + 1))
             while start >= 0 and not secret.startswith(data[start:]):
                 start = data.find(secret[:1], start + 1)
             if start >= 0:

@@ -15,7 +15,7 @@ from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.ray.address import Address, address_of
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.cluster import Cluster
-from airflow_torchx.runtime.text import Redactor
+from airflow_torchx.runtime.text import Redactor, last_line
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +142,7 @@ class Dashboard:
         code = response.status_code
         if response.is_success or code == unless or (isinstance(unless, str) and _is_ray_error(response, unless)):
             return response
-        detail = self._redact(response.text.strip().rpartition("\n")[2])[:300]
+        detail = self._redact(last_line(response.text))[:300]
         if code == 401 and "authorization" not in map(str.lower, self._address.headers):
             raise Refused(f"{self._where} needs a token (401); put it in the password of a connection to that host")
         if code in (401, 403):

@@ -12,6 +12,7 @@ from airflow_torchx.backends.ray.request import driver_command
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.runtime.ray import node_driver
 from airflow_torchx.runtime.ray.node_driver import JOB_PREFIX, RESULT_PREFIX
+from airflow_torchx.runtime.text import last_line
 from airflow_torchx.transport.runtime_zip import runtime
 
 #: Seconds for the nodes to go through their disks.
@@ -34,7 +35,7 @@ class NodeCalls(NamedTuple):
         log = dashboard.file(job.node, f"job-driver-{job_id}.log") if job and job.node else None
         with suppress(ValueError):
             return dict(json.loads((log or b"").partition(RESULT_PREFIX.encode())[2].partition(b"\n")[0]))
-        why = job.message.strip().rpartition("\n")[2] if job else "Ray has forgotten it"
+        why = last_line(job.message) if job else "Ray has forgotten it"
         raise ClusterUnreachable(f"the job that visits Ray's nodes failed: {why}")
 
     def start(self, function: Callable[..., object], arguments: Mapping[str, list[Any]]) -> str:

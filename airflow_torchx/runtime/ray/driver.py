@@ -26,7 +26,7 @@ from airflow_torchx.runtime.ray.slot_actor import Slot
 from airflow_torchx.runtime.record import JobFolder, Record, failure
 from airflow_torchx.runtime.replica_group import ReplicaGroup
 from airflow_torchx.runtime.slots import Order
-from airflow_torchx.runtime.text import Redactor
+from airflow_torchx.runtime.text import Redactor, last_line
 from airflow_torchx.runtime.usage.meter import Allocated
 
 #: Seconds between two checks for nodes that Ray drains, and for nodes that died as the job started.
@@ -129,7 +129,7 @@ class PlacementGroupAllocation(Allocation):
     def _on_slot_ended(self, group: ReplicaGroup, slot: int, ended: Any) -> None:
         host = self._hosts[slot]
         try:
-            output = _last_line(ray.get(ended)) or "the supervisor left"
+            output = last_line(ray.get(ended)).strip() or "the supervisor left"
             self._startup_error = self._startup_error or f"on {host}: {output}"
         except OutOfMemoryError as error:
             self._on_node_full(group, slot, error)
@@ -200,7 +200,7 @@ def run_job(config_uri: str, config: DriverConfig, files: JobFiles) -> int:
             error = failure("node_failure", _FULL_AT_START)
         else:
             detail = message if "\n" in message else None
-            error = failure("application", f"the job could not start: {_last_line(message)}", traceback=detail)
+            error = failure("application", f"the job could not start: {last_line(message).strip()}", traceback=detail)
         files.startup_failure = Record(
             version=record.VERSION,
             scheduler_id=allocation.scheduler_id,
@@ -229,10 +229,6 @@ def _draining_nodes() -> set[str]:
         return set(ray._private.state.state.get_draining_nodes())
     except Exception:  # Ray has no public call for this. Without it, a preemption shows as a node failure.
         return set()
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2].strip()
 
 
 def main(config_uri: str) -> int:

@@ -19,7 +19,7 @@ from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.plan import Plan, RequirementsPlan, RolePlan
 from airflow_torchx.runtime.replica import launch
 from airflow_torchx.runtime.replica.working_directory import starting_folder
-from airflow_torchx.runtime.text import Redactor, readable, to_bytes
+from airflow_torchx.runtime.text import Redactor, last_line, readable, to_bytes
 from airflow_torchx.runtime.venvs import builds, indexes, waiting
 from airflow_torchx.runtime.venvs.waiting import BuildError, Started
 
@@ -57,8 +57,8 @@ def start(plan: Plan, role: RolePlan) -> Started:
         # A workdir may be on the nodes' own disks.
         output = Redactor(plan["secrets"]).text(_run(command, inherited, cwd if os.path.isdir(cwd) else "/")).strip()
         with contextlib.suppress(ValueError):
-            return cast(Started, json.loads((atomic_files.read(answer) or "").strip().rpartition("\n")[2]))
-    cause = output.rpartition("\n")[2] or 'cfg["setup"] did not return'
+            return cast(Started, json.loads(last_line(atomic_files.read(answer) or "")))
+    cause = last_line(output) or 'cfg["setup"] did not return'
     raise BuildError(f"the requirements cannot be installed: {cause}\n{output}")
 
 
