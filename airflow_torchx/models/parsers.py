@@ -16,6 +16,7 @@ from typing import TypeVar
 import pendulum
 
 from airflow_torchx.exceptions import InvalidJob
+from airflow_torchx.runtime.units import megabytes_in
 
 T = TypeVar("T")
 
@@ -25,7 +26,6 @@ UNLIMITED = timedelta(days=365)
 _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
 _COUNT = re.compile(r"\+?(\d{1,18}|\d{1,3}(?:_\d{3}){1,5})(?:\.0{0,2})?")  # 1.000 is a thousand in half the world.
 _MEMORY = re.compile(rf"({_DECIMAL})\s*(?:([kmgt])(?:i?b?))?")
-_MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024 * 1024}
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _CLOCK = re.compile(r"(?:(\d+)(?:-| days?, ))?(\d+(?::\d+){0,2})(\.\d+)?")
 _UNIT = "s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?"
@@ -130,7 +130,7 @@ def signal_name(value: object) -> str:
 def megabytes(value: object) -> int:
     """Read an amount of memory. As with Slurm and TorchX, G and GB both mean 1024 M."""
     match = _MEMORY.fullmatch(_word(value))
-    amount = float(match[1]) * _MEGABYTES[match[2] or "m"] if match else 0
+    amount = float(match[1]) * megabytes_in(match[2] or "") if match else 0
     if not (match and amount and (match[2] or _COUNT.fullmatch(match[1]))):
         raise ValueError('is not an amount of memory; write megabytes, such as 4096, or add a unit, such as "16G"')
     return math.ceil(amount)

@@ -18,7 +18,6 @@ from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob, set_state, with_ended_elements
 from airflow_torchx.backends.commands import CommandMissing, Commands, output_of
 from airflow_torchx.backends.lsf import parsing
-from airflow_torchx.backends.lsf.memory import MEGABYTES
 from airflow_torchx.backends.lsf.options import LsfOptions
 from airflow_torchx.backends.lsf.request import Part, Request, fits, sizes_of
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
@@ -28,6 +27,7 @@ from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.status import ENDED
 from airflow_torchx.models.verdict import Observation, SchedulerState
 from airflow_torchx.runtime import bad_hosts, remote_ops
+from airflow_torchx.runtime.units import megabytes_in
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ class LsfClient(BatchClient):
     def has_memory_for(self, job: JobSpec) -> bool:
         request = self._request(self._stage_for_a_question(job))
         parts = request.parts(len(self._hosts(request)))
-        needed = request.memory_per_host(parts) / MEGABYTES[cast(LsfOptions, self.cluster.options).memory_unit]
+        needed = request.memory_per_host(parts) / megabytes_in(cast(LsfOptions, self.cluster.options).memory_unit)
         return fits(parts, self._hosts(request, f"maxmem>={needed:.3f}").values())
 
     def _hosts(self, request: Request, condition: str = "") -> dict[str, float]:

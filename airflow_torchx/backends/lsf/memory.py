@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from airflow_torchx.backends.lsf.arguments import Option
 from airflow_torchx.models.job_spec import MoreMemory
+from airflow_torchx.runtime.units import megabytes_in
 
-MEGABYTES = {"KB": 1 / 1024, "MB": 1, "GB": 1024, "TB": 1024**2}
 _LIMIT = re.compile(r"^()(\d*\.?\d+)([KMGT]?)B?", re.IGNORECASE)
 _RESERVATION = re.compile(r"(rusage\s*\[[^\]]*?\bmem\s*=\s*)(\d*\.?\d+)([KMGT]?)B?", re.IGNORECASE)
 
@@ -18,7 +18,7 @@ def raised(options: Iterable[Option], more: MoreMemory) -> list[Option]:
         before, number, unit = amount.groups()
         if not unit:
             return f"{before}{more.times(float(number))}"
-        return f"{before}{more.times(float(number) * MEGABYTES[unit.upper() + 'B'])}MB"
+        return f"{before}{more.times(float(number) * megabytes_in(unit))}MB"
 
     patterns = {"-M": _LIMIT, "-R": _RESERVATION} if more.factor != 1 else {}
     return [
@@ -29,4 +29,4 @@ def raised(options: Iterable[Option], more: MoreMemory) -> list[Option]:
 def reserved_mb(requirements: Iterable[str], site_unit: str) -> float:
     """Return the largest amount that these ``-R`` strings reserve."""
     amounts = (amount for text in requirements for amount in _RESERVATION.findall(text))
-    return max((float(n) * MEGABYTES[f"{unit.upper()}B" if unit else site_unit] for _, n, unit in amounts), default=0)
+    return max((float(n) * megabytes_in(unit or site_unit) for _, n, unit in amounts), default=0)

@@ -12,12 +12,13 @@ from torchx.specs import Role
 
 from airflow_torchx.backends.batch import StagedJob
 from airflow_torchx.backends.lsf.arguments import pair_up, read_bsub_args
-from airflow_torchx.backends.lsf.memory import MEGABYTES, raised, reserved_mb
+from airflow_torchx.backends.lsf.memory import raised, reserved_mb
 from airflow_torchx.backends.lsf.options import LsfOptions
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import parsers
 from airflow_torchx.models.array import spell
 from airflow_torchx.models.job_spec import spares
+from airflow_torchx.runtime.units import megabytes_in
 
 _SECTION = re.compile(r"(select|order|rusage|span|same|cu|affinity)\s*\[((?:[^\[\]]|\[[^\]]*\])*)\]")
 #: The most characters that an array's name and indices may have.
@@ -124,7 +125,7 @@ class Request:
         usage = []
         if host.memory:
             shares = host.slots if options.memory_scope == "task" else 1
-            amount = host.memory / MEGABYTES[options.memory_unit] / shares
+            amount = host.memory / megabytes_in(options.memory_unit) / shares
             # Rounded up, to a whole number in a small unit. A whole GB for each slot could be far too much.
             digits = {"GB": 3, "TB": 6}.get(options.memory_unit, 0)
             number = f"{math.ceil(amount * 10**digits) / 10**digits:f}".rstrip("0").rstrip(".")

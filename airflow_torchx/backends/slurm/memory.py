@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterable
 
 from airflow_torchx.models.job_spec import MoreMemory
+from airflow_torchx.runtime.units import megabytes_in
 
 _OPTION = re.compile(r"(--mem(?:-per-[cg]pu)?)=(0*[1-9]\d*)([KMGT]?)B?", re.IGNORECASE)
-_MEGABYTES = {"K": 1 / 1024, "": 1, "M": 1, "G": 1024, "T": 1024**2}
 
 
 def raised(options: Iterable[str], more: MoreMemory) -> list[str]:
     def raise_one(option: str) -> str:
         given = _OPTION.fullmatch(option) if more.factor != 1 else None
-        return f"{given[1]}={more.times(int(given[2]) * _MEGABYTES[given[3].upper()])}M" if given else option
+        return f"{given[1]}={more.times(int(given[2]) * megabytes_in(given[3]))}M" if given else option
 
     return list(map(raise_one, options))
 
@@ -35,7 +35,7 @@ def is_within_limit(script: str, cpus_per_host: int, partition: str) -> bool:
 def _amounts(script: str) -> dict[str, float]:
     """Return the megabytes of each memory option in a batch script."""
     options = map(_OPTION.fullmatch, re.findall(r"^#SBATCH (\S+)$", script, re.MULTILINE))
-    return {each[1]: int(each[2]) * _MEGABYTES[each[3].upper()] for each in options if each}
+    return {each[1]: int(each[2]) * megabytes_in(each[3]) for each in options if each}
 
 
 def as_option(details: str) -> str | None:
@@ -43,4 +43,4 @@ def as_option(details: str) -> str | None:
     had = re.search(r"\bMinMemory(CPU|Node)=(\d*\.?\d+)([KMGT])", details)
     if not had:
         return None
-    return f"{'--mem-per-cpu' if had[1] == 'CPU' else '--mem'}={round(float(had[2]) * _MEGABYTES[had[3]])}M"
+    return f"{'--mem-per-cpu' if had[1] == 'CPU' else '--mem'}={round(float(had[2]) * megabytes_in(had[3]))}M"

@@ -7,11 +7,11 @@ import re
 import time
 
 from airflow_torchx.runtime import remote_ops
+from airflow_torchx.runtime.units import megabytes_in
 from airflow_torchx.runtime.usage.meter import Allocated
 
 _FIELDS = "SubmitTime:|,StartTime:|,tres-alloc:"
 _ROW = re.compile(r"^(\d+)\|(\d+)\|(\S*cpu=\S+)", re.MULTILINE)
-_MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024, "T": 1024**2}
 
 
 def ask_slurm(job_id: str, asked: Allocated, *, is_script: bool) -> Allocated:
@@ -37,7 +37,7 @@ def parse(listing: str, asked: Allocated, now: float, *, is_script: bool) -> All
         cpus=sum(map(int, re.findall(r"\bcpu=(\d+)", resources))),
         # GPUs are listed only where the site's accounting tracks them.
         gpus=sum(map(int, re.findall(r"\bgres/gpu=(\d+)", resources))) or asked.gpus,
-        memory_mb=round(float(memory[1]) * _MEGABYTES[memory[2]]) if memory else asked.memory_mb,
+        memory_mb=round(float(memory[1]) * megabytes_in(memory[2])) if memory else asked.memory_mb,
         queued_seconds=max(int(started) - int(submitted), 0),
         # Slurm names only the second in which the job started.
         elapsed=max(now - (int(started) + 0.5), 0),
