@@ -34,8 +34,12 @@ class Outage:
         """Return the seconds until the next try, or raise once the limit has passed."""
         lasted = time.monotonic() - self._since
         if lasted >= self.limit:
-            raise ClusterUnreachable(f'{problem} (for {lasted:.0f} s; the limit is cfg["outage_limit"])')
+            raise outage_too_long(problem, lasted)
         return min(max(1.0, lasted / 2), _LONGEST_PAUSE, self.limit - lasted)
+
+
+def outage_too_long(problem: object, seconds: float) -> ClusterUnreachable:
+    return ClusterUnreachable(f'{problem} (for {seconds:.0f} s; the limit is cfg["outage_limit"])')
 
 
 def retry_during_outage(action: Callable[[], T], limit: float, *, first_contact: bool = False) -> T:

@@ -14,8 +14,8 @@ from weakref import WeakValueDictionary
 
 from airflow_torchx.backends import poll_cache
 from airflow_torchx.backends.client import ClusterClient, Submission
-from airflow_torchx.backends.outage_retry import OUTAGES
-from airflow_torchx.exceptions import ClusterUnreachable, QueueFull
+from airflow_torchx.backends.outage_retry import OUTAGES, outage_too_long
+from airflow_torchx.exceptions import QueueFull
 from airflow_torchx.models.job_spec import JobSpec
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,8 @@ _EXTRA_EVERY, _FORGET_AFTER = 6, 30
 #: The most turns for the jobs that had ended before the first listing. They may have ended long ago.
 _FIRST_TURNS = 5
 
-_lines: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Lock] = WeakValueDictionary()
+#: The lock at which an event loop's tasks wait, for each cluster.
+_locks: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Lock] = WeakValueDictionary()
 
 
 @dataclass
@@ -87,7 +88,7 @@ def take_turn(client: ClusterClient, interval: float) -> bool:
         has_turn = turns.take()
         state.update(asdict(turns))
     if turns.outage and (lasted := now - turns.outage_since) >= client.cluster.options.outage_limit:
-        raise ClusterUnreachable(f'{turns.outage} (for {lasted:.0f} s; the limit is cfg["outage_limit"])')
+        raise outage_too_long(turns.outage, lasted)
     return has_turn
 
 
@@ -102,7 +103,7 @@ def wait_for_turn(client: ClusterClient, interval: float, timeout: float) -> Non
 
 async def wait_for_turn_async(client: ClusterClient, interval: float) -> None:
     """Return when the caller may try to submit again. Callers are served in order, and only the first one polls."""
-    async with _lines.setdefault((asyncio.get_running_loop(), client.cluster.identity), asyncio.Lock()):
+    async with _locks.setdefault((asyncio.get_running_loop(), client.cluster.identity), asyncio.Lock()):
         while not await asyncio.to_thread(take_turn, client, interval):
             await asyncio.sleep(interval)
 
