@@ -17,7 +17,7 @@ from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.record import JobFolder
 from airflow_torchx.staging.inputs import read_input
 from airflow_torchx.staging.locations import within
-from airflow_torchx.staging.pieces import Progress, amount
+from airflow_torchx.staging.pieces import Progress, count_and_size
 from airflow_torchx.transport.base import P, R
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class InputUpload:
         log.info("%s: %s is on the cluster already", self._what, self._input.location.address)
 
     def _send(self, sizes: dict[str, int]) -> None:
-        log.info("%s: copying %s (%s) to the cluster", self._what, self._input.location.address, amount(sizes))
+        log.info("%s: copying %s (%s) to the cluster", self._what, self._input.location.address, count_and_size(sizes))
         progress = Progress(self._what, sizes)
         try:
             for batch in read_input(self._name, self._input, sizes):

@@ -17,8 +17,8 @@ from airflow_torchx.models.staging import Location, basename, split_job_path
 from airflow_torchx.models.verdict import Observation
 from airflow_torchx.runtime.record import JobFolder, Manifest
 from airflow_torchx.staging.destination import Destination
-from airflow_torchx.staging.locations import SUCCESS, reporting
-from airflow_torchx.staging.pieces import Piece, Progress, amount, batches, read_ahead
+from airflow_torchx.staging.locations import SUCCESS, stays_inside, store_errors
+from airflow_torchx.staging.pieces import Piece, Progress, batches, count_and_size, read_ahead
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Download:
         if listing["problem"]:
             raise TransferFailed(f"{what} cannot be copied: {listing['problem']}")
         for name in filter(None, listing["files"]):
-            if {"", ".", ".."} & set(name.split("/")):
+            if not stays_inside(name):
                 raise TransferFailed(f"{what} cannot be copied: the cluster lists {name!r}, which is outside it")
         #: Where it is on the cluster.
         self.path = listing["path"]
@@ -70,7 +70,7 @@ class Download:
         if "" in sizes and (location.address.endswith("/") or (location.is_local and location.fs.isdir(location.path))):
             name = basename(self.path)
             location = Location(f"{location.address.rstrip('/')}/{name}", location.fs, f"{location.path}/{name}")
-        with reporting(f"copy {self.path} to {location.address}"):
+        with store_errors(f"copy {self.path} to {location.address}"):
             destination = Destination(location, sizes, task or self._handle, version)
             if task and "" not in sizes and destination.is_complete():
                 destination.remove_drafts()
@@ -78,7 +78,7 @@ class Download:
                 return location.address
             missing = destination.missing()
             rest = "" if missing == sizes else "what an earlier try left, "
-            log.info("%s: copying to %s (%s%s)", self._what, location.address, rest, amount(missing))
+            log.info("%s: copying to %s (%s%s)", self._what, location.address, rest, count_and_size(missing))
             progress = Progress(self._what, missing)
             with closing(self._read(missing, progress)) as arriving:
                 destination.write(arriving)

@@ -2,7 +2,7 @@
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models.staging import Location, is_local
-from airflow_torchx.staging.locations import open_with_fsspec, reporting
+from airflow_torchx.staging.locations import open_with_fsspec, store_errors
 
 
 def open_address(address: str) -> Location:
@@ -10,7 +10,7 @@ def open_address(address: str) -> Location:
         return open_with_fsspec(address)
     from airflow.sdk import ObjectStoragePath
 
-    with reporting(f"open {address}"):
+    with store_errors(f"open {address}"):
         try:
             path = ObjectStoragePath(address)
             return Location(address, path.fs, path.path.rstrip("/"))

@@ -11,7 +11,7 @@ from uuid import uuid4
 from airflow_torchx.exceptions import InvalidJob, TransferFailed
 from airflow_torchx.models import limits
 from airflow_torchx.models.staging import Input, Location
-from airflow_torchx.staging.locations import DRAFT, SUCCESS, list_files, reporting, within
+from airflow_torchx.staging.locations import DRAFT, SUCCESS, list_files, stays_inside, store_errors, within
 from airflow_torchx.staging.pieces import Piece, batches, read_ahead
 
 _BATCH_BYTES = 8 * limits.MIB
@@ -24,7 +24,7 @@ _FOLDER_DRAFT = re.compile(rf"(?P<draft>(?P<output>(?:.*/)?){DRAFT}[^/]*)/[^/]+/
 def list_input(name: str, location: Location) -> Input:
     """Return an input as it is now. Raise ``InvalidJob`` if it is missing."""
     field = f'inputs["{name}"]={location.address!r}'
-    with reporting(f"list {field}"):
+    with store_errors(f"list {field}"):
         found = list_files(location, location.path)
     for draft in filter(None, map(_FOLDER_DRAFT.match, found)):
         if draft["output"] + SUCCESS not in found:
@@ -37,7 +37,7 @@ def list_input(name: str, location: Location) -> Input:
             f"{field} does not exist{where}, or holds no file; check the address and the task that writes it"
         )
     for path in filter(None, files):
-        if {"", ".", ".."} & set(path.split("/")):
+        if not stays_inside(path):
             raise InvalidJob(f"{field} holds the object {path!r}, whose name no file can have; rename it")
     # Some tools mark a folder with an empty object of the same name.
     folders = {str(folder) for path in files for folder in PurePosixPath(path).parents}
@@ -61,7 +61,7 @@ def read_input(name: str, listed: Input, sizes: Mapping[str, int]) -> Iterator[l
         return [next(chunks) if piece.length else b"" for piece in batch]
 
     for batch, future in read_ahead(read, batches(sizes, _BATCH_BYTES), threads=3 if location.fs.async_impl else 1):
-        with reporting(f"read the input {name!r} from {location.address}"):
+        with store_errors(f"read the input {name!r} from {location.address}"):
             chunks = future.result()
             for piece, chunk in zip(batch, chunks, strict=True):
                 if isinstance(chunk, Exception):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from airflow_torchx.exceptions import TorchXError, TransferFailed
-from airflow_torchx.models.staging import Location
+from airflow_torchx.models.staging import Location, is_local
 from airflow_torchx.runtime import transfer
 
 OpenAddress = Callable[[str], Location]
@@ -22,7 +22,7 @@ def open_with_fsspec(address: str) -> Location:
     """Open an address that needs no Airflow connection."""
     import fsspec
 
-    if address.startswith(("/", "file://")):  # Not as a URL, in which `::` would join several.
+    if is_local(address):  # Not as a URL, in which `::` would join several.
         return Location(address, fsspec.filesystem("file"), os.path.normpath(address.removeprefix("file://")))
     fs, path = fsspec.url_to_fs(address)
     return Location(address, fs, path.rstrip("/"))
@@ -31,6 +31,11 @@ def open_with_fsspec(address: str) -> Location:
 def within(folder: str, name: str) -> str:
     """Return the path of a listed file. The name "" means that ``folder`` is the file."""
     return posixpath.join(folder, name) if name else folder
+
+
+def stays_inside(name: str) -> bool:
+    """Return whether a listed name has no empty part, ``.`` or ``..``, so that it names a file within its folder."""
+    return {"", ".", ".."}.isdisjoint(name.split("/"))
 
 
 def list_files(location: Location, path: str) -> dict[str, dict[str, Any]]:
@@ -50,7 +55,7 @@ def list_files(location: Location, path: str) -> dict[str, dict[str, Any]]:
 
 
 @contextmanager
-def reporting(action: str) -> Iterator[None]:
+def store_errors(action: str) -> Iterator[None]:
     """Raise any error of a store as ``TransferFailed``. Each store's library has its own classes."""
     try:
         yield

@@ -61,7 +61,7 @@ def read_ahead(
         pool.shutdown(wait=False, cancel_futures=True)  # A task that is killed cannot wait for a slow link.
 
 
-def amount(sizes: Mapping[str, int]) -> str:
+def count_and_size(sizes: Mapping[str, int]) -> str:
     return f"{len(sizes):,} file{'s' * (len(sizes) != 1)}, {limits.size_text(sum(sizes.values()))}"
 
 

@@ -4,7 +4,7 @@ from airflow_torchx.backends.client import ClusterClient
 from airflow_torchx.client.download import Download
 from airflow_torchx.exceptions import OutputMissing
 from airflow_torchx.staging.destination import Destination
-from airflow_torchx.staging.locations import reporting
+from airflow_torchx.staging.locations import store_errors
 from airflow_torchx.task.interface import Task
 
 
@@ -12,7 +12,7 @@ def check_outputs(task: Task) -> None:
     """Raise if an output cannot be written, which is better known before the job than after it."""
     for name, output in () if task.settings.dryrun else task.settings.outputs.items():
         location = task.open_address(output.address)
-        with reporting(f'write to outputs["{name}"]={output.address!r}, so nothing was queued'):
+        with store_errors(f'write to outputs["{name}"]={output.address!r}, so nothing was queued'):
             sizes = {} if output.address.endswith("/") or "/" not in location.path else {"": 0}
             Destination(location, sizes, f"{task.identity} check", "empty").check_writable()
 

@@ -14,7 +14,7 @@ from airflow_torchx.models.staging import Input
 from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.staging.inputs import read_input
 from airflow_torchx.staging.locations import within
-from airflow_torchx.staging.pieces import Progress, amount
+from airflow_torchx.staging.pieces import Progress, count_and_size
 
 #: A zip's headers for one file, besides two copies of its name.
 _BYTES_PER_FILE = 100
@@ -29,7 +29,7 @@ def input_packages(job: JobSpec) -> dict[str, Callable[[], bytes]]:
         headers = sum(_BYTES_PER_FILE + 2 * len(f"{path}/{file}".encode()) for file in listed.files)
         if sum(listed.files.values()) + headers > LARGEST_PACKAGE:
             raise InvalidJob(
-                f'inputs["{name}"] holds {amount(listed.files)}, and Ray takes {limits.size_text(LARGEST_PACKAGE)}; '
+                f'inputs["{name}"] holds {count_and_size(listed.files)}, and Ray takes {limits.size_text(LARGEST_PACKAGE)}; '
                 "have the program read it from storage itself"
             )
         packages[package_uri(listed.digest)] = partial(_zipped, name, listed, path)
