@@ -17,7 +17,7 @@ from airflow_torchx.task.job_manager import JobManager, no_outputs
 REFUSED = "refused"
 #: A killed task has five seconds. If it has not seen its job end by then, the background cancel takes over.
 _WAIT_WHEN_KILLED = 3.0
-_MARKED = ("failed", "success")
+_MARKED_BY_A_PERSON = ("failed", "success")
 
 
 class Cleanup:
@@ -45,12 +45,12 @@ class Cleanup:
                 elif jobs := self._with_running_job:  # Nothing is pushed, as the XComs are the next try's.
                     self._leave(jobs)
                 return evicted
-            if state in _MARKED:  # This comes first, as SIGKILL may cut the rest short.
+            if state in _MARKED_BY_A_PERSON:  # This comes first, as SIGKILL may cut the rest short.
                 self._push_last_job()
             with suppress(Exception):  # Airflow refuses to save the state of a try that was cleared.
                 if jobs := self._with_running_job:
                     jobs.cancel(why_killed(state), _WAIT_WHEN_KILLED)
-        if state in _MARKED:
+        if state in _MARKED_BY_A_PERSON:
             with suppress(Exception):
                 self._push_outputs()
         return self._task.killed_error(why_killed(state).capitalize())

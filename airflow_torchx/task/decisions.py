@@ -96,8 +96,8 @@ def first_fallback(state: TaskState) -> int:
     return job.fallback if job.started else job.fallback + 1
 
 
-def home_of_checkpoints(state: TaskState) -> str | None:
-    """Return the ``storage`` to which the run must keep. A job that was not seen to end may have started."""
+def checkpoint_storage(state: TaskState) -> str | None:
+    """Return the ``storage`` that has the run's checkpoints. A job that was not seen to end may have started."""
     job = state.job
     return job.storage if job and job.lineage == state.lineage and not job.end_state else state.checkpoints_on
 
@@ -145,8 +145,8 @@ def after_end(state: TaskState, status: JobStatus) -> TaskState:
     if job.started or status.started or _is_lost(status):
         state = state.updated(checkpoints_on=job.storage)
     if attempt["kind"] != QueueTimeout.kind:  # A job that was withdrawn says nothing about progress.
-        in_vain = attempt["kind"] == "time_limit" and status.made_progress is False
-        state = state.updated(jobs_without_progress=state.jobs_without_progress + 1 if in_vain else 0)
+        saved_nothing = attempt["kind"] == "time_limit" and status.made_progress is False
+        state = state.updated(jobs_without_progress=state.jobs_without_progress + 1 if saved_nothing else 0)
     return state.updated(
         attempts=(*state.attempts, {**attempt, **job.where}),
         clusters={**state.clusters, status.handle: job.cluster},

@@ -34,6 +34,8 @@ class Destination(NamedTuple):
 
 
 class Destinations:
+    """The task's own cluster, and then those of its fallbacks."""
+
     def __init__(self, task: Task, jobs: JobManager) -> None:
         self._task, self._jobs = task, jobs
         self._fallbacks = (Fallback(), *task.settings.fallbacks)
@@ -51,7 +53,7 @@ class Destinations:
         if not decisions.needs_new_job(jobs.state):
             return self.current()
         first, candidates = decisions.first_fallback(jobs.state), self.all()
-        home = decisions.home_of_checkpoints(jobs.state)
+        home = decisions.checkpoint_storage(jobs.state)
         # If none has them, the user has pointed the task elsewhere.
         suitable = [each for each in candidates if each.client.cluster.storage == home] or candidates
         problem = headline(jobs.status.error) if jobs.status and jobs.status.error else ""
@@ -73,12 +75,12 @@ class Destinations:
 
     def _find(self, number: int) -> Destination:
         fallback = self._fallbacks[number]
-        with errors_of(number):
+        with errors_named_for_fallback(number):
             cluster, client = self._task.find_cluster(has_job=self._jobs.may_be_running, fallback=fallback)
         return Destination(number, fallback, cluster, client)
 
     def _outage(self, destination: Destination, *, is_last: bool) -> ClusterUnreachable | None:
-        """Ask the cluster a harmless question. Once a job has been sent, only an answer can let the task move on."""
+        """Return why a cluster cannot be reached. It is asked first, as a job that was sent holds the task there."""
         client, timeout = destination.client, self._task.settings.queue_timeout
         if (is_last and not timeout) or not (app_id := client.app_id_for(new_key(self._task.name))):
             return None
@@ -92,7 +94,7 @@ class Destinations:
 
 
 @contextmanager
-def errors_of(number: int) -> Iterator[None]:
+def errors_named_for_fallback(number: int) -> Iterator[None]:
     """Put a fallback's name in front of an ``InvalidJob``'s message."""
     try:
         yield

@@ -25,7 +25,7 @@ from airflow_torchx.task import decisions
 from airflow_torchx.task.decisions import Step
 from airflow_torchx.task.interface import Task
 from airflow_torchx.task.quarantine import Quarantine
-from airflow_torchx.task.resubmitting import NextJob, Pointless, prepare_resubmit, with_reason
+from airflow_torchx.task.resubmitting import NextJob, ResubmitWouldNotHelp, prepare_resubmit, with_reason
 from airflow_torchx.task.state import SUBMITTER_LABEL, ClusterRef, SubmittedJob, TaskState, decode, encode
 
 ORPHAN_HINT = "If it runs on, the next try or `airflow torchx list --orphans` finds it"
@@ -47,7 +47,7 @@ class JobManager:
 
     def _begin(self, stored: TaskState | None) -> None:
         self._saved = stored
-        #: The handles of the ended jobs that the metrics have heard of.
+        #: The handles of the ended jobs that have been counted in Airflow's metrics.
         self._counted = {each["handle"] for each in (*stored.cleared, *stored.attempts)} if stored else set()
         self.state = decisions.begin(stored, self._task.try_info, time.time(), new_key(self._task.name))
         #: Whether the saved state is this very try's, which has been on a worker before.
@@ -168,7 +168,7 @@ class JobManager:
         if again:
             try:
                 state = prepare_resubmit(state, status, next_job)
-            except Pointless as why:
+            except ResubmitWouldNotHelp as why:
                 self.status = status = with_reason(status, why)
                 again = False
         if state.job and state.job.key and status.error and not again:
@@ -191,13 +191,13 @@ class JobManager:
         """Return every output, from the job's last known status."""
         state, job = self.state, self.state.job
         if not (job and job.handle and job.lineage == state.lineage):
-            return {**no_outputs(), **_over_all(state.attempts)}
+            return {**no_outputs(), **_attempts_and_usage(state.attempts)}
         if self.status:
             status = with_logs(self.client, job.handle, self.status)
         else:
             status = JobStatus(job.handle, AppState[job.end_state or "UNKNOWN"], scheduler_id=job.scheduler_id)
         unfinished = [] if job.end_state else [{**status.attempt(), **job.where}]
-        return {**status.to_dict(log_lines), **_over_all([*state.attempts, *unfinished])}
+        return {**status.to_dict(log_lines), **_attempts_and_usage([*state.attempts, *unfinished])}
 
     def mark_for_cancel(self) -> None:
         """Keep later tries from adopting the job, in case this one dies before it has cancelled it."""
@@ -280,7 +280,7 @@ class JobManager:
         return False
 
 
-def _over_all(attempts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _attempts_and_usage(attempts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {"attempts": list(attempts), "usage": total(attempt.get("usage") for attempt in attempts)}
 
 

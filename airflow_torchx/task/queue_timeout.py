@@ -18,6 +18,8 @@ from airflow_torchx.task.job_manager import JobManager, fetch_status
 
 
 class StartDeadline:
+    """The time by which the task's job must start."""
+
     def __init__(self, task: Task, jobs: JobManager) -> None:
         self._task, self._jobs = task, jobs
 
@@ -38,7 +40,7 @@ class StartDeadline:
         jobs, job = self._jobs, self._jobs.job
         if job.end_state:
             return None
-        if job.withdrawn:  # An earlier try died as it was at this.
+        if job.withdrawn:  # An earlier try died while it was withdrawing the job.
             return self._withdraw(job.withdrawn)
         if self.at is None or (status and status.ended):
             return None

@@ -17,28 +17,28 @@ NextJob = Callable[[], tuple[ClusterClient, JobSpec]]
 _MOST_JOBS_WITHOUT_PROGRESS = 2
 
 
-class Pointless(Exception):
+class ResubmitWouldNotHelp(Exception):
     """A resubmit that the task's ``Recovery`` allows would not help. The message says why."""
 
 
 def prepare_resubmit(state: TaskState, ended: JobStatus, next_job: NextJob | None) -> TaskState:
-    """Return the state from which the job is resubmitted, or raise ``Pointless``."""
+    """Return the state from which the job is resubmitted, or raise ``ResubmitWouldNotHelp``."""
     if state.jobs_without_progress >= _MOST_JOBS_WITHOUT_PROGRESS:
-        raise Pointless(
+        raise ResubmitWouldNotHelp(
             f"{state.jobs_without_progress} jobs in a row met their time limit and changed nothing in "
             f'{ended.checkpoint_dir}; save checkpoints more often, or raise cfg["time"]'
         )
     if not (ended.error and ended.error["kind"] == "out_of_memory" and next_job):
         return state
     if ended.error.get("memory") != "host":
-        raise Pointless("more host memory would not help")
+        raise ResubmitWouldNotHelp("more host memory would not help")
     try:
         return state.updated(more_memory=more_memory(*next_job(), state.more_memory, ended.scheduler_id))
     except NoMoreMemory as why:
-        raise Pointless(str(why)) from None
+        raise ResubmitWouldNotHelp(str(why)) from None
 
 
-def with_reason(ended: JobStatus, why: Pointless) -> JobStatus:
+def with_reason(ended: JobStatus, why: ResubmitWouldNotHelp) -> JobStatus:
     """Return the status with the reason in its error's first line, which is where people look."""
     assert ended.error
     error = ended.error.copy()
@@ -47,7 +47,7 @@ def with_reason(ended: JobStatus, why: Pointless) -> JobStatus:
     return replace(ended, error=error)
 
 
-def recovering(client: ClusterClient, job: JobSpec, state: TaskState, quarantine: Quarantine) -> JobSpec:
+def adjusted_for_failures(client: ClusterClient, job: JobSpec, state: TaskState, quarantine: Quarantine) -> JobSpec:
     """Return the job with the hosts to keep off, and with more memory if an earlier one ran out."""
     if job.recovery and job.recovery.out_of_memory:
         job = with_allowed_memory(client, job, state.more_memory)

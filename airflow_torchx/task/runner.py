@@ -20,7 +20,7 @@ from airflow_torchx.spec.fallbacks import Fallback
 from airflow_torchx.spec.implicit_local import ConnectionNotFound, needs_a_cluster
 from airflow_torchx.task import decisions
 from airflow_torchx.task.cleanup import Cleanup
-from airflow_torchx.task.destinations import Destination, Destinations, errors_of
+from airflow_torchx.task.destinations import Destination, Destinations, errors_named_for_fallback
 from airflow_torchx.task.interface import Task
 from airflow_torchx.task.job_manager import JobManager, no_outputs
 from airflow_torchx.task.outputs import check_outputs, copy_outputs
@@ -171,7 +171,8 @@ class TaskRunner:
         return self._succeed({**no_outputs(), "request": request})
 
     def _build(self, build: BuildJob, destination: Destination) -> JobSpec:
-        with self._task.kill_switch.held(), errors_of(destination.number):  # The user's own code may call Airflow.
+        # The user's own code may call Airflow.
+        with self._task.kill_switch.held(), errors_named_for_fallback(destination.number):
             spec = build(destination.client.cluster, destination.fallback)
         if self._task.settings.wait_for_completion:
             check_outputs(self._task)

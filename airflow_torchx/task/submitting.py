@@ -1,4 +1,4 @@
-"""How a try comes by its job: it submits one, or adopts an earlier try's. The key is saved before anything is sent."""
+"""Submits a try's job, or adopts the one of an earlier try. The key is saved before anything is sent."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from airflow_torchx.task.decisions import Step
 from airflow_torchx.task.interface import Task
 from airflow_torchx.task.job_manager import JobManager, endpoint_digest, fetch_status
 from airflow_torchx.task.quarantine import Quarantine
-from airflow_torchx.task.resubmitting import recovering
+from airflow_torchx.task.resubmitting import adjusted_for_failures
 from airflow_torchx.task.state import SUBMITTER_LABEL, ClusterRef, SubmittedJob, Submitter, TaskState
 
 
@@ -100,7 +100,7 @@ class JobSubmitter:
     def _submit(self, cluster: ClusterRef, client: ClusterClient, spec: JobSpec, fallback: int) -> bool:
         """Submit under the stored key, or under a new one. Return False if an earlier try had withdrawn the key."""
         jobs, this_try = self._jobs, self._jobs.state.try_info.try_number
-        spec = recovering(client, spec, jobs.state, Quarantine(self._task, cluster, spec.recovery))
+        spec = adjusted_for_failures(client, spec, jobs.state, Quarantine(self._task, cluster, spec.recovery))
         is_new = jobs.state.job is None
         if is_new:
             if (factor := spec.more_memory.factor) > 1:
