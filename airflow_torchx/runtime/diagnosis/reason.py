@@ -31,13 +31,13 @@ _SYMPTOM = re.compile(
     r"|[Ee]ngine core initialization failed"
 )
 #: These exceptions are a bug, whatever text they quote.
-MISTAKE = re.compile(
+BUG_EXCEPTION = re.compile(
     r"\b(Name|UnboundLocal|Attribute|Type|Key|Index|ModuleNotFound|Assertion|Syntax|ZeroDivision)Error\b"
     r"|ImportError: cannot import name"
 )
 # What follows one of these is data, source code or a command, or is denied, or is a logger's own trouble.
 _QUOTING = re.compile(
-    rf"{MISTAKE.pattern}|invalid literal|could not convert|NumberFormatException|\bCommand '|^FAILED \S+::"
+    rf"{BUG_EXCEPTION.pattern}|invalid literal|could not convert|NumberFormatException|\bCommand '|^FAILED \S+::"
     r"|error: (identifier|use of undeclared|.\w+. (undeclared|was not declared))"
     r"|\b[Nn]o (uncorrectable|GPU has)|^wandb: "
 )
@@ -81,8 +81,8 @@ class Reason:
         return self.signature.kind if self.signature else "application"
 
     @property
-    def is_echo(self) -> bool:
-        return bool(self.signature and self.signature.echo)
+    def is_secondary(self) -> bool:
+        return bool(self.signature and self.signature.is_secondary)
 
     @property
     def is_summary(self) -> bool:
@@ -92,7 +92,7 @@ class Reason:
     def is_cause(self) -> bool:
         """Whether it names a fault, and not just the effect of one."""
         if self.signature:
-            return not self.signature.echo
+            return not self.signature.is_secondary
         return not (self.is_summary or _SYMPTOM.search(self.evidence))
 
     @property
@@ -101,7 +101,7 @@ class Reason:
         return self.kind == "transient" or "NCCL WARN" in self.evidence or "Warning: " in self.evidence
 
 
-def followed(cause: Reason, effect: Reason) -> Reason:
+def with_effect(cause: Reason, effect: Reason) -> Reason:
     """Return an error together with a later one that says what came of it."""
     both = Reason(f"{cause.message}; then {effect.message}", cause.strength, cause.line, cause.start, effect.end)
     both.evidence, both.traceback = cause.evidence, cause.traceback or effect.traceback

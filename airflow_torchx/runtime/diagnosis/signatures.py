@@ -20,7 +20,7 @@ class Signature(NamedTuple):
     #: Which memory ran out. It is None for a limit that more memory would not lift.
     memory: str | None = None
     #: The death of a peer causes it too, so it is the job's cause only if no replica has another.
-    echo: bool = False
+    is_secondary: bool = False
     #: It says nothing about the host unless the job was given a GPU.
     needs_gpu: bool = False
 
@@ -228,7 +228,7 @@ SIGNATURES = (
         "transient",
         _CHECK_FABRIC,
         "NVIDIA/nccl#1405",
-        echo=True,
+        is_secondary=True,
     ),
     Signature(
         "EFA peer",
@@ -236,7 +236,7 @@ SIGNATURES = (
         "transient",
         _CHECK_FABRIC,
         "ofiwg/libfabric#10410",
-        echo=True,
+        is_secondary=True,
     ),
     Signature(
         "rendezvous port",
@@ -328,14 +328,14 @@ SIGNATURES = (
         "Load the library's module in setup, or add its folder to LD_LIBRARY_PATH.",
         "kohya-ss/sd-scripts#1434",
     ),
-    # Echoes.
+    # Errors that a peer's failure causes.
     Signature(
         "collective timeout",
         r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (send|recv) operation",
         "application",
         "Look for a rank that hung, or that skipped a collective call which the others made.",
         "huggingface/accelerate#3861",
-        echo=True,
+        is_secondary=True,
     ),
     Signature(
         "lost peer",
@@ -345,7 +345,7 @@ SIGNATURES = (
         "application",
         "Look in the logs of the other processes for one that ended first.",
         "awslabs/sockeye#897",
-        echo=True,
+        is_secondary=True,
     ),
     Signature(
         "NCCL without a reason",
@@ -353,7 +353,7 @@ SIGNATURES = (
         "application",
         "Run with NCCL_DEBUG=WARN, which makes NCCL print its reason.",
         "NVIDIA/nccl#1657",
-        echo=True,
+        is_secondary=True,
     ),
 )
 

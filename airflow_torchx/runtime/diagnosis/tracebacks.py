@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from airflow_torchx.runtime.diagnosis.lines import HEADER, LAUNCHER_LOG, Line
-from airflow_torchx.runtime.diagnosis.reason import ABOUT_A_TRANSFER, MISTAKE, Reason, Strength, chained
+from airflow_torchx.runtime.diagnosis.reason import ABOUT_A_TRANSFER, BUG_EXCEPTION, Reason, Strength, chained
 from airflow_torchx.runtime.diagnosis.signatures import signature_of
 
 _MAX_TRACEBACK = 16_000
@@ -65,7 +65,7 @@ class _Traceback:
         if "Last error:" in rest[:-1]:  # NCCL's.
             return f"{first} {rest[rest.index('Last error:') + 1]}"
         if "NCCL error" in first:
-            known = [line for line in rest[:3] if (row := signature_of(line)) and not row.echo]
+            known = [line for line in rest[:3] if (row := signature_of(line)) and not row.is_secondary]
             return " ".join([first, *known[-1:]])
         if "Graph execution error" in first:  # TensorFlow's, in which the line above the node's name has the error.
             nodes = [number for number, line in enumerate(rest) if line.startswith("[[")]
@@ -78,7 +78,7 @@ class _Traceback:
             chain.insert(0, chain[0].cause)
         *causes, outer = [each.exception for each in chain]
         known = signature_of(outer)
-        if causes and known and known.echo and not signature_of(causes[0]) and self.handles:
+        if causes and known and known.is_secondary and not signature_of(causes[0]) and self.handles:
             outer, causes = causes[0], []  # The clean-up after an error found the peers gone.
         # Between the root and the end, only a known error is worth its room.
         message = chained(outer, *causes[:1], *[each for each in causes[1:] if signature_of(each)][:1])
@@ -86,7 +86,7 @@ class _Traceback:
         reason = Reason(message, strength, line, self.root.start, self.end)
         if causes and _is_transient(outer) and _is_bug(causes[0]) and any(each.handles for each in chain):
             reason.evidence = causes[0]  # The clean-up after a bug met a passing fault.
-        elif (known and not known.echo) or (self.handles and _is_handlers_own(outer, message)):
+        elif (known and not known.is_secondary) or (self.handles and _is_handlers_own(outer, message)):
             reason.evidence = outer
         texts = [text for each in chain for text in (*each.lines, "\n".join(each.rest)[:_MAX_REST])]
         reason.traceback = "\n".join(texts).rstrip()[-_MAX_TRACEBACK:]
@@ -100,7 +100,7 @@ def _is_transient(exception: str) -> bool:
 
 def _is_handlers_own(exception: str, chain: str) -> bool:
     """Return whether an exception is a bug in a handler, for which the fault that it was handling is not to blame."""
-    if MISTAKE.match(exception) or exception.startswith("ValueError"):
+    if BUG_EXCEPTION.match(exception) or exception.startswith("ValueError"):
         return True
     return _is_transient(chain) and not (signature_of(exception) or ABOUT_A_TRANSFER.search(exception))
 

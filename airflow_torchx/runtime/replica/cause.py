@@ -7,9 +7,9 @@ import signal
 from typing import NamedTuple
 
 from airflow_torchx.runtime.diagnosis import hosts
-from airflow_torchx.runtime.diagnosis.choice import LAST_LINES, Ending, choose
+from airflow_torchx.runtime.diagnosis.choice import LAST_LINES, OutputTail, choose
 from airflow_torchx.runtime.diagnosis.lines import LAUNCHER_LOG, Line, shortened, split
-from airflow_torchx.runtime.diagnosis.reason import MAX_MESSAGE, Reason, Strength, followed
+from airflow_torchx.runtime.diagnosis.reason import MAX_MESSAGE, Reason, Strength, with_effect
 from airflow_torchx.runtime.diagnosis.signatures import signature_of
 from airflow_torchx.runtime.record import Failure, failure
 
@@ -32,7 +32,7 @@ class _Culprit(NamedTuple):
     """The process whose end is to be explained: the replica's own, or a rank below its launcher."""
 
     exit_code: int
-    ending: Ending
+    tail: OutputTail
     rank: str | None = None
     #: The exception that it died of, if a launcher's marks show that.
     raised: Reason | None = None
@@ -54,7 +54,7 @@ def explain(
     :param stderr_is_old: Whether the program went on for long after it last wrote to stderr.
     """
     stderr, stdout = (output.rpartition(_FT_RESTART)[2] for output in (stderr, stdout))
-    errors, printed = Ending(split(stderr)), Ending(split(stdout))
+    errors, printed = OutputTail(split(stderr)), OutputTail(split(stdout))
     if printed.tracebacks and not (errors.tracebacks or _FT_END in stderr) and _has_launcher(stdout):
         stderr, errors, printed = stdout, printed, errors  # As after 2>&1.
     culprit = _find_culprit(exit_code, stderr, errors)
@@ -90,7 +90,7 @@ def is_secondary(error: Failure) -> bool:
     if error["kind"] not in ("application", "transient"):
         return False
     known = signature_of(error["message"])
-    return known.echo if known else _INTERRUPTED.search(error["message"]) is not None
+    return known.is_secondary if known else _INTERRUPTED.search(error["message"]) is not None
 
 
 def precedence(error: Failure) -> int:
@@ -102,12 +102,12 @@ def _has_launcher(output: str) -> bool:
     return _FT_END in output or "ChildFailedError" in output or "]: Traceback" in output
 
 
-def _find_culprit(exit_code: int, output: str, ending: Ending) -> _Culprit:
+def _find_culprit(exit_code: int, output: str, tail: OutputTail) -> _Culprit:
     """Find the rank that failed first. A launcher only lists the failed ranks, and most may be secondary."""
-    whole = _Culprit(exit_code, ending)
-    found = [each for each in ending.tracebacks if each in ending.reasons or each.line.rank]
-    is_ft = any(_FT_END in line.text for line in ending.lines[-LAST_LINES:])
-    if not is_ft and not (found and found[-1] in ending.reasons and (found[-1].line.rank or not found[-1].is_cause)):
+    whole = _Culprit(exit_code, tail)
+    found = [each for each in tail.tracebacks if each in tail.reasons or each.line.rank]
+    is_ft = any(_FT_END in line.text for line in tail.lines[-LAST_LINES:])
+    if not is_ft and not (found and found[-1] in tail.reasons and (found[-1].line.rank or not found[-1].is_cause)):
         return whole
     # A launcher may have restarted the ranks after a passing fault.
     causes = (each for each in found if each.line.rank and each.is_cause)
@@ -123,10 +123,10 @@ def _find_culprit(exit_code: int, output: str, ending: Ending) -> _Culprit:
     rank = min(silent, key=lambda rank: (str(exits[rank]) not in first_codes, int(rank)), default=None)
     # The traceback that a rank dies of has its mark, if any has. ft_launcher logs tracebacks that it survives.
     has_marks = is_ft or any(each.line.rank for each in found)
-    unmarked = [each for each in ending.tracebacks if not each.line.rank]
+    unmarked = [each for each in tail.tracebacks if not each.line.rank]
     if not rank or (exits[rank] == 1 and not is_ft and any(each in found and not each.is_summary for each in unmarked)):
         return whole
-    lines = ending.lines
+    lines = tail.lines
     noticed = next((number for number, line in enumerate(lines) if _FIRST_EXIT.search(line.text)), len(lines))
     survived = {number for each in unmarked if has_marks for number in range(each.start, each.end + 1)}
     own = [
@@ -134,43 +134,45 @@ def _find_culprit(exit_code: int, output: str, ending: Ending) -> _Culprit:
         for number, line in enumerate(lines[:noticed])
         if line.rank == rank or not (line.rank or number in survived or LAUNCHER_LOG.match(line.text))
     ]
-    return _Culprit(exits[rank], Ending(own), rank)
+    return _Culprit(exits[rank], OutputTail(own), rank)
 
 
-def _find_reason(culprit: _Culprit, printed: Ending, stderr_is_old: bool) -> tuple[Reason | None, bool]:
+def _find_reason(culprit: _Culprit, printed: OutputTail, stderr_is_old: bool) -> tuple[Reason | None, bool]:
     """Return the best error in stderr and stdout, and whether the program surely died of it."""
-    errors, exit_code = culprit.ending, culprit.exit_code
+    errors, exit_code = culprit.tail, culprit.exit_code
     reason, other = errors.best(), printed.best()
     went_on = bool(reason and (stderr_is_old or errors.went_on(reason)))
     if reason and went_on and (exit_code < 0 or not reason.traceback):
         reason, went_on = None, False
-    words = errors.last_words(after=reason.end if reason else -1)
+    plain_line = errors.last_plain_line(after=reason.end if reason else -1)
     if other and not printed.went_on(other) and not (reason and other.is_summary):
         if not reason or (went_on and other.is_cause):
             reason, went_on = other, False
         else:
             reason = choose(other, reason)
     if exit_code < 0 and -exit_code not in _CRASHES:
-        is_last_word = reason and reason.strength > Strength.WORDING and not (reason.is_echo or words)
-        return (reason, reason.kind == "out_of_memory") if reason and is_last_word else (None, False)
+        is_last_output = reason and reason.strength > Strength.WORDING and not (reason.is_secondary or plain_line)
+        return (reason, reason.kind == "out_of_memory") if reason and is_last_output else (None, False)
     if not reason:
-        is_abort = exit_code == -signal.SIGABRT and words and not (stderr_is_old or words.line.shows_progress)
-        return words if exit_code >= 0 or is_abort else None, False
+        is_abort = exit_code == -signal.SIGABRT and plain_line and not (stderr_is_old or plain_line.line.shows_progress)
+        return plain_line if exit_code >= 0 or is_abort else None, False
     # A script may show the state of the host, with dmesg or nvidia-smi, whatever becomes of its program.
     is_shown = reason.kind == "node_failure" and reason.strength == Strength.WORDING and reason.start == reason.end
     if is_shown and reason is other:
-        words = words or printed.last_words(after=reason.end)
+        plain_line = plain_line or printed.last_plain_line(after=reason.end)
     # The program may have survived the fault, and ended for the reason that it gave afterwards.
-    may_survive = reason.is_survivable and not (reason.is_echo or (reason.line.rank and reason.traceback))
-    if words and (is_shown or may_survive):
-        return followed(reason, words), False
+    may_survive = reason.is_survivable and not (reason.is_secondary or (reason.line.rank and reason.traceback))
+    if plain_line and (is_shown or may_survive):
+        return with_effect(reason, plain_line), False
     # In a Python thread, it ends only that thread.
-    is_in_thread = reason.strength == Strength.REPORT and _is_pythons(reason) and reason.evidence == reason.message
+    is_in_thread = (
+        reason.strength == Strength.REPORT and _has_python_traceback(reason) and reason.evidence == reason.message
+    )
     died_otherwise = went_on or is_in_thread or shell_exit_code(exit_code) in _UNRELATED_EXITS
     return reason, not (died_otherwise and reason.is_survivable)
 
 
-def _is_pythons(reason: Reason) -> bool:
+def _has_python_traceback(reason: Reason) -> bool:
     return bool(reason.traceback and reason.traceback.startswith("Traceback"))
 
 
@@ -181,7 +183,7 @@ def _describe(culprit: _Culprit, reason: Reason | None) -> Failure:
         message = f"rank {culprit.rank} {'was ' * (code < 0)}{message}"
     if reason:
         # An exception is the usual way for a program to end, and its exit code adds nothing.
-        message = reason.message if code >= 0 and _is_pythons(reason) else f"{message}: {reason.message}"
+        message = reason.message if code >= 0 and _has_python_traceback(reason) else f"{message}: {reason.message}"
     message, traceback = shortened(message, MAX_MESSAGE), reason.traceback if reason else None
     return failure("application", message, exit_code=shell_exit_code(code), traceback=traceback)
 

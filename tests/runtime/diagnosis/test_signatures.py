@@ -64,7 +64,7 @@ def test_a_row_gives_its_kind_and_its_hint(row):
     assert signature_of(text) is row
     error = cause.explain(1, f"{text}\n")
     assert (error["kind"], error["memory"], error["hint"]) == (*outcome, row.hint)
-    assert cause.is_secondary(error) == row.echo
+    assert cause.is_secondary(error) == row.is_secondary
     assert JobFailed.of_kind(row.kind)
     assert re.fullmatch(r"https://\S+|[\w.-]+/[\w.-]+#\d+", row.source)
 
