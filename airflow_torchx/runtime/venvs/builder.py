@@ -21,7 +21,7 @@ from airflow_torchx.runtime.venvs import builds, indexes, waiting
 from airflow_torchx.runtime.venvs.builds import Build
 
 
-class Order(TypedDict):
+class BuildRequest(TypedDict):
     """What this program reads from its input."""
 
     requirements: RequirementsPlan
@@ -32,9 +32,9 @@ class Order(TypedDict):
     defaults: dict[str, str]
 
 
-def start(order: Order) -> waiting.Started:
+def start(request: BuildRequest) -> waiting.Started:
     """Return the build that is ready or running, and start one if there is none."""
-    folder = f"{order['requirements']['folder']}/{_python_name(order)}"
+    folder = f"{request['requirements']['folder']}/{_python_name(request)}"
     os.makedirs(folder, exist_ok=True)
     with contextlib.suppress(OSError):  # So that `gc` sees it as in use.
         os.utime(folder)
@@ -43,19 +43,19 @@ def start(order: Order) -> waiting.Started:
     if last and (state == builds.RUNNING or (state == builds.READY and last.is_intact())):
         return waiting.Started(path=last.path, ready=state == builds.READY)
     build = last.next() if last else Build(f"{folder}/1")
-    _detach(order, build)
+    _detach(request, build)
     return waiting.Started(path=build.path, ready=False)
 
 
-def _keeps_base(order: Order) -> bool:
+def _keeps_base(request: BuildRequest) -> bool:
     """Return whether this Python's own packages count as installed. Those of a login node may be missing on others."""
-    return bool(order["requirements"]["on_ray"] or order["image"])
+    return bool(request["requirements"]["on_ray"] or request["image"])
 
 
-def _python_name(order: Order) -> str:
+def _python_name(request: BuildRequest) -> str:
     """Return a name for this Python and its platform. Only with the same can an environment be shared."""
-    place = [os.path.realpath(sys.executable), os.path.realpath(sys.prefix), _libc(), order["image"]]
-    if _keeps_base(order):
+    place = [os.path.realpath(sys.executable), os.path.realpath(sys.prefix), _libc(), request["image"]]
+    if _keeps_base(request):
         names = [name for folder in filter(os.path.isdir, sys.path) for name in os.listdir(folder)]
         place += sorted(name for name in names if name.endswith((".dist-info", ".egg-info")))
     digest = hashlib.sha256(json.dumps(place).encode()).hexdigest()[:8]
@@ -68,7 +68,7 @@ def _libc() -> str | None:
     return None
 
 
-def _detach(order: Order, build: Build) -> None:
+def _detach(request: BuildRequest, build: Build) -> None:
     """Run the build in the background, unless another process claims it first. Return once one has."""
     reading, writing = os.pipe()
     if os.fork():
@@ -88,19 +88,19 @@ def _detach(order: Order, build: Build) -> None:
                 claimed = False
                 json.dump([error.errno, error.strerror, error.filename], pipe)
         if claimed:
-            _run(order, build)
+            _run(request, build)
     finally:
         os._exit(0)
 
 
-def _run(order: Order, build: Build) -> None:
+def _run(request: BuildRequest, build: Build) -> None:
     # Every replica runs this program, and few of them build.
     from airflow_torchx.runtime.venvs.install import CommandFailed, Installer
 
-    os.environ.update({**order["defaults"], **os.environ})
-    threading.Thread(target=_keep_beating, args=(build,), daemon=True).start()
+    os.environ.update({**request["defaults"], **os.environ})
+    threading.Thread(target=_send_heartbeats, args=(build,), daemon=True).start()
     passwords = [value for name, value in os.environ.items() if name.startswith("UV_") and name.endswith("_PASSWORD")]
-    redactor = Redactor(filter(None, [*order["secrets"], *passwords]))
+    redactor = Redactor(filter(None, [*request["secrets"], *passwords]))
     unwritten = bytearray()
 
     def log(line: str) -> None:
@@ -110,7 +110,7 @@ def _run(order: Order, build: Build) -> None:
 
     try:
         log(f"Building with Python {platform.python_version()} ({sys.executable}) on {platform.node()}")
-        Installer(order["requirements"], build, log).install(keep_base=_keeps_base(order))
+        Installer(request["requirements"], build, log).install(keep_base=_keeps_base(request))
         return build.end(builds.READY)
     except InterruptedError:
         return build.end(builds.KILLED)
@@ -123,20 +123,20 @@ def _run(order: Order, build: Build) -> None:
     return build.end(builds.FAILED)
 
 
-def _keep_beating(build: Build) -> None:
+def _send_heartbeats(build: Build) -> None:
     while True:
         time.sleep(builds.HEARTBEAT)
-        build.beat()
+        build.heartbeat()
 
 
 def main(arguments: list[str]) -> int:
     """With ``start``, print what ``start`` returns. With ``wait``, wait for the environment and print its folders."""
-    order: Order = json.loads(sys.stdin.buffer.read())
+    request: BuildRequest = json.loads(sys.stdin.buffer.read())
     try:
         if arguments == ["start"]:
-            print(f"\n{json.dumps(start(order))}")
+            print(f"\n{json.dumps(start(request))}")
         else:
-            venv = waiting.wait(lambda: start(order), waiting.progress, lambda line: print(line, file=sys.stderr))
+            venv = waiting.wait(lambda: start(request), waiting.progress, lambda line: print(line, file=sys.stderr))
             sys.stdout.buffer.write(os.fsencode(f"\n{venv}\n{builds.site_packages(venv)}"))
     except (OSError, waiting.BuildError) as error:
         # Named as an exception, this line is taken for the job's cause, and not the first of uv's several.

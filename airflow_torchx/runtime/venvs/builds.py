@@ -45,7 +45,7 @@ class Build:
         atomic_files.write(self._claim, me.encode(), replace=False)
         return atomic_files.read(self._claim) == me
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         with contextlib.suppress(OSError):
             os.utime(self._claim)
 

@@ -102,7 +102,7 @@ def paths_to_mount(plan: RequirementsPlan) -> list[str]:
 def _builder_function(plan: Plan, role: RolePlan, path: str | None) -> str:
     """Return a bash function that runs the builder. ``path`` is PATH before the job's own setup and variables."""
     requirements, container = cast(RequirementsPlan, plan["requirements"]), role["container"]
-    order = {
+    request = {
         "requirements": requirements,
         "secrets": plan["secrets"],
         "image": container["image"] if container else None,
@@ -113,8 +113,10 @@ def _builder_function(plan: Plan, role: RolePlan, path: str | None) -> str:
     if not (requirements["python"] or container):  # A python3 that the job has loaded comes before the leader's.
         before, default = shutil.which("python3", path=path) or "", os.path.expanduser(requirements["leader_python"])
         choice += f"; case $(type -P python3) in '' | {shlex.quote(before)}) python={shlex.quote(default)} ;; esac"
-    # printf is built in, so the order's secrets are on no command line.
-    run = f'printf %s {shlex.quote(json.dumps(order))} | "$python" -I {shlex.quote(requirements["runtime"])} {_BUILDER}'
+    # printf is built in, so the request's secrets are on no command line.
+    run = (
+        f'printf %s {shlex.quote(json.dumps(request))} | "$python" -I {shlex.quote(requirements["runtime"])} {_BUILDER}'
+    )
     return f'__torchx_builder() {{ {choice}; {run} "$1"; }}\n'
 
 
