@@ -99,7 +99,7 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
     def _default_python(self) -> str:
         return "python3"
 
-    def _stage_for_a_question(self, job: JobSpec) -> StagedJob:
+    def _stage_without_submitting(self, job: JobSpec) -> StagedJob:
         """Stage a job that is not going to be submitted."""
         key = new_key(job.app.name)
         return self._stage(job, key, JobFolder(self.store.root.job(app_id_of(key))))

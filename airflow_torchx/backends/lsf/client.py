@@ -104,11 +104,11 @@ class LsfClient(BatchClient):
         return request.parts(len(hosts)), avoid
 
     def asks_for_memory(self, job: JobSpec) -> bool:
-        request = self._request(self._stage_for_a_question(job))
+        request = self._request(self._stage_without_submitting(job))
         return bool(request.memory_per_host(request.parts()) or request.flags.get("-M"))
 
     def has_memory_for(self, job: JobSpec) -> bool:
-        request = self._request(self._stage_for_a_question(job))
+        request = self._request(self._stage_without_submitting(job))
         parts = request.parts(len(self._hosts(request)))
         needed = request.memory_per_host(parts) / megabytes_in(cast(LsfOptions, self.cluster.options).memory_unit)
         return fits(parts, self._hosts(request, f"maxmem>={needed:.3f}").values())

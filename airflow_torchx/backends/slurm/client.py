@@ -119,13 +119,13 @@ class SlurmClient(BatchClient):
         return avoid
 
     def asks_for_memory(self, job: JobSpec) -> bool:
-        return memory.names_an_amount(self._script(self._stage_for_a_question(job)))
+        return memory.names_an_amount(self._script(self._stage_without_submitting(job)))
 
     def default_memory(self, scheduler_id: str) -> str | None:
         return memory.as_option(self._ask_if_able("scontrol", "show", "job", scheduler_id))
 
     def has_memory_for(self, job: JobSpec) -> bool:
-        request = self._request(self._stage_for_a_question(job))
+        request = self._request(self._stage_without_submitting(job))
         script = request.script(self._fitted(request))
         done = self._try_out(script)
         placement, chosen = parsing.placement(done["stderr"]), re.search(r"in partition (\S+)", done["stderr"])
