@@ -29,8 +29,8 @@ def input_packages(job: JobSpec) -> dict[str, Callable[[], bytes]]:
         headers = sum(_BYTES_PER_FILE + 2 * len(f"{path}/{file}".encode()) for file in listed.files)
         if sum(listed.files.values()) + headers > LARGEST_PACKAGE:
             raise InvalidJob(
-                f'inputs["{name}"] holds {count_and_size(listed.files)}, and Ray takes {limits.size_text(LARGEST_PACKAGE)}; '
-                "have the program read it from storage itself"
+                f'inputs["{name}"] holds {count_and_size(listed.files)}, '
+                f"and Ray takes {limits.size_text(LARGEST_PACKAGE)}; have the program read it from storage itself"
             )
         packages[package_uri(listed.digest)] = partial(_zipped, name, listed, path)
     return packages

@@ -114,9 +114,8 @@ def _builder_function(plan: Plan, role: RolePlan, path: str | None) -> str:
         before, default = shutil.which("python3", path=path) or "", os.path.expanduser(requirements["leader_python"])
         choice += f"; case $(type -P python3) in '' | {shlex.quote(before)}) python={shlex.quote(default)} ;; esac"
     # printf is built in, so the request's secrets are on no command line.
-    run = (
-        f'printf %s {shlex.quote(json.dumps(request))} | "$python" -I {shlex.quote(requirements["runtime"])} {_BUILDER}'
-    )
+    runtime = shlex.quote(requirements["runtime"])
+    run = f'printf %s {shlex.quote(json.dumps(request))} | "$python" -I {runtime} {_BUILDER}'
     return f'__torchx_builder() {{ {choice}; {run} "$1"; }}\n'
 
 
