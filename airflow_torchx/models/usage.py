@@ -6,7 +6,7 @@ from typing import Any, TypedDict, cast
 from airflow_torchx.runtime.record import RunUsage
 
 #: The kinds of failure that cut a job off, so that its work since the last checkpoint must be done again.
-INTERRUPTIONS = ("preempted", "node_failure", "lost", "time_limit", "stalled")
+INTERRUPTIONS = ("preempted", "node_failure", "lost", "time_limit", "stalled", "transient", "out_of_memory")
 
 
 class Usage(TypedDict):

@@ -87,7 +87,7 @@ def test_the_triggerer_follows_a_teams_job_and_the_password_is_not_stored(seen):
 
 def test_the_tab_reaches_the_teams_cluster(seen):
     page = seen["live"]
-    assert (page["task_state"], page["notice"], page["job"]["live"]) == ("deferred", None, True)
+    assert (page["task"]["state"], page["notice"], page["job"]["live"]) == ("deferred", None, True)
 
 
 def test_the_tab_shows_what_the_xcom_backend_holds_once_the_job_is_gone(seen):
