@@ -31,6 +31,7 @@ from airflow_torchx.models.verdict import ABANDONED, Observation, SchedulerState
 from airflow_torchx.runtime import atomic_files, record, remote_ops, secret_files
 from airflow_torchx.runtime.array.files import carry_over
 from airflow_torchx.runtime.event_files import Events, Positions, read_job
+from airflow_torchx.runtime.folder_reader import Files, read_job_files
 from airflow_torchx.runtime.job_root import JobRoot, TaskFolder
 from airflow_torchx.runtime.plan import Plan, role_to_build_for
 from airflow_torchx.runtime.record import JobFolder, Manifest, Record
@@ -243,7 +244,7 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         stamps = {each: stamp for each in live if each in cached and (stamp := cached[each].stamp) is not None}
         pending = [app_id for app_id, state in live.items() if state == AppState.PENDING]
         arrays = None if listed is None else self._elements_to_skip(app_ids, listed)
-        found = self.host.call(remote_ops.read_job_files, self.roots, paths, stamps, pending, arrays) if paths else {}
+        found = self.host.call(read_job_files, self.roots, paths, stamps, pending, arrays) if paths else {}
 
         def observation(app_id: str) -> Observation:
             if app_id in found:
@@ -264,7 +265,7 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
             each: cached[each].elements.to_skip(arrays[each]) if each in cached else [] for each in live_jobs(arrays)
         }
 
-    def _parse(self, app_id: str, files: remote_ops.Files, rows: Sequence[SchedulerState]) -> Observation:
+    def _parse(self, app_id: str, files: Files, rows: Sequence[SchedulerState]) -> Observation:
         job = Observation(job_dir=files["path"], withdrawn=files["withdrawn"], fault=files["fault"])
         job.certain, job.has_plan, job.waited = files["idle"] > ABANDONED, files["has_plan"], files["waited"]
         if not files["path"]:  # The folder was deleted, if it ever existed.

@@ -21,7 +21,7 @@ from airflow_torchx.client.poller import follow_async
 from airflow_torchx.client.watcher import Watch, follow, poll
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.models.handle import Handle
-from airflow_torchx.runtime import atomic_files, remote_ops
+from airflow_torchx.runtime import atomic_files, folder_reader
 from tests.bare import client, cluster, finish, role, shell, submit, wait_for_line
 from tests.labs import wait_until
 
@@ -147,7 +147,7 @@ def test_a_silent_job_has_no_file_read_until_its_record_changes(monkeypatch):
     wait_until(lambda: output(poll(local, [followed])))
     with monkeypatch.context() as patch:
         patch.setattr(os, "pread", lambda *args: read.append(args))
-        patch.setattr(remote_ops, "_survey", lambda *args: read.append(args))
+        patch.setattr(folder_reader, "_survey", lambda *args: read.append(args))
         assert (poll(local, [followed])[0].status.state, read) == (AppState.RUNNING, [])
     path = Path(job.status().job_dir, "status.json")
     atomic_files.write(str(path), json.dumps({**json.loads(path.read_text()), "restarts": 7}).encode())
