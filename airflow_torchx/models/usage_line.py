@@ -11,7 +11,7 @@ from airflow_torchx.models.usage import Usage
 #: A shorter run is mostly start-up, and says little about what the job needs.
 _ADVICE_SECONDS = 300
 #: Below this share of an allocation, it is plainly too large.
-_LITTLE = 0.25
+_SMALL_SHARE = 0.25
 
 
 def usage_line_of(outputs: Mapping[str, Any]) -> str | None:
@@ -31,8 +31,8 @@ def usage_line(usage: Usage, memory_limit_mb: int | None = None, *, ran_out: boo
     """
     if usage["run_seconds"] is None:
         return None
-    is_telling = usage["run_seconds"] >= _ADVICE_SECONDS
-    advice = _advice(usage, None if ran_out else memory_limit_mb) if is_telling else ()
+    is_long_enough = usage["run_seconds"] >= _ADVICE_SECONDS
+    advice = _advice(usage, None if ran_out else memory_limit_mb) if is_long_enough else ()
     return ". ".join([f"Usage: {'; '.join(_facts(usage, memory_limit_mb))}", *advice])
 
 
@@ -56,16 +56,21 @@ def _facts(usage: Usage, limit: int | None) -> Iterator[str]:
 def _advice(usage: Usage, limit: int | None) -> Iterator[str]:
     seconds, peak = usage["run_seconds"] or 0, usage["peak_memory_mb"]
     cpu, gpu = usage["cpu_utilization"], usage["gpu_utilization"]
-    if peak and limit and limit > 2048 and peak < limit * _LITTLE:
+    if peak and limit and limit > 2048 and peak < limit * _SMALL_SHARE:
         yield "Ask for less memory, and the job may start sooner"
     if peak and limit and peak > limit * 0.95:
         yield "Ask for more memory, as it nearly ran out"
-    if gpu is not None and gpu < _LITTLE:
+    if gpu is not None and gpu < _SMALL_SHARE:
         yield "The GPUs were mostly idle; check the data loading, or ask for fewer"
     # A job's cores often come with its GPUs, and one core is the least that it can ask for.
-    if cpu is not None and cpu < _LITTLE and not usage["gpu_hours"] and (usage["cpu_hours"] or 0) * 3600 > 2 * seconds:
+    if (
+        cpu is not None
+        and cpu < _SMALL_SHARE
+        and not usage["gpu_hours"]
+        and (usage["cpu_hours"] or 0) * 3600 > 2 * seconds
+    ):
         yield "The CPUs were mostly idle; ask for fewer"
-    if (usage["lost_seconds"] or 0) > seconds * _LITTLE:
+    if (usage["lost_seconds"] or 0) > seconds * _SMALL_SHARE:
         yield "Save checkpoints more often, to lose less to an interruption"
 
 

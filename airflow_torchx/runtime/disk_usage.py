@@ -92,9 +92,8 @@ def _job(app_id: str, path: str) -> StoredJob:
     folder = JobFolder(path)
     job = StoredJob(app_id=app_id, path=path, scheduler=None, links=[], over=False, uses=None, named=None)
     with contextlib.suppress(OSError, ValueError):
-        manifest, status = (
-            text and record.decode(text) for text in map(atomic_files.read, (folder.manifest, folder.record))
-        )
+        texts = map(atomic_files.read, (folder.manifest, folder.record))
+        manifest, status = (text and record.decode(text) for text in texts)
         job["over"] = bool(status and status["ended"]) or os.path.exists(folder.withdrawn)
         if manifest:
             job["scheduler"], job["named"] = manifest["scheduler"], _named_checkpoints(manifest, path)

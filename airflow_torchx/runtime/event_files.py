@@ -96,9 +96,9 @@ def read(positions: Positions) -> Events:
 def read_job(path: str, positions: Positions, search: bool, ended: bool) -> Events:
     """Read a job's new events from a shared disk. With ``search``, first look for files that it has made since."""
     folder = JobFolder(path)
-    manifest, status = (
-        (atomic_files.read(folder.manifest), atomic_files.read(folder.record)) if search else (None, None)
-    )
+    if not search:
+        return read(positions)
+    manifest, status = atomic_files.read(folder.manifest), atomic_files.read(folder.record)
     if manifest and status and (events := record.decode(status)["events"]):
         until = os.path.getmtime(folder.record) if ended else math.inf
         positions = {**find(record.decode(manifest).get("metrics_dirs", {}), events[0]["time"], until), **positions}

@@ -10,7 +10,7 @@ from airflow_torchx.runtime.plan import RolePlan
 from airflow_torchx.runtime.record import Failure, failure
 from airflow_torchx.runtime.replica import cause
 from airflow_torchx.runtime.role_hosts import host_variables
-from airflow_torchx.runtime.slots import Order, Replica, Slot
+from airflow_torchx.runtime.slots import SUPERVISOR_GONE, Order, Replica, Slot
 
 if TYPE_CHECKING:
     from airflow_torchx.runtime.node_check import Report
@@ -127,7 +127,7 @@ class ReplicaGroup:
                     self._failed(replica, error)
         self._advance()
 
-    def slot_lost(self, number: int, why: str = "the host went down, or its supervisor was killed") -> None:
+    def slot_lost(self, number: int, why: str = SUPERVISOR_GONE) -> None:
         """Give up a slot, on which nothing can run any more."""
         slot = self.slots[number]
         slot.gone, replica = True, slot.replica

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     #: Returns the node checks to order, by slot, once all slots have their hosts.
     NodeChecks = Callable[[Sequence["Slot"]], dict[int, dict[str, Any]]]
 
+#: Why a slot was lost, if nothing more is known.
+SUPERVISOR_GONE = "the host went down, or its supervisor was killed"
+
 
 class Order(NamedTuple):
     slot: int

@@ -14,7 +14,7 @@ from airflow_torchx.runtime.plan import RolePlan
 from airflow_torchx.runtime.record import Failure, Progress, UnfinishedItem, failure
 from airflow_torchx.runtime.replica_group import ReplicaGroup
 from airflow_torchx.runtime.role_hosts import host_variables
-from airflow_torchx.runtime.slots import Order, Replica
+from airflow_torchx.runtime.slots import SUPERVISOR_GONE, Order, Replica
 
 if TYPE_CHECKING:
     from airflow_torchx.runtime.each.item import ItemExit
@@ -105,7 +105,7 @@ class ItemGroup(ReplicaGroup):
             self._item_exited(replica, cast("ItemExit", ended))
             self._start([replica])
 
-    def slot_lost(self, number: int, why: str = "the host went down, or its supervisor was killed") -> None:
+    def slot_lost(self, number: int, why: str = SUPERVISOR_GONE) -> None:
         slot = self.slots[number]
         if not self.started or self.checking:
             super().slot_lost(number, why)
