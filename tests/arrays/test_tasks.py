@@ -30,6 +30,6 @@ def test_a_retry_runs_only_the_failed_element_and_a_late_array_is_withdrawn(slur
     run = dag_test(TASKS.replace("FOLDER", str(tmp_path)), env=slurm.env)
     assert run["retried"].xcom["result"] == [0, 3, 6]
     assert sorted((tmp_path / "ran").read_text().split()) == ["0", "1", "1", "2"]
-    assert {path.name: path.read_text() for path in (tmp_path / "copied").iterdir()} == dict.fromkeys("012", "7")
+    assert {path.name: path.read_text() for path in tmp_path.glob("copied/?")} == dict.fromkeys("012", "7")
     assert run["late"].xcom["error"]["kind"] == "queue_timeout"
     assert run["late"].xcom["attempts"][0]["scheduler_id"] not in slurm.queue(fields="%F")
