@@ -145,6 +145,12 @@ def test_tasks_over_the_cap_wait_and_then_each_run_once(slurm, airflow_lab):
         assert [len(task.xcom("attempts")) for task in tasks] == [1] * 4
 
 
+def test_an_array_that_no_empty_job_table_could_hold_is_refused(slurm, tmp_path):
+    client, params = bare.client("slurm", job_root=str(tmp_path)), JobParams(script="#!/bin/sh\n#SBATCH -a 1-25\ntrue")
+    with pytest.raises(InvalidJob, match="25 elements must be fewer than MaxJobCount=25"):
+        client.start(build_spec(params, client.cluster, folder=None, default_name="a"), new_key("test"))
+
+
 def test_a_full_job_table_is_a_wait(slurm, tmp_path, monkeypatch):
     """It comes last, as ended jobs stay in the table for five minutes."""
     monkeypatch.setattr(commands, "_TIMEOUT", 3)  # sbatch itself goes on trying for two minutes.

@@ -76,6 +76,9 @@ class SlurmClient(BatchClient):
         return request.script(request.groups)
 
     def _send(self, staged: StagedJob, script: str) -> str:
+        # Of an array that can never fit, sbatch says only that the job table is full for now.
+        if staged.job.array and (problem := limits.overfills_table(script, self._config())):
+            raise InvalidJob(f"Slurm cannot take the array: {problem}")
         request = self._request(staged)
         groups = self._fitted(request)
         avoid = self._hosts_to_avoid(staged.job, request.script(groups))
@@ -99,6 +102,9 @@ class SlurmClient(BatchClient):
                 log.info("The job may not fit without %s, so that host is allowed again", avoid.pop())
             else:
                 raise InvalidJob(f"sbatch refused the job: {output_of(done)}")
+
+    def _config(self) -> str:
+        return self._ask_if_able("scontrol", "show", "config")
 
     def _fitted(self, request: Request) -> list[Group]:
         return [fit_to_site(group, partial(self._test_only, request)) for group in request.groups]

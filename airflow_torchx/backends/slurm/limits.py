@@ -51,6 +51,17 @@ def never_fits(reason: str, script: str, records: str) -> str | None:
     return None
 
 
+def overfills_table(script: str, config: str) -> str | None:
+    """Return what is wrong if an array would not fit even an empty job table.
+
+    :param config: The output of ``scontrol show config``.
+    """
+    limit, jobs = re.search(r"^MaxJobCount *= *(\d+)", config, re.MULTILINE), _count_jobs(script)
+    if limit and jobs >= int(limit[1]):
+        return f"its {jobs} elements must be fewer than MaxJobCount={limit[1]}; split it, or use each"
+    return None
+
+
 def _option(name: str, script: str) -> str | None:
     """Return an option's value from a script that ``Request`` wrote, with one long option on each line."""
     values = re.findall(rf"""^#SBATCH ['"]?--{name}=['"]?([^'"\s]+)""", script, re.MULTILINE)

@@ -23,6 +23,8 @@ from airflow_torchx.runtime.record import JobFolder
 
 _PASSED_ON = ("partition", "account", "qos", "constraint", "reservation", "comment", "mail_user", "mail_type")
 _TRIAL_MB_PER_CPU = 100
+#: The most characters that Slurm takes as the value of ``--array``.
+_LONGEST_ARRAY = 4096
 
 
 class Group(NamedTuple):
@@ -72,8 +74,8 @@ class Request:
         escaped = JobFolder(folder.path.replace("%", "%%"))
         output = escaped.element_log("%a") if staged.job.array else escaped.scheduler_log
         parts[0] += [f"--chdir={folder.path}", f"--output={output}", "--open-mode=append"]
-        if staged.job.array:
-            parts[0].append(f"--array={spell(staged.elements)}{staged.job.array.throttle}")
+        if array := staged.job.array:
+            parts[0].append(f"--array={spell(staged.elements, _LONGEST_ARRAY - len(array.throttle))}{array.throttle}")
         directives = "\n#SBATCH hetjob\n".join(_directives(part) for part in parts)
         return f"{self._shebang}\n{directives}\nexec {shlex.join(staged.leader)}\n"
 
