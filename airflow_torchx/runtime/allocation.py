@@ -121,6 +121,10 @@ class Allocation:
         """Return False if the scheduler does not answer, or has ended the job. Either may mean that we are cut off."""
         return True
 
+    def is_being_preempted(self) -> bool:
+        """Return whether the scheduler has begun to preempt the job, of which the leader may get no signal."""
+        return False
+
     def may_requeue(self, error: Failure | None) -> bool:
         """Return whether the scheduler may run the job again after the leader exits with this outcome."""
         return error is not None

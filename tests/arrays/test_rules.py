@@ -1,5 +1,7 @@
 """How an array's indices are read and written, and how its elements' endings make its own."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +16,11 @@ from airflow_torchx.models.array import Array, indices_in, spell
 from airflow_torchx.models.array_verdict import add_rows, judge_array
 from airflow_torchx.models.handle import app_id_of, new_key
 from airflow_torchx.models.verdict import Observation
+from airflow_torchx.runtime import remote_ops
+from airflow_torchx.runtime.slurm.leader import SlurmAllocation
+from airflow_torchx.spec.build import build_spec
+from airflow_torchx.spec.params import JobParams
+from tests import bare
 
 
 @pytest.mark.parametrize(
@@ -40,6 +47,26 @@ def test_indices_are_written_exactly_or_within_a_length(indices):
     assert list(Array.parse(spell(indices)).indices) == indices_in(f"7_[{spell(indices)}%4]") == indices
     assert len(spell(indices, 60)) <= 60
     assert set(Array.parse(spell(indices, 60)).indices) >= set(indices)
+
+
+def test_scattered_indices_stay_within_the_length_that_slurm_takes(tmp_path):
+    client = bare.client("slurm", job_root=str(tmp_path))
+    params = JobParams(script="#!/bin/sh\n#SBATCH --array=0-3999:3,1-3999:7%10\ntrue")
+    spec = build_spec(params, client.cluster, folder=None, default_name="a")
+    sent = re.search(r"--array=(\S+)", client.preview(spec, new_key("test")))[1]
+    assert len(sent) <= 4096 < len(spell(spec.array.indices))
+    assert set(Array.parse(sent).indices) >= set(spec.array.indices)
+
+
+@pytest.mark.parametrize(
+    ("preempted", "resumed", "expected"),
+    [("N/A", "None", False), (90, "None", False), (110, "None", True), (110, 120, False), (130, 120, True)],
+    ids=["never", "before a requeue", "in its grace time", "only suspended", "after a suspension"],
+)
+def test_whether_an_element_that_started_at_100_is_being_preempted(monkeypatch, preempted, resumed, expected):
+    answers = {"squeue": f"100    {preempted}    \n", "scontrol": f"   SuspendTime={resumed} SecsPreSuspend=0\n"}
+    monkeypatch.setattr(remote_ops, "run", lambda command, *_: {"stdout": answers[command[0]]})
+    assert SlurmAllocation(None, {"scheduler": {"steps": []}}, "7_1").is_being_preempted() is expected
 
 
 def test_an_element_that_renamed_itself_is_still_found():

@@ -7,12 +7,14 @@ import json
 import os
 import sys
 
-from airflow_torchx.runtime import record, secret_files
+from airflow_torchx.runtime import atomic_files, record, secret_files
 from airflow_torchx.runtime.allocation import Allocation
-from airflow_torchx.runtime.array.files import ElementFolder
+from airflow_torchx.runtime.array.files import ElementFolder, all_indices
 from airflow_torchx.runtime.job_root import TaskFolder
 from airflow_torchx.runtime.leader import claim, lead
-from airflow_torchx.runtime.record import JobFolder, Plan
+from airflow_torchx.runtime.plan import Plan
+from airflow_torchx.runtime.record import JobFolder
+from airflow_torchx.runtime.record_writer import RecordWriter
 
 
 def lead_element(allocation: type[Allocation], array: JobFolder, array_id: str, index: int, scheduler_id: str) -> int:
@@ -21,23 +23,24 @@ def lead_element(allocation: type[Allocation], array: JobFolder, array_id: str, 
     if not claim(array, array_id):
         return 1
     earlier = folder.read_record()
-    if (earlier and "ran_in" in earlier) or index not in _indices(array):
+    if (earlier and "ran_in" in earlier) or index not in all_indices(array):
         return 0  # It is here only because the scheduler takes neither an empty list of indices nor a long one.
     plan["checkpoint_dir"], plan["leader_port"] = f"{plan['checkpoint_dir']}/{index}", 0
     success = f"{TaskFolder(os.path.dirname(plan['private_dir'])).elements}/{index}"
     with contextlib.suppress(FileNotFoundError):  # A script that requeues itself may first exit with 0.
         os.unlink(success)
     _make_folder(array, folder, plan, index)
-    code = lead(allocation(folder, plan, scheduler_id))
-    _note_success(folder, plan, success)
+    own = allocation(folder, plan, scheduler_id)
+    code = lead(own)
+    if code == 0 and own.is_being_preempted():
+        _note_preemption(folder)
+        code = 1
+    elif code == 0:
+        _note_success(folder, plan, success)
     secret_files.remove_secrets(folder)  # After a requeue, the plan is copied again.
     with contextlib.suppress(OSError):
         os.rmdir(os.path.expanduser(plan["checkpoint_dir"]))
     return code
-
-
-def _indices(array: JobFolder) -> list[int]:
-    return list(record.decode(record.read(array.manifest) or "")["array"]["indices"])
 
 
 def _make_folder(array: JobFolder, folder: ElementFolder, plan: Plan, index: int) -> None:
@@ -48,7 +51,15 @@ def _make_folder(array: JobFolder, folder: ElementFolder, plan: Plan, index: int
         os.makedirs(path, mode=0o700, exist_ok=True)
     with contextlib.suppress(FileExistsError):
         os.symlink(os.path.relpath(own, os.path.dirname(shown)), shown)
-    record.write(folder.plan, json.dumps(plan).encode())
+    atomic_files.write(folder.plan, json.dumps(plan).encode())
+
+
+def _note_preemption(folder: ElementFolder) -> None:
+    """Record that a script which exited with 0 was cut short. The scheduler may forget that before the array ends."""
+    with contextlib.suppress(OSError):
+        if outcome := folder.read_record():
+            outcome["error"] = record.failure("preempted", "the job was preempted")
+            RecordWriter(folder).save(outcome)
 
 
 def _note_success(folder: ElementFolder, plan: Plan, path: str) -> None:
@@ -57,6 +68,6 @@ def _note_success(folder: ElementFolder, plan: Plan, path: str) -> None:
         outcome = folder.read_record()
         if outcome and outcome["ended"] and not outcome["error"]:
             os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
-            record.write(path, json.dumps({**outcome, "events": [], "ran_in": plan["app_id"]}).encode())
+            atomic_files.write(path, json.dumps({**outcome, "events": [], "ran_in": plan["app_id"]}).encode())
     except OSError as error:
         print(f"The element's success cannot be noted, so a retry would run it again: {error}", file=sys.stderr)

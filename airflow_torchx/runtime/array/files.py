@@ -7,7 +7,7 @@ import os
 import time
 from typing import TypedDict
 
-from airflow_torchx.runtime import record, uncached
+from airflow_torchx.runtime import atomic_files, record, uncached
 from airflow_torchx.runtime.each.files import RESULTS, SHOWN_RESULT, as_json
 from airflow_torchx.runtime.record import JobFolder, Record
 from airflow_torchx.runtime.replica.result import MAX_BYTES
@@ -28,7 +28,7 @@ class ElementFolder(JobFolder):
         return super().stop_reason(run) or self._array.stop_reason(run)
 
     def read_record(self) -> Record | None:
-        text = record.read(self.record)
+        text = atomic_files.read(self.record)
         return record.decode(text) if text else None
 
 
@@ -48,6 +48,11 @@ class Survey(TypedDict):
     results_file: str | None
 
 
+def all_indices(array: JobFolder) -> list[int]:
+    """Return the indices that the script asks for, also those that succeeded in earlier jobs."""
+    return list(record.decode(atomic_files.read(array.manifest) or "")["array"]["indices"])
+
+
 def carry_over(job: str, successes: str, indices: list[int]) -> list[int]:
     """Give a new job the records of the elements that succeeded in earlier ones. Return the indices of the others.
 
@@ -57,9 +62,9 @@ def carry_over(job: str, successes: str, indices: list[int]) -> list[int]:
     os.makedirs(folder.elements, mode=0o700, exist_ok=True)
     done = set(_indices(successes) if uncached.exists(successes) else ()).intersection(indices)
     for index in done:
-        element, text = ElementFolder(folder, index), record.read(f"{successes}/{index}") or ""
+        element, text = ElementFolder(folder, index), atomic_files.read(f"{successes}/{index}") or ""
         os.makedirs(element.path, mode=0o700, exist_ok=True)
-        record.write(element.record, text.encode(), replace=False)
+        atomic_files.write(element.record, text.encode(), replace=False)
     return [index for index in indices if index not in done]
 
 
@@ -86,7 +91,7 @@ def _read(folder: ElementFolder, index: int) -> Element:
     element = Element(index=index, record=current, result_omitted=False, withdrawn=None, idle=0)
     if current and not current["ended"]:
         element["idle"] = time.time() - os.stat(folder.record).st_mtime
-        element["withdrawn"] = record.read(folder.withdrawn)
+        element["withdrawn"] = atomic_files.read(folder.withdrawn)
     return element
 
 
@@ -102,8 +107,7 @@ def _omit_large_result(element: Element) -> None:
 
 def _write_results(folder: JobFolder) -> str:
     """Write the list of all results, unless it is newer than every record. Return where the results are."""
-    path, indices = f"{folder.items}/{RESULTS}", record.decode(record.read(folder.manifest) or "")["array"]["indices"]
-    elements = [ElementFolder(folder, index) for index in indices]
+    path, elements = f"{folder.items}/{RESULTS}", [ElementFolder(folder, index) for index in all_indices(folder)]
     changed = max(os.path.getmtime(each.record) for each in elements if os.path.exists(each.record))
     if uncached.exists(path) and os.path.getmtime(path) > changed:
         return path

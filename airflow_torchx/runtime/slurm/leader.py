@@ -157,6 +157,18 @@ class SlurmAllocation(Allocation):
     def confirms_running(self) -> bool:
         return self._squeue("%T") == "RUNNING"
 
+    def is_being_preempted(self) -> bool:
+        """Ask Slurm. During ``GraceTime`` the job is still RUNNING, and only a script's steps have had SIGTERM."""
+        env: remote_ops.Environment = {"drop": ["SQUEUE_*"], "set": {"SLURM_TIME_FORMAT": "%s"}}
+        command = ["squeue", "--noheader", "--Format=StartTime,PreemptTime", f"--jobs={self.scheduler_id}"]
+        times = re.match(r"(\d+) +(\d+)", remote_ops.run(command, "", 10, env)["stdout"])
+        if not times or int(times[2]) < int(times[1]):
+            return False
+        # Slurm also notes that time where it only suspends the job, which later goes on unharmed.
+        details = remote_ops.run(["scontrol", "show", "job", self.scheduler_id], "", 10, env)["stdout"]
+        resumed = re.search(r"\bSuspendTime=(\d+)", details)
+        return not resumed or int(resumed[1]) < int(times[2])
+
     def may_requeue(self, error: Failure | None) -> bool:
         """Allow for interruptions, for a site that requeues on exit codes, and for a job that requeued itself."""
         if error and error["kind"] in ("node_failure", "preempted", "time_limit"):

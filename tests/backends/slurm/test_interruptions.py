@@ -1,9 +1,15 @@
 """Real preemptions, time limits and node crashes, on a cluster that these tests may break."""
 
+from dataclasses import replace
+
 import pytest
 from torchx.specs import AppState
 
 from airflow_torchx import Recovery
+from airflow_torchx.client.job import Job
+from airflow_torchx.models.handle import new_key
+from airflow_torchx.spec.build import build_spec
+from airflow_torchx.spec.params import JobParams
 from tests.bare import client, python, saving, shell, submit, wait_for_line, wait_for_state
 from tests.labs.slurm import start_slurm
 
@@ -39,6 +45,26 @@ def test_a_result_that_was_written_early_does_not_make_a_preempted_job_finished(
     wait_for_line(job, "ready")
     lab.run("sbatch", "-purgent", "-N3", "--exclusive", "-o/dev/null", "--wrap=true")
     assert job.wait(120).error["kind"] == "preempted"
+
+
+def test_an_element_whose_step_saves_and_exits_with_0_at_a_preemption_runs_again(lab, tmp_path):
+    script = """#!/bin/sh
+        if [ -e saved ]; then echo '"finished"' >"$TORCHX_RESULT_FILE"; exit; fi
+        srun sh -c 'trap "touch saved; exit 0" TERM; echo ready; while :; do sleep 1; done'
+    """
+    cluster = client("slurm", partition="polite", sbatch_args="--array=0")
+    spec = build_spec(JobParams(script=script, workdir=str(tmp_path)), cluster.cluster, folder=None, default_name="a")
+    spec = replace(spec, lineage=new_key("task"))
+
+    def start():
+        return Job(cluster, cluster.handle(cluster.start(spec, new_key("array")).app_id))
+
+    wait_for_line(first := start(), "ready")
+    lab.run("sbatch", "-purgent", "-N3", "--exclusive", "-o/dev/null", "--wrap=true")
+    assert first.wait(120).error["kind"] == "preempted"
+    with lab.wrapped("squeue", "exit 0"):  # Slurm forgets an element long before a large array ends.
+        assert first.wait(120).error["kind"] == "preempted"
+    assert start().wait(120).result == ["finished"]
 
 
 def test_the_time_limit_with_a_signal_ahead_of_it_a_self_requeue_and_neither(lab):
