@@ -10,10 +10,8 @@ import time
 from typing import Any, TypedDict, cast
 
 from airflow_torchx.runtime import uncached
-from airflow_torchx.runtime.atomic_files import read as read
-from airflow_torchx.runtime.atomic_files import reserve_of
-from airflow_torchx.runtime.atomic_files import write as write
-from airflow_torchx.runtime.plan import Plan as Plan
+from airflow_torchx.runtime.atomic_files import read, reserve_of
+from airflow_torchx.runtime.plan import Plan
 
 #: The format of the manifest, the plan and the record. Jobs outlive upgrades: readers must open every released version.
 VERSION = 1
