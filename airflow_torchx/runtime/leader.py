@@ -111,6 +111,8 @@ class Leader:
         if group.error and group.error["kind"] == "node_failure":
             self._stop_supervisors()
             group.error = self._allocation.node_failure_cause(group.error)
+        if not group.error and self._allocation.is_being_preempted():  # The script's steps saved and exited with 0.
+            group.error = failure("preempted", "the job was preempted")
         self._checkpoints.finish()
         self._fence.check_markers()
         self._save(now=True)

@@ -162,9 +162,11 @@ def test_an_outage_is_waited_out_up_to_its_limit_and_then_a_retry_adopts_the_job
 
     with slurm.stopped("controller"):
         with slurm.stopped("login"):
-            for scene in everyone:
+            for scene in everyone[2:]:
                 scene.wait_for_log("No answer from the cluster")
-        # From here on, the login node answers and its scheduler does not.
+        # From here on, the login node answers and its scheduler does not. squeue takes a minute to say so.
+        for scene in everyone[:2]:
+            scene.wait_for_log("No answer from the cluster")
         for scene in impatient:
             scene.wait_for_log("Leaving slurm job .* to the next try")
         assert [scene.task.state for scene in patient] == ["running", "running", "deferred"]

@@ -14,7 +14,6 @@ from airflow_torchx.runtime.job_root import TaskFolder
 from airflow_torchx.runtime.leader import claim, lead
 from airflow_torchx.runtime.plan import Plan
 from airflow_torchx.runtime.record import JobFolder
-from airflow_torchx.runtime.record_writer import RecordWriter
 
 
 def lead_element(allocation: type[Allocation], array: JobFolder, array_id: str, index: int, scheduler_id: str) -> int:
@@ -30,12 +29,8 @@ def lead_element(allocation: type[Allocation], array: JobFolder, array_id: str, 
     with contextlib.suppress(FileNotFoundError):  # A script that requeues itself may first exit with 0.
         os.unlink(success)
     _make_folder(array, folder, plan, index)
-    own = allocation(folder, plan, scheduler_id)
-    code = lead(own)
-    if code == 0 and own.is_being_preempted():
-        _note_preemption(folder)
-        code = 1
-    elif code == 0:
+    code = lead(allocation(folder, plan, scheduler_id))
+    if code == 0:
         _note_success(folder, plan, success)
     secret_files.remove_secrets(folder)  # After a requeue, the plan is copied again.
     with contextlib.suppress(OSError):
@@ -52,14 +47,6 @@ def _make_folder(array: JobFolder, folder: ElementFolder, plan: Plan, index: int
     with contextlib.suppress(FileExistsError):
         os.symlink(os.path.relpath(own, os.path.dirname(shown)), shown)
     atomic_files.write(folder.plan, json.dumps(plan).encode())
-
-
-def _note_preemption(folder: ElementFolder) -> None:
-    """Record that a script which exited with 0 was cut short. The scheduler may forget that before the array ends."""
-    with contextlib.suppress(OSError):
-        if outcome := folder.read_record():
-            outcome["error"] = record.failure("preempted", "the job was preempted")
-            RecordWriter(folder).save(outcome)
 
 
 def _note_success(folder: ElementFolder, plan: Plan, path: str) -> None:

@@ -159,6 +159,8 @@ class SlurmAllocation(Allocation):
 
     def is_being_preempted(self) -> bool:
         """Ask Slurm. During ``GraceTime`` the job is still RUNNING, and only a script's steps have had SIGTERM."""
+        if self._steps:
+            return False
         env: remote_ops.Environment = {"drop": ["SQUEUE_*"], "set": {"SLURM_TIME_FORMAT": "%s"}}
         command = ["squeue", "--noheader", "--Format=StartTime,PreemptTime", f"--jobs={self.scheduler_id}"]
         times = re.match(r"(\d+) +(\d+)", remote_ops.run(command, "", 10, env)["stdout"])

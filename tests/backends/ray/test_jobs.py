@@ -170,9 +170,10 @@ def test_requirements_are_installed_for_the_job_and_its_actors_and_collected_and
     collector = ray.client().store.collector()
     garbage = collector.find(0.001, checkpoints=False, needed=lambda _: ())
     ours = [each for each in garbage if "/venvs/store/" in each.path]
-    assert {each.kind for each in ours} == {"environment", "package cache"}
+    # uv's cache stays if any job that Ray still lists may use one, as those of other tests do.
+    assert {each.kind for each in ours} - {"package cache"} == {"environment"}
     assert collector.delete(ours, 0.001) == (ours, [])
-    assert not list(ray.lab.state.glob("*/venvs/store/*"))
+    assert not list(ray.lab.state.glob("*/venvs/store/*.venv"))
 
 
 def test_a_programs_own_actors_get_its_env_and_workspace_and_end_with_it(ray):
