@@ -112,8 +112,8 @@ def test_elements_report_as_items_and_the_next_job_runs_only_those_that_did_not_
 
     with site.forgetting(key):
         garbage = collector_for(site.client()).find(0, checkpoints=False, needed=lambda _: ())
-    assert [each.kind for each in garbage].count("job") == 3
-    assert "item journal" in {each.kind for each in garbage}
+    kinds = [each.kind for each in garbage if each.path.startswith(str(site.folder))]  # Other tests share the home.
+    assert (kinds.count("job"), "item journal" in kinds) == (3, True)
 
 
 def test_a_large_array_is_adopted_polled_cheaply_and_cancelled_whole(site):
