@@ -18,11 +18,16 @@ def job(task_id, command="true", **more):
     args = ["-c", f"echo {task_id} $TORCHX_REPLICA_ID >>MARKS; {command}"]
     return TorchXOperator(task_id=task_id, entrypoint="sh", args=args, **more)
 
+def patient_on(scheduler):
+    # A deferred task renders this anew when it wakes up, so a busy machine does not make the fallback late too.
+    timeout = "{{ 600 if '%s:' in ti.xcom_pull(ti.task_id, key='handle') | string else 10 }}" % scheduler
+    return {"queue_timeout": timeout, "deferrable": True}
+
 with DAG("fail_over", default_args={"torchx_conn_id": "hpc", "poll_interval": 1, "retry_delay": timedelta(0)}):
     job("nowhere", cfg=BUSY, queue_timeout=1, fallbacks=[{"cfg": {"partition": "scavenge"}}], deferrable=True)
-    job("to_ray", cfg=BUSY, queue_timeout="{{ 15 }}", fallbacks=[{**RAY, "num_replicas": 2}], deferrable=True)
-
-    job("from_ray", torchx_conn_id="cloud", cpu=1000, queue_timeout=10, fallbacks=[{"torchx_conn_id": "hpc", "cpu": 1}])
+    job("to_ray", cfg=BUSY, fallbacks=[{**RAY, "num_replicas": 2}], **patient_on("ray"))
+    job("from_ray", torchx_conn_id="cloud", cpu=1000, fallbacks=[{"torchx_conn_id": "hpc", "cpu": 1}],
+        **patient_on("slurm"))
 
     down = {"torchx_conn_id": "down", "fallbacks": [{"torchx_conn_id": "hpc"}], "cfg": {"outage_limit": 2}}
     detached = job("detached", **down, wait_for_completion=False)
@@ -78,7 +83,7 @@ def test_a_job_that_waits_on_slurm_is_withdrawn_and_runs_on_ray_at_the_fallbacks
     assert runs_of("to_ray", marks) == ["to_ray 0", "to_ray 1"]
     first = task.xcom["attempts"][0]
     assert slurm_lab.queue("--states=all", f"--jobs={first['scheduler_id']}", fields="%T") == ["CANCELLED"]
-    assert first["message"] == "the job did not start within its queue_timeout of 15 s (BeginTime)"
+    assert first["message"] == "the job did not start within its queue_timeout of 10 s (BeginTime)"
     assert task.log.count("The scheduler expects the job to start at ") == 1
 
 
