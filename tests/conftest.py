@@ -29,6 +29,8 @@ MARKERS_OF_FIXTURES = {
     "dag_test": ("slow",),
 }
 
+HEAVY = ("services", "ray")
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -70,9 +72,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(group_of(item)))
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Stop a worker's labs when it leaves a heavy group, as Ray and Airflow keep a core busy even when idle."""
+    group, next_group = (each and each.get_closest_marker("xdist_group").args[0] for each in (item, nextitem))
+    if os.environ.get("PYTEST_XDIST_WORKER") and group in HEAVY and next_group != group:
+        item.session._setupstate.teardown_exact(None)
+
+
 def group_of(item):
     """Tests of one group run in one xdist worker, so a heavy lab or a module's fixture starts once."""
-    heavy = (name for name in ("services", "ray") if item.get_closest_marker(name))
+    heavy = (name for name in HEAVY if item.get_closest_marker(name))
     return next(heavy, f"{item.path.parent.name}.{item.path.stem}")
 
 

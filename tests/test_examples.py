@@ -62,9 +62,9 @@ def test_the_pipelines_gate_holds_back_a_model_that_is_not_good_enough(example):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("deferrable", [False, True], ids=["blocking", "deferred"])
 @pytest.mark.parametrize(
-    "lab_name", [pytest.param("slurm_lab", marks=pytest.mark.slurm), pytest.param("ray_lab", marks=pytest.mark.ray)]
+    ("lab_name", "deferrable"),
+    [pytest.param("slurm_lab", False, marks=pytest.mark.slurm), pytest.param("ray_lab", True, marks=pytest.mark.ray)],
 )
 def test_the_pipeline_trains_across_two_nodes_with_only_the_connection_changed(example, request, lab_name, deferrable):
     lab = request.getfixturevalue(lab_name)

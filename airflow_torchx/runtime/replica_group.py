@@ -46,6 +46,8 @@ class ReplicaGroup:
         self._failed_checks: dict[str | None, Failure] = {}
         self._grace = grace
         self._port = 0
+        #: The variables that name each role's hosts. They are worked out anew only after a replica has moved.
+        self._role_hosts: dict[str, str] | None = None
         self._restarts_used = {role["name"]: 0 for role in roles}
         self._joined = 0
         self._running: dict[Replica, None] = {}
@@ -254,6 +256,7 @@ class ReplicaGroup:
             if not moved.slot.gone:
                 spares[moved.slot] = None
             moved.slot.replica, moved.slot, slot.replica = None, slot, moved
+            self._role_hosts = None
 
     def _culprit(self) -> tuple[Replica, Failure]:
         """Return the first failure that is not secondary. They are in order of arrival, as hosts' clocks may differ."""
@@ -296,14 +299,19 @@ class ReplicaGroup:
         rank0 = self.replicas[0].slot
         if replicas == self.replicas:  # Peers that run on keep the port that they know.
             self._port = rank0.port
-        hosts = host_variables((replica.role["name"], replica.slot.address) for replica in self.replicas)
+        if self._role_hosts is None:
+            self._role_hosts = host_variables((each.role["name"], each.slot.address) for each in self.replicas)
         assignment = {"rank0_host": rank0.address, "rank0_port": self._port, "restarts": self.restarts}
         for replica in replicas:
             self._set_state(replica, "RUNNING")
             replica.stopping, replica.generation = False, self.restarts
             replica.exit_code = replica.result = None
             self.orders.append(
-                Order(replica.slot.number, "start", {"replica": replica.number, "role_hosts": hosts, **assignment})
+                Order(
+                    replica.slot.number,
+                    "start",
+                    {"replica": replica.number, "role_hosts": self._role_hosts, **assignment},
+                )
             )
 
     def _stop(self, replicas: list[Replica]) -> None:

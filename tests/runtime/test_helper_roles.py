@@ -57,3 +57,10 @@ def test_a_role_gets_no_variable_that_is_ambiguous_or_too_long():
     replicas = [("rollout-server", "a"), ("rollout-server", "b"), ("p s", "c"), ("p_s", "d")]
     replicas += [("actor", "e")] * (MAX_REPLICAS + 1)
     assert host_variables(replicas) == {"TORCHX_HOSTS_ROLLOUT_SERVER": "a,b"}
+
+
+def test_a_replica_that_moves_to_a_spare_is_found_there():
+    group = started(role(slots=3, replicas=2, max_restarts=1))
+    exits(group, 1, 1, BUG)
+    exits(group, 0, 143)
+    assert group.orders[-1].fields["role_hosts"] == {"TORCHX_HOSTS_WORKER": "a0,a2"}

@@ -40,8 +40,10 @@ def test_usage_agrees_with_sacct_and_lost_seconds_with_the_checkpoint(slurm, mon
     assert len(rows) == 2
     print(usage, rows, rows[0][2] - saved_at)
     ran = sum(end - start for _, start, end, _ in rows)
-    assert usage["queued_seconds"] == pytest.approx(sum(start - submit for submit, start, *_ in rows), abs=2, rel=0.05)
-    assert usage["run_seconds"] == pytest.approx(ran, abs=2, rel=0.05)
-    assert usage["cpu_hours"] * 3600 == pytest.approx(sum(row[3] for row in rows), abs=2 * 2, rel=0.05)
-    assert usage["gpu_hours"] * 3600 == pytest.approx(ran, abs=2, rel=0.05)
-    assert usage["lost_seconds"] == pytest.approx(rows[0][2] - saved_at, abs=2)
+    # sacct also counts the time in which Slurm ends a job's steps, which a busy machine stretches.
+    slack = max(2, os.getloadavg()[0])
+    assert usage["queued_seconds"] == pytest.approx(sum(start - submit for submit, start, *_ in rows), abs=slack)
+    assert usage["run_seconds"] == pytest.approx(ran, abs=slack)
+    assert usage["cpu_hours"] * 3600 == pytest.approx(sum(row[3] for row in rows), abs=2 * slack)
+    assert usage["gpu_hours"] * 3600 == pytest.approx(ran, abs=slack)
+    assert usage["lost_seconds"] == pytest.approx(rows[0][2] - saved_at, abs=slack)

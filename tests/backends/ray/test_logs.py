@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_torchx.backends.client import LogRange
+from airflow_torchx.backends.planning import new_manifest
 from airflow_torchx.backends.ray import job_file_reader
 from airflow_torchx.backends.ray.external_jobs import DriverLog
 from airflow_torchx.runtime.ray.job_files import PAGE, JobFiles
@@ -20,7 +21,7 @@ class Followed:
     """A job's one log: its writer, its publisher, and a reader."""
 
     def __init__(self, folder):
-        manifest = {"app_id": "app", "checkpoint_dir": None, "replicas": [{"role": "w", "replica": 0}]}
+        manifest = new_manifest("app", "ray", "app", {}, {"w": 1})
         self.folder, job = Path(folder), JobFolder(f"{folder}/job")
         self.files, self.publisher = LogFiles(job, "w/0"), JobFiles(str(folder), job, manifest)
         self.cached = job_file_reader.CachedJob(manifest, "node")
