@@ -14,7 +14,7 @@ parser.add_argument("--data", help="a file from prepare.py; by default, a fixed 
 parser.add_argument("--epochs", type=int, default=100)
 parser.add_argument("--rate", type=float, default=0.03)
 parser.add_argument("--seconds", type=float, default=0, help="pause for this long in all, to leave time to watch")
-parser.add_argument("--max-loss", type=float, default=float("inf"), help="fail if the loss is above this after half the epochs")
+parser.add_argument("--max-loss", type=float, default=float("inf"), help="fail if the loss is above this halfway")
 args = parser.parse_args()
 
 # Recovery sends this signal ahead of the time limit. Every epoch is saved, so there is nothing left to do but
