@@ -29,6 +29,7 @@ PROGRAM = 'printf %s "$1"; printf %s "$2" >&2; ulimit -c 0; if [ "$3" -lt 0 ]; t
 hook, errors = TorchXHook(scheduler="local"), []
 for failure in json.loads(Path(sys.argv[1]).read_text()):
     args = ["-c", PROGRAM, "replay", failure["stdout"], failure["stderr"], str(failure["exit_code"])]
+    args = [arg.replace("$", "$$") for arg in args]  # In an AppDef, "$$" stands for "$".
     role = Role("worker", "", entrypoint="bash", args=args, resource=Resource(-1, failure["gpus"], -1))
     error = hook.submit(AppDef("replay", [role])).wait(timeout=180).error
     errors.append([error["message"], error["kind"]])

@@ -83,7 +83,9 @@ def pytest_runtest_teardown(item, nextitem):
 def group_of(item):
     """Tests of one group run in one xdist worker, so a heavy lab or a module's fixture starts once."""
     heavy = (name for name in HEAVY if item.get_closest_marker(name))
-    return next(heavy, f"{item.path.parent.name}.{item.path.stem}")
+    # The largest groups start first. Those of recovery wait for minutes, and would each be left until the end.
+    folder = item.path.parent.name
+    return next(heavy, folder if folder == "recovery" else f"{folder}.{item.path.stem}")
 
 
 @pytest.fixture(scope="session")
