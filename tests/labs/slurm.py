@@ -164,8 +164,9 @@ def start_slurm(
     }
     with state_dir("slurm", SCRIPT) as state:
         lab = SlurmLab(state, free_port())
+        up = "env", "--default-signal=HUP", SCRIPT, "up", state, lab.ssh_port  # Under nohup, jobs would ignore it.
         # Another lab's commands must not be taken for the real ones.
-        run(SCRIPT, "up", state, lab.ssh_port, env={**options, "PATH": f"/usr/local/bin:{os.defpath}"})
+        run(*up, env={**options, "PATH": f"/usr/local/bin:{os.defpath}"})
         yield lab
 
 

@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import re
+import signal
 import subprocess
 import time
 
@@ -219,7 +220,11 @@ class SlurmAllocation(Allocation):
     def _squeue(self, field: str) -> str:
         """Return one field of this job, or nothing if the controller does not answer."""
         command = ["squeue", "--noheader", "--states=all", f"--format={field}", f"--jobs={self.scheduler_id}"]
-        return remote_ops.run(command, "", 10, {"drop": ["SQUEUE_*"]})["stdout"].partition("\n")[0].strip()
+        ask = functools.partial(remote_ops.run, command, "", 10, {"drop": ["SQUEUE_*"]})
+        done = ask()
+        if done["code"] == -signal.SIGTERM:  # The signal that ends the job can reach this squeue too.
+            done = ask()
+        return done["stdout"].partition("\n")[0].strip()
 
 
 def _version() -> tuple[int, ...]:
