@@ -64,8 +64,9 @@ class Installer:
 
     def _find_uv(self) -> str:
         """Return the uv that was sent. If it is for another kind of machine, return the site's, or have pip get one."""
-        sent = self._plan["uv"]
         with contextlib.suppress(OSError):
+            # A copy, as a task that submits at the same time may replace the stored file with one that cannot be run.
+            sent = shutil.copyfile(self._plan["uv"], f"{self._scratch}/uv")
             os.chmod(sent, 0o700)
             if subprocess.run([sent, "--version"], capture_output=True).returncode == 0:
                 return sent
