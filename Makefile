@@ -11,7 +11,7 @@ INSTALL := "$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/p
 TOOLS := $(CURDIR)/.tools
 export PATH := $(BIN):$(TOOLS)/bin:$(PATH)
 # Airflow's newest pre-release, with TorchX's nightly build.
-NEXT_PYTEST := PATH="$(TOOLS)/next/bin:$(PATH)" PYTHONPATH="$(TOOLS)/nightly" "$(TOOLS)/next/bin/python" -m pytest
+NEXT_PYTEST := PATH="$(TOOLS)/next/bin:$(PATH)" PYTHONPATH="$(TOOLS)/nightly" .ci/pytest "$(TOOLS)/next/bin/python" -m pytest
 CLEARS_AND_RETRIES := compat or clear or state_is_deleted or scancel or (adopts and kill-slurm)
 
 .PHONY: help demo ui quick test test-versions lint bench labs clean
@@ -31,12 +31,12 @@ quick: .venv/.test ## Run the tests that need no cluster and little time
 	"$(BIN)/pytest" --leave-out-missing -n $(WORKERS) -m "not slow" $(ARGS)
 
 test: .venv/.labs ## Run every test that this machine can host
-	"$(BIN)/pytest" --leave-out-missing -n $(WORKERS) $(ARGS)
+	.ci/pytest "$(BIN)/pytest" --leave-out-missing -n $(WORKERS) $(ARGS)
 
 test-versions: .venv/.labs ## Run short sets on other versions of Slurm, Python, TorchX and Airflow; needs `make labs`
-	LAB_SLURM=22.05 "$(BIN)/pytest" -n $(WORKERS) -m each_slurm
-	LAB_SLURM=newest "$(BIN)/pytest" -n $(WORKERS) -m each_slurm
-	NODE_PYTHON="$(TOOLS)/bin/python3.8" PYTHONPATH="$(TOOLS)/nightly" "$(BIN)/pytest" -n $(WORKERS) \
+	LAB_SLURM=22.05 .ci/pytest "$(BIN)/pytest" -n $(WORKERS) -m each_slurm
+	LAB_SLURM=newest .ci/pytest "$(BIN)/pytest" -n $(WORKERS) -m each_slurm
+	NODE_PYTHON="$(TOOLS)/bin/python3.8" PYTHONPATH="$(TOOLS)/nightly" .ci/pytest "$(BIN)/pytest" -n $(WORKERS) \
 		tests/runtime tests/conformance -k "runtime or local" -m "not slurm and not lsf and not ray"
 	$(NEXT_PYTEST) -n $(WORKERS) -m "not slow"
 	$(NEXT_PYTEST) -n 2 tests/compat tests/lifecycle/test_tasks.py -m slow -k "$(CLEARS_AND_RETRIES)"
