@@ -12,6 +12,7 @@ TOOLS := $(CURDIR)/.tools
 export PATH := $(BIN):$(TOOLS)/bin:$(PATH)
 # Airflow's newest pre-release, with TorchX's nightly build.
 NEXT_PYTEST := PATH="$(TOOLS)/next/bin:$(PATH)" PYTHONPATH="$(TOOLS)/nightly" .ci/pytest "$(TOOLS)/next/bin/python" -m pytest
+WITHOUT_AIRFLOW := runtime task transport storage requirements backends/lsf labs
 CLEARS_AND_RETRIES := compat or clear or state_is_deleted or scancel or (adopts and kill-slurm)
 
 .PHONY: help demo ui quick test test-versions lint bench labs clean
@@ -38,7 +39,7 @@ test-versions: .venv/.labs ## Run short sets on other versions of Slurm, Python,
 	LAB_SLURM=newest .ci/pytest "$(BIN)/pytest" -n $(WORKERS) -m each_slurm
 	NODE_PYTHON="$(TOOLS)/bin/python3.8" PYTHONPATH="$(TOOLS)/nightly" .ci/pytest "$(BIN)/pytest" -n $(WORKERS) \
 		tests/runtime tests/conformance -k "runtime or local" -m "not slurm and not lsf and not ray"
-	$(NEXT_PYTEST) -n $(WORKERS) -m "not slow"
+	$(NEXT_PYTEST) -n $(WORKERS) -m "not slow" $(addprefix --ignore=tests/,$(WITHOUT_AIRFLOW))
 	$(NEXT_PYTEST) -n 2 tests/compat tests/lifecycle/test_tasks.py -m slow -k "$(CLEARS_AND_RETRIES)"
 
 lint: .venv/.test ## Check style, types and import layers
