@@ -51,8 +51,10 @@ class ReplicaGroup:
         self._restarts_used = {role["name"]: 0 for role in roles}
         self._joined = 0
         self._running: dict[Replica, None] = {}
-        #: How many of those are not helpers, and whether the last of them has ended, which settles the outcome.
-        self._working, self._settled = 0, False
+        #: How many running replicas are not helpers.
+        self._working = 0
+        #: Whether the outcome is final, and only helpers are left to stop.
+        self._settled = False
         #: By role, how many replicas run or have succeeded, and the idle slots, longest idle first.
         self._healthy: Counter[str] = Counter()
         self._spares: dict[str, dict[Slot, None]] = {role["name"]: {} for role in roles}
@@ -70,9 +72,12 @@ class ReplicaGroup:
 
     @property
     def result(self) -> Result | None:
-        return next(
-            (replica.result for replica in self.replicas if replica.result and not replica.role["helper"]), None
-        )
+        replica = self._replica_with_result()
+        return replica.result if replica else None
+
+    def _replica_with_result(self) -> Replica | None:
+        """Return the replica whose result is the job's: the first that has one and is not a helper."""
+        return next((each for each in self.replicas if each.result and not each.role["helper"]), None)
 
     @property
     def winding_down(self) -> bool:
@@ -289,10 +294,9 @@ class ReplicaGroup:
             return self.interrupted
         if self._halted:
             return self._halted
-        for replica in self.replicas:
-            if replica.result and not replica.role["helper"]:  # Only the first result counts.
-                problem = replica.result["problem"]
-                return replica.blamed_for(failure("application", problem, exit_code=0)) if problem else None
+        first = self._replica_with_result()
+        if first and first.result and (problem := first.result["problem"]):
+            return first.blamed_for(failure("application", problem, exit_code=0))
         return None
 
     def _start(self, replicas: list[Replica]) -> None:
@@ -306,13 +310,8 @@ class ReplicaGroup:
             self._set_state(replica, "RUNNING")
             replica.stopping, replica.generation = False, self.restarts
             replica.exit_code = replica.result = None
-            self.orders.append(
-                Order(
-                    replica.slot.number,
-                    "start",
-                    {"replica": replica.number, "role_hosts": self._role_hosts, **assignment},
-                )
-            )
+            fields = {"replica": replica.number, "role_hosts": self._role_hosts, **assignment}
+            self.orders.append(Order(replica.slot.number, "start", fields))
 
     def _stop(self, replicas: list[Replica]) -> None:
         for replica in replicas:

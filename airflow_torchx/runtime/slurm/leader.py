@@ -57,7 +57,7 @@ class SlurmAllocation(Allocation):
         return ["$SLURM_LAUNCH_NODE_IPADDR"] * bool(self._steps) + own_names(os.environ.get("SLURMD_NODENAME"))[::-1]
 
     def allocated(self) -> Allocated:
-        return ask_slurm(self.scheduler_id, super().allocated(), is_script=not self._steps)
+        return ask_slurm(self.scheduler_id, super().allocated(), is_script=self.is_script())
 
     def node_timeout(self) -> float:
         setting = re.search(r"^SlurmdTimeout *= *([1-9]\d*)", self._config, re.MULTILINE)
@@ -160,7 +160,7 @@ class SlurmAllocation(Allocation):
 
     def is_being_preempted(self) -> bool:
         """Ask Slurm. During ``GraceTime`` the job is still RUNNING, and only a script's steps have had SIGTERM."""
-        if self._steps:
+        if not self.is_script():
             return False
         env: remote_ops.Environment = {"drop": ["SQUEUE_*"], "set": {"SLURM_TIME_FORMAT": "%s"}}
         command = ["squeue", "--noheader", "--Format=StartTime,PreemptTime", f"--jobs={self.scheduler_id}"]
