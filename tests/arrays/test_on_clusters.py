@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from torchx.specs import AppState
 
+from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.garbage import collector_for
 from airflow_torchx.client.job import Job
 from airflow_torchx.client.watcher import Watch, follow
@@ -32,7 +33,10 @@ class Site:
     python: str
 
     def client(self):
-        return bare.client(self.scheduler, job_root=str(self.folder / "root"), python=self.python)
+        """Its root is the connection's own, so `gc` sees none of the other tests' jobs."""
+        return client_for(
+            replace(bare.cluster(self.scheduler, python=self.python), index_root=str(self.folder / "root"))
+        )
 
     def spec(self, indices, body, *, throttle="", **params):
         """The script has its index in ``$I``, and the array's last one in ``$LAST``."""
@@ -112,7 +116,7 @@ def test_elements_report_as_items_and_the_next_job_runs_only_those_that_did_not_
 
     with site.forgetting(key):
         garbage = collector_for(site.client()).find(0, checkpoints=False, needed=lambda _: ())
-    kinds = [each.kind for each in garbage if each.path.startswith(str(site.folder))]  # Other tests share the home.
+    kinds = [each.kind for each in garbage]
     assert (kinds.count("job"), "item journal" in kinds) == (3, True)
 
 
@@ -172,8 +176,7 @@ def test_a_requeued_element_runs_again_and_one_that_a_person_cancels_stops_no_ot
     if site.scheduler == "slurm":
         site.lab.run("scancel", f"{array}_1")
         site.lab.run("scontrol", "requeue", f"{array}_3")
-        wait_until(lambda: site.lab.queue(f"--jobs={array}_3", fields="%T") == ["PENDING"], "the requeue")
-        site.lab.run("scontrol", "update", f"JobId={array}_3", "StartTime=now")
+        site.lab.restart_soon(f"{array}_3")
     else:
         site.lab.terminate(f"{array}[1]", "TERM_OWNER")
         site.lab.terminate(f"{array}[3]", "TERM_REQUEUE_ADMIN")

@@ -18,8 +18,7 @@ def test_a_requeued_sweep_goes_on_with_the_item_that_was_interrupted(slurm, swee
     job_id = job.status().scheduler_id
     slurm.run("scontrol", "requeue", job_id)
     wait_for_state(job, "PENDING")
-    wait_until(lambda: slurm.queue("--states=PENDING") == [job_id])
-    slurm.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+3")  # It would wait for 2 minutes.
+    slurm.restart_soon(job_id)
     status = job.wait(180)
     assert (status.state, status.result) == (AppState.SUCCEEDED, [0, 1, 2, 3])
     assert (tmp_path / "ran").read_text().split() == ["0", "1", "2", "2", "3"]

@@ -77,10 +77,12 @@ with DAG("interrupted"):
 def test_500_items_outlast_two_preemptions_and_a_time_limit(dag_test, tmp_path):
     script = Path(__file__).with_name("interrupted_item.sh")
     dag = INTERRUPTED.replace("FOLDER", str(tmp_path)).replace("ITEM", str(script))
-    with start_slurm(accounting=False, nodes=2) as lab:
+    # Only the first job keeps the short limit, so the later ones have time however slow the machine is.
+    more_time = f'[ -e {tmp_path}/once.10 ] && set -- --time=60 "$@"; exec "$REAL" "$@"'
+    with start_slurm(accounting=False, nodes=2) as lab, lab.wrapped("sbatch", more_time):
         task = dag_test(dag, connections={"cluster": lab.connection}, env=lab.env)["sweep"]
     attempts = task.xcom["attempts"]
-    assert [each["kind"] for each in attempts] == ["preempted", "preempted", "time_limit", None], task.log
+    assert [each["kind"] for each in attempts] == ["time_limit", "preempted", "preempted", None], task.log
     assert [result["item"] for result in task.xcom["result"]] == list(range(500))
 
     starts = [tuple(map(int, line.split())) for line in (tmp_path / "starts").read_text().splitlines()]

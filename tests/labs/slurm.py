@@ -80,6 +80,12 @@ class SlurmLab:
         """One line for each job that has not ended; with "--states=all", for each that the controller remembers."""
         return self.run("squeue", "--noheader", f"--format={fields}", *options).splitlines()
 
+    def restart_soon(self, job_id: str, *settings: str) -> None:
+        """Let a requeued job start once it is pending, which Slurm would put off for two minutes."""
+        wait_until(lambda: self.queue(f"--jobs={job_id}", fields="%T") == ["PENDING"], "the requeue")
+        # A node refuses a job that starts within the second in which its credential was revoked.
+        self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+3", *settings)
+
     def cancel_all(self) -> None:
         self.run("scancel", f"--user={getpass.getuser()}")
         wait_until(lambda: not self.queue(), "an empty queue")

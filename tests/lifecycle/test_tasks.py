@@ -295,8 +295,7 @@ def test_a_job_that_is_suspended_and_requeued_keeps_its_handle_and_its_logs(scen
     scene.wait_for_log("SUSPENDED")
     scene.slurm.run("scontrol", "resume", job_id)
     scene.slurm.run("scontrol", "requeue", job_id)
-    until(lambda: scene.states() == ["PENDING"])
-    scene.slurm.run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+    scene.slurm.restart_soon(job_id)
     scene.wait_for_run(2)
     scene.exit()
     assert scene.outcome() == "success"

@@ -82,8 +82,7 @@ def faults(lab, tmp_path_factory):
 
     def move_to_n4(job):
         wait_until(lambda: job.status().state == AppState.PENDING, "the requeue", timeout=240, interval=1)
-        job_id = job.status().scheduler_id
-        lab.run("scontrol", "update", f"JobId={job_id}", "ReqNodeList=n4", "StartTime=now+3")
+        lab.restart_soon(job.status().scheduler_id, "ReqNodeList=n4")
         wait_for_line(job, "ready on n4")
 
     alone, requeued = start("alone", on("n3"), replicas=1), start("requeued", on("n3", requeue=True), replicas=1)

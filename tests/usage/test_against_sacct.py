@@ -29,8 +29,7 @@ def test_usage_agrees_with_sacct_and_lost_seconds_with_the_checkpoint(slurm, mon
     saved_at = os.path.getmtime(f"{running.checkpoint_dir}/saved")
     slurm.run("sbatch", "-purgent", "-N3", "--exclusive", "-o/dev/null", "--wrap=true")
     wait_for_state(job, "PENDING")
-    # Slurm holds a requeued job back for two minutes.
-    slurm.run("scontrol", "update", f"job={running.scheduler_id}", "StartTime=now+3")
+    slurm.restart_soon(running.scheduler_id)
     status = job.wait(180)
     usage = status.usage
     assert status.error is None

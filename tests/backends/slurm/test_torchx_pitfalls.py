@@ -125,7 +125,7 @@ def test_a_requeued_job_is_never_terminal_and_keeps_both_logs(cluster, slurm):
 
     wait_until(requeued, "the requeue")
     slurm.run("scancel", urgent)
-    slurm.run("scontrol", "update", f"job={job_id}", "StartTime=now+3")  # It would wait for 2 minutes.
+    slurm.restart_soon(job_id)
     status = job.wait(200)
     assert (status.state, status.scheduler_id) == (AppState.SUCCEEDED, job_id), status.error
     assert list(job.logs()) == ["run 0", "run 1"]
