@@ -65,7 +65,7 @@ def test_scattered_indices_stay_within_the_length_that_slurm_takes(tmp_path):
 )
 def test_whether_an_element_that_started_at_100_is_being_preempted(monkeypatch, preempted, resumed, expected):
     answers = {"squeue": f"100    {preempted}    \n", "scontrol": f"   SuspendTime={resumed} SecsPreSuspend=0\n"}
-    monkeypatch.setattr(remote_ops, "run", lambda command, *_: {"stdout": answers[command[0]]})
+    monkeypatch.setattr(remote_ops, "run", lambda command, *_: {"code": 0, "stdout": answers[command[0]]})
     assert SlurmAllocation(None, {"scheduler": {"steps": []}}, "7_1").is_being_preempted() is expected
 
 

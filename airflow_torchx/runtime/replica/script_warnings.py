@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import re
 
-from airflow_torchx.runtime import remote_ops
+from airflow_torchx.runtime.slurm.query import squeue
 from airflow_torchx.runtime.text import readable
 
 _FAILED_STEP = re.compile(rb"srun: error: (?:\S+: tasks? [\d,-]+: |Unable to (?:create step|allocate)).{0,200}")
-_SQUEUE_SECONDS = 10
 
 
 class ScriptWarnings:
@@ -38,7 +37,6 @@ class ScriptWarnings:
 
 def _submitted_from(session: int) -> list[str]:
     """Return the later jobs that were submitted from this session. A script need not print their ids."""
-    command = ["squeue", "--me", "--noheader", "--all", "--states=all", "--Format=ArrayJobID,AllocSID"]
-    listing = remote_ops.run(command, "", _SQUEUE_SECONDS, {"drop": ["SQUEUE_*"]})["stdout"]
+    listing = squeue("--me", "--all", "--Format=ArrayJobID,AllocSID")
     jobs = re.findall(rf"^(\d+) +{session} *$", listing, re.MULTILINE)
     return sorted({job for job in jobs if int(job) > int(os.environ["SLURM_JOB_ID"])}, key=int)

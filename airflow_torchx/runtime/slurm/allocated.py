@@ -6,7 +6,7 @@ import os
 import re
 import time
 
-from airflow_torchx.runtime import remote_ops
+from airflow_torchx.runtime.slurm.query import squeue
 from airflow_torchx.runtime.units import megabytes_in
 from airflow_torchx.runtime.usage.meter import Allocated
 
@@ -20,9 +20,7 @@ def ask_slurm(job_id: str, asked: Allocated, *, is_script: bool) -> Allocated:
         hosts = int(os.environ.get("SLURM_JOB_NUM_NODES") or 1)
         is_sampled = hosts == 1 and "SLURM_HET_SIZE" not in os.environ
         asked = asked._replace(gpus=hosts * int(os.environ.get("SLURM_GPUS_ON_NODE") or 0), is_sampled=is_sampled)
-    command = ["squeue", "--noheader", "--states=all", f"--Format={_FIELDS}", f"--jobs={job_id}"]
-    listing = remote_ops.run(command, "", 10, {"drop": ["SQUEUE_*"], "set": {"SLURM_TIME_FORMAT": "%s"}})["stdout"]
-    return parse(listing, asked, time.time(), is_script=is_script)
+    return parse(squeue(f"--Format={_FIELDS}", f"--jobs={job_id}"), asked, time.time(), is_script=is_script)
 
 
 def parse(listing: str, asked: Allocated, now: float, *, is_script: bool) -> Allocated:

@@ -7,7 +7,6 @@ import functools
 import math
 import os
 import re
-import signal
 import subprocess
 import time
 
@@ -16,6 +15,7 @@ from airflow_torchx.runtime.allocation import NODE_TIMEOUT, Allocation, JobState
 from airflow_torchx.runtime.plan import Plan
 from airflow_torchx.runtime.record import Failure, JobFolder
 from airflow_torchx.runtime.slurm.allocated import ask_slurm, seconds_in
+from airflow_torchx.runtime.slurm.query import query, squeue
 from airflow_torchx.runtime.usage.meter import Allocated
 
 # The leader decides what a replica's exit means for the others, whatever the site's defaults for srun are.
@@ -143,7 +143,7 @@ class SlurmAllocation(Allocation):
         return step.wait() > 128 and any(self._had_step)  # A script with no step has had no signal.
 
     def state(self) -> JobState:
-        listed = self._squeue("%T")
+        listed = self._listed("--format=%T")
         if listed == "RUNNING":
             self.read_log(consume=True)  # A mere signal gets the same notice as a scancel.
             return "running"
@@ -156,20 +156,17 @@ class SlurmAllocation(Allocation):
         return "ending"
 
     def confirms_running(self) -> bool:
-        return self._squeue("%T") == "RUNNING"
+        return self._listed("--format=%T") == "RUNNING"
 
     def is_being_preempted(self) -> bool:
         """Ask Slurm. During ``GraceTime`` the job is still RUNNING, and only a script's steps have had SIGTERM."""
         if not self.is_script():
             return False
-        env: remote_ops.Environment = {"drop": ["SQUEUE_*"], "set": {"SLURM_TIME_FORMAT": "%s"}}
-        command = ["squeue", "--noheader", "--Format=StartTime,PreemptTime", f"--jobs={self.scheduler_id}"]
-        times = re.match(r"(\d+) +(\d+)", remote_ops.run(command, "", 10, env)["stdout"])
+        times = re.match(r"(\d+) +(\d+)", self._listed("--Format=StartTime,PreemptTime"))
         if not times or int(times[2]) < int(times[1]):
             return False
         # Slurm also notes that time where it only suspends the job, which later goes on unharmed.
-        details = remote_ops.run(["scontrol", "show", "job", self.scheduler_id], "", 10, env)["stdout"]
-        resumed = re.search(r"\bSuspendTime=(\d+)", details)
+        resumed = re.search(r"\bSuspendTime=(\d+)", query("scontrol", "show", "job", self.scheduler_id))
         return not resumed or int(resumed[1]) < int(times[2])
 
     def may_requeue(self, error: Failure | None) -> bool:
@@ -210,21 +207,16 @@ class SlurmAllocation(Allocation):
         return self.current_seconds_left(0) or super().seconds_left()
 
     def current_seconds_left(self, elapsed: float) -> float | None:
-        listed = self._squeue("%L")
+        listed = self._listed("--format=%L")
         return math.inf if listed == "UNLIMITED" else seconds_in(listed)
 
     @functools.cached_property
     def _config(self) -> str:
-        return remote_ops.run(["scontrol", "show", "config"], "", 10, {})["stdout"]
+        return query("scontrol", "show", "config")
 
-    def _squeue(self, field: str) -> str:
-        """Return one field of this job, or nothing if the controller does not answer."""
-        command = ["squeue", "--noheader", "--states=all", f"--format={field}", f"--jobs={self.scheduler_id}"]
-        ask = functools.partial(remote_ops.run, command, "", 10, {"drop": ["SQUEUE_*"]})
-        done = ask()
-        if done["code"] == -signal.SIGTERM:  # The signal that ends the job can reach this squeue too.
-            done = ask()
-        return done["stdout"].partition("\n")[0].strip()
+    def _listed(self, fields: str) -> str:
+        """Return these fields of this job, or nothing if the controller does not answer."""
+        return squeue(fields, f"--jobs={self.scheduler_id}").partition("\n")[0].strip()
 
 
 def _version() -> tuple[int, ...]:
