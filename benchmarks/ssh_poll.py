@@ -13,7 +13,7 @@ from pathlib import Path
 
 from torchx.specs import AppState
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.watcher import Watch, poll
 from airflow_torchx.models.cluster import Endpoint

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, Generic, TypeVar
 
-from airflow_torchx.backends.client import LogChunk, LogRange, newest_job
+from airflow_torchx.backends.cluster_client import LogChunk, LogRange, newest_job
 from airflow_torchx.backends.file_source import FileSource
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.job_spec import JobSpec

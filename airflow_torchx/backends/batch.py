@@ -27,7 +27,7 @@ from airflow_torchx.transport.runtime_zip import runtime
 Listing = Mapping[str, Sequence[SchedulerState]]
 
 
-class StagedJob(NamedTuple):
+class PlannedJob(NamedTuple):
     """A job with its plan and its folder on the cluster."""
 
     job: JobSpec
@@ -54,11 +54,11 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
         self.store = DiskJobStore(self.host)
 
     @abstractmethod
-    def _script(self, staged: StagedJob) -> str:
+    def _script(self, planned: PlannedJob) -> str:
         """Return what the scheduler is sent, or refuse the job. This may fill in the plan's ``scheduler`` part."""
 
     @abstractmethod
-    def _send(self, staged: StagedJob, script: str) -> str:
+    def _send(self, planned: PlannedJob, script: str) -> str:
         """Queue the job, and return the scheduler's id. This raises as ``submit`` does."""
 
     def _add_history(self, dropped: Mapping[str, Observation]) -> None:
@@ -66,19 +66,19 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
 
     def preview(self, job: JobSpec, key: str) -> str:
         warn_of_unused(job.app.roles, self.cluster.options)
-        staged = self._stage(job, key, JobFolder(self.store.root.job(app_id_of(key))))
-        return show(self._script(staged), staged.plan)
+        planned = self._plan(job, key, JobFolder(self.store.root.job(app_id_of(key))))
+        return show(self._script(planned), planned.plan)
 
     def submit(self, job: JobSpec, key: str) -> str:
-        staged = self._stage(job, key, self.store.open_folder(app_id_of(key)))
+        planned = self._plan(job, key, self.store.open_folder(app_id_of(key)))
         if job.array:
             # An array cannot be empty. An element that has succeeded before exits at once.
-            left = self.store.elements_to_run(staged.folder, staged.plan, job.array.indices)
-            staged = staged._replace(elements=left or job.array.indices[:1])
-        script = self._script(staged)
-        with self.store.staged(job, staged.plan, staged.folder, show(script, staged.plan)):
-            scheduler_id = self._send(staged, script)
-        self.store.write_receipt(staged.folder, scheduler_id)
+            left = self.store.elements_to_run(planned.folder, planned.plan, job.array.indices)
+            planned = planned._replace(elements=left or job.array.indices[:1])
+        script = self._script(planned)
+        with self.store.staged(job, planned.plan, planned.folder, show(script, planned.plan)):
+            scheduler_id = self._send(planned, script)
+        self.store.write_receipt(planned.folder, scheduler_id)
         return scheduler_id
 
     def add_states(self, observations: Mapping[str, Observation], listed: Listing) -> None:
@@ -99,20 +99,19 @@ class BatchClient(SchedulerClient[Sequence[SchedulerState]]):
     def _default_python(self) -> str:
         return "python3"
 
-    def _stage_without_submitting(self, job: JobSpec) -> StagedJob:
-        """Stage a job that is not going to be submitted."""
+    def _plan_without_submitting(self, job: JobSpec) -> PlannedJob:
         key = new_key(job.app.name)
-        return self._stage(job, key, JobFolder(self.store.root.job(app_id_of(key))))
+        return self._plan(job, key, JobFolder(self.store.root.job(app_id_of(key))))
 
-    def _stage(self, job: JobSpec, key: str, folder: JobFolder) -> StagedJob:
+    def _plan(self, job: JobSpec, key: str, folder: JobFolder) -> PlannedJob:
         root, scheduler, options = JobRoot.of(folder.path), self.cluster.scheduler, self.cluster.options
         plan = make_plan(job, key, handle_of(scheduler, app_id_of(key)), root, options)
-        for role, planned in zip(job.app.roles, plan["roles"], strict=True):
-            planned["container"] = plan_container(role, job, scheduler, options)
+        for role, role_plan in zip(job.app.roles, plan["roles"], strict=True):
+            role_plan["container"] = plan_container(role, job, scheduler, options)
         leader = [self._python, "-IS", root.runtime(runtime().digest), self.leader_module, folder.path]
         if job.array:
-            return StagedJob(job, plan, folder, [*leader, "array"], job.array.indices)
-        return StagedJob(job, plan, folder, leader)
+            return PlannedJob(job, plan, folder, [*leader, "array"], job.array.indices)
+        return PlannedJob(job, plan, folder, leader)
 
     def _explain_failed_starts(self, jobs: Iterable[Observation]) -> None:
         """Quote the scheduler's log for jobs that failed before their leader could write a record."""

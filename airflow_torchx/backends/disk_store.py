@@ -15,7 +15,7 @@ from torchx.specs import AppState
 
 from airflow_torchx.backends.array_store import EndedElements, live_jobs
 from airflow_torchx.backends.base import JobStore
-from airflow_torchx.backends.client import TASK_LABEL, LogChunk, LogRange, newest_job
+from airflow_torchx.backends.cluster_client import TASK_LABEL, LogChunk, LogRange, newest_job
 from airflow_torchx.backends.file_source import DiskFileSource
 from airflow_torchx.backends.input_store import InputUpload
 from airflow_torchx.backends.outage_retry import OUTAGES
@@ -141,6 +141,11 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         """Return those of an array's elements that have not succeeded in the task's earlier jobs."""
         task = TaskFolder(posixpath.dirname(plan["private_dir"]))
         return self.host.call(carry_over, folder.path, task.elements, list(indices))
+
+    def rewrite_request(self, folder: JobFolder, request: str) -> None:
+        """Store the request that the scheduler took in the end. The job is queued, so this must not fail it."""
+        with suppress(ClusterUnreachable, DiskFull):
+            self.host.call(remote_ops.write, {folder.request: to_bytes(request)})
 
     def write_receipt(self, folder: JobFolder, scheduler_id: str) -> None:
         with suppress(ClusterUnreachable, DiskFull):  # The job can be found by its name too.

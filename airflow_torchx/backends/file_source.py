@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from airflow_torchx.backends.submit_host import SubmitHost
 from airflow_torchx.runtime import transfer
 from airflow_torchx.runtime.transfer import File, Listing
-from airflow_torchx.staging.pieces import Piece
+from airflow_torchx.staging.batches import Piece
 
 #: Returns the bytes of each piece of a batch, or None where the file has changed. Threads may call it, and repeat it.
 ReadBatch = Callable[[list[Piece]], Sequence[bytes | None]]

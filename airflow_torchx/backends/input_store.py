@@ -15,9 +15,9 @@ from airflow_torchx.models.staging import Input
 from airflow_torchx.runtime import remote_ops, transfer
 from airflow_torchx.runtime.job_root import JobRoot
 from airflow_torchx.runtime.record import JobFolder
+from airflow_torchx.staging.batches import Progress, count_and_size
 from airflow_torchx.staging.inputs import read_input
 from airflow_torchx.staging.locations import within
-from airflow_torchx.staging.pieces import Progress, count_and_size
 from airflow_torchx.transport.base import P, R
 
 log = logging.getLogger(__name__)

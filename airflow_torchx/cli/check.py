@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.cli.cluster import get_client
 from airflow_torchx.cli.output import plain, print_json
 from airflow_torchx.client.checks import check_job_root, check_login, check_scheduler

@@ -8,7 +8,7 @@ from typing import cast
 from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_torchx._compat.stored_jobs import states_that_name
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.exceptions import InvalidJob, TorchXError
 from airflow_torchx.hooks import TorchXHook
 from airflow_torchx.task.state import decode

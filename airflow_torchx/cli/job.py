@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from torchx.specs import AppState
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.cli.cluster import get_client
 from airflow_torchx.cli.output import plain, print_json, print_table
 from airflow_torchx.client.job import Job, with_logs

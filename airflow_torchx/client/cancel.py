@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import lru_cache, partial
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.backends.outage_retry import Outage, retry_during_outage
 from airflow_torchx.client.poller import follow_async
 from airflow_torchx.client.watcher import Watch, follow

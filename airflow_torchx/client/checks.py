@@ -3,7 +3,7 @@
 import posixpath
 from uuid import uuid4
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.client.native import disk_store_of
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob
 from airflow_torchx.models.handle import new_key

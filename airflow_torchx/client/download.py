@@ -8,7 +8,7 @@ from contextlib import closing
 from functools import partial
 from hashlib import sha256
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.backends.outage_retry import OUTAGES, retry_during_outage
 from airflow_torchx.client.native import NativeClient
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, OutputMissing, TransferFailed
@@ -16,9 +16,9 @@ from airflow_torchx.models import limits
 from airflow_torchx.models.staging import Location, basename, split_job_path
 from airflow_torchx.models.verdict import Observation
 from airflow_torchx.runtime.record import JobFolder, Manifest
+from airflow_torchx.staging.batches import Piece, Progress, batches, count_and_size, read_ahead
 from airflow_torchx.staging.destination import Destination
 from airflow_torchx.staging.locations import SUCCESS, stays_inside, store_errors
-from airflow_torchx.staging.pieces import Piece, Progress, batches, count_and_size, read_ahead
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import threading
 from cachetools import LRUCache, cached
 
 from airflow_torchx.backends import NATIVE_SCHEDULERS, scheduler_client_type
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.client.native import NativeClient
 from airflow_torchx.models.cluster import Cluster
 

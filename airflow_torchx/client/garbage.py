@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from airflow_torchx.backends.batch import BatchClient
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.backends.ray.gc import Collector
 from airflow_torchx.backends.ray.store import RayJobStore
 from airflow_torchx.client.native import NativeClient

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from airflow_torchx.backends.client import ClusterClient, LogRange
+from airflow_torchx.backends.cluster_client import ClusterClient, LogRange
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.runtime.each import files
 from airflow_torchx.runtime.record import ITEMS

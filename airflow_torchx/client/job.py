@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from os import PathLike
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.client.cancel import cancel
 from airflow_torchx.client.download import Download
 from airflow_torchx.client.items import Item, ItemTable

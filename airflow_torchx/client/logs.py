@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange
+from airflow_torchx.backends.cluster_client import ClusterClient, LogChunk, LogRange
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.models.handle import Handle
 from airflow_torchx.models.status import JobStatus

@@ -7,7 +7,7 @@ from functools import partial
 
 from torchx.specs import Role
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.client.native import NativeClient
 from airflow_torchx.exceptions import QueueFull

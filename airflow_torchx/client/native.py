@@ -8,7 +8,7 @@ from typing import Any
 from torchx.specs import AppState
 
 from airflow_torchx.backends.base import SchedulerClient
-from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange, Submission
+from airflow_torchx.backends.cluster_client import ClusterClient, LogChunk, LogRange, Submission
 from airflow_torchx.backends.disk_store import DiskJobStore
 from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.exceptions import ClusterUnreachable, DiskFull, InvalidJob
@@ -34,31 +34,31 @@ class NativeClient(ClusterClient):
     def start(self, job: JobSpec, key: str) -> Submission:
         app_id = app_id_of(key)
         self.preview(job, key)  # An invalid job is refused before anything is written.
-        sent = False
+        may_be_queued = False
 
         def submit_or_adopt() -> Submission:
-            nonlocal sent
+            nonlocal may_be_queued
             with self.store.submit_lock(app_id):
                 found = self._find_submitted(app_id)
                 if found.fault:
                     raise ClusterUnreachable(found.fault)
                 scheduler_id = (found.scheduler_state or found).scheduler_id
                 if scheduler_id or found.withdrawn:
-                    return Submission(app_id, scheduler_id, adopted=not sent)
-                sent_before, sent = sent, True
+                    return Submission(app_id, scheduler_id, adopted=not may_be_queued)
+                sent_before, may_be_queued = may_be_queued, True
                 try:
                     return Submission(app_id, self.scheduler.submit(job, key), adopted=False)
                 except (InvalidJob, DiskFull):
                     if sent_before:  # The submission that got no answer may still be queued.
                         self.store.withdraw(app_id, REVOKED)
-                    sent = False
+                    may_be_queued = False  # This one was refused, and any earlier one can no longer run.
                     raise
 
         def attempt() -> Submission:
             try:
                 return submit_or_adopt()
             except (InvalidJob, DiskFull) as refusal:
-                if sent:  # To the caller, a refusal means that nothing will run. That is not known yet.
+                if may_be_queued:  # To the caller, a refusal means that nothing will run. That is not known yet.
                     raise ClusterUnreachable(str(refusal)) from None
                 raise
 

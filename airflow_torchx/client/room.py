@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from weakref import WeakValueDictionary
 
 from airflow_torchx.backends import poll_cache
-from airflow_torchx.backends.client import ClusterClient, Submission
+from airflow_torchx.backends.cluster_client import ClusterClient, Submission
 from airflow_torchx.backends.outage_retry import OUTAGES, outage_too_long
 from airflow_torchx.exceptions import QueueFull
 from airflow_torchx.models.job_spec import JobSpec

@@ -12,7 +12,7 @@ from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Schedule
 from torchx.specs import NONE, AppDef, AppDryRunInfo, AppState, ReplicaStatus, Role, RoleStatus, runopts
 from torchx.workspace.api import WorkspaceMixin
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.client.factory import client_for, shared_client
 from airflow_torchx.client.room import start_when_there_is_room
 from airflow_torchx.exceptions import InvalidJob

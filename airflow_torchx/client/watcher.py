@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, ParamSpec
 from torchx.specs import AppState
 
 from airflow_torchx.backends import poll_cache
-from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange
+from airflow_torchx.backends.cluster_client import ClusterClient, LogChunk, LogRange
 from airflow_torchx.backends.outage_retry import OUTAGES, Outage
 from airflow_torchx.client.logs import LogReader
 from airflow_torchx.exceptions import ClusterUnreachable, TorchXError

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseHook
 
 from airflow_torchx.backends import NATIVE_SCHEDULERS, canonical_name
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.client.checks import check_job_root, check_login, check_python, check_scheduler
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job, statuses

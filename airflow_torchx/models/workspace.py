@@ -19,7 +19,7 @@ from typing import IO, NamedTuple
 
 from airflow_torchx.exceptions import InvalidJob
 from airflow_torchx.models import limits
-from airflow_torchx.models.ignore import Ignored
+from airflow_torchx.models.ignore_files import Ignored
 
 # Any fixed date keeps time out of the digest. Tools that make zip files refuse one before 1980.
 _MTIME = 946_684_800

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 from airflow_torchx.models import limits
 from airflow_torchx.models.staging import Location
+from airflow_torchx.staging.batches import Piece
 from airflow_torchx.staging.locations import DRAFT, SUCCESS, list_files, within
-from airflow_torchx.staging.pieces import Piece
 
 #: An upload to an object store goes in parts, each of which is held in memory. S3 takes 10,000 of them.
 _SMALLEST_PART, _MOST_PARTS = 8 * limits.MIB, 9000

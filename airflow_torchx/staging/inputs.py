@@ -11,8 +11,8 @@ from uuid import uuid4
 from airflow_torchx.exceptions import InvalidJob, TransferFailed
 from airflow_torchx.models import limits
 from airflow_torchx.models.staging import Input, Location
+from airflow_torchx.staging.batches import Piece, batches, read_ahead
 from airflow_torchx.staging.locations import DRAFT, SUCCESS, list_files, stays_inside, store_errors, within
-from airflow_torchx.staging.pieces import Piece, batches, read_ahead
 
 _BATCH_BYTES = 8 * limits.MIB
 #: What the listings of S3, Google Cloud Storage, Azure and disks say of a file's version.

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, QueueTimeout
 from airflow_torchx.models.handle import new_key

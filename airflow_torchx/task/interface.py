@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.recovery import Recovery
 from airflow_torchx.models.staging import Location, Output

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchx.specs import AppState
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.backends.outage_retry import OUTAGES, retry_during_outage
 from airflow_torchx.client.cancel import cancel
 from airflow_torchx.client.job import with_logs

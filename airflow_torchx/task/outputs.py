@@ -1,6 +1,6 @@
 """Copying a task's outputs. The job's success is saved before this, so a retry comes back here and submits nothing."""
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.client.download import Download
 from airflow_torchx.exceptions import OutputMissing
 from airflow_torchx.staging.destination import Destination

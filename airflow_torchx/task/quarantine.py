@@ -3,6 +3,7 @@
 import logging
 import time
 
+from airflow_torchx.backends import NATIVE_SCHEDULERS
 from airflow_torchx.models import quarantine
 from airflow_torchx.models.recovery import Recovery
 from airflow_torchx.models.status import JobStatus
@@ -12,7 +13,7 @@ from airflow_torchx.task.state import ClusterRef
 log = logging.getLogger(__name__)
 
 #: The schedulers on which a job can be kept off a host.
-_SCHEDULERS = ("slurm", "lsf", "ray")
+_SCHEDULERS = set(NATIVE_SCHEDULERS) - {"local"}
 
 
 class Quarantine:

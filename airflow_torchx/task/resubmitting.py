@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.client.memory import NoMoreMemory, more_memory, with_allowed_memory
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.recovery import hosts_to_avoid

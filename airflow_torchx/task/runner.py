@@ -9,7 +9,7 @@ from typing import Any
 
 from torchx.specs import AppState
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.client.room import wait_for_turn
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, QueueFull, QueueTimeout
 from airflow_torchx.models.cluster import Cluster
@@ -52,7 +52,8 @@ class TaskRunner:
             if may_have_submitted and not settings.dryrun and not jobs.has_saved_state:
                 self._recover_state()
             is_first_run = self._event is None
-            if not self._accept_event():
+            self._drop_stale_event()
+            if self._event is None:
                 if settings.fallbacks and is_first_run and decisions.needs_new_job(jobs.state):
                     self._check_fallbacks(build)
                 if settings.dryrun:
@@ -73,7 +74,8 @@ class TaskRunner:
     def sense(self, handle: str, poke_until_done: Callable[[], object]) -> dict[str, Any]:
         """Wait for a job that is already submitted, and return its outputs. ``poke_until_done`` calls ``poke``."""
         with self._cleanup_on_failure():
-            if not self._accept_event():
+            self._drop_stale_event()
+            if self._event is None:
                 cluster, _ = self._task.find_cluster(has_job=self._jobs.may_be_running, fallback=Fallback())
                 self._jobs.attach(cluster, handle)
             poke_until_done()
@@ -118,14 +120,13 @@ class TaskRunner:
         if self._event is not None and own_cluster.is_implicitly_local and not self._jobs.has_saved_state:
             raise needs_a_cluster("The task was waiting for a job that this host does not have")
 
-    def _accept_event(self) -> bool:
-        """Return whether there is an event to resume from."""
+    def _drop_stale_event(self) -> None:
+        """Forget the trigger's event and its log cursor, unless they are about this try's job."""
         if not (self._jobs.is_same_try and self._jobs.state.job and self._jobs.job.submitted):
             # The task waited for room. Or the event is an earlier try's, or the task state was deleted since.
             if self._event is not None:
                 self._task.take_cursor(read=False)
             self._event = None
-        return self._event is not None
 
     def _check_fallbacks(self, build: BuildJob) -> None:
         """Refuse a bad fallback now, and not when it is needed. The task's own arguments come first."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torchx.specs import AppState
 
-from airflow_torchx.backends.client import TASK_LABEL, ClusterClient
+from airflow_torchx.backends.cluster_client import TASK_LABEL, ClusterClient
 from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.client.cancel import cancel
 from airflow_torchx.exceptions import DiskFull, InvalidJob, QueueFull
@@ -121,7 +121,7 @@ class JobSubmitter:
             self._save_answer(refused=str(limit), try_number=this_try)
             raise
         # If this very try was waiting with the key, it was a person who cancelled it, and the task reports that.
-        if sent.scheduler_id is None and not (is_new or was_waiting):
+        if sent.withdrawn and not (is_new or was_waiting):
             jobs.mark_for_cancel()
             return False
         self._save_answer(

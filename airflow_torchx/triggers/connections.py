@@ -12,7 +12,7 @@ from functools import lru_cache
 from airflow.sdk.log import mask_secret
 
 from airflow_torchx._compat import secrets
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.client.factory import shared_client
 from airflow_torchx.exceptions import TorchXError
 from airflow_torchx.hooks.connections import to_connection_fields

@@ -13,7 +13,7 @@ from tenacity import retry, stop_after_delay, wait_fixed
 
 from airflow_torchx._compat import xcom
 from airflow_torchx._compat.task import state_of
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.client.cancel import cancel_async
 from airflow_torchx.client.poller import follow_async
 from airflow_torchx.client.room import wait_for_turn_async

@@ -4,7 +4,7 @@ import threading
 
 from cachetools import LRUCache, cached
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.client.items import Item, ItemTable
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.ui.logs import Stream

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple, TypedDict
 
-from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange
+from airflow_torchx.backends.cluster_client import ClusterClient, LogChunk, LogRange
 from airflow_torchx.runtime.text import TERMINAL_CODES, last_redraw, readable
 
 WINDOW = 64 << 10

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from airflow_torchx.backends.client import LogChunk
+from airflow_torchx.backends.cluster_client import LogChunk
 from airflow_torchx.runtime.text import storable
 from airflow_torchx.ui.curves import Curves, Plot
 

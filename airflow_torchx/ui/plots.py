@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from cachetools import LRUCache, cached
 
-from airflow_torchx.backends.client import ClusterClient, LogRange
+from airflow_torchx.backends.cluster_client import ClusterClient, LogRange
 from airflow_torchx.client.tensorboard import ScalarReader
 from airflow_torchx.ui.curves import Curves
 from airflow_torchx.ui.logs import Stream

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from airflow.plugins_manager import AirflowPlugin
 
 from airflow_torchx.links.job import TAB
-from airflow_torchx.ui.missing_port import MissingPortMiddleware
+from airflow_torchx.ui.connection_form import MissingPortMiddleware
 
 if TYPE_CHECKING:
     from starlette.types import Receive, Scope, Send

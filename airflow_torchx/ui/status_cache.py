@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from cachetools import LRUCache, TTLCache
 
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.runtime.record import Manifest

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from airflow_torchx.backends.client import ClusterClient, LogRange
+from airflow_torchx.backends.cluster_client import ClusterClient, LogRange
 from airflow_torchx.ui.curves import Plot
 from airflow_torchx.ui.logs import Stream
 from airflow_torchx.ui.metrics import last_values

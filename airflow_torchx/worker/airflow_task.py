@@ -16,14 +16,14 @@ from airflow_torchx import exceptions
 from airflow_torchx._compat.secrets import masked_parts
 from airflow_torchx._compat.task import state_of, trace_of
 from airflow_torchx.backends import NATIVE_SCHEDULERS
-from airflow_torchx.backends.client import ClusterClient
+from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.backends.commands import CommandMissing
 from airflow_torchx.hooks.storage import open_address
 from airflow_torchx.hooks.torchx import TorchXHook, hook_for_cluster
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.staging import Location
 from airflow_torchx.models.status import Attempt
-from airflow_torchx.models.usage_line import usage_line_of
+from airflow_torchx.models.usage_summary import usage_summary_of
 from airflow_torchx.runtime.text import MASK
 from airflow_torchx.spec.fallbacks import Fallback
 from airflow_torchx.spec.implicit_local import ConnectionNotFound
@@ -136,7 +136,7 @@ class AirflowTask:
         self._push({"handle": handle, **urls})
 
     def push_outputs(self, outputs: dict[str, Any], *, failed: bool) -> None:
-        if line := usage_line_of(outputs):
+        if line := usage_summary_of(outputs):
             self.log(line)
         if not failed:
             fill_asset_events(self.operator.outlets, self.context, outputs)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from airflow_torchx.backends.client import TASK_LABEL
+from airflow_torchx.backends.cluster_client import TASK_LABEL
 from airflow_torchx.client.factory import client_for
 from tests.bare import cluster, finish, role
 

@@ -35,7 +35,7 @@ def test_following_outlasts_an_outage_and_seldom_asks_the_scheduler(monkeypatch)
         return {app_id: ended if sum(slept) >= 300 else replace(ended, state=AppState.RUNNING)}
 
     clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept))
-    monkeypatch.setattr("airflow_torchx.backends.client.time", clock)
+    monkeypatch.setattr("airflow_torchx.backends.cluster_client.time", clock)
     monkeypatch.setattr(local, "statuses", running_for_300_seconds)
     assert list(local.lines(app_id, "worker/0", follow=True)) == ["first\n"]
     assert 300 <= polls[-1] <= 310

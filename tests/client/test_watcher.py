@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchx.specs import AppState
 
-from airflow_torchx.backends.client import LogChunk
+from airflow_torchx.backends.cluster_client import LogChunk
 from airflow_torchx.backends.local.client import LocalClient
 from airflow_torchx.client.logs import LogReader, tails
 from airflow_torchx.client.poller import follow_async

@@ -29,6 +29,20 @@ def test_a_cluster_that_refuses_what_it_has_just_run_is_asked_for_twice_as_much(
     assert largest_allowed(lambda _: False, 1, 2) == 2
 
 
+@pytest.mark.parametrize(
+    ("options", "is_within"),
+    [
+        ("--mem=900M", True),
+        ("--mem-per-cpu=300M", False),
+        ("--mem=1G hetjob --mem=100M", False),
+        ("--mem-per-gpu=1G", True),  # Slurm starts such a job.
+    ],
+)
+def test_which_jobs_of_4_cpus_a_partitions_limit_holds_back(options, is_within):
+    script = "".join(f"#SBATCH {option}\n" for option in options.split())
+    assert slurm.is_within_limit(script, 4, "PartitionName=main MaxMemPerNode=900") is is_within
+
+
 def test_memory_in_a_schedulers_own_options_is_raised():
     given = ["--mem=4G", "--mem-per-cpu=500", "--mem-per-gpu=1gb", "--mem=0", "--mem-bind=local", "--time=10"]
     assert slurm.raised(given, TWICE) == ["--mem=8192M", "--mem-per-cpu=1000M", "--mem-per-gpu=2048M", *given[3:]]

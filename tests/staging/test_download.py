@@ -20,9 +20,9 @@ from airflow_torchx.exceptions import InvalidJob, OutputMissing, TransferFailed
 from airflow_torchx.models.cluster import Cluster
 from airflow_torchx.models.handle import Handle
 from airflow_torchx.runtime import transfer
+from airflow_torchx.staging.batches import batches
 from airflow_torchx.staging.destination import Destination
 from airflow_torchx.staging.locations import open_with_fsspec
-from airflow_torchx.staging.pieces import batches
 from tests.backends.ray.harness import Ray
 from tests.labs.sshd import Relay, start_sshd
 

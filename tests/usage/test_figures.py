@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from airflow_torchx.models.usage import never_started, total, unmeasured, usage_of
-from airflow_torchx.models.usage_line import usage_line, usage_line_of
+from airflow_torchx.models.usage_summary import usage_summary, usage_summary_of
 from airflow_torchx.runtime.slurm.allocated import parse
 from airflow_torchx.runtime.usage import process_tree, tracker
 from airflow_torchx.runtime.usage.meter import Allocated, Meter
@@ -42,18 +42,18 @@ def test_hours_add_up_peaks_do_not_and_utilization_is_weighted():
 
 def test_what_was_not_measured_is_none():
     assert total([None, unmeasured()]) == unmeasured()
-    assert usage_line(unmeasured()) is None
+    assert usage_summary(unmeasured()) is None
     blind = Meter(Allocated(4, 2, None, None), [2]).usage(60, 1000, None)
     measured = {key for key, value in usage_of([blind], None, {}).items() if value is not None}
     assert measured == {"run_seconds", "lost_seconds", "cpu_hours", "gpu_hours"}
 
 
 def test_the_line():
-    assert usage_line(usage_of([run()], "preempted", {"gpu_hour": 2.5}), 65536) == (
+    assert usage_summary(usage_of([run()], "preempted", {"gpu_hour": 2.5}), 65536) == (
         "Usage: queued 20 min 0 s, ran 1 h 0 min, lost 15 min 0 s; 4 CPU hours at 50%; 2 GPU hours at 80%; "
         "used 3 of 64 GB of memory; 40 GB of GPU memory; cost 5.00. Ask for less memory, and the job may start sooner"
     )
-    assert usage_line(never_started(5, {})) == "Usage: queued 5 s, ran 0 s"
+    assert usage_summary(never_started(5, {})) == "Usage: queued 5 s, ran 0 s"
 
 
 @pytest.mark.parametrize(
@@ -70,14 +70,14 @@ def test_the_line():
     ],
 )
 def test_advice_is_given_only_where_it_is_plain(changes, advice):
-    given = usage_line(usage_of([run(**changes)], "preempted", {}), 8192).partition(". ")[2]
+    given = usage_summary(usage_of([run(**changes)], "preempted", {}), 8192).partition(". ")[2]
     assert given.startswith(advice) if advice else not given
 
 
 @pytest.mark.parametrize(("kind", "advised"), [("application", True), ("out_of_memory", False)])
 def test_a_job_that_ran_out_of_memory_between_samples_is_not_told_to_ask_for_less(kind, advised):
     failed = attempt("a", kind)
-    line = usage_line_of({"state": "FAILED", "attempts": [failed], "usage": failed["usage"]})
+    line = usage_summary_of({"state": "FAILED", "attempts": [failed], "usage": failed["usage"]})
     assert "used 3 of 64 GB" in line
     assert ("Ask for less memory" in line) == advised
 

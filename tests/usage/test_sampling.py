@@ -6,7 +6,7 @@ import os
 import pytest
 
 from airflow_torchx import Recovery
-from airflow_torchx.backends.client import LogRange
+from airflow_torchx.backends.cluster_client import LogRange
 from airflow_torchx.models.handle import Handle
 from tests.bare import client, python, submit
 from tests.labs import wait_until

@@ -11,7 +11,7 @@ from typing import cast
 from pydantic import Field
 from torchx.specs import AppState
 
-from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob
+from airflow_torchx.backends.batch import BatchClient, Listing, PlannedJob
 from airflow_torchx.backends.containers import ContainerOptions
 from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.exceptions import InvalidJob, JobOnAnotherHost
@@ -79,16 +79,16 @@ class LocalClient(BatchClient):
     def _default_python(self) -> str:
         return super()._default_python() if self.host.transport.remote else sys.executable
 
-    def _script(self, staged: StagedJob) -> str:
+    def _script(self, planned: PlannedJob) -> str:
         options = cast(LocalOptions, self.cluster.options)
-        staged.plan["prepend_cwd"] = options.prepend_cwd
-        staged.plan["scheduler"] = {"share_gpus": options.auto_set_cuda_visible_devices}
-        return shlex.join(staged.leader)
+        planned.plan["prepend_cwd"] = options.prepend_cwd
+        planned.plan["scheduler"] = {"share_gpus": options.auto_set_cuda_visible_devices}
+        return shlex.join(planned.leader)
 
-    def _send(self, staged: StagedJob, script: str) -> str:
+    def _send(self, planned: PlannedJob, script: str) -> str:
         # Airflow is often started by its full path, and the job should still find a `python`.
         more_path = None if self.host.transport.remote else os.path.dirname(sys.executable)
-        pid = self.host.call(local_scheduler.detach, staged.leader, more_path)
+        pid = self.host.call(local_scheduler.detach, planned.leader, more_path)
         if not pid.isdecimal():
-            raise InvalidJob(f'cfg["python"]={staged.leader[0]!r} did not start the job ({pid}); name a Python 3.8+')
+            raise InvalidJob(f'cfg["python"]={planned.leader[0]!r} did not start the job ({pid}); name a Python 3.8+')
         return pid

@@ -15,7 +15,7 @@ from typing import cast
 from torchx.specs import AppState
 
 from airflow_torchx.backends import poll_cache
-from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob, set_state, with_ended_elements
+from airflow_torchx.backends.batch import BatchClient, Listing, PlannedJob, set_state, with_ended_elements
 from airflow_torchx.backends.commands import CommandMissing, Commands, output_of
 from airflow_torchx.backends.lsf import parsing
 from airflow_torchx.backends.lsf.options import LsfOptions
@@ -55,29 +55,29 @@ class LsfClient(BatchClient):
         needs, sets = ("LSF_*", "LSB_*", "EGO_*"), {"LSB_NTRIES": "1"}
         return Commands(self.host, needs=needs, unsets=_UNSET, sets=sets, queue_full=parsing.QUEUE_FULL)
 
-    def _request(self, staged: StagedJob) -> Request:
-        return Request(staged, cast(LsfOptions, self.cluster.options), self.host.shebang)
+    def _request(self, planned: PlannedJob) -> Request:
+        return Request(planned, cast(LsfOptions, self.cluster.options), self.host.shebang)
 
-    def _script(self, staged: StagedJob) -> str:
-        request, job = self._request(staged), staged.job
+    def _script(self, planned: PlannedJob) -> str:
+        request, job = self._request(planned), planned.job
         slots = [size.slots for size in sizes_of(job.app.roles)] if job.directives is None else []
         # LSF sends these to every process, ahead of the SIGTERM that a trainer expects. A script has its own traps.
         ignored = ["SIGINT", "SIGUSR2"] if slots else []
-        staged.plan["scheduler"] = {"slots": slots, "minutes": request.minutes, "ignored_signals": ignored}
+        planned.plan["scheduler"] = {"slots": slots, "minutes": request.minutes, "ignored_signals": ignored}
         return f"{shlex.join(request.command(request.parts()))} <<'SCRIPT'\n{request.script}SCRIPT\n"
 
-    def _send(self, staged: StagedJob, script: str) -> str:
-        request, commands = self._request(staged), self._commands
-        if staged.job.directives is None:
+    def _send(self, planned: PlannedJob, script: str) -> str:
+        request, commands = self._request(planned), self._commands
+        if planned.job.directives is None:
             commands = replace(commands, sets={**commands.sets, **_OUTLIVE_TASKS})
-        placement = self._layout(request, staged)
+        placement = self._layout(request, planned)
         command = request.command(*placement)
         done = commands.submit(*command, script=request.script)
         if parsing.is_refusal(done["stderr"] + done["stdout"]):
             # LSF before Fix Pack 9 does not know mem=N/host, nor may a site's esub.
             options = cast(LsfOptions, self.cluster.options)
             unscoped = options.model_copy(update={"memory_scope": options.memory_scope or "host"})
-            if (plain := Request(staged, unscoped, self.host.shebang).command(*placement)) != command:
+            if (plain := Request(planned, unscoped, self.host.shebang).command(*placement)) != command:
                 log.info("bsub refused the job (%s). Trying again without /host after its memory", output_of(done))
                 done = commands.submit(*plain, script=request.script)
         if job_id := parsing.job_id(done["stdout"]):
@@ -86,9 +86,9 @@ class LsfClient(BatchClient):
             raise InvalidJob(f"bsub refused the job: {output_of(done)}")
         raise ClusterUnreachable(f"bsub gave no job id: {output_of(done)}")
 
-    def _layout(self, request: Request, staged: StagedJob) -> tuple[list[Part], list[str]]:
+    def _layout(self, request: Request, planned: PlannedJob) -> tuple[list[Part], list[str]]:
         """Return the layout, and the hosts to keep off. LSF would queue a job that can never fit, and say nothing."""
-        parts, own, quarantined = request.parts(), staged.job.avoid_hosts, staged.job.quarantined_hosts
+        parts, own, quarantined = request.parts(), planned.job.avoid_hosts, planned.job.quarantined_hosts
         avoids = request.is_plain and (own or quarantined)
         hosts = self._hosts(request) if avoids or not fits(parts, [math.inf]) else {}
         avoid = list(filter(_HOST.fullmatch, bad_hosts.to_keep_off(own, quarantined, hosts))) if avoids else []
@@ -104,11 +104,11 @@ class LsfClient(BatchClient):
         return request.parts(len(hosts)), avoid
 
     def asks_for_memory(self, job: JobSpec) -> bool:
-        request = self._request(self._stage_without_submitting(job))
+        request = self._request(self._plan_without_submitting(job))
         return bool(request.memory_per_host(request.parts()) or request.flags.get("-M"))
 
     def has_memory_for(self, job: JobSpec) -> bool:
-        request = self._request(self._stage_without_submitting(job))
+        request = self._request(self._plan_without_submitting(job))
         parts = request.parts(len(self._hosts(request)))
         needed = request.memory_per_host(parts) / megabytes_in(cast(LsfOptions, self.cluster.options).memory_unit)
         return fits(parts, self._hosts(request, f"maxmem>={needed:.3f}").values())

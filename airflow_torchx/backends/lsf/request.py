@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torchx.specs import Role
 
-from airflow_torchx.backends.batch import StagedJob
+from airflow_torchx.backends.batch import PlannedJob
 from airflow_torchx.backends.lsf.arguments import pair_up, read_bsub_args
 from airflow_torchx.backends.lsf.memory import raised, reserved_mb
 from airflow_torchx.backends.lsf.options import LsfOptions
@@ -44,17 +44,17 @@ class Part(NamedTuple):
 class Request:
     """The options of bsub for one job. ``bsub_args`` win over ours, and ours over a script's own."""
 
-    def __init__(self, staged: StagedJob, options: LsfOptions, shebang: str) -> None:
-        self._staged, self._options, self._shebang = staged, options, shebang
-        self._is_script = staged.job.directives is not None
+    def __init__(self, planned: PlannedJob, options: LsfOptions, shebang: str) -> None:
+        self._staged, self._options, self._shebang = planned, options, shebang
+        self._is_script = planned.job.directives is not None
         extra = read_bsub_args(options.bsub_args, is_script=self._is_script)
         if options.exclusive and (options.replicas_per_host or 1) > 1:
             raise InvalidJob('cfg["exclusive"] gives each replica a host, so it rules out cfg["replicas_per_host"]')
         if not re.fullmatch(r"[\w.-]*", options.gpu_type or ""):
             raise InvalidJob(f'cfg["gpu_type"]={options.gpu_type!r} is not a model; see `lshosts -gpu` for them')
         settings = {"-q": options.lsf_queue, "-P": options.project, "-W": self.minutes and str(self.minutes)}
-        given = [*pair_up(staged.job.directives or ()), *((k, v) for k, v in settings.items() if v), *extra]
-        given = raised(given, staged.job.more_memory)
+        given = [*pair_up(planned.job.directives or ()), *((k, v) for k, v in settings.items() if v), *extra]
+        given = raised(given, planned.job.more_memory)
         self.flags = {flag: value for flag, value in given if flag != "-R"}
         self._requirements = [value for flag, value in given if flag == "-R" and value]
 

@@ -2,7 +2,7 @@
 
 import threading
 
-from airflow_torchx.backends.client import LogChunk, LogRange
+from airflow_torchx.backends.cluster_client import LogChunk, LogRange
 from airflow_torchx.backends.planning import new_manifest
 from airflow_torchx.backends.ray.dashboard import Dashboard, RayJob
 from airflow_torchx.runtime.record import LOGS, Manifest, ReplicaRecord

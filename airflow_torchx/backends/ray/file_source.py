@@ -12,7 +12,7 @@ from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.runtime.ray import downloads
 from airflow_torchx.runtime.ray.job_files import job_file
 from airflow_torchx.runtime.transfer import File, Listing
-from airflow_torchx.staging.pieces import Piece
+from airflow_torchx.staging.batches import Piece
 
 
 class RayFileSource(FileSource):

@@ -12,9 +12,9 @@ from airflow_torchx.models import limits
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.models.staging import Input
 from airflow_torchx.runtime.job_root import JobRoot
+from airflow_torchx.staging.batches import Progress, count_and_size
 from airflow_torchx.staging.inputs import read_input
 from airflow_torchx.staging.locations import within
-from airflow_torchx.staging.pieces import Progress, count_and_size
 
 #: A zip's headers for one file, besides two copies of its name.
 _BYTES_PER_FILE = 100

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from airflow_torchx.backends import poll_cache
-from airflow_torchx.backends.client import LogChunk, LogRange
+from airflow_torchx.backends.cluster_client import LogChunk, LogRange
 from airflow_torchx.backends.ray.dashboard import Dashboard
 from airflow_torchx.exceptions import ClusterUnreachable
 from airflow_torchx.runtime import record

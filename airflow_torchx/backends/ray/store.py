@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import cast
 
 from airflow_torchx.backends.base import JobStore
-from airflow_torchx.backends.client import LogChunk, LogRange
+from airflow_torchx.backends.cluster_client import LogChunk, LogRange
 from airflow_torchx.backends.ray import external_jobs, job_file_reader
 from airflow_torchx.backends.ray.dashboard import Dashboard, RayJob, Refused
 from airflow_torchx.backends.ray.file_source import RayFileSource

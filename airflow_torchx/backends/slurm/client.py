@@ -13,8 +13,9 @@ from typing import cast
 from torchx.specs import AppState
 
 from airflow_torchx.backends import poll_cache
-from airflow_torchx.backends.batch import BatchClient, Listing, StagedJob, set_state, with_ended_elements
+from airflow_torchx.backends.batch import BatchClient, Listing, PlannedJob, set_state, with_ended_elements
 from airflow_torchx.backends.commands import CommandMissing, Commands, output_of
+from airflow_torchx.backends.planning import show
 from airflow_torchx.backends.slurm import limits, memory, parsing
 from airflow_torchx.backends.slurm.options import SlurmOptions
 from airflow_torchx.backends.slurm.request import Group, Request, excluding, fit_to_site
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _JOB_ID = re.compile(r"\d+(_\d+)?")
 # SQUEUE_* hide jobs, SBATCH_* override the script, and a worker may itself run inside a Slurm job.
+# The patterns spare SLURM_CONF, SLURM_CLUSTERS and SLURM_JWT, by which the commands reach the controller.
 _UNSET = (
     "SQUEUE_*",
     "SACCT_*",
@@ -67,30 +69,34 @@ class SlurmClient(BatchClient):
         # By default, a long list of an array's pending elements is cut short.
         return replace(self._commands, sets={"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"})
 
-    def _request(self, staged: StagedJob) -> Request:
-        return Request(staged, cast(SlurmOptions, self.cluster.options), self.host.shebang)
+    def _request(self, planned: PlannedJob) -> Request:
+        return Request(planned, cast(SlurmOptions, self.cluster.options), self.host.shebang)
 
-    def _script(self, staged: StagedJob) -> str:
-        request = self._request(staged)
-        staged.plan["scheduler"] = request.for_leader()
+    def _script(self, planned: PlannedJob) -> str:
+        request = self._request(planned)
+        planned.plan["scheduler"] = request.for_leader()
         return request.script(request.groups)
 
-    def _send(self, staged: StagedJob, script: str) -> str:
+    def _send(self, planned: PlannedJob, script: str) -> str:
         # Of an array that can never fit, sbatch says only that the job table is full for now.
-        if staged.job.array and (problem := limits.overfills_table(script, self._config())):
+        if planned.job.array and (problem := limits.overfills_table(script, self._config())):
             raise InvalidJob(f"Slurm cannot take the array: {problem}")
-        request = self._request(staged)
+        request = self._request(planned)
         groups = self._fitted(request)
-        avoid = self._hosts_to_avoid(staged.job, request.script(groups))
+        avoid = self._hosts_to_avoid(planned.job, request.script(groups))
         if groups != request.groups:
             log.info("This job's number of CPUs is up to the site, so its memory is not asked for by the CPU")
         while True:
-            done = self._sbatch("--parsable", excluding(request.script(groups), avoid))
+            sent = excluding(request.script(groups), avoid)
+            done = self._sbatch("--parsable", sent)
             if job_id := parsing.job_id(done["stdout"]):
+                if sent != script:
+                    self.store.rewrite_request(planned.folder, show(sent, planned.plan))
                 if avoid:
                     log.info("Keeping the job off %s, which failed before", ", ".join(avoid))
                 return job_id
-            if done["code"] == 0 or (done["code"] or 0) < 0 or leader.is_outage(output_of(done)):
+            was_killed = (done["code"] or 0) < 0
+            if done["code"] == 0 or was_killed or leader.is_outage(output_of(done)):
                 raise ClusterUnreachable(f"sbatch gave no job id: {output_of(done)}")
             by_cpu = [group._replace(per_host=None, memory_by_gpu=False) for group in groups]
             if "--mem-per-cpu" in output_of(done) and groups != by_cpu:  # Some sites take no --mem, and say so.
@@ -125,13 +131,13 @@ class SlurmClient(BatchClient):
         return avoid
 
     def asks_for_memory(self, job: JobSpec) -> bool:
-        return memory.names_an_amount(self._script(self._stage_without_submitting(job)))
+        return memory.names_an_amount(self._script(self._plan_without_submitting(job)))
 
     def default_memory(self, scheduler_id: str) -> str | None:
         return memory.as_option(self._ask_if_able("scontrol", "show", "job", scheduler_id))
 
     def has_memory_for(self, job: JobSpec) -> bool:
-        request = self._request(self._stage_without_submitting(job))
+        request = self._request(self._plan_without_submitting(job))
         script = request.script(self._fitted(request))
         done = self._try_out(script)
         placement, chosen = parsing.placement(done["stderr"]), re.search(r"in partition (\S+)", done["stderr"])

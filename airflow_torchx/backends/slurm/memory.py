@@ -25,10 +25,9 @@ def names_an_amount(script: str) -> bool:
 def is_within_limit(script: str, cpus_per_host: int, partition: str) -> bool:
     """Return whether a script keeps to the ``MaxMemPerNode`` in the output of ``scontrol show partition``."""
     limit = re.search(r"\bMaxMemPerNode=([1-9]\d*)", partition)
-    amounts = _amounts(script)
-    per_host = (
-        amounts.get("--mem") or amounts.get("--mem-per-cpu", 0) * cpus_per_host or amounts.get("--mem-per-gpu", 0)
-    )
+    # Slurm does not hold --mem-per-gpu to this limit.
+    parts = map(_amounts, script.split("#SBATCH hetjob\n"))
+    per_host = max(part.get("--mem") or part.get("--mem-per-cpu", 0) * cpus_per_host for part in parts)
     return not limit or per_host <= int(limit[1])
 
 

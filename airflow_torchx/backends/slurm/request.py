@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torchx.specs import Role
 
-from airflow_torchx.backends.batch import StagedJob
+from airflow_torchx.backends.batch import PlannedJob
 from airflow_torchx.backends.directives import refuse_in_cfg
 from airflow_torchx.backends.slurm import arguments
 from airflow_torchx.backends.slurm.memory import raised
@@ -42,9 +42,9 @@ class Group(NamedTuple):
 class Request:
     """The options of sbatch and srun for one job. ``sbatch_args`` win over ours, and ours over a script's own."""
 
-    def __init__(self, staged: StagedJob, options: SlurmOptions, shebang: str) -> None:
-        self._staged, self._options, self._shebang = staged, options, shebang
-        spec, more = staged.job, staged.job.more_memory
+    def __init__(self, planned: PlannedJob, options: SlurmOptions, shebang: str) -> None:
+        self._staged, self._options, self._shebang = planned, options, shebang
+        spec, more = planned.job, planned.job.more_memory
         given = [*filter(None, [more.default]), *arguments.read_sbatch_args(options.sbatch_args)]
         if not spec.array and (indices := arguments.value_of("array", given)) is not None:
             refuse_in_cfg("sbatch_args", f"--array={indices}", "only a script can use; remove it, and use each")
@@ -64,20 +64,23 @@ class Request:
 
     def script(self, groups: Sequence[Group]) -> str:
         """Return the batch script that asks for these groups."""
-        staged, folder = self._staged, self._staged.folder
-        own = [f"--job-name={staged.app_id}", *self._no_kill]
-        sizes = [self._size(group) for group in groups] or [raised(staged.job.directives or (), staged.job.more_memory)]
+        planned, folder = self._staged, self._staged.folder
+        own = [f"--job-name={planned.app_id}", *self._no_kill]
+        if planned.job.directives is None:
+            sizes = [self._size(group) for group in groups]
+        else:  # A user's script, which its own directives size.
+            sizes = [raised(planned.job.directives, planned.job.more_memory)]
         parts = [[*arguments.overlay([*size, *self._settings()], self._sbatch_args), *own] for size in sizes]
         for part in parts:
-            if staged.job.comment and arguments.value_of("comment", part) is None:
-                part.append(f"--comment={staged.job.comment}")
+            if planned.job.comment and arguments.value_of("comment", part) is None:
+                part.append(f"--comment={planned.job.comment}")
         escaped = JobFolder(folder.path.replace("%", "%%"))
-        output = escaped.element_log("%a") if staged.job.array else escaped.scheduler_log
+        output = escaped.element_log("%a") if planned.job.array else escaped.scheduler_log
         parts[0] += [f"--chdir={folder.path}", f"--output={output}", "--open-mode=append"]
-        if array := staged.job.array:
-            parts[0].append(f"--array={spell(staged.elements, _LONGEST_ARRAY - len(array.throttle))}{array.throttle}")
+        if array := planned.job.array:
+            parts[0].append(f"--array={spell(planned.elements, _LONGEST_ARRAY - len(array.throttle))}{array.throttle}")
         directives = "\n#SBATCH hetjob\n".join(_directives(part) for part in parts)
-        return f"{self._shebang}\n{directives}\nexec {shlex.join(staged.leader)}\n"
+        return f"{self._shebang}\n{directives}\nexec {shlex.join(planned.leader)}\n"
 
     def _groups(self, roles: Sequence[Role]) -> list[Group]:
         def size(role: Role) -> tuple[int, int, int]:
@@ -89,7 +92,9 @@ class Request:
         for (cpu, gpu, memory), alike in groupby(roles, key=size):
             tasks = sum(role.num_replicas for role in alike)
             cpus = arguments.count_of("cpus-per-task", extra) or gpu * cpus_per_gpu or cpu
-            sharing = 1 if tasks == 1 else per_host and min(per_host, tasks)
+            sharing = min(per_host, tasks) if per_host else None
+            if tasks == 1:
+                sharing = 1
             groups.append(Group(tasks, cpus, gpu, 0 if arguments.sets_memory(extra) else memory, sharing))
         return groups
 

@@ -10,7 +10,7 @@ from typing import cast
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Stream
 from torchx.specs import AppState
 
-from airflow_torchx.backends.client import ClusterClient, LogChunk, LogRange, Submission
+from airflow_torchx.backends.cluster_client import ClusterClient, LogChunk, LogRange, Submission
 from airflow_torchx.backends.outage_retry import retry_during_outage
 from airflow_torchx.backends.planning import new_manifest
 from airflow_torchx.backends.torchx import errors, request

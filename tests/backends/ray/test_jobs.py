@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from torchx.specs import AppState
 
-from airflow_torchx.backends.client import LogRange
+from airflow_torchx.backends.cluster_client import LogRange
 from airflow_torchx.backends.ray.request import DRIVER_CONFIG
 from airflow_torchx.client.cancel import cancel
 from airflow_torchx.client.job import Job

@@ -8,7 +8,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_torchx.backends.client import LogRange
+from airflow_torchx.backends.cluster_client import LogRange
 from airflow_torchx.backends.planning import new_manifest
 from airflow_torchx.backends.ray import job_file_reader
 from airflow_torchx.backends.ray.external_jobs import DriverLog

@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from torchx.specs import AppState
@@ -114,6 +115,7 @@ def test_a_site_that_takes_no_memory_by_the_host_is_asked_by_the_cpu(site):
     with site.wrapped("sbatch", rule):
         job = submit(client("slurm", sbatch_args="--hold"), role("true", cpu=2, memMB=1000))
     assert "MinMemoryCPU=500M" in shown(site, job)
+    assert "#SBATCH --mem-per-cpu=500M" in Path(job.status().job_dir, "request.txt").read_text()
 
 
 @pytest.mark.parametrize(

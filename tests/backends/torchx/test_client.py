@@ -12,7 +12,7 @@ from torchx.schedulers import DEFAULT_SCHEDULER_MODULES, get_scheduler_factories
 from torchx.specs import AppState
 
 from airflow_torchx import Recovery
-from airflow_torchx.backends.client import LogRange
+from airflow_torchx.backends.cluster_client import LogRange
 from airflow_torchx.backends.torchx import options
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.client.job import Job

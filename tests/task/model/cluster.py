@@ -166,12 +166,12 @@ class ModelScheduler(BatchClient):
         super().__init__(cluster)
         self._model, self._site, self.host.transport = model, site, Disk(model, site)
 
-    def _script(self, staged):
+    def _script(self, planned):
         return ""
 
-    def _send(self, staged, script):
+    def _send(self, planned, script):
         self._model.reach(self._site, "scheduler")
-        return self._model.submit(self._site, staged.app_id, staged.folder)
+        return self._model.submit(self._site, planned.app_id, planned.folder)
 
     def list_jobs(self, app_ids):
         self._model.reach(self._site, "scheduler")

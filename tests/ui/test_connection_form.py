@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_torchx.ui.missing_port import without_port_zero
+from airflow_torchx.ui.connection_form import without_port_zero
 
 
 def test_port_zero_is_left_out():

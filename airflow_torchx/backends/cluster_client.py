@@ -34,6 +34,10 @@ class Submission(NamedTuple):
     #: Whether the key had its job already.
     adopted: bool
 
+    @property
+    def withdrawn(self) -> bool:
+        return self.scheduler_id is None
+
 
 class LogRange(NamedTuple):
     """A part of a replica's ``combined``, ``stdout``, ``stderr``, ``metrics`` or ``usage`` stream."""

@@ -14,16 +14,16 @@ _ADVICE_SECONDS = 300
 _SMALL_SHARE = 0.25
 
 
-def usage_line_of(outputs: Mapping[str, Any]) -> str | None:
+def usage_summary_of(outputs: Mapping[str, Any]) -> str | None:
     """Return the line for a task with these outputs, or None if its job may still be running."""
     if AppState[outputs["state"]] not in ENDED:
         return None
     limits = [attempt.get("allocated_memory_mb") or 0 for attempt in outputs["attempts"]]
     ran_out = any(attempt["kind"] == "out_of_memory" for attempt in outputs["attempts"])
-    return usage_line(outputs["usage"], max(limits, default=None), ran_out=ran_out)
+    return usage_summary(outputs["usage"], max(limits, default=None), ran_out=ran_out)
 
 
-def usage_line(usage: Usage, memory_limit_mb: int | None = None, *, ran_out: bool = False) -> str | None:
+def usage_summary(usage: Usage, memory_limit_mb: int | None = None, *, ran_out: bool = False) -> str | None:
     """Return the line, or None if nothing was measured.
 
     :param memory_limit_mb: That of the largest replica.
