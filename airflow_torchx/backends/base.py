@@ -4,7 +4,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, Generic, TypeVar
 
@@ -57,8 +57,8 @@ class JobStore(ABC, Generic[Listed]):
         """See ``ClusterClient.bar_start``."""
 
     @abstractmethod
-    def file_source(self, app_id: str, hosts: Collection[str]) -> FileSource:
-        """Return the reader of what a job has written on these hosts."""
+    def file_source(self, app_id: str, find_hosts: Callable[[], set[str]]) -> FileSource:
+        """Return the reader of what a job has written. It calls ``find_hosts`` if those may not share a disk."""
 
     def latest_job(self, task: str) -> Manifest | None:
         """Return the manifest of the newest job whose ``TASK_LABEL`` is ``task``."""

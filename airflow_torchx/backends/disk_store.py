@@ -4,7 +4,7 @@ import json
 import posixpath
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from errno import EACCES, EEXIST, ENOENT, ENOTDIR, EPERM, EROFS
@@ -197,7 +197,7 @@ class DiskJobStore(JobStore[Sequence[SchedulerState]]):
         found = [job.manifest for job in self._find(app_ids, skip_unreadable=True).values()]
         return [each for each in found if each["scheduler"] == self.host.cluster.scheduler]  # Schedulers share roots.
 
-    def file_source(self, app_id: str, hosts: Collection[str]) -> DiskFileSource:
+    def file_source(self, app_id: str, find_hosts: Callable[[], set[str]]) -> DiskFileSource:
         return DiskFileSource(self.host)
 
     def latest_job(self, task: str) -> Manifest | None:

@@ -10,6 +10,7 @@ from hashlib import sha256
 
 from airflow_torchx.backends.cluster_client import ClusterClient
 from airflow_torchx.backends.outage_retry import OUTAGES, retry_during_outage
+from airflow_torchx.client.items import ItemTable
 from airflow_torchx.client.native import NativeClient
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, OutputMissing, TransferFailed
 from airflow_torchx.models import limits
@@ -41,8 +42,7 @@ class Download:
         job = retry_during_outage(partial(_observe, client, app_id), self._limit)
         if not (job.manifest and job.job_dir):
             raise TransferFailed(f"{what} cannot be copied, as the cluster has no folder of {self._handle}")
-        hosts = {replica["host"] for replica in job.record["replicas"] if replica["host"]} if job.record else set()
-        self._source = client.store.file_source(app_id, hosts)
+        self._source = client.store.file_source(app_id, partial(_hosts_that_wrote, client, app_id, job))
         bases, rest = _bases(job.manifest, JobFolder(job.job_dir), macro, rest)
         list_files = partial(self._source.list_files, bases, rest, is_private=macro.startswith("outputs."))
         listing = retry_during_outage(list_files, self._limit)
@@ -108,6 +108,15 @@ def _observe(client: NativeClient, app_id: str) -> Observation:
     if job.fault:
         raise ClusterUnreachable(job.fault)
     return job
+
+
+def _hosts_that_wrote(client: NativeClient, app_id: str, job: Observation) -> set[str]:
+    """Return the job's hosts, and those on which a sweep's items succeeded in earlier jobs, as these ran only there."""
+    hosts = [replica["host"] for replica in job.record["replicas"]] if job.record else []
+    if job.record and job.record.get("progress"):
+        items = ItemTable(client, app_id).read(client.statuses([app_id])[app_id])
+        hosts += [item.host for item in items if item.state == "SUCCEEDED"]
+    return set(filter(None, hosts))
 
 
 def _bases(manifest: Manifest, folder: JobFolder, macro: str, rest: str) -> tuple[list[str], str]:

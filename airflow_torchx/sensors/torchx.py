@@ -97,6 +97,7 @@ class TorchXSensor(TorchXBaseOperator, BaseSensorOperator):
             for attempt in chain.from_iterable([each] if isinstance(each, Mapping) else each or () for each in pulled):
                 if attempt["handle"] == self._handle and attempt.get("fallback"):
                     self.torchx_conn_id, self.scheduler = attempt["torchx_conn_id"], None
+                    self.cfg = Fallback(cfg=attempt["cfg"]).laid_over(self.cfg)
 
     def _settings(self) -> Settings:
         settings = super()._settings()

@@ -28,13 +28,18 @@ class Fallback:
 
     def cluster_arguments(self, conn_id: str | None, scheduler: str | None, cfg: Any) -> tuple[Any, Any, Any]:
         """Return the task's connection, scheduler and ``cfg`` with this fallback's laid over them."""
-        if self.cfg:
-            changed = set(map(plain_key, self.cfg))
-            own = validate(AnyDict, cfg, "cfg")
-            cfg = {key: value for key, value in own.items() if plain_key(key) not in changed} | dict(self.cfg)
+        cfg = self.laid_over(cfg)
         if self.torchx_conn_id:  # The task's scheduler is that of the task's own connection.
             return self.torchx_conn_id, self.scheduler, cfg
         return conn_id, self.scheduler or scheduler, cfg
+
+    def laid_over(self, cfg: Any) -> Any:
+        """Return a task's ``cfg`` with this fallback's keys in place of its own."""
+        if not self.cfg:
+            return cfg
+        changed = set(map(plain_key, self.cfg))
+        own = validate(AnyDict, cfg, "cfg")
+        return {key: value for key, value in own.items() if plain_key(key) not in changed} | dict(self.cfg)
 
     def resized(self, params: JobParams) -> JobParams:
         """Return the job's arguments with this fallback's size. A named resource replaces the task's three sizes."""

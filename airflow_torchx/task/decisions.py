@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from torchx.specs import AppState
 
-from airflow_torchx.exceptions import QueueTimeout
+from airflow_torchx.exceptions import OutOfMemory, QueueTimeout
 from airflow_torchx.models.recovery import Recovery, may_resubmit
 from airflow_torchx.models.status import Attempt, JobStatus
 from airflow_torchx.runtime.record import Failure
@@ -87,13 +87,15 @@ def needs_new_job(state: TaskState) -> bool:
 
 
 def first_fallback(state: TaskState) -> int:
-    """Return where a new job is tried first: at the task's own cluster, unless this try has just withdrawn one."""
+    """Return where a new job is tried first. That is the task's own cluster, unless this try has a reason."""
     job = state.job
-    if not (job and job.withdrawn and job.end_state):
+    if not (job and job.end_state) or (job.lineage, job.try_number) != (state.lineage, state.try_info.try_number):
         return 0
-    if (job.lineage, job.try_number) != (state.lineage, state.try_info.try_number):
-        return 0
-    return job.fallback if job.started else job.fallback + 1
+    if job.withdrawn:
+        return job.fallback if job.started else job.fallback + 1
+    # The larger amount is a multiple of what the job had there, and within that cluster's limits.
+    ran_out_of_memory = state.attempts and state.attempts[-1]["kind"] == OutOfMemory.kind
+    return job.fallback if ran_out_of_memory else 0
 
 
 def checkpoint_storage(state: TaskState) -> str | None:

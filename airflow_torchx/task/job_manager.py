@@ -270,10 +270,13 @@ class JobManager:
         for attempt in (*self.state.cleared, *self.state.attempts):
             if attempt["handle"] not in self._counted:
                 self._counted.add(attempt["handle"])
-                if job.key or not self._is_watched_by_its_submitter():
+                if not self._is_counted_by_another_task(attempt, job):
                     self._task.count_ended_job(attempt, job.cluster)
 
-    def _is_watched_by_its_submitter(self) -> bool:
+    def _is_counted_by_another_task(self, attempt: Mapping[str, Any], job: SubmittedJob) -> bool:
+        """The task that submitted a job counts it, unless that task left it to a sensor."""
+        if job.key:
+            return not self._task.settings.wait_for_completion and attempt in self.state.cleared
         with suppress(TorchXError):
             labels = (manifest["labels"] for manifest in self.client.manifests([self.app_id]))
             return any(SUBMITTER_LABEL in each and "detached" not in each for each in labels)

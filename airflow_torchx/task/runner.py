@@ -10,6 +10,7 @@ from typing import Any
 from torchx.specs import AppState
 
 from airflow_torchx.backends.cluster_client import ClusterClient
+from airflow_torchx.backends.outage_retry import OUTAGES
 from airflow_torchx.client.room import wait_for_turn
 from airflow_torchx.exceptions import ClusterUnreachable, InvalidJob, QueueFull, QueueTimeout
 from airflow_torchx.models.cluster import Cluster
@@ -132,7 +133,10 @@ class TaskRunner:
         """Refuse a bad fallback now, and not when it is needed. The task's own arguments come first."""
         with suppress(NoItems):
             for destination in self._destinations.all():
-                self._build(build, destination)
+                spec = self._build(build, destination)
+                if destination.number:  # One that is down today must not keep the task from its own cluster.
+                    with errors_named_for_fallback(destination.number), suppress(*OUTAGES):
+                        destination.client.preview(spec, new_key(spec.app.name))
 
     def _submit_or_adopt(self, build: BuildJob) -> None:
         """Return once the task has a job that its scheduler has taken. At a limit, wait or defer until it does."""
@@ -251,7 +255,7 @@ class TaskRunner:
         return status
 
     def _enforce_deadline(self) -> None:
-        """Raise at the deadline even during a submission, which does not watch the clock itself."""
+        """Raise at the deadline even during a submission or a copy, which do not watch the clock themselves."""
         if timeout := self._task.settings.timeout:
             if (seconds := self._time_left()) <= 0:
                 raise timeout.error
@@ -273,6 +277,7 @@ class TaskRunner:
             raise exception_for(jobs.status.error, *jobs.state.history)
         values = jobs.outputs(self._task.settings.log_lines)
         if self._task.settings.outputs:
+            self._enforce_deadline()
             values["outputs"] = copy_outputs(self._task, jobs.client, jobs.app_id)
         return self._succeed(values)
 

@@ -92,7 +92,7 @@ class SubmittedJob(Stored):
     @property
     def where(self) -> dict[str, Any]:
         """The keys of an attempt that say where its job went."""
-        return {"torchx_conn_id": self.cluster.conn_id, "fallback": self.fallback}
+        return {"torchx_conn_id": self.cluster.conn_id, "cfg": self.cluster.cfg, "fallback": self.fallback}
 
     @property
     def name(self) -> str:

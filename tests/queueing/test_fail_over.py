@@ -32,6 +32,10 @@ with DAG("fail_over", default_args={"torchx_conn_id": "hpc", "poll_interval": 1,
     down = {"torchx_conn_id": "down", "fallbacks": [{"torchx_conn_id": "hpc"}], "cfg": {"outage_limit": 2}}
     detached = job("detached", **down, wait_for_completion=False)
     TorchXSensor(task_id="sensor", handle=detached.output["handle"], torchx_conn_id="down")
+    by_cfg = {"torchx_conn_id": "down_by_cfg", "cfg": {"outage_limit": 1}}
+    other_head = {"cfg": {"dashboard_address": "DASHBOARD", "outage_limit": 300}}
+    detached = job("to_other_head", **by_cfg, fallbacks=[other_head], wait_for_completion=False)
+    TorchXSensor(task_id="other_sensor", handle=detached.output["handle"], **by_cfg)
 
     # Its first try starts on Slurm and fails. The retry finds the queue busy, and Ray lacks the checkpoints.
     busy_in_retry = {"sbatch_args": "--begin=now{{ '+7200' if ti.try_number > 1 else '' }}"}
@@ -40,6 +44,8 @@ with DAG("fail_over", default_args={"torchx_conn_id": "hpc", "poll_interval": 1,
 
     job("unknown_field", fallbacks=[{"partition": "a100"}], retries=1)
     job("unknown_connection", fallbacks=[RAY, {"torchx_conn_id": "nope"}])
+    job("too_short", recovery=Recovery(time_limit=1, checkpoint_lead=600), cfg={"time": "01:00:00"},
+        fallbacks=[{"cfg": {"time": "00:05:00"}}])
     job("bad_size", fallbacks=[{"gpu": "many"}], retries=1)
 
     @task.torchx(torchx_conn_id="down", cfg={"outage_limit": 1}, fallbacks=[{"torchx_conn_id": "hpc", "cpu": 2}])
@@ -60,12 +66,16 @@ def marks(tmp_path_factory):
 def run(dag_test, slurm_lab, ray_lab, marks):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # Nothing listens there, and nothing else can.
+        dead = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        by_cfg = {"scheduler": "ray", "cfg": {"dashboard_address": dead}}
         connections = {
             "hpc": slurm_lab.connection,
             "cloud": ray_lab.connection,
-            "down": {**ray_lab.connection, "host": f"http://127.0.0.1:{closed.getsockname()[1]}"},
+            "down": {**ray_lab.connection, "host": dead},
+            "down_by_cfg": {**ray_lab.connection, "host": None, "extra": by_cfg},
         }
-        return dag_test(DAG.replace("MARKS", str(marks)), connections=connections, env=slurm_lab.env)
+        dag = DAG.replace("MARKS", str(marks)).replace("DASHBOARD", ray_lab.url)
+        return dag_test(dag, connections=connections, env=slurm_lab.env)
 
 
 def path_of(task):
@@ -82,7 +92,7 @@ def test_a_job_that_waits_on_slurm_is_withdrawn_and_runs_on_ray_at_the_fallbacks
     assert task.xcom["handle"].startswith("ray://")
     assert runs_of("to_ray", marks) == ["to_ray 0", "to_ray 1"]
     first = task.xcom["attempts"][0]
-    assert slurm_lab.queue("--states=all", f"--jobs={first['scheduler_id']}", fields="%T") == ["CANCELLED"]
+    assert slurm_lab.run("sacct", "-XnP", "--format=State", f"--jobs={first['scheduler_id']}").startswith("CANCELLED")
     assert first["message"] == "the job did not start within its queue_timeout of 10 s (BeginTime)"
     assert task.log.count("The scheduler expects the job to start at ") == 1
 
@@ -104,6 +114,7 @@ def test_a_cluster_that_does_not_answer_is_passed_over_and_a_sensor_follows(run,
     assert path_of(run["detached"]) == [("hpc", 1, None)]
     assert "connection 'down' cannot be reached" in run["detached"].log
     assert (run["sensor"].state, runs_of("detached", marks)) == ("success", ["detached 0"])
+    assert (run["other_sensor"].state, runs_of("to_other_head", marks)) == ("success", ["to_other_head 0"])
     assert run["function"].xcom["return_value"] == "2"
 
 
@@ -119,6 +130,7 @@ def test_a_run_that_has_started_stays_with_its_checkpoints(run, marks):
     [
         ("unknown_field", "fallbacks[0] has the unknown field 'partition'"),
         ("unknown_connection", "fallbacks[1]: "),
+        ("too_short", "fallbacks[0]: Recovery.checkpoint_lead=600 s leaves no time"),
         ("bad_size", "fallbacks[0]: gpu='many'"),
     ],
 )

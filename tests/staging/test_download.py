@@ -6,6 +6,7 @@ import random
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from fsspec.implementations.local import LocalFileSystem
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_torchx.backends import scheduler_client_type
+from airflow_torchx.backends.ray.file_source import RayFileSource
 from airflow_torchx.client import download
 from airflow_torchx.client.download import Download
 from airflow_torchx.client.factory import client_for
@@ -204,3 +206,25 @@ def test_on_ray_the_files_of_all_hosts_come_back(site_of, ray_lab):
         file.truncate(101 << 20)
     with pytest.raises(InvalidJob, match=r'inputs\["large"\] holds 1 file, 101 MiB, and Ray takes 100 MiB'):
         site.submit(site.spec("true", **DATA))
+
+
+def test_on_ray_a_sweeps_output_is_not_whole_without_the_host_of_an_earlier_jobs_item(site_of, ray_lab):
+    site = site_of(Ray(ray_lab).client(job_root=str(ray_lab.own_disk / "root"), exclusive=True))
+    for replicas, avoided in (2, ()), (1, ("ray-worker",)):
+        spec = site.spec("hostname >${outputs.model}/${item}", each=[0, 1], num_replicas=replicas, outputs=MODEL)
+        job = site.submit(replace(spec, lineage=str(site.folder), avoid_hosts=avoided))
+        assert job.wait(300).error is None
+    with ray_lab.stopped("worker"), pytest.raises(TransferFailed, match="ray-worker left the Ray cluster"):
+        copy_output(site, job, "out")
+
+
+@pytest.mark.parametrize(
+    ("times", "is_private", "is_whole"),
+    [((5, 5), True, True), ((5, 6), True, False), ((5,), True, False), ((5, 5), False, False)],
+    ids=["a shared disk", "disks of their own", "one host cannot tell", "a folder that may have been copied to each"],
+)
+def test_on_ray_a_host_that_has_left_took_no_file_only_if_the_others_share_a_disk(times, is_private, is_whole):
+    files = [{"weights": {"path": "/m/weights", "size": 1, "modified": time}} for time in times]
+    answers = {n: (f"host{n}", {"path": "/m", "files": each, "problem": None}) for n, each in enumerate(files)}
+    source = RayFileSource(Mock(run=lambda *_: answers), "job", lambda: {"host0", "gone"})
+    assert (source.list_files(["/"], "m", is_private=is_private)["problem"] is None) == is_whole

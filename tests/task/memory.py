@@ -7,6 +7,7 @@ from torchx.specs import AppDef, Role
 from airflow_torchx.client.factory import client_for
 from airflow_torchx.models.job_spec import JobSpec
 from airflow_torchx.spec import resolve_cluster
+from airflow_torchx.task.interface import Settings
 from airflow_torchx.task.job_manager import JobManager
 from airflow_torchx.task.state import ClusterRef, TryInfo
 from airflow_torchx.task.submitting import JobSubmitter
@@ -20,6 +21,7 @@ class Crash(BaseException):
 
 class MemoryTask:
     name, identity, final_errors = "train", "train/1", ()
+    settings = Settings(poll_interval=0.3, deferrable=False, log_lines=0)
 
     def __init__(self, folder):
         self.marks = folder / "marks"

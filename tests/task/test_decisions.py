@@ -190,3 +190,8 @@ def test_a_task_state_that_cannot_be_read_is_never_taken_for_none(stored):
 def test_a_withdrawn_job_does_not_break_a_row_of_jobs_without_progress(kind, count):
     state = task_state().updated(jobs_without_progress=1)
     assert decisions.after_end(state, failed(kind)).jobs_without_progress == count
+
+
+@pytest.mark.parametrize(("kind", "first"), [("out_of_memory", 2), ("preempted", 0)])
+def test_a_resubmit_starts_at_the_tasks_own_cluster_unless_it_is_for_more_memory(kind, first):
+    assert decisions.first_fallback(decisions.after_end(task_state(fallback=2), failed(kind))) == first

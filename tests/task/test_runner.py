@@ -8,8 +8,9 @@ import pytest
 
 from airflow_torchx.client.job import Job
 from airflow_torchx.exceptions import ApplicationFailed, ClusterUnreachable
+from airflow_torchx.models.staging import Output
 from airflow_torchx.spec.implicit_local import ConnectionNotFound
-from airflow_torchx.task.interface import Settings
+from airflow_torchx.task.interface import Timeout
 from airflow_torchx.task.runner import TaskRunner
 from airflow_torchx.task.sigterm import KillSwitch
 from tests.task.memory import CLUSTER, MemoryTask
@@ -19,7 +20,7 @@ class WholeTask(MemoryTask):
     """It has the rest of the `Task` protocol."""
 
     owns_job, suspensions, timeout_error, conn_id = True, (), TimeoutError, None
-    settings, kill_switch = Settings(poll_interval=0.3, deferrable=False, log_lines=0), KillSwitch()
+    kill_switch = KillSwitch()
     push_outputs = cancel_alarm = take_cursor = triggerer_can_follow = staticmethod(lambda *_, **__: None)
 
     def find_cluster(self, *, has_job, fallback):
@@ -80,3 +81,24 @@ def test_the_queue_timeout_starts_after_the_inputs_are_sent(task, monkeypatch):
     start, sent_at = task.cluster.start, []
     monkeypatch.setattr(task.cluster, "start", lambda *args: (start(*args), sent_at.append(time.time()))[0])
     assert task.next_try().job.since >= sent_at[0]
+
+
+def test_a_copy_after_a_deferral_has_only_the_time_that_the_try_has_left(task, monkeypatch):
+    task.next_try()
+    Job(task.cluster, task.handle).wait()
+    task.settings = task.settings._replace(timeout=Timeout(3600, TimeoutError()), outputs={"model": Output("/m/")})
+    task.shorten_alarm, later = Mock(), time.time() + 3000
+    monkeypatch.setattr("airflow_torchx.task.runner.time", Mock(time=lambda: later))
+    monkeypatch.setattr("airflow_torchx.task.runner.copy_outputs", lambda *_: task.shorten_alarm.call_args.args)
+    (seconds_for_the_copy,) = task.run(event=UNREACHABLE)["outputs"]
+    assert 0 < seconds_for_the_copy <= 600
+
+
+@pytest.mark.parametrize(("waits", "counted"), [(True, 1), (False, 0)])
+def test_a_clear_does_not_count_a_job_that_was_left_to_a_sensor(task, waits, counted):
+    task.settings = task.settings._replace(wait_for_completion=waits)
+    task.next_try()
+    Job(task.cluster, task.handle).wait()
+    task.clear()
+    task.next_try()
+    assert len(task.counted) == counted

@@ -1,7 +1,7 @@
 """Fetching a job's files from Ray, whose API serves only its log folders. A short job copies them there first."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 from uuid import uuid4
@@ -18,15 +18,17 @@ from airflow_torchx.staging.batches import Piece
 class RayFileSource(FileSource):
     """The files on a job's hosts, taken together as if those shared a disk: of two with one name, the newer counts."""
 
-    def __init__(self, calls: NodeCalls, app_id: str, hosts: Collection[str]) -> None:
-        self._calls, self._app_id, self._hosts = calls, app_id, hosts
+    def __init__(self, calls: NodeCalls, app_id: str, find_hosts: Callable[[], set[str]]) -> None:
+        self._calls, self._app_id, self._find_hosts = calls, app_id, find_hosts
         self._node_of: dict[str, str] = {}
 
     def list_files(self, bases: list[str], path: str, *, is_private: bool) -> Listing:
-        answers = self._calls.run(downloads.list_on_hosts, {"*": [sorted(self._hosts), bases, path, is_private]})
+        hosts = self._find_hosts()
+        answers = self._calls.run(downloads.list_on_hosts, {"*": [sorted(hosts), bases, path, is_private]})
         found: dict[str, tuple[str, Listing]] = {node: answer for node, answer in answers.items() if answer}
         problems = [f"on {host}, {listing['problem']}" for host, listing in found.values() if listing["problem"]]
-        if gone := set(self._hosts) - {host for host, _ in found.values()}:
+        gone = hosts - {host for host, _ in found.values()}
+        if gone and not (is_private and _share_a_disk(found.values())):
             problems.append(f"{', '.join(sorted(gone))} left the Ray cluster, perhaps with some of the files")
         files: dict[str, File] = {}
         for node, (_, listing) in sorted(found.items()):
@@ -60,3 +62,9 @@ class RayFileSource(FileSource):
             with suppress(ClusterUnreachable):
                 self._calls.start(downloads.remove_from_logs, {node: [folder] for node in wanted})
                 self._calls.forget_old()
+
+
+def _share_a_disk(found: Iterable[tuple[str, Listing]]) -> bool:
+    """Return whether there are several hosts, and all list the same files with the same sizes and times."""
+    first, *others = [listing["files"] for listing in dict(found).values()] or [{}]
+    return bool(first and others) and all(files == first for files in others)

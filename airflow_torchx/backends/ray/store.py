@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import cast
@@ -141,8 +141,8 @@ class RayJobStore(JobStore[RayJob]):
     def collector(self) -> Collector:
         return Collector(self._node_calls, [self._cluster.job_root, self._cluster.index_root])
 
-    def file_source(self, app_id: str, hosts: Collection[str]) -> RayFileSource:
-        return RayFileSource(self._node_calls, app_id, hosts)
+    def file_source(self, app_id: str, find_hosts: Callable[[], set[str]]) -> RayFileSource:
+        return RayFileSource(self._node_calls, app_id, find_hosts)
 
     @property
     def _node_calls(self) -> NodeCalls:
