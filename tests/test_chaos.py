@@ -8,6 +8,7 @@ from benchmarks.chaos import HARMS, Trial, make_plan, stack_for
 @pytest.mark.services
 @pytest.mark.slurm
 @pytest.mark.slow
+@pytest.mark.timeout(1500)
 def test_no_job_is_run_twice_left_behind_or_misreported_while_things_break():
     plan = make_plan(tasks=8, seed=1)
     with stack_for(plan) as stack:

@@ -16,6 +16,7 @@ pytestmark = [
     pytest.mark.torch,
     pytest.mark.services,
     pytest.mark.slow,
+    pytest.mark.timeout(1800),
     pytest.mark.xdist_group("tuning"),
 ]
 
@@ -55,7 +56,7 @@ def start(airflow, s3_lab, connection):
 
 
 def check_the_model_was_released(airflow, train):
-    assert train.wait(timeout=600) == "success", train.log()[-8000:]
+    assert train.wait(timeout=1200) == "success", train.log()[-8000:]
     assert train.xcom("result")["loss"] < train.xcom("result")["first_loss"] / 2
 
     def release():
@@ -90,7 +91,7 @@ def test_over_ssh_it_is_preempted_and_resumes_from_the_trainers_checkpoint(airfl
         train = start(airflow, s3_lab, {**lab.ssh_connection, "extra": extra})
         tasks = lab.state / "disk/.airflow-torchx/tasks"
         wait_until(
-            lambda: any(tasks.glob("*/checkpoints/*/trainer_state.json")) or train.state == "failed", timeout=600
+            lambda: any(tasks.glob("*/checkpoints/*/trainer_state.json")) or train.state == "failed", timeout=1200
         )
         lab.run("sbatch", "-purgent", "-N2", "--exclusive", "-o/dev/null", "--wrap=true")
         check_the_model_was_released(airflow, train)

@@ -101,7 +101,10 @@ def is_python(process: Process) -> bool:
 
 def catches(process: Process, number: int) -> bool:
     """Return whether the process has a handler for the signal, or blocks it in order to take it in another thread."""
-    masks = re.findall(rb"^Sig(?:Cgt|Blk):\s*(\w+)", read_proc(process.pid, "status"), re.MULTILINE)
+    status = read_proc(process.pid, "status")
+    # A process with one thread blocks signals only for a moment, as a shell does whenever it forks.
+    fields = rb"SigCgt" if re.search(rb"^Threads:\s*1$", status, re.MULTILINE) else rb"SigCgt|SigBlk"
+    masks = re.findall(rb"^(?:%s):\s*(\w+)" % fields, status, re.MULTILINE)
     return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
 

@@ -10,7 +10,7 @@ if [[ -e interrupted.$SLURM_JOB_ID ]]; then
     exec python3 -c '
 import signal, time
 for number in signal.SIGUSR1, signal.SIGTERM:
-    signal.signal(number, lambda *_: exit(0))
+    signal.signal(number, lambda *_: (time.sleep(0.5), exit(0)))
 time.sleep(600)'
 fi
 echo "{\"item\": $1, \"job\": $SLURM_JOB_ID}" >"$TORCHX_RESULT_FILE"

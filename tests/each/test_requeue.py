@@ -6,7 +6,9 @@ from tests.labs import wait_until
 
 ITEM = """
 echo "$1" >>ran
-if [ "$1" = 2 ] && mkdir once; then trap 'exit 0' TERM; touch ready; while :; do sleep 600 & wait; done; fi
+if [ "$1" = 2 ] && mkdir once; then
+    trap 'sleep 0.5; exit 0' TERM; touch ready; while :; do sleep 600 & wait; done
+fi
 echo "$1" >"$TORCHX_RESULT_FILE"
 """
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-import signal
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -126,7 +126,7 @@ def test_an_item_that_saves_and_exits_0_has_not_succeeded_but_one_that_was_not_a
         echo '"whole"' >"$TORCHX_RESULT_FILE"
     """
     limited = TorchXHook(scheduler="local", cfg={"job_root": str(tmp_path / "root"), "time": "00:02:00"})
-    recovery = Recovery(time_limit=1, checkpoint_lead=114)
+    recovery = Recovery(time_limit=1, checkpoint_lead=105)
     status = sweep(
         script, "${item}", each=["saver", "deaf", "late"], num_replicas=2, recovery=recovery, hook=limited
     ).wait(180)
@@ -147,8 +147,10 @@ def test_progress_is_told_while_it_runs_and_a_killed_leader_forgets_no_success(s
     wait_until(lambda: [item.state for item in job.items()] == ["SUCCEEDED", "FAILED", "RUNNING", "PENDING"])
 
     leader = psutil.Process(int(job.status().scheduler_id))
-    for process in (leader, *leader.children(recursive=True)):
-        process.send_signal(signal.SIGKILL)
+    leader.suspend()
+    for process in (*reversed(leader.children(recursive=True)), leader):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
     job.cancel()
     assert (job.status().progress["running"], job.status().items) == (0, None)
     (tmp_path / "again").touch()

@@ -20,7 +20,7 @@ WHERE = {"torchx_conn_id": "{{ dag_run.conf.conn }}", "cfg": {"outage_limit": "{
 JOB = {**WHERE, "entrypoint": "{{ dag_run.conf.job }}", "name": "{{ dag_run.conf.name }}", "poll_interval": 2}
 FOLDER = "{{ dag_run.conf.folder }}"
 RETRY = {"retries": 1, "retry_delay": timedelta(0)}
-TIMED = {"execution_timeout": timedelta(seconds=45)}
+TIMED = {"execution_timeout": timedelta(seconds=75)}
 FINAL = RetryRule(exception=[ApplicationFailed, AirflowTaskTimeout], action=RetryAction.FAIL)
 POLICY = {**RETRY, "retries": 2, "retry_policy": ExceptionRetryPolicy(rules=[FINAL])}
 
@@ -70,6 +70,9 @@ for mode, define in MODES.items():
             define(ONE, RETRY, cancel_on_kill=False)
 
 for mode, deferrable in {"blocking": False, "deferred": True}.items():
+    with DAG(f"persistent_{mode}"):
+        alone(ONE, {**RETRY, "retries": 5}, deferrable=deferrable)
+
     with DAG(f"sweep_{mode}"):
         TorchXOperator.partial(task_id="job", deferrable=deferrable, **JOB, **RETRY).expand(
             args=[[f"{FOLDER}/0"], [f"{FOLDER}/1"]]

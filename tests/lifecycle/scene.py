@@ -1,6 +1,7 @@
 """One job of one DAG run, as a test sees it: from Airflow, from Slurm, and by the job's own marks."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from threading import Lock
 from uuid import uuid4
@@ -53,7 +54,9 @@ class WatchedTask(Task):
     def written(self, try_number):
         folder = self.run.lab.state / f"logs/dag_id={self.run.dag_id}/run_id={self.run.run_id}/task_id={self.task_id}"
         folder = folder if self.map_index < 0 else folder / f"map_index={self.map_index}"
-        return "".join(path.read_text() for path in folder.glob(f"attempt={try_number}.log*"))
+        while True:
+            with suppress(FileNotFoundError):  # A new trigger renames the log of the one before it.
+                return "".join(path.read_text() for path in folder.glob(f"attempt={try_number}.log*"))
 
 
 class Program:

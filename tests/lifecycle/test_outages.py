@@ -154,7 +154,7 @@ def test_an_outage_is_waited_out_up_to_its_limit_and_then_a_retry_adopts_the_job
     patient = [new_scene().trigger("plain", mode) for mode in ("blocking", "sensor_poke")]
     patient.append(new_scene().trigger("plain", "mapped_deferred", conn="ssh"))
     impatient = [
-        new_scene().trigger("retrying", mode, conn="ssh", outage_limit=20) for mode in ("blocking", "deferred")
+        new_scene().trigger("persistent", mode, conn="ssh", outage_limit=20) for mode in ("blocking", "deferred")
     ]
     everyone, slurm = [*patient, *impatient], patient[0].slurm
     for scene in everyone:

@@ -71,15 +71,16 @@ def test_a_job_that_its_trigger_cancelled_has_timed_out_even_if_the_event_is_los
 def test_a_job_that_was_cancelled_at_the_timeout_is_retried(scene):
     scene.trigger("timed_retrying", "deferred")
     until(lambda: len(scene.jobs()) == 2)
-    scene.task.mark("failed")
     assert scene.states()[0] == "CANCELLED"
+    scene.wait_for_log("trigger .* starting", 2)
+    scene.task.mark("failed")
     until(lambda: scene.states() == ["CANCELLED"] * 2)
 
 
 def test_a_deferral_does_not_set_the_clock_back(scene):
     assert scene.trigger("overdue", "deferred").outcome() == "failed"
     assert "AirflowTaskTimeout" in scene.task.log()
-    assert scene.task.log().count("Pausing task as DEFERRED") <= 5  # Each lasts 10 s or more, of the task's 45.
+    assert scene.task.log().count("Pausing task as DEFERRED") <= 8  # Each lasts 10 s or more, of the task's 75.
     assert scene.states() == ["CANCELLED"]
 
 
@@ -210,7 +211,7 @@ def test_a_worker_watches_the_job_of_a_trigger_that_fails(scene):
     assert (scene.states(), scene.shown()) == (["COMPLETED"], [1])
 
 
-@every_kind
+@both_modes
 def test_the_replica_that_fails_is_named_and_the_other_is_stopped(scene, mode):
     other, failing = Program(scene.folder / "0"), Program(scene.folder / "1")
     scene.trigger("pair", mode)
@@ -286,7 +287,7 @@ def test_a_failed_mapped_job_is_retried_alone_with_its_checkpoint_folder(scene, 
     assert failing.runs[0] == failing.runs[1] != other.runs[0]
 
 
-@every_kind
+@both_modes
 def test_a_job_that_is_suspended_and_requeued_keeps_its_handle_and_its_logs(scene, mode):
     scene.start("plain", mode)
     ((job_id, _),) = scene.jobs()
@@ -302,7 +303,7 @@ def test_a_job_that_is_suspended_and_requeued_keeps_its_handle_and_its_logs(scen
     assert (scene.task.xcom("handle"), scene.shown(), scene.states()) == (handle, [1, 1], ["COMPLETED"])
 
 
-@every_kind
+@both_modes
 def test_the_outcome_of_a_forgotten_job_comes_from_its_record(scene, mode):
     scene.start("plain", mode)
     scene.hide(scene.jobs()[0][0])

@@ -26,6 +26,13 @@ import signal, threading
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 threading.Thread(target=lambda: print(signal.sigwait([signal.SIGUSR1]).name)).start()
 """
+BLOCKS_FOR_NOW = """
+import os, signal, sys, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.2)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+"""
 # As torchrun does, it gives its ranks a LOCAL_RANK, and kills them if it gets SIGTERM.
 LAUNCHER = """
 import os, signal, subprocess, sys
@@ -59,7 +66,7 @@ def jobs(folder):
     train = [sys.executable, folder / "train.py", folder / "finish"]
 
     def start(*command, **more):
-        return submit(cluster, role(*map(str, command)), recovery=Recovery(time_limit=1, checkpoint_lead=285, **more))
+        return submit(cluster, role(*map(str, command)), recovery=Recovery(time_limit=1, checkpoint_lead=270, **more))
 
     started = {
         "both": start(*train, "SIGTERM", "SIGUSR1"),
@@ -71,6 +78,7 @@ def jobs(folder):
         "named": start(*train, "SIGUSR1", "SIGUSR2", checkpoint_signal="SIGUSR2"),
         "thread": start(sys.executable, "-c", WAITS_IN_A_THREAD),
         "neither": start(*train),
+        "blocks": start(sys.executable, "-c", BLOCKS_FOR_NOW, folder / "finish"),
     }
     yield started
     (folder / "finish").touch()
@@ -97,9 +105,13 @@ def test_a_trainer_gets_the_signal_that_it_catches_and_its_result_does_not_make_
 
 
 def test_a_trainer_that_catches_neither_is_told_how_to_save_and_may_still_finish(jobs, folder):
+    def is_advised(job):
+        return any("enable_jit_checkpoint" in event["text"] for event in job.status().events)
+
     job = jobs["neither"]
-    wait_until(lambda: any("enable_jit_checkpoint" in event["text"] for event in job.status().events), "the advice")
-    for case in jobs.keys() - {"neither"}:
+    wait_until(lambda: is_advised(job) and is_advised(jobs["blocks"]), "the advice")
+    for case in jobs.keys() - {"neither", "blocks"}:
         jobs[case].wait(120)
     (folder / "finish").touch()
     assert (job.wait(120).state, list(job.logs())) == (AppState.SUCCEEDED, ["heard"])
+    assert jobs["blocks"].wait(120).state == AppState.SUCCEEDED

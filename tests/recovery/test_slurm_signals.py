@@ -83,10 +83,10 @@ def jobs(lab, folder, train):
         "extended": extended,
         "USR1": warned("USR1"),
         "B:USR1": warned("B:USR1"),
+        "no step": script("--signal=USR1@70", f"srun true\nuntil [ -e {folder}/warned ]; do sleep 1; done"),
         "a script's USR1": script("--signal=USR1@70", f"srun {train}"),
         "a script's B:TERM": script("--signal=B:TERM@70", tells_child),
         "quick": script("--signal=USR1@65", "true"),
-        "no step": script("--signal=USR1@110", f"srun true\nuntil [ -e {folder}/warned ]; do sleep 1; done"),
         "stubborn": submit(client("slurm"), shell("trap '' TERM; echo ready; sleep 600")),
     }
     refuses = '[[ $* = *torchx-save* ]] && { echo "srun: error: step limit reached" >&2; exit 1; }\nexec $REAL "$@"'
@@ -109,7 +109,7 @@ def test_a_script_that_ends_before_its_signal_has_finished(jobs):
 
 
 def test_a_script_that_has_no_step_when_the_signal_comes_can_still_finish(jobs, folder):
-    jobs["a script's USR1"].wait(180)  # Its signal is due 40 s later.
+    jobs["a script's USR1"].wait(180)  # It was submitted later, so its signal comes no sooner.
     (folder / "warned").touch()
     assert jobs["no step"].wait(120).state == AppState.SUCCEEDED, events(jobs["no step"])
 

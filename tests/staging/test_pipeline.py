@@ -94,6 +94,7 @@ def run_pipeline(dag_test, s3_lab, folder, source, cluster):
     transport = {"type": "file", "log_file_path": str(folder / "lineage"), "append": True}
     env = {"LAKE": lake, "MODELS": models, "RUNS": str(folder / "runs"), "BLOCKED": str(folder / "blocked")}
     env["AIRFLOW__OPENLINEAGE__TRANSPORT"] = json.dumps(transport)
+    env["AIRFLOW__OPENLINEAGE__EXECUTION_TIMEOUT"] = "300"  # By default, a busy machine loses events.
     connections = {"aws": s3_lab.connection, "cluster": cluster}
     return dag_test(source, files={"trainer/train.py": TRAIN}, connections=connections, env=env), lake, models
 

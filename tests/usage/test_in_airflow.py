@@ -28,7 +28,7 @@ stats.initialize(factory=get_stats_factory(), export_legacy_names=False)  # A wo
 STALL_ONCE = 'cd "$TORCHX_CHECKPOINT_DIR"; test -e mark || { touch mark; exec sleep 300; }'
 
 with DAG("costs", default_args={"entrypoint": "sh", "cpu": 2, "memMB": 4096, "poll_interval": 0.5}):
-    Job(task_id="stalls", args=["-c", STALL_ONCE], recovery=Recovery(stalled=1, stall_timeout=1))
+    Job(task_id="stalls", args=["-c", STALL_ONCE], recovery=Recovery(stalled=1, stall_timeout=6))
     failing = Job(task_id="fails", args=["-c", "exit 3"], retries=1, retry_delay=timedelta(0))
     Job(task_id="refused", args=["-c", "true"], num_replicas=0)
     for name, waits in ("detached", False), ("watched", True):

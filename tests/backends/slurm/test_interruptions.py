@@ -78,7 +78,7 @@ def test_the_time_limit_with_a_signal_ahead_of_it_a_self_requeue_and_neither(lab
         signal.signal(signal.SIGUSR1, save)
         time.sleep(600)
     """
-    cluster, recovery = client("slurm", time="00:01:00"), Recovery(time_limit=1, checkpoint_lead=45)
+    cluster, recovery = client("slurm", time="00:01:00"), Recovery(time_limit=1, checkpoint_lead=25)
     unwarned = submit(cluster, saving(0))
     warned = submit(cluster, python(saves), recovery=recovery)
     requeues = submit(cluster, python(saves, env={"REQUEUE": "1"}), recovery=recovery)
