@@ -214,6 +214,10 @@ class Trial:
         live = set(self._slurm.queue())
         # A job that is still in the queue is an orphan too, if it then runs the program.
         ended_in_time = {path.name: path.read_text().count("end ") for path in self._marks.iterdir()}
+        # A submission that landed after its key was withdrawn may be one that Slurm was told to hold back for a day.
+        for job_id in self._slurm.queue("--states=PENDING"):
+            self.struck["jobs left pending"] += 1
+            self._slurm.run("scontrol", "update", f"JobId={job_id}", "StartTime=now", check=False)
         wait_until(lambda: not self._slurm.queue("--states=PENDING"), "the queue to empty", timeout=300, interval=1)
         harms: dict[str, list[str]] = {harm: [] for harm in HARMS}
         for (group, index), case in self._cases.items():
@@ -250,7 +254,7 @@ class Trial:
 @contextmanager
 def stack_for(plan: Plan) -> Iterator[Stack]:
     groups = {group: [case._asdict() for case in cases] for group, cases in plan.items()}
-    # Slurm's default. With the lab's 2 s, a busy machine kills a cancelled job before its last lines are written.
+    # Slurm's default. With the lab's few seconds, a busy machine kills a cancelled job before its last lines are written.
     with start_stack(conf="KillWait=30", network=True, cache_s=60, disk_mb=64) as stack:
         cfg = {"job_root": str(stack.slurm.jobs / "other"), "partition": "scavenge"}
         stack.airflow.add_connection("other", {"conn_type": "torchx", "extra": {"scheduler": "slurm", "cfg": cfg}})

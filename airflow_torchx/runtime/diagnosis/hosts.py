@@ -9,15 +9,20 @@ _TORCHRUN = re.compile(r"host +: (\S+)\n.*rank +: (\d+) \(local_rank")
 _MPIRUN = re.compile(r"process rank \d+ with PID \d+ on\s+node (\S+) exited")
 #: How the tasks end that srun stops because another has failed.
 _STOPPED = ("Terminated", "Killed")
+#: How many of a task's last lines may come after srun's report of its exit, which travels apart from them.
+_LATE_LINES = 3
 
 
 def failed_host(stderr: str, task: int | None, rank: str | None, start: int) -> str | None:
     """Return the host of the task or the rank that printed the error, or else the first that is reported as failed.
 
-    :param start: The number of the error's line in ``stderr``. What stands above it is about earlier steps.
+    :param start: The number of the error's line in ``stderr``. What stands well above it is about earlier steps.
     """
-    below = "\n".join(stderr.splitlines()[start:])
+    lines = stderr.splitlines()
+    below, just_above = "\n".join(lines[start:]), "\n".join(lines[:start][-_LATE_LINES:])
     exits = _SRUN.findall(below)
+    if not exits and not below.startswith("Traceback"):  # Python takes too long to exit for its output to come late.
+        exits = _SRUN.findall(just_above)
     if task is not None:
         own = [host for host, tasks, _ in exits if _includes(tasks, task)]
         if own:

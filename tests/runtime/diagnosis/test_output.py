@@ -314,9 +314,10 @@ LAST_EXIT = "srun: error: n3: tasks 3,5-7: Exited with exit code 1\n"
         (raised(ECC, "6: ") + EXITS + LAST_EXIT, "n3"),
         (raised(ECC, "[rank5]: ") + EXITS + SUMMARY + LAST_EXIT, "n3"),
         (EXITS + raised("KeyError: 'in the script itself'"), None),
+        ("srun: error: n2: task 0: Exited with exit code 1\nCUDA error: uncorrectable ECC error encountered\n", "n2"),
         ("mpirun noticed that process rank 1 with PID 7 on node n4 exited on signal 11 (Segmentation fault).\n", "n4"),
     ],
-    ids=["not one that srun stopped", "by label", "by rank", "not an earlier step's", "mpirun"],
+    ids=["not one that srun stopped", "by label", "by rank", "not an earlier step's", "reported first", "mpirun"],
 )
 def test_a_scripts_error_names_the_host_of_its_step(stderr, host):
     assert cause.explain(1, stderr, is_script=True)["host"] == host
