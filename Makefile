@@ -14,8 +14,10 @@ export PATH := $(BIN):$(TOOLS)/bin:$(PATH)
 NEXT_PYTEST := PATH="$(TOOLS)/next/bin:$(PATH)" PYTHONPATH="$(TOOLS)/nightly" .ci/pytest "$(TOOLS)/next/bin/python" -m pytest
 WITHOUT_AIRFLOW := runtime task transport storage requirements backends/lsf labs
 CLEARS_AND_RETRIES := compat or clear or state_is_deleted or scancel or (adopts and kill-slurm)
+VERSION_SETS := test-next-airflow-services test-python-3.8 test-slurm-22.05 test-slurm-newest test-next-airflow
+BESIDE_OTHERS = -n 2 -o cache_dir=.pytest_cache/$@
 
-.PHONY: help demo ui quick test test-versions lint bench labs clean
+.PHONY: help demo ui quick test test-versions $(VERSION_SETS) lint bench labs clean
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 20
@@ -34,13 +36,22 @@ quick: .venv/.test ## Run the tests that need no cluster and little time
 test: .venv/.labs ## Run every test that this machine can host
 	.ci/pytest "$(BIN)/pytest" --leave-out-missing -n $(WORKERS) $(ARGS)
 
+# Each set spends much of its time waiting for a lab, so they run side by side.
 test-versions: .venv/.labs ## Run short sets on other versions of Slurm, Python, TorchX and Airflow; needs `make labs`
-	LAB_SLURM=22.05 .ci/pytest "$(BIN)/pytest" -n $(WORKERS) -m each_slurm
-	LAB_SLURM=newest .ci/pytest "$(BIN)/pytest" -n $(WORKERS) -m each_slurm
-	NODE_PYTHON="$(TOOLS)/bin/python3.8" PYTHONPATH="$(TOOLS)/nightly" .ci/pytest "$(BIN)/pytest" -n $(WORKERS) \
+	$(MAKE) --jobs=3 --keep-going --output-sync $(VERSION_SETS)
+
+test-next-airflow-services:
+	$(NEXT_PYTEST) $(BESIDE_OTHERS) tests/compat tests/lifecycle/test_tasks.py -m slow -k "$(CLEARS_AND_RETRIES)"
+
+test-next-airflow:
+	$(NEXT_PYTEST) $(BESIDE_OTHERS) -m "not slow" $(addprefix --ignore=tests/,$(WITHOUT_AIRFLOW))
+
+test-slurm-22.05 test-slurm-newest: test-slurm-%:
+	LAB_SLURM=$* .ci/pytest "$(BIN)/pytest" $(BESIDE_OTHERS) -m each_slurm
+
+test-python-3.8:
+	NODE_PYTHON="$(TOOLS)/bin/python3.8" PYTHONPATH="$(TOOLS)/nightly" .ci/pytest "$(BIN)/pytest" $(BESIDE_OTHERS) \
 		tests/runtime tests/conformance -k "runtime or local" -m "not slurm and not lsf and not ray"
-	$(NEXT_PYTEST) -n $(WORKERS) -m "not slow" $(addprefix --ignore=tests/,$(WITHOUT_AIRFLOW))
-	$(NEXT_PYTEST) -n 2 tests/compat tests/lifecycle/test_tasks.py -m slow -k "$(CLEARS_AND_RETRIES)"
 
 lint: .venv/.test ## Check style, types and import layers
 	"$(BIN)/ruff" check
