@@ -13,8 +13,8 @@ It gets as many tasks with a `queue_timeout` and a fallback on another connectio
 of each may start just before or just after its deadline, or never.
 
 All is counted from the marks that the jobs leave. A duplicate is any second run, an orphan a job that runs after all
-tasks have ended, and a line is lost if no try's log has it or says that output was lost. CHAOS_TASKS and CHAOS_SEED
-choose another run.
+tasks have ended, and a line is lost if no try's log has it or says that output was lost. A task that hangs has a wrong
+outcome. CHAOS_TASKS and CHAOS_SEED choose another run.
 """
 
 from __future__ import annotations
@@ -43,6 +43,8 @@ HARMS = ("duplicates", "orphans", "wrong outcomes", "log lines lost in silence")
 SBATCH_FAULTS = ("never", "queued", "late", "killed")
 TIMEOUT, OUTAGE, FULL_DISK, LINK_CUT, FOR_EVER = 30, 20, 15, 45, 100_000
 QUEUE_TIMEOUT = 10
+#: Seconds in which no task changes its state, after which those that have not ended count as hung.
+STANDSTILL = 300
 OURS_ONLY = ("sweep", "fail_over")
 _JOBS_LINE = r"line ([\d.]+);"
 _LOSS_NOTICE = r"output (was|were) lost"
@@ -105,6 +107,7 @@ class Trial:
         self._cases = {(group, index): case for group, cases in plan.items() for index, case in enumerate(cases)}
         self._kill_at: dict[str, float] = {}
         self._states: dict[tuple[str, int], str | None] = {}
+        self._changed_at = time.monotonic()
         self._over = False
         #: The faults that did strike.
         self.struck: Counter[str] = Counter()
@@ -147,10 +150,12 @@ class Trial:
         return "\n".join([f"{case} ended as {self._states[group, index]}: {marks}", *sorted(lines)])
 
     def _kill_workers(self) -> bool:
-        """Kill those that are due, and tell whether all tasks have ended."""
+        """Kill those that are due, and tell whether all tasks have ended or hang."""
         query = "select task_id, map_index, state, pid from task_instance where dag_id = %s and map_index >= 0"
         rows = self._airflow.sql(query, self._rival)
-        self._states = {(group, index): state for group, index, state, _ in rows}
+        states = {(group, index): state for group, index, state, _ in rows}
+        if states != self._states:
+            self._states, self._changed_at = states, time.monotonic()
         for group, index, state, pid in rows:
             case = self._cases[group, index]
             if state != "running":
@@ -162,7 +167,8 @@ class Trial:
             elif case.kill_after and self._kill_at.setdefault(case.name, time.time() + case.kill_after) <= time.time():
                 self._kill(pid)
                 self._kill_at[case.name] = float("inf")
-        return sum(state in FINAL for state in self._states.values()) == len(self._cases)
+        hang = time.monotonic() > self._changed_at + STANDSTILL
+        return hang or sum(state in FINAL for state in self._states.values()) == len(self._cases)
 
     def _kill(self, pid: int) -> None:
         with suppress(psutil.NoSuchProcess):

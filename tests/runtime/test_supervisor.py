@@ -222,3 +222,9 @@ def test_time_spent_suspended_is_not_silence(local, tmp_path):
     wait_until(lambda: len(list(job.logs())) > ticks + 5)
     (tmp_path / "go").touch()
     assert job.wait(60).state == AppState.SUCCEEDED
+
+
+def test_a_supervisor_does_without_openssl_which_would_be_its_largest_part(local):
+    job, _ = finish(local(), shell("grep -c libcrypto /proc/$PPID/maps; grep -c libc /proc/$PPID/maps"))
+    openssl, libc = map(int, job.logs())
+    assert (openssl, libc > 0) == (0, True)

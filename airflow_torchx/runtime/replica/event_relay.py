@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import time
 from collections.abc import Iterator
@@ -41,6 +40,8 @@ class EventRelay:
 
     def _claim(self, path: str) -> bool:
         """Return whether this relay is to send a file. Those of two roles find the same files on a common disk."""
+        import hashlib  # It loads OpenSSL, which would add a quarter to the memory of every supervisor.
+
         claim = f"{self._claims}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"
         with contextlib.suppress(OSError):
             os.makedirs(self._claims, exist_ok=True)
