@@ -133,7 +133,8 @@ class Trial:
         spoilt = [case for case in self._cases.values() if case.sbatch_fault]
         self.struck["sbatch faults"] = sum(not (self._faults / case.name).exists() for case in spoilt)
         harms = self._count()
-        self._slurm.cancel_all()
+        with suppress(TimeoutError):  # After a cut link, Slurm can list a job as COMPLETING for good.
+            self._slurm.cancel_all()
         return harms
 
     def story(self, name: str) -> str:
@@ -224,8 +225,10 @@ class Trial:
         for job_id in self._slurm.queue("--states=PENDING"):
             self.struck["jobs left pending"] += 1
             self._slurm.run("scontrol", "update", f"JobId={job_id}", "StartTime=now", check=False)
-        wait_until(lambda: not self._slurm.queue("--states=PENDING"), "the queue to empty", timeout=300, interval=1)
+        with suppress(TimeoutError):
+            wait_until(lambda: not self._slurm.queue("--states=PENDING"), timeout=STANDSTILL, interval=1)
         harms: dict[str, list[str]] = {harm: [] for harm in HARMS}
+        harms["orphans"] += [name.partition("-")[0] for name in self._slurm.queue("--states=PENDING", fields="%j")]
         for (group, index), case in self._cases.items():
             marks = [line.split() for line in (self._marks / case.name).read_text().splitlines()]
             running: set[str] = set()
