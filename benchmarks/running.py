@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from pathlib import Path
 
 from airflow_torchx.models.status import JobStatus
 from airflow_torchx.runtime import atomic_files, record
 from airflow_torchx.runtime.record import JobFolder, Record
-from airflow_torchx.runtime.replica.output import LogFiles
 
 
 def give_files(jobs: Iterable[JobStatus]) -> None:
@@ -26,6 +26,7 @@ def give_files(jobs: Iterable[JobStatus]) -> None:
             restarts=0,
             events=[],
         )
-        LogFiles(folder, "worker/0").write("stdout", b"")
+        Path(folder.replica("worker/0")).mkdir(parents=True, exist_ok=True)
+        Path(folder.stream("worker/0", "combined")).touch()
         atomic_files.write(folder.claim, job.scheduler_id.encode())
         atomic_files.write(folder.record, json.dumps(running).encode())
