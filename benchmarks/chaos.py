@@ -263,7 +263,7 @@ class Trial:
 @contextmanager
 def stack_for(plan: Plan) -> Iterator[Stack]:
     groups = {group: [case._asdict() for case in cases] for group, cases in plan.items()}
-    # Slurm's default. With the lab's few seconds, a busy machine kills a cancelled job before its last lines are written.
+    # Slurm's default. With less, a busy machine kills a cancelled job before its last lines are written.
     with start_stack(conf="KillWait=30", network=True, cache_s=60, disk_mb=64) as stack:
         cfg = {"job_root": str(stack.slurm.jobs / "other"), "partition": "scavenge"}
         stack.airflow.add_connection("other", {"conn_type": "torchx", "extra": {"scheduler": "slurm", "cfg": cfg}})
