@@ -58,7 +58,7 @@ class JobStore(ABC, Generic[Listed]):
 
     @abstractmethod
     def file_source(self, app_id: str, find_hosts: Callable[[], set[str]]) -> FileSource:
-        """Return the reader of what a job has written. It calls ``find_hosts`` if those may not share a disk."""
+        """Return the reader of what a job has written. Only one for hosts with separate disks calls ``find_hosts``."""
 
     def latest_job(self, task: str) -> Manifest | None:
         """Return the manifest of the newest job whose ``TASK_LABEL`` is ``task``."""

@@ -111,7 +111,7 @@ def _observe(client: NativeClient, app_id: str) -> Observation:
 
 
 def _hosts_that_wrote(client: NativeClient, app_id: str, job: Observation) -> set[str]:
-    """Return the job's hosts, and those on which a sweep's items succeeded in earlier jobs, as these ran only there."""
+    """Return the job's hosts, and those on which a sweep's items succeeded in the task's earlier jobs."""
     hosts = [replica["host"] for replica in job.record["replicas"]] if job.record else []
     if job.record and job.record.get("progress"):
         items = ItemTable(client, app_id).read(client.statuses([app_id])[app_id])

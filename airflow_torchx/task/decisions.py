@@ -87,7 +87,10 @@ def needs_new_job(state: TaskState) -> bool:
 
 
 def first_fallback(state: TaskState) -> int:
-    """Return where a new job is tried first. That is the task's own cluster, unless this try has a reason."""
+    """Return where a new job is tried first. That is the task's own cluster, with two exceptions.
+
+    They are a job that this try has just withdrawn, and one that has just run out of memory.
+    """
     job = state.job
     if not (job and job.end_state) or (job.lineage, job.try_number) != (state.lineage, state.try_info.try_number):
         return 0

@@ -45,7 +45,7 @@ class Request:
     """The options of bsub for one job. ``bsub_args`` win over ours, and ours over a script's own."""
 
     def __init__(self, planned: PlannedJob, options: LsfOptions, shebang: str) -> None:
-        self._staged, self._options, self._shebang = planned, options, shebang
+        self._planned, self._options, self._shebang = planned, options, shebang
         self._is_script = planned.job.directives is not None
         extra = read_bsub_args(options.bsub_args, is_script=self._is_script)
         if options.exclusive and (options.replicas_per_host or 1) > 1:
@@ -66,11 +66,11 @@ class Request:
     @property
     def script(self) -> str:
         """The script for bsub. It redirects the leader's output, as LSF writes ``-o`` only once the job has ended."""
-        folder = self._staged.folder
+        folder = self._planned.folder
         log = shlex.quote(folder.scheduler_log)
-        if self._staged.job.array:
+        if self._planned.job.array:
             log = '"$LSB_JOBINDEX"'.join(map(shlex.quote, folder.element_log("\0").split("\0")))
-        start = f"exec {shlex.join(self._staged.leader)} >>{log} 2>&1"
+        start = f"exec {shlex.join(self._planned.leader)} >>{log} 2>&1"
         if "\n" in start:  # bsub would take a #BSUB after it for an option.
             raise InvalidJob('cfg["job_root"] or cfg["python"] holds a line break; keep it on one line')
         return f"{self._shebang}\nunset LSB_NTRIES\n{start}\n"
@@ -93,18 +93,18 @@ class Request:
 
     def parts(self, hosts: int | None = None) -> list[Part]:
         if not self._is_script:
-            return lay_out(self._staged.job.app.roles, self._options, hosts)
+            return lay_out(self._planned.job.app.roles, self._options, hosts)
         slots = _number(r"^(\d+)", self.flags.get("-n")) or 1
         span = " ".join(self._sections()["span"])
         tile = slots if "hosts=1" in span else _number(r"ptile=(\d+)", span)
         return [Part(slots, Size(tile or 1, _number(r"num=(\d+)", self.flags.get("-gpu")) or 0), loose=not tile)]
 
     def command(self, parts: Sequence[Part], avoid: Sequence[str] = ()) -> list[str]:
-        flags = {**self.flags, "-J": self._staged.app_id, "-o": f"{self._staged.folder.path}/lsf-report.log"}
-        if array := self._staged.job.array:
-            room = _LONGEST_ARRAY - len(f"{self._staged.app_id}[]{array.throttle}")
-            flags["-J"] = f"{self._staged.app_id}[{spell(self._staged.elements, room)}]{array.throttle}"
-        if comment := self._staged.job.comment:
+        flags = {**self.flags, "-J": self._planned.app_id, "-o": f"{self._planned.folder.path}/lsf-report.log"}
+        if array := self._planned.job.array:
+            room = _LONGEST_ARRAY - len(f"{self._planned.app_id}[]{array.throttle}")
+            flags["-J"] = f"{self._planned.app_id}[{spell(self._planned.elements, room)}]{array.throttle}"
+        if comment := self._planned.job.comment:
             flags.setdefault("-Jd", comment)
         if self._options.exclusive:
             flags["-x"] = None

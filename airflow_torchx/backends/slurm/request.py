@@ -43,7 +43,7 @@ class Request:
     """The options of sbatch and srun for one job. ``sbatch_args`` win over ours, and ours over a script's own."""
 
     def __init__(self, planned: PlannedJob, options: SlurmOptions, shebang: str) -> None:
-        self._staged, self._options, self._shebang = planned, options, shebang
+        self._planned, self._options, self._shebang = planned, options, shebang
         spec, more = planned.job, planned.job.more_memory
         given = [*filter(None, [more.default]), *arguments.read_sbatch_args(options.sbatch_args)]
         if not spec.array and (indices := arguments.value_of("array", given)) is not None:
@@ -59,12 +59,12 @@ class Request:
         return {
             "steps": [self._step(group) for group in self.groups],
             "srun_args": [*self._no_kill, *self._options.srun_args],
-            "warning": _warning_seconds([*(self._staged.job.directives or ()), *self._sbatch_args]),
+            "warning": _warning_seconds([*(self._planned.job.directives or ()), *self._sbatch_args]),
         }
 
     def script(self, groups: Sequence[Group]) -> str:
         """Return the batch script that asks for these groups."""
-        planned, folder = self._staged, self._staged.folder
+        planned, folder = self._planned, self._planned.folder
         own = [f"--job-name={planned.app_id}", *self._no_kill]
         if planned.job.directives is None:
             sizes = [self._size(group) for group in groups]
